@@ -1,0 +1,99 @@
+"""UNITER for Hugging Face Transformers. Importing the package registers its Auto classes."""
+
+import importlib
+from typing import Any
+
+import transformers
+
+from .model.choice_head import UniterForMultipleChoice
+from .model.classification_heads import (
+    UniterForSequenceClassification,
+    UniterForVisualEntailment,
+    UniterForVisualQuestionAnswering,
+)
+from .model.configuration_uniter import UniterConfig
+from .model.pretraining_head import UniterForPreTraining
+from .model.reasoning_head import UniterForVisualReasoning
+from .model.referring_head import UniterForReferringExpression
+from .model.retrieval_head import UniterForImageTextRetrieval
+from .model.transport import word_region_alignment
+from .model.uniter_model import UniterModel
+from .processing.extractors import load_extractor
+from .processing.processing_uniter import UniterProcessor
+from .processing.regions import Regions
+
+# Loaded on first use, so that the model runs where datasets, evaluate and peft are absent.
+_LAZY_MODULES = {
+    "data.extraction": ["extract_regions"],
+    "data.store": ["RegionStore"],
+    "data.store_writer": ["save_regions"],
+    "data.overlap": ["remove_overlap"],
+    "tasks.choice": ["MultipleChoiceCollator"],
+    "tasks.classification": ["ClassificationCollator"],
+    "tasks.entailment": ["EntailmentCollator"],
+    "tasks.nlvr2": ["ReasoningCollator"],
+    "tasks.pretraining_collator": ["PreTrainingCollator"],
+    "tasks.referring": ["ReferringCollator"],
+    "tasks.registry": ["get_collator", "get_metric"],
+    "tasks.retrieval": ["RetrievalCollator"],
+    "tasks.scenes": ["draw_scenes"],
+    "tasks.vcr": ["VcrCollator", "VcrPreTrainingCollator"],
+    "tasks.vqa": ["VqaCollator"],
+    "original.checkpoints": ["load_original_checkpoint"],
+    "training.adapters": ["add_lora"],
+    "training.arguments": ["UniterTrainingArguments"],
+    "training.inputs": ["load_examples"],
+    "training.loading": ["load_model"],
+    "training.run": ["train_model"],
+    "training.starting": ["start_model"],
+    "training.stream": ["Corpus"],
+    "training.trainer": ["UniterTrainer"],
+    "inference.tables": ["evaluate_model", "predict"],
+}
+_LAZY = {name: module for module, names in _LAZY_MODULES.items() for name in names}
+
+__all__ = [
+    "Regions",
+    "UniterConfig",
+    "UniterForImageTextRetrieval",
+    "UniterForMultipleChoice",
+    "UniterForPreTraining",
+    "UniterForReferringExpression",
+    "UniterForSequenceClassification",
+    "UniterForVisualEntailment",
+    "UniterForVisualQuestionAnswering",
+    "UniterForVisualReasoning",
+    "UniterModel",
+    "UniterProcessor",
+    "load_extractor",
+    "word_region_alignment",
+]
+__all__ += list(_LAZY)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f".{_LAZY[name]}", __name__), name)
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)
+
+
+transformers.AutoConfig.register(UniterConfig.model_type, UniterConfig)
+transformers.AutoProcessor.register(UniterConfig, UniterProcessor)
+transformers.AutoModel.register(UniterConfig, UniterModel)
+transformers.AutoModelForPreTraining.register(UniterConfig, UniterForPreTraining)
+transformers.AutoModelForVisualQuestionAnswering.register(UniterConfig, UniterForVisualQuestionAnswering)
+transformers.AutoModelForMultipleChoice.register(UniterConfig, UniterForMultipleChoice)
+transformers.AutoModelForSequenceClassification.register(
+    UniterConfig,
+    (  # a checkpoint's `architectures` picks among these; the first is the default
+        UniterForSequenceClassification,
+        UniterForImageTextRetrieval,
+        UniterForReferringExpression,
+        UniterForVisualEntailment,
+        UniterForVisualReasoning,
+    ),
+)

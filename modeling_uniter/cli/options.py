@@ -1,0 +1,59 @@
+"""Options that several commands share."""
+
+import argparse
+from dataclasses import fields
+from typing import Any
+
+from ..processing.extractors import EXTRACTORS
+
+_EXTRACTOR_SETTINGS: dict[str, tuple[type, str]] = {
+    "backbone": (str, "vision model whose patches are pooled"),
+    "backbone_revision": (str, "its Hub revision; the newest by default"),
+    "backbone_size": (int, "side of the square that the backbone sees"),
+    "detector": (str, "Transformers object detector"),
+    "detector_revision": (str, "its Hub revision; the newest by default"),
+    "detector_size": (int, "short side of the photo that the detector sees"),
+    "threshold": (float, "confidence that a box must exceed"),
+    "min_boxes": (int, "fewest detected boxes"),
+    "max_boxes": (int, "most detected boxes"),
+    "cells": (int, "cells along each side of the photo"),
+    "patch_size": (int, "side of the square that a cell is reduced to"),
+}
+
+
+class _ColumnMapping(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, namespace: Any, value: Any, option: str | None = None) -> None:
+        ours, _, theirs = value.partition("=")
+        if not ours or not theirs:
+            parser.error(f"--column takes OURS=YOURS, such as text=caption, not '{value}'")
+        namespace.columns = {**namespace.columns, ours: theirs}
+
+
+def add_column_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--column",
+        dest="columns",
+        action=_ColumnMapping,
+        default={},
+        metavar="OURS=YOURS",
+        help="read a column under another name, such as text=caption; repeatable",
+    )
+
+
+def add_extractor_options(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("extractor")
+    group.add_argument("--extractor", choices=list(EXTRACTORS), help="default: detr")
+    for name, (kind, summary) in _EXTRACTOR_SETTINGS.items():
+        users = [
+            key if field.default is None else f"{key}: {field.default}"
+            for key, extractor in EXTRACTORS.items()
+            for field in fields(extractor)
+            if field.name == name
+        ]
+        group.add_argument(f"--{name.replace('_', '-')}", type=kind, help=f"{summary} ({'; '.join(users)})")
+
+
+def extractor_settings(options: argparse.Namespace) -> dict[str, Any]:
+    """The extractor options that the user gave, as arguments of `load_extractor`."""
+    given = {"name": options.extractor} | {name: getattr(options, name) for name in _EXTRACTOR_SETTINGS}
+    return {name: value for name, value in given.items() if value is not None}

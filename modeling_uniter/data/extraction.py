@@ -1,0 +1,146 @@
+"""Running an extractor over many photos into a region store."""
+
+import hashlib
+import logging
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from PIL import UnidentifiedImageError
+from tqdm.auto import tqdm
+
+from ..processing.extractor_base import Extractor
+from ..processing.extractors import load_extractor
+from ..processing.photo import load_photo
+from ..processing.regions import Regions
+from .files import PathLike
+from .photos import open_photos
+from .store import RegionStore
+from .store_writer import StoreWriter
+
+logger = logging.getLogger(__name__)
+
+GPU_THREADS = 4  # enough to decode while the GPU computes
+
+
+@dataclass
+class ExtractionReport:
+    extracted: int = 0
+    unchanged: int = 0
+    skipped: list[str] = field(default_factory=list)
+
+
+@dataclass
+class GivenBoxes:
+    """One photo's boxes, and where they were written, for error messages."""
+
+    corners: list[list[float]]
+    origin: str
+
+
+def extract_regions(
+    photos: PathLike | Sequence[PathLike],
+    output_dir: PathLike,
+    extractor: str | Extractor = "detr",
+    *,
+    boxes: Any = None,
+) -> RegionStore:
+    """Extract folders or tar archives into a store, adding new photos and refreshing changed ones.
+
+    `boxes` is a table with the columns `image` and `boxes` (or `box`); only the photos that it names are extracted.
+    """
+    extract_photos(photos, output_dir, load_extractor(extractor) if isinstance(extractor, str) else extractor, boxes)
+    return RegionStore(output_dir)
+
+
+def extract_photos(
+    photos: PathLike | Sequence[PathLike],
+    output_dir: PathLike,
+    extractor: Extractor,
+    boxes: Any = None,
+    columns: Mapping[str, str] | None = None,
+) -> ExtractionReport:
+    with open_photos(photos) as readers:
+        given = None
+        if boxes is not None:
+            from .boxes_table import read_boxes
+
+            given = read_boxes(boxes, readers, columns)
+        wanted = {key: read for key, read in readers.items() if given is None or key in given}
+        return fill_store(wanted.items(), len(wanted), output_dir, extractor, given)
+
+
+def fill_store(
+    photos: Iterable[tuple[str, Callable[[], bytes]]],
+    count: int,
+    output_dir: PathLike,
+    extractor: Extractor,
+    boxes: Mapping[str, GivenBoxes] | None = None,
+) -> ExtractionReport:
+    report = ExtractionReport()
+    running: deque[tuple[str, str, Future[Regions | Exception]]] = deque()
+
+    def skip(key: str, error: Exception) -> None:
+        reason = "it is not a picture that Pillow reads" if isinstance(error, UnidentifiedImageError) else error
+        logger.warning("Skipped %s: %s", key, reason)
+        report.skipped.append(key)
+
+    def store_oldest() -> None:
+        key, fingerprint, future = running.popleft()
+        if isinstance(result := future.result(), Exception):
+            skip(key, result)
+        else:
+            writer.add(key, result, fingerprint, annotated=boxes is not None)
+            report.extracted += 1
+
+    with StoreWriter(output_dir, extractor.settings, extractor.class_names) as writer, _pool(extractor) as (pool, size):
+        for key, read in tqdm(photos, total=count, desc="Extracting", unit="photo", mininterval=1):
+            try:
+                content = read()
+            except OSError as error:
+                skip(key, error)
+                continue
+            given = boxes[key] if boxes else None
+            fingerprint = hashlib.sha256(content + repr(given and given.corners).encode()).hexdigest()[:32]
+            if writer.fingerprints.get(key) == fingerprint:
+                report.unchanged += 1
+                continue
+            extractor.load(detect=boxes is None)
+            running.append((key, fingerprint, pool.submit(_extract_one, extractor, content, given)))
+            if len(running) > 2 * size:
+                store_oldest()
+        while running:
+            store_oldest()
+    if not report.extracted + report.unchanged:
+        raise ValueError(f"None of the {count} photos could be read.")
+    return report
+
+
+def _extract_one(extractor: Extractor, content: bytes, given: GivenBoxes | None) -> Regions | Exception:
+    try:
+        image = load_photo(content)
+    except Exception as error:  # Pillow's decoders raise many kinds of error on a damaged file
+        return error
+    if given is None:
+        return extractor(image)
+    try:
+        return extractor(image, given.corners)
+    except ValueError as error:
+        raise ValueError(f"{given.origin}: {error}") from error
+
+
+@contextmanager
+def _pool(extractor: Extractor) -> Iterator[tuple[ThreadPoolExecutor, int]]:
+    """One photo on each core, which keeps cores busier than splitting one photo among them."""
+    threads = torch.get_num_threads()
+    size = threads if extractor.device == "cpu" else GPU_THREADS
+    torch.set_num_threads(1)
+    try:
+        with ThreadPoolExecutor(size) as pool:
+            yield pool, size
+    finally:
+        torch.set_num_threads(threads)

@@ -1,0 +1,97 @@
+"""Listing the photos in folders and tar archives."""
+
+import os
+import posixpath
+import tarfile
+import unicodedata
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import cache, partial
+from pathlib import Path, PurePosixPath
+
+from PIL import Image
+
+from .files import PathLike
+
+PhotoReaders = dict[str, Callable[[], bytes]]
+
+# Pillow knows these formats but decodes them only through another program, or not at all.
+_NOT_PHOTOS = {"BUFR", "EPS", "GRIB", "HDF5", "MPEG", "WMF"}
+# Pillow cannot decode these without a plugin. Trying them names them as skipped instead of passing over them.
+_PHONE_SUFFIXES = {".heic", ".heif"}
+
+
+def image_key(name: str) -> str:
+    """One spelling of a relative path, whichever system wrote it."""
+    return posixpath.normpath(unicodedata.normalize("NFC", name.replace("\\", "/")))
+
+
+@cache
+def _photo_suffixes() -> set[str]:
+    registered = Image.registered_extensions()
+    readable = (set(Image.OPEN) | {"MPO"}) - _NOT_PHOTOS
+    return {suffix for suffix, kind in registered.items() if kind in readable} | _PHONE_SUFFIXES | {""}
+
+
+def _is_photo(key: str) -> bool:
+    path = PurePosixPath(key)
+    return path.suffix.lower() in _photo_suffixes() and not any(part.startswith(".") for part in path.parts)
+
+
+@contextmanager
+def open_photos(sources: PathLike | Sequence[PathLike]) -> Iterator[PhotoReaders]:
+    """For each photo's key, a function that returns its bytes. Archives are read in place, never unpacked."""
+    paths = [Path(sources)] if isinstance(sources, str | os.PathLike) else [Path(source) for source in sources]
+    readers: PhotoReaders = {}
+    origins: dict[str, Path] = {}
+    with ExitStack() as archives:
+        for path in paths:
+            for key, reader in _list_source(path, archives):
+                if origins.setdefault(key, path) != path and reader() != readers[key]():
+                    raise ValueError(
+                        f"{origins[key]} and {path} hold different photos under the key '{key}'. "
+                        f"Give their common parent folder, or extract them into separate stores."
+                    )
+                readers[key] = reader
+        if not readers:
+            raise ValueError(f"There are no photos in {', '.join(map(str, paths))}.")
+        yield readers
+
+
+def _list_source(path: Path, archives: ExitStack) -> Iterator[tuple[str, Callable[[], bytes]]]:
+    if path.is_dir():
+        for file in _walk(path, frozenset()):
+            if _is_photo(key := _printable_key(file.relative_to(path).as_posix())):
+                yield key, file.read_bytes
+    elif not path.exists():
+        raise FileNotFoundError(f"{path} does not exist. Give a folder of photos or a tar archive.")
+    elif path.suffix and _is_photo(path.name):
+        yield _printable_key(path.name), path.read_bytes
+    else:
+        try:
+            archive = archives.enter_context(tarfile.open(path))  # noqa: SIM115
+            members = archive.getmembers()
+        except (tarfile.TarError, EOFError) as error:
+            raise ValueError(f"{path} is neither a folder nor a complete tar archive.") from error
+        for member in members:
+            if (member.isfile() or member.islnk()) and _is_photo(key := _printable_key(member.name).lstrip("/")):
+                yield key, partial(_read_member, archive, member)
+
+
+def _printable_key(name: str) -> str:
+    return image_key(os.fsencode(name).decode(errors="replace"))
+
+
+def _walk(folder: Path, ancestors: frozenset[Path]) -> Iterator[Path]:
+    if (real := folder.resolve()) in ancestors:  # a link back to a folder above
+        return
+    for entry in sorted(folder.iterdir()):
+        if entry.is_dir():
+            yield from () if entry.name.startswith(".") else _walk(entry, ancestors | {real})
+        elif entry.is_file() or entry.is_symlink():
+            yield entry
+
+
+def _read_member(archive: tarfile.TarFile, member: tarfile.TarInfo) -> bytes:
+    stream = archive.extractfile(member)
+    return stream.read() if stream else b""

@@ -1,0 +1,67 @@
+"""Heads that classify the pooled state: question answering, entailment and a user's own labels."""
+
+import torch
+from torch import nn
+from torch.nn import functional
+
+from .configuration_uniter import UniterConfig
+from .task_model import Inputs, UniterTaskModel, two_layer_head
+from .uniter_model import UniterModelOutput
+
+ENTAILMENT_LABELS = ("contradiction", "entailment", "neutral")
+
+
+class UniterForVisualQuestionAnswering(UniterTaskModel):
+    """`logits` and `labels` are B,answers; the labels are soft scores. `config.id2label` names the answers."""
+
+    tasks = ("vqa",)
+    _auto_class = "AutoModelForVisualQuestionAnswering"
+
+    def add_head(self, config: UniterConfig) -> None:
+        self.vqa_output = two_layer_head(config, config.hidden_size, 2 * config.hidden_size, config.num_labels)
+
+    def score(self, inputs: Inputs) -> tuple[torch.Tensor, UniterModelOutput]:
+        encoded = self.uniter(**inputs)
+        return self.vqa_output(encoded.pooler_output), encoded
+
+    def task_loss(self, logits: torch.Tensor, labels: torch.Tensor, inputs: Inputs) -> torch.Tensor:
+        return functional.binary_cross_entropy_with_logits(logits, labels.float(), reduction="sum") / len(logits)
+
+
+class UniterForVisualEntailment(UniterForVisualQuestionAnswering):
+    """`logits` are B,3 and `labels` B: 0 contradiction, 1 entailment, 2 neutral. The loss is VQA's, as in the original."""
+
+    tasks = ("entailment",)
+    _auto_class = "AutoModelForSequenceClassification"
+
+    def __init__(self, config: UniterConfig) -> None:
+        if config.num_labels != len(ENTAILMENT_LABELS):
+            config = type(config).from_dict(config.to_dict(), attn_implementation=config._attn_implementation)
+            config.id2label = dict(enumerate(ENTAILMENT_LABELS))
+            config.label2id = {name: index for index, name in config.id2label.items()}
+        super().__init__(config)
+
+    def task_loss(self, logits: torch.Tensor, labels: torch.Tensor, inputs: Inputs) -> torch.Tensor:
+        return super().task_loss(logits, functional.one_hot(labels, logits.shape[1]), inputs)
+
+
+class UniterForSequenceClassification(UniterTaskModel):
+    """A user's own labels. `config.problem_type` picks the loss; unset, it follows from the labels as in BERT."""
+
+    tasks = ("classification",)
+
+    def add_head(self, config: UniterConfig) -> None:
+        self.dropout = nn.Dropout(config.hidden_dropout_prob)
+        self.classifier = nn.Linear(config.hidden_size, config.num_labels)
+
+    def score(self, inputs: Inputs) -> tuple[torch.Tensor, UniterModelOutput]:
+        encoded = self.uniter(**inputs)
+        return self.classifier(self.dropout(encoded.pooler_output)), encoded
+
+    def task_loss(self, logits: torch.Tensor, labels: torch.Tensor, inputs: Inputs) -> torch.Tensor:
+        problem = self.config.problem_type
+        if problem == "regression" or (problem is None and logits.shape[1] == 1):
+            return functional.mse_loss(logits, labels.float().view_as(logits))
+        if problem == "multi_label_classification" or (problem is None and labels.ndim == 2):
+            return functional.binary_cross_entropy_with_logits(logits, labels.float())
+        return functional.cross_entropy(logits, labels)

@@ -1,0 +1,182 @@
+"""The bare encoder, and the base class of every UNITER model."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+from torch import nn
+from transformers import PreTrainedModel
+from transformers.utils import ModelOutput, can_return_tuple
+
+from .configuration_uniter import UniterConfig
+from .embeddings import POSITION_SIZE, UniterImageEmbeddings, UniterTextEmbeddings
+from .encoder import UniterEncoder
+from .packing import Packing
+
+REGION_TYPE = 1
+
+
+class UniterPreTrainedModel(PreTrainedModel):
+    config: UniterConfig
+    base_model_prefix = "uniter"
+    input_modalities = ("image", "text")
+    supports_gradient_checkpointing = True
+    accepts_loss_kwargs = False  # our losses are complete; Trainer must not expect them to use its item count
+    _supports_sdpa = True
+    _no_split_modules = ["UniterLayer"]
+    _auto_class = "AutoModel"
+
+    tasks: ClassVar[tuple[str, ...]] = ()
+
+    @property
+    def task(self) -> str | None:
+        """The registry name of this head's task. The config may still name that of the checkpoint it started from."""
+        return self.config.task if self.config.task in self.tasks else next(iter(self.tasks), None)
+
+    def save_pretrained(self, *args: Any, **kwargs: Any) -> None:
+        self.config.task = self.task
+        # Transformers adds this class to the map. Earlier heads must go, and `AutoModel` must work without the package.
+        self.config.auto_map = {"AutoModel": "uniter_model.UniterModel"}
+        super().save_pretrained(*args, **({"save_original_format": False} | kwargs))
+
+
+@dataclass
+class UniterModelOutput(ModelOutput):
+    """All in the padded layout, text slots before region slots, with zeros at padding."""
+
+    last_hidden_state: torch.Tensor | None = None  # B,T+K,H
+    pooler_output: torch.Tensor | None = None  # B,H
+    text_hidden_state: torch.Tensor | None = None  # B,T,H
+    region_hidden_state: torch.Tensor | None = None  # B,K,H
+    hidden_states: tuple[torch.Tensor, ...] | None = None
+    attentions: tuple[torch.Tensor, ...] | None = None
+
+
+class UniterPooler(nn.Module):
+    def __init__(self, config: UniterConfig) -> None:
+        super().__init__()
+        self.dense = nn.Linear(config.hidden_size, config.hidden_size)
+
+    def forward(self, first_tokens: torch.Tensor) -> torch.Tensor:
+        return self.dense(first_tokens).tanh()
+
+
+class UniterModel(UniterPreTrainedModel):
+    """One Transformer over a sentence's words and a photo's regions. Either may be left out."""
+
+    def __init__(self, config: UniterConfig) -> None:
+        super().__init__(config)
+        self.embeddings = UniterTextEmbeddings(config)
+        self.img_embeddings = UniterImageEmbeddings(config)
+        self.encoder = UniterEncoder(config)
+        self.pooler = UniterPooler(config)
+        self.post_init()
+
+    def get_input_embeddings(self) -> nn.Embedding:
+        return self.embeddings.word_embeddings
+
+    def set_input_embeddings(self, value: nn.Embedding) -> None:
+        self.embeddings.word_embeddings = value
+
+    @can_return_tuple
+    def forward(
+        self,
+        input_ids: torch.Tensor | None = None,
+        attention_mask: torch.Tensor | None = None,
+        token_type_ids: torch.Tensor | None = None,
+        region_features: torch.Tensor | None = None,
+        region_positions: torch.Tensor | None = None,
+        region_mask: torch.Tensor | None = None,
+        region_type_ids: torch.Tensor | None = None,
+        masked_regions: torch.Tensor | None = None,
+        output_attentions: bool | None = None,
+        output_hidden_states: bool | None = None,
+    ) -> UniterModelOutput:
+        """
+        Args:
+            input_ids, attention_mask, token_type_ids: B,T, as in BERT.
+            region_features: B,K,D, never masked by the caller.
+            region_positions: B,K,7: x1, y1, x2, y2, w, h, w·h in 0–1.
+            region_mask, region_type_ids: B,K. 1 marks a real region; the type defaults to 1.
+            masked_regions: B,K, true where the model must hide the feature.
+        """
+        masks, tokens = [], []
+        if input_ids is not None:
+            masks.append(real_slots(attention_mask, input_ids))
+            tokens.append(self._embed_text(input_ids, token_type_ids, masks[-1]))
+        if region_features is not None:
+            masks.append(real_slots(region_mask, region_features))
+            tokens.append(
+                self._embed_regions(region_features, region_positions, region_type_ids, masked_regions, masks[-1])
+            )
+        if not masks:
+            raise ValueError("Give `input_ids`, `region_features` or both.")
+        if len(masks[0]) != len(masks[-1]):
+            raise ValueError(f"The batch has {len(masks[0])} texts but {len(masks[-1])} photos.")
+
+        packing = Packing(torch.cat(masks, dim=1))
+        # Words and regions were embedded apart; a stable sort by example interleaves them.
+        order = torch.cat([mask.nonzero()[:, 0] for mask in masks]).argsort(stable=True)
+        states, hidden_states, attentions = self.encoder(
+            torch.cat(tokens).index_select(0, order),
+            packing,
+            self.config.output_hidden_states if output_hidden_states is None else output_hidden_states,
+            self.config.output_attentions if output_attentions is None else output_attentions,
+        )
+        slots = packing.to_slots(states)
+        text_slots = 0 if input_ids is None else input_ids.shape[1]
+        return UniterModelOutput(
+            last_hidden_state=slots,
+            pooler_output=self.pooler(states.index_select(0, packing.starts)),
+            text_hidden_state=None if input_ids is None else slots[:, :text_slots],
+            region_hidden_state=None if region_features is None else slots[:, text_slots:],
+            hidden_states=hidden_states,
+            attentions=attentions,
+        )
+
+    def _embed_text(self, input_ids: torch.Tensor, types: torch.Tensor | None, real: torch.Tensor) -> torch.Tensor:
+        if input_ids.ndim != 2:
+            raise ValueError(f"`input_ids` must have shape (batch, tokens), not {tuple(input_ids.shape)}.")
+        ids, positions = input_ids[real], (real.cumsum(1) - 1)[real]
+        type_ids = torch.zeros_like(ids) if types is None else types[real]
+        _require_below(ids, self.config.vocab_size, "Token id", "Use the tokenizer saved with this checkpoint.")
+        _require_below(positions, self.config.max_position_embeddings, "Text position", "Truncate the text.")
+        _require_below(type_ids, self.config.type_vocab_size, "Token type", "Raise `type_vocab_size`.")
+        return self.embeddings(ids, positions, type_ids)
+
+    def _embed_regions(
+        self,
+        features: torch.Tensor,
+        positions: torch.Tensor | None,
+        types: torch.Tensor | None,
+        masked: torch.Tensor | None,
+        real: torch.Tensor,
+    ) -> torch.Tensor:
+        if features.ndim != 3 or features.shape[2] != self.config.region_feature_size:
+            raise ValueError(
+                f"`region_features` must have shape (batch, regions, {self.config.region_feature_size}), not "
+                f"{tuple(features.shape)}. Use the extractor that this model was trained with."
+            )
+        if positions is None or positions.shape != (*real.shape, POSITION_SIZE):
+            raise ValueError(f"`region_positions` of shape {(*real.shape, POSITION_SIZE)} must come with the features.")
+        type_ids = (torch.full_like(real, REGION_TYPE, dtype=torch.long) if types is None else types)[real]
+        _require_below(type_ids, self.config.type_vocab_size, "Region type", "Raise `type_vocab_size`.")
+        type_vectors = self.embeddings.token_type_embeddings(type_ids)
+        hidden = None if masked is None else masked[real].bool()
+        return self.img_embeddings(features[real], positions[real], type_vectors, hidden)
+
+
+def real_slots(mask: torch.Tensor | None, values: torch.Tensor, dimensions: int = 2) -> torch.Tensor:
+    """`mask` as booleans, or all true over the leading dimensions of `values`."""
+    shape = values.shape[:dimensions]
+    if mask is None:
+        return values.new_ones(shape, dtype=torch.bool)
+    if mask.shape != shape:
+        raise ValueError(f"A mask of shape {tuple(mask.shape)} does not fit inputs of shape {tuple(values.shape)}.")
+    return mask.bool()
+
+
+def _require_below(indices: torch.Tensor, limit: int, what: str, remedy: str) -> None:
+    # An embedding's own error names nothing on CPU, and ends the process on GPU.
+    if not torch.compiler.is_compiling() and (outside := (indices < 0) | (indices >= limit)).any():
+        raise ValueError(f"{what} {int(indices[outside][0])} is outside the model's range 0–{limit - 1}. {remedy}")

@@ -1,0 +1,157 @@
+"""Text and photos to model inputs."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from transformers import BatchFeature, ProcessorMixin
+from transformers.utils import logging
+
+from .extractor_base import Extractor, require_same_extractor
+from .extractors import load_extractor
+from .regions import Regions, pad_region_pairs, pad_regions
+from .text_layout import join_segments, pad_choices, pad_text
+
+logger = logging.get_logger(__name__)
+
+BERT_POSITIONS = 512
+
+
+class UniterProcessor(ProcessorMixin):
+    """A tokenizer, and the settings of the extractor whose features the model was trained on.
+
+    Args:
+        tokenizer: A BERT-style tokenizer.
+        extractor: An extractor, its name or its settings. None means features of unknown origin: any regions are
+            accepted, and photos are not.
+    """
+
+    _auto_class = "AutoProcessor"
+
+    def __init__(self, tokenizer: Any, extractor: str | Mapping[str, Any] | Extractor | None = None) -> None:
+        super().__init__(tokenizer)
+        extractor = load_extractor(extractor) if isinstance(extractor, str) else extractor
+        self._loaded = extractor if isinstance(extractor, Extractor) else None
+        settings = extractor.settings if isinstance(extractor, Extractor) else extractor
+        self.extractor = None if settings is None else dict(settings)
+
+    def to_dict(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        loaded, self._loaded = self._loaded, None  # the base class copies every attribute, weights included
+        try:
+            return super().to_dict(*args, **kwargs)
+        finally:
+            self._loaded = loaded
+
+    @property
+    def model_input_names(self) -> list[str]:
+        return ["input_ids", "attention_mask", "token_type_ids", "region_features", "region_positions", "region_mask"]
+
+    def get_extractor(self) -> Extractor:
+        """The extractor itself, loaded on first use."""
+        if self.extractor is None:
+            raise ValueError("This checkpoint records no extractor, so it cannot read photos. Give it regions instead.")
+        stated = {name: value for name, value in self.extractor.items() if value is not None}
+        if self._loaded is None or not stated.items() <= self._loaded.settings.items():
+            self._loaded = load_extractor(**stated)
+        return self._loaded
+
+    def __call__(
+        self,
+        images: Any = None,
+        text: str | Sequence[str] | None = None,
+        *,
+        regions: Any = None,
+        boxes: Any = None,
+        choices: Sequence[Any] | None = None,
+        max_length: int | None = None,
+        return_tensors: str = "pt",
+        padding: bool = True,
+        truncation: bool = True,
+    ) -> BatchFeature:
+        """A padded batch. A single text or photo is repeated to match several of the other.
+
+        Args:
+            images: A path, PIL image or array; a list of them; or, for NLVR2, a list of pairs.
+            text: A sentence or a list of them.
+            regions: `Regions` in place of `images`, nested in the same way.
+            boxes: Pixel boxes (x1, y1, x2, y2) to describe instead of detected ones: one list for each photo.
+            choices: For multiple choice, a list of answers for each text.
+            max_length: Most text tokens; the tokenizer's limit by default.
+            padding, truncation: Accepted as elsewhere in Transformers. Batches are always padded and truncated.
+        """
+        if images is not None and regions is not None:
+            raise ValueError("Give `images` or `regions`, not both.")
+        if boxes is not None and images is None:
+            raise ValueError("`boxes` need `images`: the features of stored regions are already fixed.")
+        parts = []
+        if text is not None:
+            parts.append(self._encode_text(text, choices, max_length))
+        if images is not None or regions is not None:
+            parts.append(self._encode_regions(self._extract(images, boxes) if regions is None else regions))
+        if not parts:
+            raise ValueError("Give `text`, `images` or `regions`.")
+        counts = [len(next(iter(part.values()))) for part in parts]
+        if min(counts) not in (1, max(counts)):
+            raise ValueError(f"There are {counts[0]} texts but {counts[1]} photos. Give as many of each, or just one.")
+        inputs = {
+            name: tensor.expand(max(counts), *tensor.shape[1:]).contiguous()
+            for part in parts
+            for name, tensor in part.items()
+        }
+        return BatchFeature(inputs, tensor_type=return_tensors)
+
+    def _encode_text(self, text: Any, choices: Any, max_length: int | None) -> dict[str, torch.Tensor]:
+        texts = [text] if isinstance(text, str) else list(text)
+        if not texts or not all(isinstance(sentence, str) for sentence in texts):
+            raise ValueError("`text` must be a string or a non-empty list of strings.")
+        limit = max_length or min(self.tokenizer.model_max_length, BERT_POSITIONS)
+
+        def tokens(sentences: Sequence[str]) -> list[list[int]]:
+            return self.tokenizer(list(sentences), add_special_tokens=False, verbose=False)["input_ids"]
+
+        if choices is None:
+            groups = [[[ids]] for ids in tokens(texts)]
+        else:
+            choices = [choices] * len(texts) if isinstance(choices[0], str) else choices
+            groups = [
+                [[question, answer] for answer in tokens(answers)]
+                for question, answers in zip(tokens(texts), choices, strict=True)
+            ]
+        if cut := sum(sum(map(len, row)) + len(row) + 1 > limit for group in groups for row in group):
+            logger.warning(f"Truncated {cut} texts to {limit} tokens.")
+        rows = [[join_segments(segments, self.tokenizer, limit) for segments in group] for group in groups]
+        if choices is None:
+            return pad_text([group[0] for group in rows], self.tokenizer.pad_token_id)
+        return pad_choices(rows, self.tokenizer.pad_token_id)
+
+    def _extract(self, images: Any, boxes: Any) -> Any:
+        if getattr(images, "ndim", 0) == 4:
+            images = list(images)
+        if not isinstance(images, list | tuple):
+            return self.get_extractor()(images, boxes[0] if _depth(boxes) == 3 and len(boxes) == 1 else boxes)
+        if boxes is None or (len(images) == 1 and _depth(boxes) == 2):
+            boxes = [boxes] * len(images)
+        if len(boxes) != len(images):
+            raise ValueError(f"There are {len(images)} photos but {len(boxes)} lists of boxes.")
+        return [self._extract(image, its_boxes) for image, its_boxes in zip(images, boxes, strict=True)]
+
+    def _encode_regions(self, regions: Any) -> dict[str, torch.Tensor]:
+        batch = list(regions) if isinstance(regions, list | tuple) else [regions]
+        paired = bool(batch) and isinstance(batch[0], list | tuple)
+        if not batch or (paired and any(len(pair) != 2 for pair in batch)):
+            raise ValueError("Give one photo, a list of photos, or a list of pairs of photos.")
+        photos: list[Regions] = [photo for pair in batch for photo in pair] if paired else batch
+        for place, photo in enumerate(photos):
+            if not hasattr(photo, "check_finite"):  # a checkpoint's copy of this code has a class of its own
+                raise ValueError(f"`regions` must hold Regions objects, not a {type(photo).__name__}.")
+            require_same_extractor(self.extractor, photo.extractor, "This checkpoint", "the given regions")
+            photo.check_finite(f"photo {place}")
+            if photo.features.shape[1] != photos[0].features.shape[1]:
+                raise ValueError("The photos' features differ in width: they come from different extractors.")
+        return pad_region_pairs(batch) if paired else pad_regions(batch)
+
+
+def _depth(nested: Any) -> int:
+    if hasattr(nested, "ndim"):
+        return nested.ndim
+    return 1 + _depth(nested[0]) if isinstance(nested, list | tuple) and nested else 0

@@ -1,0 +1,106 @@
+"""The regions of one photo, and their padding into model inputs."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.nn.utils.rnn import pad_sequence
+
+# Annotation tools round and count pixels inclusively, so published boxes overshoot a little.
+BOX_SLACK_PIXELS = 2.0
+BOX_SLACK_SHARE = 0.01
+
+
+@dataclass(eq=False)
+class Regions:
+    """The K regions of one photo. Arrays and lists are converted to tensors.
+
+    Args:
+        features: K,D.
+        boxes: K,4 as x1, y1, x2, y2 in pixels.
+        size: The photo's (width, height).
+        class_probs: K,C detector probabilities, background first.
+        scores: K detector confidences.
+        extractor: Settings of the extractor that made the features, when known.
+        stored_positions: K,7 to use instead of deriving them from the boxes. The original's databases round each
+            value on its own, so deriving them would not give the same input.
+    """
+
+    features: torch.Tensor
+    boxes: torch.Tensor
+    size: tuple[int, int]
+    class_probs: torch.Tensor | None = None
+    scores: torch.Tensor | None = None
+    extractor: Mapping[str, Any] | None = None
+    stored_positions: torch.Tensor | None = None
+
+    def __post_init__(self) -> None:
+        self.features = torch.as_tensor(self.features)
+        self.boxes = torch.as_tensor(self.boxes, dtype=torch.float32)
+        if self.features.ndim != 2 or self.boxes.shape != (len(self.features), 4):
+            raise ValueError(
+                f"Regions need features of shape (K, D) and boxes of shape (K, 4), "
+                f"not {tuple(self.features.shape)} and {tuple(self.boxes.shape)}."
+            )
+        if len(self.size) != 2 or min(self.size) < 1:
+            raise ValueError(f"`size` must be the photo's (width, height) in pixels, not {self.size}.")
+        self.size = (int(self.size[0]), int(self.size[1]))
+        for name, dimensions in (("class_probs", 2), ("scores", 1), ("stored_positions", 2)):
+            if getattr(self, name) is not None:
+                values = torch.as_tensor(getattr(self, name))
+                if values.ndim != dimensions or len(values) != len(self):
+                    raise ValueError(f"`{name}` has shape {tuple(values.shape)}, but there are {len(self)} regions.")
+                setattr(self, name, values)
+
+    def __len__(self) -> int:
+        return len(self.features)
+
+    @property
+    def positions(self) -> torch.Tensor:
+        """K,7: x1, y1, x2, y2, w, h and w·h as shares of the photo."""
+        if self.stored_positions is not None:
+            return self.stored_positions
+        corners = self.boxes / self.boxes.new_tensor(self.size * 2)
+        sides = corners[:, 2:] - corners[:, :2]
+        return torch.cat([corners, sides, sides.prod(1, keepdim=True)], dim=1)
+
+    def check_finite(self, name: str) -> None:
+        for field in ("features", "boxes", "class_probs"):
+            values = getattr(self, field)
+            if values is not None and not values.isfinite().all():
+                raise ValueError(f"The {field} of {name} contain NaN or infinite values. Extract that photo again.")
+
+
+def checked_boxes(boxes: Any, size: tuple[int, int]) -> torch.Tensor:
+    """A user's boxes as a K,4 tensor clipped to the photo. Boxes that cannot belong to it are refused."""
+    try:
+        corners = torch.as_tensor(boxes, dtype=torch.float32)
+    except (TypeError, ValueError):
+        corners = torch.empty(0)
+    if corners.ndim != 2 or corners.shape[1] != 4 or not len(corners):
+        raise ValueError(f"Boxes must be a non-empty list of [x1, y1, x2, y2] in pixels, not {boxes!r:.80}.")
+    limits = corners.new_tensor(size * 2)
+    slack = (limits * BOX_SLACK_SHARE).clamp(min=BOX_SLACK_PIXELS)
+    ordered = (corners[:, 2:] >= corners[:, :2]).all(1)
+    inside = ((corners >= -slack) & (corners <= limits + slack)).all(1)
+    for valid, fault in ((inside, f"lies outside its {size[0]}×{size[1]} photo"), (ordered, "ends before it starts")):
+        if not valid.all():
+            box = [round(value, 2) for value in corners[~valid][0].tolist()]
+            raise ValueError(f"Box {box} {fault}. Give x1, y1, x2, y2 in the pixels of the photo as it is stored.")
+    return corners.clamp(min=0).minimum(limits)
+
+
+def pad_regions(batch: Sequence[Regions]) -> dict[str, torch.Tensor]:
+    """The model's region inputs for a batch of photos."""
+    return {
+        "region_features": pad_sequence([regions.features for regions in batch], batch_first=True).float(),
+        "region_positions": pad_sequence([regions.positions for regions in batch], batch_first=True),
+        "region_mask": pad_sequence([torch.ones(len(regions), dtype=torch.long) for regions in batch], batch_first=True),
+    }
+
+
+def pad_region_pairs(pairs: Sequence[Sequence[Regions]]) -> dict[str, torch.Tensor]:
+    """The same for examples of two photos each: B,2,K,…"""
+    flat = pad_regions([regions for pair in pairs for regions in pair])
+    return {name: tensor.unflatten(0, (-1, 2)) for name, tensor in flat.items()}

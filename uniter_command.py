@@ -1,0 +1,53 @@
+"""The `uniter` entry point. It stands beside the package so that `--help` need not wait for Transformers to load."""
+
+import argparse
+import importlib
+import json
+import logging
+import os
+import sys
+from collections.abc import Sequence
+from contextlib import redirect_stdout
+
+COMMANDS = {
+    "demo": "pre-train on drawn scenes and score retrieval, with no download",
+    "extract": "turn photos into a region store",
+    "train": "pre-train or fine-tune a model",
+    "evaluate": "score a model on a table",
+    "predict": "predict for a table, or for one photo and sentence",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    argv = list(sys.argv[1:] if argv is None else argv)
+    parser = argparse.ArgumentParser(
+        prog="uniter",
+        description="UNITER: one Transformer over a sentence's words and a photo's regions.",
+        epilog="`uniter COMMAND --help` lists a command's options. Set UNITER_DEBUG=1 to see tracebacks.",
+    )
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, summary in COMMANDS.items():
+        commands.add_parser(name, help=summary)
+    command = parser.parse_args(argv[:1] or ["--help"]).command
+
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("modeling_uniter").setLevel(logging.INFO)
+    try:
+        module = importlib.import_module(f"modeling_uniter.cli.{command}_command")
+        options = module.parse(argv[1:])
+        with redirect_stdout(sys.stderr):  # libraries print progress; standard output is for the result
+            result = module.run(options)
+    except KeyboardInterrupt:
+        print(f"uniter {command}: interrupted", file=sys.stderr)
+        return 130
+    except (ValueError, OSError, ImportError) as error:
+        if os.environ.get("UNITER_DEBUG"):
+            raise
+        print(f"uniter {command}: error: {error}", file=sys.stderr)
+        return 1
+    print(json.dumps(result, indent=2))
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
