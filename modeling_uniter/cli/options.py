@@ -5,6 +5,8 @@ from dataclasses import fields
 from typing import Any
 
 from ..processing.extractors import EXTRACTORS
+from ..tasks.registry import TASKS
+from ..tasks.task import EVALUATION_TOKENS
 
 _EXTRACTOR_SETTINGS: dict[str, tuple[type, str]] = {
     "backbone": (str, "vision model whose patches are pooled"),
@@ -57,3 +59,37 @@ def extractor_settings(options: argparse.Namespace) -> dict[str, Any]:
     """The extractor options that the user gave, as arguments of `load_extractor`."""
     given = {"name": options.extractor} | {name: getattr(options, name) for name in _EXTRACTOR_SETTINGS}
     return {name: value for name, value in given.items() if value is not None}
+
+
+def add_region_options(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("regions")
+    repeatable: dict[str, Any] = {"action": "extend", "nargs": "+"}
+    group.add_argument("--regions", metavar="STORE", help="region stores or image databases; they unite", **repeatable)
+    group.add_argument("--images", metavar="PHOTOS", help="folders or tar archives to extract first", **repeatable)
+    group.add_argument("--extra-regions", metavar="STORE", help="regions to append to each photo's", **repeatable)
+
+
+def add_inference_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="a checkpoint or LoRA adapter: a folder or a Hub name")
+    parser.add_argument("--task", choices=list(TASKS), help="default: the checkpoint's own")
+    parser.add_argument("--split", help="a dataset's split, or the value of the table's `split` column to keep")
+    parser.add_argument("--batch-tokens", type=int, default=EVALUATION_TOKENS, help="padded tokens in a batch")
+    add_column_option(parser)
+    parser.add_argument("--weights", help="the bottom-up detector: a Hub name or a file")
+    add_region_options(parser)
+
+
+def inference_arguments(options: argparse.Namespace) -> dict[str, Any]:
+    names = ("regions", "extra_regions", "images", "split", "columns", "batch_tokens")
+    return {name: getattr(options, name) for name in names}
+
+
+def model_for(options: argparse.Namespace) -> tuple[Any, Any]:
+    from ..inference.tables import on_device
+
+    model, processor = on_device(options.model, options.task)
+    if options.weights:
+        if (processor.extractor or {}).get("name") != "bottom-up":
+            raise ValueError("--weights applies to checkpoints that use the bottom-up extractor.")
+        processor.extractor = processor.extractor | {"weights": options.weights, "weights_revision": None}
+    return model, processor

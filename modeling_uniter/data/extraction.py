@@ -17,6 +17,7 @@ from ..processing.extractor_base import Extractor
 from ..processing.extractors import load_extractor
 from ..processing.photo import load_photo
 from ..processing.regions import Regions
+from .boxes_table import GivenBoxes, read_boxes
 from .files import PathLike
 from .photos import open_photos
 from .store import RegionStore
@@ -32,14 +33,6 @@ class ExtractionReport:
     extracted: int = 0
     unchanged: int = 0
     skipped: list[str] = field(default_factory=list)
-
-
-@dataclass
-class GivenBoxes:
-    """One photo's boxes, and where they were written, for error messages."""
-
-    corners: list[list[float]]
-    origin: str
 
 
 def extract_regions(
@@ -65,11 +58,7 @@ def extract_photos(
     columns: Mapping[str, str] | None = None,
 ) -> ExtractionReport:
     with open_photos(photos) as readers:
-        given = None
-        if boxes is not None:
-            from .boxes_table import read_boxes
-
-            given = read_boxes(boxes, readers, columns)
+        given = None if boxes is None else read_boxes(boxes, readers, columns)
         wanted = {key: read for key, read in readers.items() if given is None or key in given}
         return fill_store(wanted.items(), len(wanted), output_dir, extractor, given)
 

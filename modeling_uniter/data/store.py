@@ -31,7 +31,8 @@ SCHEMA = pa.schema(
     }
 )
 ARRAY_TYPES = {"features": "<f2", "boxes": "<f4", "class_probs": "<f2", "scores": "<f4", "positions": "<f4"}
-CATALOG_COLUMNS = ["key", "width", "height", "num_regions", "annotated"]
+_DESCRIPTION = ["key", "width", "height", "num_regions", "annotated"]
+CATALOG_SCHEMA = pa.schema([*map(SCHEMA.field, _DESCRIPTION), pa.field("has_class_probs", pa.bool_())])
 
 
 class RegionSource(Mapping[str, Regions]):
@@ -45,7 +46,7 @@ class RegionSource(Mapping[str, Regions]):
 
     @cached_property
     def catalog(self) -> pa.Table:
-        """One row for each photo: `CATALOG_COLUMNS` and `has_class_probs`."""
+        """One row for each photo, with the columns of `CATALOG_SCHEMA`."""
         return self.read_catalog()
 
     @abstractmethod
@@ -96,7 +97,7 @@ class RegionStore(RegionSource):
         return type(self), (self.path,)  # loader workers map the files again instead of copying them
 
     def read_catalog(self) -> pa.Table:
-        catalog = self._table.select(CATALOG_COLUMNS)
+        catalog = self._table.select(_DESCRIPTION)
         return catalog.append_column("has_class_probs", self._table["class_probs"].is_valid())
 
     def read(self, key: str, class_probs: bool = True) -> Regions:

@@ -1,5 +1,7 @@
 """Heads that classify the pooled state: question answering, entailment and a user's own labels."""
 
+import copy
+
 import torch
 from torch import nn
 from torch.nn import functional
@@ -36,7 +38,7 @@ class UniterForVisualEntailment(UniterForVisualQuestionAnswering):
 
     def __init__(self, config: UniterConfig) -> None:
         if config.num_labels != len(ENTAILMENT_LABELS):
-            config = type(config).from_dict(config.to_dict(), attn_implementation=config._attn_implementation)
+            config = copy.deepcopy(config)
             config.id2label = dict(enumerate(ENTAILMENT_LABELS))
             config.label2id = {name: index for index, name in config.id2label.items()}
         super().__init__(config)

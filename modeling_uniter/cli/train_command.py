@@ -1,0 +1,66 @@
+"""Pre-train or fine-tune a model. A flag beats the recipe."""
+
+import argparse
+from typing import Any
+
+from transformers import HfArgumentParser
+
+from ..processing.extractors import load_extractor
+from ..tasks.registry import TASKS
+from ..tasks.settings import SETTINGS, parse_switch
+from ..training.arguments import UniterTrainingArguments
+from ..training.recipes import ARGUMENT_TYPES, RUN_OPTIONS
+from ..training.run import train_model
+from ..training.starting import DEFAULT_MODEL
+from .options import add_column_option, add_extractor_options, add_region_options, extractor_settings
+
+_DATA_OPTIONS = (
+    *("validation", "validation_fraction", "train_split", "validation_split", "columns"),
+    *("regions", "extra_regions", "images", "recipe", "overwrite"),
+)
+
+
+def parse(argv: list[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        "uniter train",
+        usage="%(prog)s TASK --train TABLE (--regions STORE | --images PHOTOS) --output-dir DIR [options]",
+        description=__doc__,
+        allow_abbrev=False,
+    )
+    parser.add_argument("task", choices=list(TASKS))
+    parser.add_argument("--model", help=f"a UNITER checkpoint or a BERT-style text model; default: {DEFAULT_MODEL}")
+    parser.add_argument("--train", action="extend", nargs="+", metavar="TABLE", help="training tables; they unite")
+    parser.add_argument("--validation", action="extend", nargs="+", metavar="TABLE")
+    parser.add_argument("--validation-fraction", type=float, metavar="F", help="share of photos to set aside instead")
+    parser.add_argument("--train-split", help="a dataset's split, or the value of the `split` column to keep")
+    parser.add_argument("--validation-split", help="the same for validation; without --validation, taken from --train")
+    parser.add_argument("--recipe", metavar="NAME_OR_FILE", help="laptop (default), base, large, or a YAML or JSON file")
+    parser.add_argument("--lora", action="store_const", const=True, help="train and save a LoRA adapter")
+    parser.add_argument("--lora-rank", type=int, help="default: 16")
+    parser.add_argument("--overwrite", action="store_true", help="replace an earlier result in the output folder")
+    add_column_option(parser)
+    add_region_options(parser)
+    add_extractor_options(parser)
+
+    group = parser.add_argument_group("task settings")
+    for name, setting in SETTINGS.items():
+        switch: dict[str, Any] = {"nargs": "?", "const": True} if setting.parse is parse_switch else {}
+        tasks = ", ".join(task.name for task in TASKS.values() if name in task.settings) or "every task"
+        group.add_argument(f"--{name.replace('_', '-')}", help=f"{setting.help} ({tasks})", **switch)
+
+    group = parser.add_argument_group("training arguments")
+    for action in HfArgumentParser(UniterTrainingArguments, add_help=False)._actions:
+        # Without defaults, only the flags that were given override the recipe.
+        action.default, action.required = argparse.SUPPRESS, action.dest == "output_dir"
+        group._add_action(action)
+    return parser.parse_args(argv)
+
+
+def run(options: argparse.Namespace) -> dict[str, Any]:
+    names = {*_DATA_OPTIONS, *RUN_OPTIONS, *SETTINGS, *ARGUMENT_TYPES}
+    given = {name: value for name, value in vars(options).items() if name in names and value is not None}
+    if extractor := extractor_settings(options):
+        if options.regions:
+            raise ValueError("Extractor options go with --images. A store's regions are already extracted.")
+        given["extractor"] = load_extractor(**extractor)
+    return train_model(options.task, options.train, **given)

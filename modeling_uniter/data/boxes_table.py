@@ -1,0 +1,46 @@
+"""The table behind `uniter extract --boxes`."""
+
+import logging
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import pyarrow as pa
+
+from .columns import BOX, IMAGE, Column, list_of, parse_box
+from .examples import missing_image_advice
+from .tables import Table
+
+logger = logging.getLogger(__name__)
+
+BOXES = Column("boxes", pa.list_(BOX.type), list_of(parse_box), required=True, stand_in="box")
+
+
+@dataclass
+class GivenBoxes:
+    """One photo's boxes, and where they were written, for error messages."""
+
+    corners: list[list[float]]
+    origin: str
+
+
+def read_boxes(source: Any, keys: Collection[str], columns: Mapping[str, str] | None) -> dict[str, GivenBoxes]:
+    """Each photo's boxes in the order written. Later rows add only the boxes that the photo does not have yet."""
+    table = Table(source, columns=columns or {})
+    given: dict[str, GivenBoxes] = {}
+    for batch in table.read([IMAGE, BOXES, BOX]).to_batches():
+        for row in batch.to_pylist():
+            key, where = row["image"], f"{table.name}, row {row['row']}"
+            if key not in keys:
+                raise ValueError(f"{where}: there is no photo '{key}'. {missing_image_advice(key, keys)}")
+            corners = [row["box"]] if row["boxes"] is None else row["boxes"]
+            if key in given:
+                given[key].corners += [box for box in corners if box not in given[key].corners]
+                given[key].origin = f"{table.name}, rows of {key}"
+            elif corners:
+                given[key] = GivenBoxes(corners, f"{where} ({key})")
+    if not given:
+        raise ValueError(f"{table.name} holds no boxes.")
+    if len(given) < len(keys):
+        logger.warning("%d photos have no box in %s and are left out.", len(keys) - len(given), table.name)
+    return given

@@ -1,0 +1,91 @@
+"""Region sources made of others: several stores as one, one store's regions after another's, a plain dictionary."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import torch
+
+from ..processing.extractor_base import require_same_extractor
+from ..processing.regions import Regions
+from .store import CATALOG_SCHEMA, RegionSource
+
+
+def require_same_features(first: RegionSource, second: RegionSource) -> None:
+    require_same_extractor(first.extractor, second.extractor, first.name, second.name)
+    if first.feature_size != second.feature_size:
+        raise ValueError(
+            f"{first.name} has features of width {first.feature_size}, but {second.name} has {second.feature_size}. "
+            f"Use stores from one extractor."
+        )
+
+
+class UnitedSources(RegionSource):
+    """Several sources as one, without copying. A key may be in only one of them."""
+
+    def __init__(self, sources: Sequence[RegionSource]) -> None:
+        self.sources, self.name = sources, " + ".join(source.name for source in sources)
+        described = next((source for source in sources if source.extractor), sources[0])
+        self.extractor, self.feature_size = described.extractor, described.feature_size
+        self.num_classes = next((source.num_classes for source in sources if source.num_classes), None)
+        for source in sources:
+            require_same_features(described, source)
+        self._owner = pa.concat_arrays([pa.repeat(place, len(source)) for place, source in enumerate(sources)])
+        counts = self.catalog["key"].value_counts()
+        if len(repeated := counts.field("values").filter(pc.greater(counts.field("counts"), 1))):
+            key = repeated[0].as_py()
+            owners = " and ".join(source.name for source in sources if key in source)
+            raise ValueError(f"The image '{key}' is in both {owners}. Each key may be in only one store.")
+
+    def read_catalog(self) -> pa.Table:
+        return pa.concat_tables(source.catalog for source in self.sources)
+
+    def read(self, key: str, class_probs: bool = True) -> Regions:
+        return self.sources[self._owner[self.row_of(key)].as_py()].read(key, class_probs)
+
+
+class DictionarySource(RegionSource):
+    """Regions that a user holds in memory."""
+
+    def __init__(self, regions: Mapping[str, Regions]) -> None:
+        if not regions:
+            raise ValueError("The dictionary of regions is empty.")
+        self.regions, self.name = {str(key): photo for key, photo in regions.items()}, "the given regions"
+        first_key, first = next(iter(self.regions.items()))
+        self.extractor, self.feature_size = first.extractor, first.features.shape[1]
+        self.num_classes = next((r.class_probs.shape[1] for r in regions.values() if r.class_probs is not None), None)
+        for key, photo in self.regions.items():
+            require_same_extractor(first.extractor, photo.extractor, first_key, key)
+            if (width := photo.features.shape[1]) != self.feature_size:
+                raise ValueError(f"{key} has features of width {width}, but {first_key} has {self.feature_size}.")
+
+    def read_catalog(self) -> pa.Table:
+        rows = [
+            (key, *photo.size, len(photo), False, photo.class_probs is not None) for key, photo in self.regions.items()
+        ]
+        return pa.table(list(map(list, zip(*rows, strict=True))), schema=CATALOG_SCHEMA)
+
+    def read(self, key: str, class_probs: bool = True) -> Regions:
+        return self.regions[key]
+
+
+def append_regions(first: Regions, second: Regions) -> Regions:
+    """One photo's regions from two sources. Where only one has class probabilities, the other's are all zero."""
+    probs = None
+    if known := [part.class_probs for part in (first, second) if part.class_probs is not None]:
+        probs = torch.cat(
+            [
+                known[0].new_zeros(len(part), known[0].shape[1]) if part.class_probs is None else part.class_probs
+                for part in (first, second)
+            ]
+        )
+    scale = torch.tensor(first.size * 2) / torch.tensor(second.size * 2)
+    return replace(
+        first,
+        features=torch.cat([first.features, second.features]),
+        boxes=torch.cat([first.boxes, second.boxes * scale]),
+        stored_positions=torch.cat([first.positions, second.positions]),
+        class_probs=probs,
+        scores=None,
+    )

@@ -1,0 +1,47 @@
+"""Drawing wrong photos and wrong captions."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from .seeding import mix, uniform
+
+NONE = -1
+_REDRAWS = 16
+
+
+class Negatives:
+    """Knows every true pair of a table, so that a caption shared by two photos is never a negative for either."""
+
+    def __init__(self, photo_of_row: np.ndarray, caption_of_row: np.ndarray) -> None:
+        """Rows with the same caption must have the same number in `caption_of_row`."""
+        self.photo_of_row, self.caption_of_row = photo_of_row.astype(np.int64), caption_of_row.astype(np.int64)
+        self.num_photos = int(photo_of_row.max()) + 1
+        self.true_pairs = np.unique(self.caption_of_row * self.num_photos + self.photo_of_row)
+
+    def is_true(self, rows: np.ndarray, photos: np.ndarray) -> np.ndarray:
+        pairs = self.caption_of_row[rows] * self.num_photos + photos
+        return self.true_pairs[np.searchsorted(self.true_pairs, pairs).clip(max=len(self.true_pairs) - 1)] == pairs
+
+    def wrong_photos(self, rows: np.ndarray, seeds: np.ndarray) -> np.ndarray:
+        """For each row, a uniformly drawn photo that its caption does not belong to, or NONE if there is none."""
+        return _draw(rows, mix(seeds, 0), self.num_photos, self.is_true)
+
+    def wrong_captions(self, rows: np.ndarray, seeds: np.ndarray) -> np.ndarray:
+        """For each row, a uniformly drawn row whose caption does not belong to its photo, or NONE."""
+        photos = self.photo_of_row[rows]
+        return _draw(photos, mix(seeds, 1), len(self.photo_of_row), lambda photo, row: self.is_true(row, photo))
+
+
+def _draw(
+    anchors: np.ndarray, seeds: np.ndarray, choices: int, is_true: Callable[[np.ndarray, np.ndarray], np.ndarray]
+) -> np.ndarray:
+    drawn, pending = np.full(len(anchors), NONE), np.arange(len(anchors))
+    for attempt in range(_REDRAWS):
+        drawn[pending] = uniform(seeds[pending], attempt, 1)[:, 0] * choices
+        if not len(pending := pending[is_true(anchors[pending], drawn[pending])]):
+            break
+    for place in pending:  # nearly every choice is true for these, so list the others
+        allowed = np.flatnonzero(~is_true(anchors[[place]], np.arange(choices)))
+        drawn[place] = allowed[int(uniform(seeds[[place]], _REDRAWS, 1)[0, 0] * len(allowed))] if len(allowed) else NONE
+    return drawn

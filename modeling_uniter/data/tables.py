@@ -1,0 +1,100 @@
+"""A user's table to checked Arrow columns."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import Any
+
+import pyarrow as pa
+
+from .columns import EMBEDDED_PREFIX, Column, as_list, embedded_picture, parse_image
+from .table_files import plain_name, read_rows, table_name
+
+ROWS_PER_BATCH = 10_000
+
+
+@dataclass
+class Table:
+    """Where a table is, which of its splits to read, and what it calls our columns."""
+
+    source: Any
+    split: str | None = None
+    columns: Mapping[str, str] = field(default_factory=dict)
+    role: str | None = None  # the split to take from a dataset that has several when none is named
+
+    @property
+    def name(self) -> str:
+        return table_name(self.source)
+
+    def read(self, columns: Sequence[Column]) -> pa.Table:
+        """The parsed columns, with `has_targets`, and each row's `source` and `row` number for later messages."""
+        names = [column.name for column in columns]
+        if unknown := sorted(set(self.columns) - set(names)):
+            raise ValueError(f"There is no column `{unknown[0]}` to map. The columns are: {', '.join(names)}.")
+        schema = pa.schema({column.name: column.type for column in columns} | {"row": pa.int64(), "has_targets": pa.bool_()})
+        rows = (parsed for number, cells in self._cells(columns) for parsed in self._parse(number, cells, columns))
+        batches = []
+        while batch := list(islice(rows, ROWS_PER_BATCH)):
+            batches.append(pa.RecordBatch.from_pylist(batch, schema))
+        if not batches:
+            raise ValueError(f"{self.name} is empty: it has no rows of data.")
+        table = pa.Table.from_batches(batches)
+        source = pa.DictionaryArray.from_arrays(pa.repeat(pa.scalar(0, pa.int32()), len(table)), [self.name])
+        return table.append_column("source", source)
+
+    def pictures(self, columns: Sequence[Column]) -> Iterator[tuple[str, bytes]]:
+        """The pictures that the table itself holds, with their keys. A second pass, so that none stays in memory."""
+        for _, cells in self._cells(columns):
+            for cell in [cells.get("image"), *(as_list(cells.get("images")) or [])]:
+                if (picture := embedded_picture(cell)) is not None:
+                    yield parse_image(picture), picture
+
+    def _cells(self, columns: Sequence[Column]) -> Iterator[tuple[int, dict[str, Any]]]:
+        ours = {plain_name(self.columns.get(column.name, column.name)): column.name for column in columns}
+        ours |= {plain_name(theirs): name for name, theirs in self.columns.items()}  # a mapping beats a namesake
+        for place, (number, row) in enumerate(read_rows(self.source, ours, self.split, self.role)):
+            cells = {ours[plain_name(key)]: value for key, value in row.items() if plain_name(key) in ours}
+            if place == 0:
+                self._require_columns(columns, cells, row)
+            yield number, {name: cell for name, cell in cells.items() if not _is_empty(cell)}
+
+    def _require_columns(self, columns: Sequence[Column], cells: Mapping[str, Any], row: Mapping[str, Any]) -> None:
+        for column in columns:
+            wanted = column.name in self.columns or (column.required and column.stand_in not in cells)
+            if wanted and column.name not in cells:
+                raise ValueError(
+                    f"{self.name} has no column `{self.columns.get(column.name, column.name)}`. Its columns are: "
+                    f"{', '.join(map(str, row)):.300}. Map one of them with --column {column.name}=NAME."
+                )
+
+    def _parse(self, number: int, cells: dict[str, Any], columns: Sequence[Column]) -> list[dict[str, Any]]:
+        row: dict[str, Any] = {"row": number}
+        several = None
+        for column in columns:
+            cell = cells.get(column.name)
+            items = as_list(cell) if column.one_example_each else None
+            if items is not None:
+                items = [item for item in items if not _is_empty(item)]
+            if cell is None or items == []:
+                if column.required and column.stand_in not in cells:
+                    raise ValueError(f"{self.name}, row {number}: `{column.name}` is empty. Fill it or drop the row.")
+                continue
+            try:
+                if items is None:
+                    row[column.name] = column.parse(cell)
+                else:
+                    several = [{column.name: column.parse(item)} for item in items]
+            except (ValueError, OSError) as error:
+                raise ValueError(f"{self.name}, row {number}: `{column.name}` is {cell!r:.80}: {error}.") from error
+        row["has_targets"] = all(
+            row.get(column.name) is not None or column.stand_in in row for column in columns if column.target
+        )
+        return [row] if several is None else [row | item for item in several]
+
+
+def _is_empty(cell: Any) -> bool:
+    return cell is None or (isinstance(cell, str) and not cell.strip())
+
+
+def is_embedded(key: str) -> bool:
+    return key.startswith(EMBEDDED_PREFIX) and "." not in key

@@ -1,0 +1,123 @@
+"""`uniter evaluate` and `uniter predict` as functions."""
+
+import os
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from accelerate import PartialState
+
+from ..data.examples import Examples
+from ..data.files import PathLike
+from ..processing.processing_uniter import UniterProcessor
+from ..tasks.prediction_files import write_records
+from ..tasks.registry import get_collator, get_task
+from ..tasks.task import EVALUATION_TOKENS, Metrics, Record
+from ..training.inputs import PhotoExtraction, as_tables, open_regions, read_examples
+from ..training.loading import load_model
+
+Model = PathLike | tuple[Any, UniterProcessor]
+
+
+def evaluate_model(
+    model: Model,
+    data: Any,
+    *,
+    regions: Any = None,
+    extra_regions: Any = None,
+    images: Any = None,
+    task: str | None = None,
+    split: str | None = None,
+    columns: Mapping[str, str] | None = None,
+    shuffle_images: bool = False,
+    batch_tokens: int = EVALUATION_TOKENS,
+    **settings: Any,
+) -> Metrics:
+    """The task's metrics. The data arguments are those of `load_examples`.
+
+    Args:
+        model: A checkpoint, an adapter, or the pair that `load_model` returns.
+        task: By default the checkpoint's own; `retrieval` scores a pre-trained checkpoint zero-shot.
+        shuffle_images: Give every example another photo, to show how much of the score depends on the photos.
+        settings: The task's settings that shape batches, such as pre-training's `objectives`.
+    """
+    network, processor = on_device(model, task)
+    entry = get_task(network.task)
+    collator = get_collator(entry.name, processor, network.config, **settings)
+    with _examples(entry.name, processor, data, split, columns, regions, extra_regions, images, True) as examples:
+        entry.check(collator, examples, targets=True)
+        scored = examples.with_shuffled_photos() if shuffle_images else examples
+        return entry.evaluate(network, collator, scored, batch_tokens)
+
+
+def predict(
+    model: Model,
+    data: Any,
+    *,
+    regions: Any = None,
+    extra_regions: Any = None,
+    images: Any = None,
+    task: str | None = None,
+    split: str | None = None,
+    columns: Mapping[str, str] | None = None,
+    output: PathLike | None = None,
+    batch_tokens: int = EVALUATION_TOKENS,
+) -> list[Record]:
+    """One record for each example, in order. The other arguments are those of `evaluate_model`.
+
+    Args:
+        output: A file for the task's submission format or, if it ends in `.jsonl`, for the records themselves.
+    """
+    if output is not None and Path(output).is_dir():
+        raise ValueError(f"The output {output} is a folder. Name a file.")
+    network, processor = on_device(model, task)
+    entry = get_task(network.task)
+    collator = get_collator(entry.name, processor, network.config)
+    with _examples(entry.name, processor, data, split, columns, regions, extra_regions, images, False) as examples:
+        entry.check(collator, examples, targets=False)
+        records = entry.predict(network, collator, examples, batch_tokens)
+        if output is not None and PartialState().is_main_process:
+            if Path(output).suffix.lower() == ".jsonl":
+                write_records(records, Path(output))
+            else:
+                entry.write(records, examples, Path(output))
+    return records
+
+
+def on_device(model: Model, task: str | None) -> tuple[Any, UniterProcessor]:
+    if isinstance(model, str | os.PathLike):
+        network, processor = load_model(model, task)
+        return network.to(PartialState().device), processor
+    if task not in (None, model[0].task):
+        raise ValueError(f"This model is loaded for {model[0].task}. Use `load_model(checkpoint, task='{task}')`.")
+    return model
+
+
+@contextmanager
+def _examples(
+    task: str,
+    processor: UniterProcessor,
+    data: Any,
+    split: str | None,
+    columns: Mapping[str, str] | None,
+    regions: Any,
+    extra_regions: Any,
+    images: Any,
+    targets: bool,
+) -> Iterator[Examples]:
+    if images and regions:
+        raise ValueError("Give --regions or --images, not both.")
+    tables = as_tables(data, split, columns, role="validation" if targets else "test")
+    examples = read_examples(task, tables)
+    if targets:
+        get_task(task).require_targets(examples)
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+        source = open_regions(regions)
+        if source is None:
+            extraction = PhotoExtraction(images, scratch, processor.get_extractor)
+            source = extraction.run([examples], tables)
+            if extraction.skipped:  # leaving them out would change the score, or drop rows of a submission
+                raise ValueError(f"These photos cannot be read: {', '.join(extraction.skipped):.300}. Replace them.")
+        yield examples.with_regions(source, open_regions(extra_regions))

@@ -1,0 +1,42 @@
+"""Filling a model from weights that were saved for another head, or for smaller tables."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+
+from .task_model import TYPE_TABLE, UniterTaskModel
+
+_WORD_TABLES = ("uniter.embeddings.word_embeddings.weight", "cls.predictions.bias")
+
+
+@torch.no_grad()
+def transfer_weights(state: Mapping[str, torch.Tensor], model: Any) -> list[str]:
+    """Copy what fits. Returns the names of the parameters that are new, in whole or in their last rows."""
+    new = []
+    for name, parameter in model.named_parameters():  # a tied weight comes once, under its name in the encoder
+        stored = state.get(name)
+        if stored is not None and stored.shape == parameter.shape:
+            parameter.copy_(stored)
+            continue
+        new.append(name)
+        if stored is None or stored.shape[1:] != parameter.shape[1:] or len(stored) > len(parameter):
+            continue
+        if name == TYPE_TABLE:
+            head = model if isinstance(model, UniterTaskModel) else UniterTaskModel
+            parameter.copy_(head.grown_type_table(stored, len(parameter)))
+        elif name in _WORD_TABLES:
+            parameter[: len(stored)] = stored
+    if isinstance(model, UniterTaskModel):
+        model.start_head(new)
+    return new
+
+
+def summarise_weights(names: Iterable[str]) -> str:
+    """Parameter names as a short list of the modules that they belong to."""
+
+    def module(name: str) -> str:
+        parts = name.split(".")
+        return ".".join(parts[: 3 if name.startswith("uniter.embeddings") else 2 if parts[0] == "uniter" else 1])
+
+    return ", ".join(dict.fromkeys(map(module, names)))

@@ -1,0 +1,1 @@
+"""Readers for what the original release and its relatives wrote."""

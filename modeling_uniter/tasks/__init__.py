@@ -1,0 +1,1 @@
+"""One file for each task, their recipes, and the registry."""

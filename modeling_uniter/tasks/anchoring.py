@@ -1,0 +1,56 @@
+"""The anchored start: regions begin near the words that describe them, instead of at random."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..data.examples import Examples
+from .collator import Collator
+
+MOST_PHOTOS = 4096
+RIDGE = 0.1  # of a standardised feature's variance
+BOX_SCALE = 0.3  # keeps the still random box term from drowning the fitted one
+
+
+@torch.no_grad()
+def anchor_region_projection(model: Any, collator: Collator, examples: Examples) -> None:
+    """Ridge regression from region features to the IDF-weighted mean word embedding of the photo's captions."""
+    photos = np.random.default_rng(0).permutation(len(examples.keys))[:MOST_PHOTOS]
+    text, image = model.uniter.embeddings, model.uniter.img_embeddings
+    targets = _caption_vectors(text.word_embeddings.weight.cpu(), collator, examples, photos)
+
+    width = model.config.region_feature_size
+    total, gram = torch.zeros(width, dtype=torch.float64), torch.zeros(width, width, dtype=torch.float64)
+    cross, target_total = torch.zeros(width, targets.shape[1], dtype=torch.float64), torch.zeros_like(targets[0])
+    count = 0
+    for start in range(0, len(photos), 64):
+        part = examples.read_photos(photos[start : start + 64])
+        features = torch.cat([regions.features for regions in part]).double()
+        wanted = targets[start : start + 64].repeat_interleave(torch.tensor([len(regions) for regions in part]), dim=0)
+        total, target_total, count = total + features.sum(0), target_total + wanted.sum(0), count + len(features)
+        gram += features.T @ features
+        cross += features.T @ wanted
+    mean = total / count
+    covariance = gram / count - mean.outer(mean)
+    penalty = RIDGE * covariance.diagonal().clamp(min=1e-4 * float(covariance.diagonal().mean()) + 1e-12)
+    weight = torch.linalg.solve(covariance + penalty.diag(), cross / count - mean.outer(target_total / count)).T
+    if weight.std() < 1e-9:  # all photos have the same words: there is nothing to anchor to
+        return
+    weight *= model.config.initializer_range / weight.std()  # a LayerNorm follows, so only the optimiser sees the scale
+
+    image.img_linear.weight.copy_(weight)
+    image.img_linear.bias.copy_(-weight @ mean)
+    image.pos_layer_norm.weight.fill_(BOX_SCALE)
+    image.LayerNorm.load_state_dict(text.LayerNorm.state_dict())
+
+
+def _caption_vectors(embeddings: torch.Tensor, collator: Collator, examples: Examples, photos: np.ndarray) -> torch.Tensor:
+    words: dict[int, list[int]] = {photo: [] for photo in photos.tolist()}
+    rows = np.flatnonzero(np.isin(examples.photos[:, 0], photos))
+    for photo, ids in zip(examples.photos[rows, 0].tolist(), collator.tokens(examples).take(rows).to_pylist(), strict=True):
+        words[photo] += ids
+    documents = torch.tensor([word for ids in words.values() for word in set(ids)], dtype=torch.long)
+    rarity = ((len(photos) + 1) / (documents.bincount(minlength=len(embeddings)) + 0.5)).log()
+    vectors = [rarity[ids] @ embeddings[ids].float() / rarity[ids].sum().clamp(min=1e-6) for ids in words.values()]
+    return torch.stack(vectors).double()

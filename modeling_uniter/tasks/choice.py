@@ -1,0 +1,116 @@
+"""Multiple choice with any number of choices."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import torch
+
+from ..data.columns import INPUT_IDS, Column, list_of, parse_text
+from ..data.examples import Examples
+from ..model.choice_head import UniterForMultipleChoice
+from ..model.configuration_uniter import UniterConfig
+from ..processing.regions import pad_regions
+from ..processing.text_layout import TextRow, pad_choices
+from .collator import Collator, Inputs
+from .labels import plain_label
+from .task import PAIR_COLUMNS, Metrics, Record, Task
+
+TEXTS, ID_LISTS = pa.list_(pa.string()), pa.list_(INPUT_IDS.type)
+CHOICES = Column("choices", TEXTS, list_of(parse_text), required=True, stand_in="choice_ids")
+CHOICE_IDS = Column("choice_ids", ID_LISTS, list_of(INPUT_IDS.parse))
+
+
+def _parse_label(cell: Any) -> str:
+    # A number is an index for certain. Text may be an index or a choice, which only the whole row can tell.
+    return f"index {cell}" if isinstance(cell, int | float) else f"text {parse_text(cell)}"
+
+
+def label_column(name: str) -> Column:
+    return Column(name, pa.string(), _parse_label, target=True)
+
+
+def resolve_labels(examples: Examples, label: str, texts: str, ids: str) -> Examples:
+    """Turn a column of indices, or of the right choices' texts, into indices."""
+    columns = [examples.values(name) for name in (label, texts, ids)]
+    cells = [(index, *cell.split(" ", 1)) for index, cell in enumerate(columns[0]) if cell is not None]
+    options = [[plain_label(text) for text in row or []] for row in columns[1]]
+    counts = [len(row or its_ids or []) for row, its_ids in zip(columns[1], columns[2], strict=True)]
+    if few := [index for index, count in enumerate(counts) if count < 2]:
+        raise ValueError(f"{examples.where(few[0])}: `{texts}` needs at least two entries.")
+
+    by_index, by_text = {}, {}
+    for index, kind, value in cells:
+        if (value := plain_label(value)).isdecimal() and int(value) < counts[index]:
+            by_index[index] = int(value)
+        if kind == "text" and value in options[index]:
+            by_text[index] = options[index].index(value)
+    complete = [reading for reading in (by_index, by_text) if len(reading) == len(cells)]
+    if not complete:
+        index, _, value = next(cell for cell in cells if cell[0] not in max(by_index, by_text, key=len))
+        raise ValueError(
+            f"{examples.where(index)}: `{label}` is '{value}'. Give in every row either the right choice's index, "
+            f"from 0 to {counts[index] - 1}, or its text."
+        )
+    if complete[0] != complete[-1]:
+        raise ValueError(
+            f"{examples.where(cells[0][0])} and on: `{label}` could be an index or a choice's text. "
+            f"Use JSON Lines with the index as a number."
+        )
+    indices = pa.array([complete[0].get(index) for index in range(len(examples))], pa.int64())
+    return examples.with_column(label, indices)
+
+
+@dataclass
+class MultipleChoiceCollator(Collator):
+    """Text is B,C,T: the question and one choice in each row."""
+
+    segments = (("text", "input_ids"), ("choices", "choice_ids"))
+
+    def segment_tokens(self, examples: Examples, indices: np.ndarray) -> list[tuple[Any, ...]]:
+        columns = (self.tokens(examples, place).take(indices).to_pylist() for place in range(len(self.segments)))
+        return list(zip(*columns, strict=True))
+
+    def choice_inputs(self, examples: Examples, indices: np.ndarray, rows: list[list[TextRow]]) -> Inputs:
+        regions = pad_regions(self.photos(examples, examples.photos[indices, 0]))
+        return pad_choices(rows, self.processor.tokenizer.pad_token_id) | regions
+
+    def inputs(self, examples: Examples, indices: np.ndarray) -> Inputs:
+        rows = [
+            [self.text_row(question, answer) for answer in answers]
+            for question, answers in self.segment_tokens(examples, indices)
+        ]
+        return self.choice_inputs(examples, indices, rows)
+
+    def labels(self, examples: Examples, indices: np.ndarray) -> torch.Tensor:
+        return torch.tensor(examples.values("label", indices))
+
+    def choice_counts(self, examples: Examples, indices: np.ndarray, segment: int = 1) -> np.ndarray:
+        return pc.list_value_length(self.tokens(examples, segment).take(indices)).to_numpy()
+
+    def lengths(self, examples: Examples, indices: np.ndarray) -> np.ndarray:
+        return super().lengths(examples, indices) * self.choice_counts(examples, indices)
+
+
+class MultipleChoice(Task):
+    name = "multiple-choice"
+    columns = (*PAIR_COLUMNS, CHOICES, CHOICE_IDS, label_column("label"))
+    model_class = UniterForMultipleChoice
+    collator_class = MultipleChoiceCollator
+    metric_class = "Accuracy"
+    also_runs = ("vcr",)
+
+    def prepare(self, examples: Examples) -> Examples:
+        return resolve_labels(examples, "label", "choices", "choice_ids")
+
+    def decode(self, logits: torch.Tensor, examples: Examples, index: int, config: UniterConfig) -> Record:
+        (row,) = examples.rows([index])
+        scores = logits[: len(row["choices"] or row["choice_ids"])]
+        best = int(scores.argmax())
+        return {"label": best, "choice": row["choices"] and row["choices"][best], "scores": scores.tolist()}
+
+    def score(self, predictions: list[Record], examples: Examples, config: UniterConfig) -> Metrics:
+        labels = [prediction["label"] for prediction in predictions]
+        return self.metric().compute(predictions=labels, references=examples.values("label"))

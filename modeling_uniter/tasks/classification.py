@@ -1,0 +1,154 @@
+"""A user's own labels: one for each example, several, or a number."""
+
+import logging
+import re
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import torch
+
+from ..data.columns import IMAGE, TEXT, Column, as_list, parse_number, parse_text
+from ..data.examples import Examples
+from ..model.classification_heads import UniterForSequenceClassification
+from ..model.configuration_uniter import UniterConfig
+from .collator import Collator
+from .labels import label_indices, merge_spellings, plain_label
+from .settings import PROBLEM_TYPES, Settings
+from .task import SHARED_COLUMNS, Metrics, Record, Task, label_fields
+
+logger = logging.getLogger(__name__)
+
+SINGLE, MULTIPLE, REGRESSION = PROBLEM_TYPES
+_NUMBER = r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?"
+_COMMA_NUMBER = r"[-+]?\d+,\d+"
+_SEPARATORS = r"[;|,]"
+
+
+def _parse_label(cell: Any) -> dict[str, Any]:
+    items = as_list(cell)
+    return {"values": [parse_text(item) for item in ([cell] if items is None else items)], "is_list": items is not None}
+
+
+def _problem_of(config: UniterConfig) -> str:
+    return config.problem_type or (REGRESSION if config.num_labels == 1 else SINGLE)
+
+
+def _names(label: dict[str, Any], problem: str) -> list[str]:
+    if problem == MULTIPLE and not label["is_list"]:
+        return [name.strip() for name in re.split(_SEPARATORS, label["values"][0]) if name.strip()]
+    return label["values"]
+
+
+def _infer_problem(examples: Examples) -> str:
+    labels = examples.values("label")
+    if any(label["is_list"] for label in labels):
+        return MULTIPLE
+    values = [plain_label(label["values"][0]) for label in labels]
+    numeric = [bool(re.fullmatch(_NUMBER, value)) for value in values]
+    fractional = [is_number and not float(value).is_integer() for value, is_number in zip(values, numeric, strict=True)]
+    if all(numeric):
+        return REGRESSION if any(fractional) else SINGLE
+    known = set(values)
+    for index, value in enumerate(values):
+        parts = [part.strip() for part in re.split(_SEPARATORS, value)]
+        is_odd_number = re.fullmatch(_COMMA_NUMBER, value) or (any(fractional) and not numeric[index])
+        if is_odd_number or (len(parts) > 1 and known.intersection(parts)):
+            raise ValueError(
+                f"{examples.where(index)}: the label '{value}' could be a class name, several labels or a mistyped "
+                f"number. Correct it, or say which with --problem-type ({', '.join(PROBLEM_TYPES)})."
+            )
+    return SINGLE
+
+
+def encoded_labels(examples: Examples, config: UniterConfig) -> np.ndarray:
+    """N class indices, N,C zeros and ones, or N numbers."""
+    problem, indices = _problem_of(config), label_indices(config.id2label)
+
+    def encode(label: dict[str, Any]) -> Any:
+        names = _names(label, problem)
+        if problem != MULTIPLE and len(names) != 1:
+            raise ValueError(f"the model takes one label for each example, not {len(names)}")
+        if problem == REGRESSION:
+            if re.fullmatch(r"[-+]?[1-9]\d{0,2},\d{3}", names[0]):
+                raise ValueError(f"the comma in '{names[0]}' could mark decimals or thousands; write it with a point")
+            return parse_number(names[0].replace(",", ".") if re.fullmatch(_COMMA_NUMBER, names[0]) else names[0])
+        if unknown := [name for name in names if plain_label(name) not in indices]:
+            raise ValueError(f"the label '{unknown[0]}' is not one of the model's: {', '.join(config.label2id):.200}")
+        chosen = [indices[plain_label(name)] for name in names]
+        return chosen[0] if problem == SINGLE else np.isin(np.arange(config.num_labels), chosen)
+
+    def compute() -> np.ndarray:
+        rows = []
+        for index, label in enumerate(examples.values("label")):
+            try:
+                rows.append(encode(label))
+            except ValueError as error:
+                raise ValueError(f"{examples.where(index)}: {error}.") from error
+        return np.array(rows, np.int64 if problem == SINGLE else np.float32)
+
+    return examples.memo(("labels", problem, *indices), compute)
+
+
+@dataclass
+class ClassificationCollator(Collator):
+    """Labels follow `config.problem_type` and `config.id2label`. A row without text gets an empty sentence."""
+
+    def labels(self, examples: Examples, indices: np.ndarray) -> torch.Tensor:
+        return torch.from_numpy(encoded_labels(examples, self.config)[indices])
+
+    def check_targets(self, examples: Examples) -> None:
+        encoded_labels(examples, self.config)
+
+
+class Classification(Task):
+    name = "classification"
+    columns = (
+        IMAGE,
+        replace(TEXT, required=False),
+        *SHARED_COLUMNS,
+        Column("label", pa.struct({"values": pa.list_(pa.string()), "is_list": pa.bool_()}), _parse_label, target=True),
+    )
+    model_class = UniterForSequenceClassification
+    collator_class = ClassificationCollator
+    metric_class = "ClassificationMetric"
+    settings = ("problem_type",)
+    labels_are_closed = True
+
+    def configure(self, examples: Examples, settings: Settings, previous: UniterConfig | None) -> dict[str, Any]:
+        problem = settings.get("problem_type") or _infer_problem(examples)
+        if problem == REGRESSION:
+            return {"problem_type": problem} | label_fields(["value"])
+        found = merge_spellings(name for label in examples.values("label") for name in _names(label, problem))
+        numeric = all(re.fullmatch(_NUMBER, name) for name in found)
+        names = sorted(map(plain_label, found), key=float) if numeric else sorted(found, key=str.casefold)
+        if previous and previous.problem_type == problem and set(map(plain_label, names)) <= set(label_indices(previous.id2label)):
+            names = [previous.id2label[index] for index in range(previous.num_labels)]
+        if len(names) < (2 if problem == SINGLE else 1):
+            raise ValueError(f"{examples.where(0)} and on: classifying needs at least two different labels.")
+        logger.info("%s with %d labels: %.200s", problem.replace("_", " ").capitalize(), len(names), ", ".join(names))
+        return {"problem_type": problem} | label_fields(names)
+
+    def metric_names(self, collator: Any, examples: Examples) -> list[str]:
+        if _problem_of(collator.config) == REGRESSION:
+            return ["mse", "mae", "pearson", "spearman"]
+        return ["accuracy", "macro_f1", "auroc"]
+
+    def decode(self, logits: torch.Tensor, examples: Examples, index: int, config: UniterConfig) -> Record:
+        problem = _problem_of(config)
+        if problem == REGRESSION:
+            return {"value": float(logits[0])}
+        shares = logits.softmax(0) if problem == SINGLE else logits.sigmoid()
+        probabilities = {config.id2label[place]: share for place, share in enumerate(shares.tolist())}
+        chosen = [name for name, share in probabilities.items() if share > 0.5]
+        label = config.id2label[int(logits.argmax())] if problem == SINGLE else chosen
+        return {"label": label, "probabilities": probabilities}
+
+    def score(self, predictions: list[Record], examples: Examples, config: UniterConfig) -> Metrics:
+        problem = _problem_of(config)
+        scores = [[p["value"]] if problem == REGRESSION else list(p["probabilities"].values()) for p in predictions]
+        references = encoded_labels(examples, config).tolist()
+        return self.metric().compute(
+            predictions=np.ravel(scores).tolist() if problem == REGRESSION else scores, references=references
+        )

@@ -1,0 +1,61 @@
+"""Visual entailment."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import torch
+
+from ..data.columns import Column, parse_text
+from ..data.examples import Examples
+from ..data.files import write_json
+from ..model.classification_heads import ENTAILMENT_LABELS, UniterForVisualEntailment
+from ..model.configuration_uniter import UniterConfig
+from .collator import Collator
+from .labels import plain_label
+from .settings import Settings
+from .task import PAIR_COLUMNS, Metrics, Record, Task, label_fields
+
+_INDICES = {spelling: index for index, name in enumerate(ENTAILMENT_LABELS) for spelling in (name, str(index))}
+
+
+def _parse_label(cell: Any) -> int:
+    if (label := plain_label(parse_text(cell))) not in _INDICES:
+        raise ValueError("the labels are contradiction (0), entailment (1) and neutral (2)")
+    return _INDICES[label]
+
+
+@dataclass
+class EntailmentCollator(Collator):
+    """Labels are 0 for contradiction, 1 for entailment and 2 for neutral."""
+
+    def labels(self, examples: Examples, indices: np.ndarray) -> torch.Tensor:
+        return torch.tensor(examples.values("label", indices))
+
+
+class Entailment(Task):
+    name = "entailment"
+    columns = (*PAIR_COLUMNS, Column("label", pa.int64(), _parse_label, target=True))
+    model_class = UniterForVisualEntailment
+    collator_class = EntailmentCollator
+    metric_class = "Accuracy"
+
+    def configure(self, examples: Examples, settings: Settings, previous: UniterConfig | None) -> dict[str, Any]:
+        return label_fields(ENTAILMENT_LABELS)
+
+    def decode(self, logits: torch.Tensor, examples: Examples, index: int, config: UniterConfig) -> Record:
+        shares = logits.sigmoid() / logits.sigmoid().sum()  # the three were trained as separate sigmoids
+        probabilities = dict(zip(ENTAILMENT_LABELS, shares.tolist(), strict=True))
+        return {"label": ENTAILMENT_LABELS[int(logits.argmax())], "probabilities": probabilities}
+
+    def score(self, predictions: list[Record], examples: Examples, config: UniterConfig) -> Metrics:
+        labels = [_INDICES[prediction["label"]] for prediction in predictions]
+        return self.metric().compute(predictions=labels, references=examples.values("label"))
+
+    def write(self, predictions: list[Record], examples: Examples, path: Path) -> None:
+        labels = {str(prediction["id"]): prediction["label"] for prediction in predictions}
+        if len(labels) < len(predictions):
+            raise ValueError("Ids repeat, so a map from id to label would lose rows. Write to a .jsonl file instead.")
+        write_json(path, labels)

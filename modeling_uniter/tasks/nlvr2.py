@@ -1,0 +1,92 @@
+"""NLVR2: a statement about two photos."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import torch
+
+from ..data.columns import TEXT, Column, list_of, parse_image, parse_text
+from ..data.examples import Examples
+from ..model.configuration_uniter import UniterConfig
+from ..model.reasoning_head import UniterForVisualReasoning
+from ..processing.regions import pad_region_pairs
+from .collator import Collator, Inputs
+from .labels import plain_label
+from .prediction_files import write_csv
+from .settings import Settings
+from .task import SHARED_COLUMNS, Metrics, Record, Task, label_fields
+
+_TRUTH = {"false": 0, "0": 0, "no": 0, "true": 1, "1": 1, "yes": 1}
+
+
+def _parse_pair(cell: Any) -> list[str]:
+    if len(keys := list_of(parse_image)(cell)) != 2:
+        raise ValueError("expected exactly two photos")
+    return keys
+
+
+def _parse_label(cell: Any) -> int:
+    if (label := plain_label(parse_text(cell))) not in _TRUTH:
+        raise ValueError("the labels are True (1) and False (0)")
+    return _TRUTH[label]
+
+
+def sentence_group(identifier: Any, sentence: Any) -> str:
+    """The official group of an identifier `split-set-pair-sentence`; for other ids, the sentence itself."""
+    official = re.fullmatch(r"([^-]+-\d+)-\d+-(\d+)", str(identifier))
+    return "-".join(official.groups()) if official else f"sentence {sentence}"
+
+
+@dataclass
+class ReasoningCollator(Collator):
+    """Regions are B,2,K,…; the head decides how the two photos meet."""
+
+    def inputs(self, examples: Examples, indices: np.ndarray) -> Inputs:
+        photos = self.photos(examples, examples.photos[indices].ravel())
+        return self.text_inputs(examples, indices) | pad_region_pairs(list(zip(photos[::2], photos[1::2], strict=True)))
+
+    def labels(self, examples: Examples, indices: np.ndarray) -> torch.Tensor:
+        return torch.tensor(examples.values("label", indices))
+
+    def lengths(self, examples: Examples, indices: np.ndarray) -> np.ndarray:
+        second_text = 0 if self.config.reasoning_head == "triplet" else self.text_lengths(examples)[indices]
+        return super().lengths(examples, indices) + second_text
+
+
+class Nlvr2(Task):
+    name = "nlvr2"
+    columns = (
+        Column("images", pa.list_(pa.string()), _parse_pair, required=True),
+        TEXT,
+        *SHARED_COLUMNS,
+        Column("label", pa.int64(), _parse_label, target=True),
+    )
+    model_class = UniterForVisualReasoning
+    collator_class = ReasoningCollator
+    metric_class = "Nlvr2Metric"
+    settings = ("reasoning_head", "second_image_type")
+
+    def configure(self, examples: Examples, settings: Settings, previous: UniterConfig | None) -> dict[str, Any]:
+        return label_fields(["False", "True"])
+
+    def metric_names(self, collator: Any, examples: Examples) -> list[str]:
+        return ["accuracy", "consistency"]
+
+    def decode(self, logits: torch.Tensor, examples: Examples, index: int, config: UniterConfig) -> Record:
+        return {"label": bool(logits.argmax()), "probability_true": float(logits.softmax(0)[1])}
+
+    def score(self, predictions: list[Record], examples: Examples, config: UniterConfig) -> Metrics:
+        rows = examples.rows(np.arange(len(examples)))
+        return self.metric().compute(
+            predictions=[int(prediction["label"]) for prediction in predictions],
+            references=examples.values("label"),
+            identifiers=[row["id"] for row in rows],
+            sentences=[row["text"] or row["input_ids"] for row in rows],
+        )
+
+    def write(self, predictions: list[Record], examples: Examples, path: Path) -> None:
+        write_csv(([prediction["id"], prediction["label"]] for prediction in predictions), path)

@@ -1,0 +1,135 @@
+"""Referring expressions."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import torch
+
+from ..data.columns import BOX, Column, parse_count
+from ..data.examples import Examples
+from ..data.files import write_json
+from ..model.configuration_uniter import UniterConfig
+from ..model.referring_head import UniterForReferringExpression
+from ..model.task_model import IGNORED
+from ..processing.regions import checked_boxes
+from .collator import Collator
+from .task import PAIR_COLUMNS, Metrics, Record, Task
+from .vqa import as_number
+
+logger = logging.getLogger(__name__)
+
+RIGHT_IOU = 0.5
+UNKNOWN_SIZE = (1, 1)  # the original's databases keep only boxes relative to the photo
+CHECKED_ROWS = 2000
+
+
+def box_iou(boxes: Any, target: Any) -> np.ndarray:
+    """The IoU of pixel xyxy boxes with one target. As in the original, an overlap of one pixel or less is none."""
+    boxes, target = np.asarray(boxes, np.float64), np.asarray(target, np.float64)
+    sides = np.minimum(boxes[..., 2:], target[..., 2:]) - np.maximum(boxes[..., :2], target[..., :2])
+    overlap = np.where((sides > 1).all(-1), sides.prod(-1), 0)
+    areas = (boxes[..., 2:] - boxes[..., :2]).prod(-1) + (target[..., 2:] - target[..., :2]).prod(-1)
+    return overlap / np.maximum(areas - overlap, 1e-12)
+
+
+def photo_sizes(examples: Examples) -> np.ndarray:
+    """N,2: the width and height that each row's box refers to. The table's own, or else the stored photo's."""
+
+    def compute() -> np.ndarray:
+        given = np.stack([examples.table[side].fill_null(0).to_numpy() for side in ("width", "height")], axis=1)
+        stored = np.stack([examples.catalog[side][examples.photos[:, 0]] for side in ("width", "height")], axis=1)
+        return np.where(given.all(1, keepdims=True), given, stored)
+
+    return examples.memo("photo sizes", compute)
+
+
+def candidate_boxes(examples: Examples, index: int) -> np.ndarray:
+    """The regions of a row's photo as xyxy in the pixels of its target."""
+    positions = examples.read_photos(examples.photos[index])[0].positions.double().numpy()
+    corners = np.concatenate([positions[:, :2], positions[:, :2] + positions[:, 4:6]], axis=1)
+    return corners * np.tile(photo_sizes(examples)[index], 2)
+
+
+def candidate_overlaps(examples: Examples, indices: Any) -> list[np.ndarray]:
+    targets = examples.values("box", indices)
+    return [box_iou(candidate_boxes(examples, index), box) for index, box in zip(indices, targets, strict=True)]
+
+
+@dataclass
+class ReferringCollator(Collator):
+    """The label is the region that overlaps the target most, or -100 if none has an IoU above 0.5."""
+
+    def labels(self, examples: Examples, indices: np.ndarray) -> torch.Tensor:
+        overlaps = candidate_overlaps(examples, indices)
+        return torch.tensor([int(iou.argmax()) if iou.max() > RIGHT_IOU else IGNORED for iou in overlaps])
+
+    def check(self, examples: Examples) -> None:
+        super().check(examples)
+        for index, (box, size) in enumerate(zip(examples.values("box"), photo_sizes(examples).tolist(), strict=True)):
+            if tuple(size) == UNKNOWN_SIZE:
+                raise ValueError(
+                    f"{examples.where(index)}: {examples.regions.name} does not know this photo's size. "
+                    f"Add the columns `width` and `height`."
+                )
+            try:
+                if box is not None and (min(box) < 0 or box[2] > size[0] or box[3] > size[1]):
+                    checked_boxes([box], tuple(size))
+            except ValueError as error:
+                raise ValueError(
+                    f"{examples.where(index)}: {error} If it refers to another size, add `width` and `height`."
+                ) from error
+
+    def check_training(self, examples: Examples, mix: Mapping[str, float]) -> None:
+        sample = np.random.default_rng(0).permutation(len(examples))[:CHECKED_ROWS]
+        lost = float((self.labels(examples, sample) == IGNORED).float().mean())
+        if lost == 1:
+            raise ValueError(
+                f"{examples.where(0)} and on: no region of {examples.regions.name} matches a target box. "
+                f"Extract the annotated boxes with `uniter extract --boxes`."
+            )
+        if lost:
+            logger.warning("For %.1f%% of the examples no region matches the target; they teach nothing.", 100 * lost)
+
+
+class Referring(Task):
+    name = "referring"
+    columns = (*PAIR_COLUMNS, BOX, Column("width", pa.int32(), parse_count), Column("height", pa.int32(), parse_count))
+    model_class = UniterForReferringExpression
+    collator_class = ReferringCollator
+    metric_class = "BoxAccuracy"
+    settings = ("referring_layers", "referring_loss", "margin", "hard_ratio")
+
+    def decode(self, logits: torch.Tensor, examples: Examples, index: int, config: UniterConfig) -> Record:
+        best = int(logits.argmax())
+        box = candidate_boxes(examples, index)[best].round(3).tolist()
+        return {"box": box, "region": best, "score": float(logits.softmax(0)[best])}
+
+    def score(self, predictions: list[Record], examples: Examples, config: UniterConfig) -> Metrics:
+        boxes = [prediction["box"] for prediction in predictions]
+        right = [iou > RIGHT_IOU for iou in candidate_overlaps(examples, np.arange(len(examples)))]
+        annotated = examples.catalog["annotated"]
+        return self.metric().compute(predictions=boxes, references=examples.values("box")) | {
+            "boxes": "annotated" if annotated.all() else "annotated and detected" if annotated.any() else "detected",
+            "best_possible": 100 * float(np.mean([candidates.any() for candidates in right])),
+            "random_box": 100 * float(np.mean([candidates.mean() for candidates in right])),
+        }
+
+    def write(self, predictions: list[Record], examples: Examples, path: Path) -> None:
+        """The original's layout, whose boxes are x, y, width, height."""
+
+        def xywh(box: list[float] | None) -> list[float] | None:
+            return box and [box[0], box[1], round(box[2] - box[0], 3), round(box[3] - box[1], 3)]
+
+        targets, accuracy = examples.values("box"), None
+        if examples.targets_missing_at is None:
+            accuracy = float((box_iou([p["box"] for p in predictions], targets) > RIGHT_IOU).mean())
+        rows = [
+            {"sent_id": as_number(prediction["id"]), "pred_box": xywh(prediction["box"]), "tgt_box": xywh(target)}
+            for prediction, target in zip(predictions, targets, strict=True)
+        ]
+        write_json(path, {"acc": accuracy, "predictions": rows})

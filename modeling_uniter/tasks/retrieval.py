@@ -1,0 +1,101 @@
+"""Image-text retrieval."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..data.examples import Examples
+from ..data.negatives import NONE
+from ..data.sampler import Batch, cut_by_tokens
+from ..data.seeding import mix
+from ..model.configuration_uniter import UniterConfig
+from ..model.retrieval_head import UniterForImageTextRetrieval
+from ..processing.regions import pad_regions
+from .collator import Collator, Inputs
+from .pretrain import CAPTION_COLUMNS
+from .pretraining_collator import negatives_of, require_negatives
+from .recall import RECALL_NAMES, recalls
+from .running import forward, run_batches
+from .task import Metrics, Record, Task
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass
+class RetrievalCollator(Collator):
+    """Each example becomes its true pair, `num_negatives` pairs with a wrong photo and as many with a wrong caption.
+
+    With `config.num_hard_negatives`, the two kinds form a group each, so that the model mines both directions.
+    """
+
+    num_negatives: int = 1
+
+    def collate(self, examples: Examples, batch: Batch, objective: str) -> Inputs:
+        negatives, count = negatives_of(examples, self), self.num_negatives
+        anchors, seeds = batch.indices.repeat(count), mix(batch.seeds[:, None], np.arange(count)).ravel()
+        wrong_photos = negatives.wrong_photos(anchors, seeds).reshape(-1, count)
+        wrong_rows = negatives.wrong_captions(anchors, seeds).reshape(-1, count)
+        pairs = []
+        for row, its_photos, its_rows in zip(batch.indices, wrong_photos, wrong_rows, strict=True):
+            photo = examples.photos[row, 0]
+            pairs += [(row, photo, 1), *((row, other, 0) for other in its_photos if other != NONE)]
+            if self.config.num_hard_negatives:
+                pairs.append((row, photo, 1))
+            pairs += [(other, photo, 0) for other in its_rows if other != NONE]
+        rows, photos, labels = np.array(pairs).T
+        inputs = self.text_inputs(examples, rows) | pad_regions(self.photos(examples, photos))
+        return inputs | {"labels": torch.tensor(labels)}
+
+    def training_lengths(self, examples: Examples, batch: Batch, objective: str) -> np.ndarray:
+        """An upper bound, since any caption or photo may be drawn."""
+        longest = self.text_lengths(examples).max() + examples.catalog["num_regions"].max()
+        return np.full(len(batch.indices), longest * (2 * self.num_negatives + 2))
+
+    def check_training(self, examples: Examples, mix: Mapping[str, float]) -> None:
+        if self.config.num_hard_negatives > self.num_negatives:
+            raise ValueError(
+                f"num_hard_negatives ({self.config.num_hard_negatives}) cannot exceed num_negatives "
+                f"({self.num_negatives}), the pool that they are chosen from."
+            )
+        require_negatives(examples, self)
+
+
+class Retrieval(Task):
+    name = "retrieval"
+    columns = CAPTION_COLUMNS
+    model_class = UniterForImageTextRetrieval
+    collator_class = RetrievalCollator
+    metric_class = "Recall"
+    settings = ("num_negatives", "num_hard_negatives", "margin")
+    also_runs = ("pretrain",)
+
+    def metric_names(self, collator: Any, examples: Examples) -> list[str]:
+        return RECALL_NAMES
+
+    def decode(self, logits: torch.Tensor, examples: Examples, index: int, config: UniterConfig) -> Record:
+        (row,) = examples.rows([index])
+        return {"image": row["image"], "text": row["text"], "score": float(logits[0])}
+
+    def evaluate(self, model: Any, collator: Any, examples: Examples, tokens: int) -> Metrics:
+        return recalls(score_all_pairs(model, collator, examples, tokens), examples.photos[:, 0])
+
+
+def score_all_pairs(model: Any, collator: Collator, examples: Examples, tokens: int) -> np.ndarray:
+    """Every text against every photo, in float32: half precision would create ties."""
+    logger.info("Scoring %d texts against %d photos.", len(examples), len(examples.keys))
+    lengths = collator.text_lengths(examples) + int(examples.catalog["num_regions"].mean())
+    groups = [(rows, collator.text_inputs(examples, rows)) for rows in cut_by_tokens(lengths, tokens)]
+
+    def work(photo: int) -> np.ndarray:
+        regions = pad_regions(collator.photos(examples, np.array([photo])))
+        column = np.empty(len(examples), np.float32)
+        for rows, text in groups:
+            repeated = {name: value.to(model.device).expand(len(rows), *value.shape[1:]) for name, value in regions.items()}
+            column[rows] = forward(model, text | repeated).logits[:, 0].float().cpu().numpy()
+        return column
+
+    return np.stack(run_batches(model, range(len(examples.keys)), work), axis=1)

@@ -1,0 +1,35 @@
+"""Running a model over batches without gradients, on one process or several."""
+
+from collections.abc import Callable, Mapping, Sequence
+from itertools import chain
+from typing import Any, TypeVar
+
+import torch
+from torch import distributed
+from tqdm.auto import tqdm
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+def run_batches(model: Any, batches: Sequence[T], work: Callable[[T], R]) -> list[R]:
+    """`work` of every batch, in order. Processes share the batches, and each gets all the results, each exactly once."""
+    shared = distributed.is_available() and distributed.is_initialized()
+    rank, processes = (distributed.get_rank(), distributed.get_world_size()) if shared else (0, 1)
+    was_training = model.training
+    model.eval()
+    try:
+        with torch.no_grad():
+            places = tqdm(range(rank, len(batches), processes), "Scoring", leave=False, delay=3, disable=rank > 0)
+            results = [(place, work(batches[place])) for place in places]
+    finally:
+        model.train(was_training)
+    if shared:
+        gathered: list[Any] = [None] * processes
+        distributed.all_gather_object(gathered, results)
+        results = sorted(chain.from_iterable(gathered), key=lambda pair: pair[0])
+    return [result for _, result in results]
+
+
+def forward(model: Any, inputs: Mapping[str, Any]) -> Any:
+    return model(**{name: value.to(model.device) if torch.is_tensor(value) else value for name, value in inputs.items()})

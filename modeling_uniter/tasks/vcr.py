@@ -1,0 +1,195 @@
+"""Visual Commonsense Reasoning: fine-tuning, and the second stage of pre-training that comes before it."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import torch
+
+from ..data.columns import IMAGE, TEXT, Column, as_list, list_of, parse_count, parse_text
+from ..data.examples import Examples
+from ..data.sampler import Batch
+from ..model.choice_head import UniterForMultipleChoice
+from ..model.configuration_uniter import UniterConfig
+from ..processing.text_layout import pad_text
+from .choice import CHOICE_IDS, CHOICES, MultipleChoiceCollator, label_column, resolve_labels
+from .collator import Collator, Inputs
+from .prediction_files import write_csv
+from .pretrain import PreTraining
+from .pretraining_collator import PreTrainingCollator
+from .settings import Settings
+from .task import SHARED_COLUMNS, Metrics, Record, Task
+
+PERSON_TOKENS = tuple(f"person_{index}" for index in range(81))
+SEGMENTS = (*MultipleChoiceCollator.segments, ("rationales", "rationale_ids"))
+_REFERENCE = re.compile("\0(\\d+)\0")  # stands for an object until the row's `objects` are at hand
+
+
+def _parse_sentence(cell: Any) -> str:
+    """Plain text, or VCR's own form: a list of words and of lists of object indices."""
+    if (items := as_list(cell)) is None:
+        return parse_text(cell)
+    words = (
+        " ".join(f"\0{parse_count(index)}\0" for index in item) if isinstance(item, list) else parse_text(item)
+        for item in items
+    )
+    return " ".join(words)
+
+
+def _name_objects(sentence: str, objects: list[str]) -> str:
+    def name(reference: re.Match[str]) -> str:
+        index = int(reference[1])
+        is_person = objects[index].casefold() == "person" and index < len(PERSON_TOKENS)
+        return PERSON_TOKENS[index] if is_person else objects[index]
+
+    return _REFERENCE.sub(name, sentence)
+
+
+COLUMNS = (
+    IMAGE,
+    replace(TEXT, parse=_parse_sentence),
+    *SHARED_COLUMNS,
+    replace(CHOICES, parse=list_of(_parse_sentence)),
+    CHOICE_IDS,
+    replace(CHOICES, name="rationales", parse=list_of(_parse_sentence), stand_in="rationale_ids"),
+    replace(CHOICE_IDS, name="rationale_ids"),
+    label_column("label"),
+    label_column("rationale_label"),
+    Column("objects", CHOICES.type, list_of(parse_text)),
+)
+
+
+def _prepare(examples: Examples) -> Examples:
+    objects = examples.values("objects")
+    for column, _ in SEGMENTS:
+        cells = examples.values(column)
+        for index, cell in enumerate(cells):
+            try:
+                if isinstance(cell, str):
+                    cells[index] = _name_objects(cell, objects[index] or [])
+                elif cell is not None:
+                    cells[index] = [_name_objects(sentence, objects[index] or []) for sentence in cell]
+            except IndexError:
+                raise ValueError(
+                    f"{examples.where(index)}: `{column}` refers to an object that the row's `objects` do not list."
+                ) from None
+        examples = examples.with_column(column, pa.array(cells, examples.table[column].type))
+    examples = resolve_labels(examples, "label", *SEGMENTS[1])
+    return resolve_labels(examples, "rationale_label", *SEGMENTS[2])
+
+
+@dataclass
+class VcrCollator(MultipleChoiceCollator):
+    """To train, a question is two rows of the batch: Q→A, and QA→R with the right answer.
+
+    To predict, it is one row: its answers, then its rationales for each answer in turn.
+    """
+
+    segments = SEGMENTS
+
+    def collate(self, examples: Examples, batch: Batch, objective: str) -> Inputs:
+        rows, labels = [], []
+        for row, segments in zip(examples.rows(batch.indices), self.segment_tokens(examples, batch.indices), strict=True):
+            question, answers, rationales = segments
+            rows.append([self.text_row(question, answer) for answer in answers])
+            rows.append([self.text_row(question, answers[row["label"]], rationale) for rationale in rationales])
+            labels += [row["label"], row["rationale_label"]]
+        return self.choice_inputs(examples, batch.indices.repeat(2), rows) | {"labels": torch.tensor(labels)}
+
+    def inputs(self, examples: Examples, indices: np.ndarray) -> Inputs:
+        rows = [
+            [self.text_row(question, answer) for answer in answers]
+            + [self.text_row(question, answer, rationale) for answer in answers for rationale in rationales]
+            for question, answers, rationales in self.segment_tokens(examples, indices)
+        ]
+        return self.choice_inputs(examples, indices, rows)
+
+    def lengths(self, examples: Examples, indices: np.ndarray) -> np.ndarray:
+        return super().lengths(examples, indices) * (1 + self.choice_counts(examples, indices, 2))
+
+    def training_lengths(self, examples: Examples, batch: Batch, objective: str) -> np.ndarray:
+        rows = self.choice_counts(examples, batch.indices) + self.choice_counts(examples, batch.indices, 2)
+        return Collator.lengths(self, examples, batch.indices) * rows
+
+
+class Vcr(Task):
+    name = "vcr"
+    columns = COLUMNS
+    model_class = UniterForMultipleChoice
+    collator_class = VcrCollator
+    metric_class = "VcrMetric"
+    added_tokens = PERSON_TOKENS
+
+    def prepare(self, examples: Examples) -> Examples:
+        return _prepare(examples)
+
+    def metric_names(self, collator: Any, examples: Examples) -> list[str]:
+        return ["q_ar", "q_a", "qa_r"]
+
+    def decode(self, logits: torch.Tensor, examples: Examples, index: int, config: UniterConfig) -> Record:
+        (row,) = examples.rows([index])
+        answers, rationales = (len(row[texts] or row[ids]) for texts, ids in SEGMENTS[1:])
+        by_answer = logits[answers : answers * (1 + rationales)].view(answers, rationales)
+        label = int(logits[:answers].argmax())
+        return {
+            "label": label,
+            "rationale_label": int(by_answer[label].argmax()),
+            "answer_scores": logits[:answers].tolist(),
+            "rationale_scores": by_answer.tolist(),
+        }
+
+    def score(self, predictions: list[Record], examples: Examples, config: UniterConfig) -> Metrics:
+        return self.metric().compute(
+            predictions=[{key: p[key] for key in ("answer_scores", "rationale_scores")} for p in predictions],
+            references=examples.table.select(["label", "rationale_label"]).to_pylist(),
+        )
+
+    def write(self, predictions: list[Record], examples: Examples, path: Path) -> None:
+        shapes = {np.shape(prediction["rationale_scores"]) for prediction in predictions}
+        if len(shapes) > 1:
+            raise ValueError("The leaderboard's CSV needs the same number of choices in every row. Use a .jsonl file.")
+        answers, rationales = shapes.pop()
+        header = ["annot_id", *(f"answer_{answer}" for answer in range(answers))]
+        header += [f"rationale_conditioned_on_a{a}_{r}" for a in range(answers) for r in range(rationales)]
+        if all(re.fullmatch(r"\w+-\d+", str(prediction["id"])) for prediction in predictions):
+            predictions = sorted(predictions, key=lambda prediction: int(prediction["id"].split("-")[1]))
+        rows = ([p["id"], *p["answer_scores"], *np.ravel(p["rationale_scores"]).tolist()] for p in predictions)
+        write_csv([header, *rows], path)
+
+
+@dataclass
+class VcrPreTrainingCollator(PreTrainingCollator):
+    """The text is the question with its right answer and, for half of the examples in training, its right rationale."""
+
+    objectives: Mapping[str, float] = field(default_factory=lambda: {"mlm": 2, "mrfr": 1, "mrc_kl": 1})
+
+    segments = SEGMENTS
+
+    def text_inputs(self, examples: Examples, indices: np.ndarray, seeds: np.ndarray | None = None) -> Inputs:
+        if (missing := examples.targets_missing_at) is not None:
+            raise ValueError(f"{examples.where(missing)}: the second stage needs `label` and `rationale_label`.")
+        questions, answers, rationales = (self.tokens(examples, place).take(indices).to_pylist() for place in range(3))
+        rows = []
+        for place, row in enumerate(examples.rows(indices)):
+            segments = [questions[place], answers[place][row["label"]], rationales[place][row["rationale_label"]]]
+            without_rationale = seeds is not None and int(seeds[place]) % 2
+            rows.append(self.text_row(*segments[: 2 if without_rationale else 3], separators_lead=False))
+        return pad_text(rows, self.processor.tokenizer.pad_token_id)
+
+
+class VcrPreTraining(PreTraining):
+    name = "vcr-pretrain"
+    columns = COLUMNS
+    collator_class = VcrPreTrainingCollator
+    added_tokens = PERSON_TOKENS
+
+    def prepare(self, examples: Examples) -> Examples:
+        return _prepare(examples)
+
+    def configure(self, examples: Examples, settings: Settings, previous: UniterConfig | None) -> dict[str, Any]:
+        types = {"type_vocab_size": UniterForMultipleChoice.num_types}
+        return super().configure(examples, settings, previous) | types

@@ -1,0 +1,163 @@
+"""Visual question answering."""
+
+import json
+import logging
+import os
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import torch
+
+from ..data.columns import Column, as_list, parse_number, parse_text
+from ..data.examples import Examples
+from ..data.files import read_json, write_json
+from ..model.classification_heads import UniterForVisualQuestionAnswering
+from ..model.configuration_uniter import UniterConfig
+from .collator import Collator
+from .labels import label_indices, merge_spellings, plain_label
+from .settings import Settings
+from .task import PAIR_COLUMNS, Metrics, Record, Task, label_fields
+from .vqa_scoring import agreement_score
+
+logger = logging.getLogger(__name__)
+
+OFFICIAL_ANSWER_COUNT = 3129
+PRIOR_ROWS = 20_000
+
+
+def _parse_answers(cell: Any) -> list[str] | None:
+    items = as_list(cell)
+    answers = [item.get("answer") if isinstance(item, Mapping) else item for item in ([cell] if items is None else items)]
+    return [parse_text(answer) for answer in answers] or None
+
+
+def _parse_scores(cell: Any) -> list[tuple[str, float]]:
+    scores = json.loads(cell) if isinstance(cell, str) else cell
+    if not isinstance(scores, Mapping):
+        raise ValueError('expected answers with their scores, such as {"yes": 1.0, "no": 0.3}')
+    pairs = [(str(answer), parse_number(score)) for answer, score in scores.items() if score is not None]
+    if not all(0 <= score <= 1 for _, score in pairs):
+        raise ValueError("scores must be between 0 and 1")
+    return pairs
+
+
+def soft_scores(row: Mapping[str, Any]) -> dict[str, float]:
+    """Each plain answer's worth as a training target."""
+    if row["answers"] is None:
+        return {plain_label(answer): score for answer, score in row["answer_scores"]}
+    counts = Counter(map(plain_label, row["answers"]))
+    return {answer: agreement_score(count, len(row["answers"])) for answer, count in counts.items()}
+
+
+def read_answer_list(source: Any) -> list[str]:
+    """Answers in index order, from a list, an answer → index map, or a JSON or text file of one."""
+    name = str(source) if isinstance(source, str | os.PathLike) else "The answer list"
+    if isinstance(source, str | os.PathLike):
+        if Path(source).suffix.lower() == ".json":
+            source = read_json(source)
+        else:
+            source = [line.strip() for line in Path(source).read_text("utf-8-sig").splitlines() if line.strip()]
+    if isinstance(source, Mapping):
+        if set(map(str, source.values())) != set(map(str, range(len(source)))):
+            raise ValueError(f"{name} must map answers to the indices 0 to {len(source) - 1}, each once.")
+        source = sorted(source, key=lambda answer: int(source[answer]))
+    if not isinstance(source, list | tuple) or not source or not all(isinstance(answer, str) for answer in source):
+        raise ValueError(f"{name} must hold a list of answers, or a map from answer to index.")
+    if repeated := [answer for answer, count in Counter(source).items() if count > 1]:
+        raise ValueError(f"{name} has the answer '{repeated[0]}' twice. Remove one.")
+    return list(source)
+
+
+@dataclass
+class VqaCollator(Collator):
+    """Labels are soft scores over `config.id2label`. Answers outside that list earn nothing."""
+
+    def labels(self, examples: Examples, indices: np.ndarray) -> torch.Tensor:
+        targets = torch.zeros(len(indices), self.config.num_labels)
+        for target, row in zip(targets, examples.rows(indices), strict=True):
+            for answer, score in soft_scores(row).items():
+                if answer in self._indices:
+                    target[self._indices[answer]] = score
+        return targets
+
+    def check_training(self, examples: Examples, mix: Mapping[str, float]) -> None:
+        rows = examples.rows(sample_rows(examples))
+        covered = np.mean([not self._indices.keys().isdisjoint(soft_scores(row)) for row in rows])
+        if not covered:
+            raise ValueError(f"{examples.where(0)} and on: no answer is in the model's answer list. Check --answers.")
+        logger.info("%.1f%% of the training questions have an answer in the list of %d.", 100 * covered, len(self._indices))
+
+    @cached_property
+    def _indices(self) -> dict[str, int]:
+        return label_indices(self.config.id2label)
+
+
+def sample_rows(examples: Examples) -> np.ndarray:
+    return np.random.default_rng(0).permutation(len(examples))[:PRIOR_ROWS]
+
+
+class Vqa(Task):
+    name = "vqa"
+    columns = (
+        *PAIR_COLUMNS,
+        Column("answers", pa.list_(pa.string()), _parse_answers, target=True, stand_in="answer_scores"),
+        Column("answer_scores", pa.map_(pa.string(), pa.float64()), _parse_scores),
+        Column("answer_type", pa.string(), parse_text),
+    )
+    model_class = UniterForVisualQuestionAnswering
+    collator_class = VqaCollator
+    metric_class = "VqaAccuracy"
+    settings = ("answers", "max_answers", "min_answer_count", "anchored_start")
+
+    def configure(self, examples: Examples, settings: Settings, previous: UniterConfig | None) -> dict[str, Any]:
+        if "answers" in settings:
+            return label_fields(read_answer_list(settings["answers"]))
+        if previous is not None:
+            return label_fields([previous.id2label[index] for index in range(previous.num_labels)])
+        counts = merge_spellings(
+            answer
+            for batch in examples.table.select(["answers", "answer_scores"]).to_batches(10_000)
+            for row in batch.to_pylist()
+            for answer in dict.fromkeys(row["answers"] or dict(row["answer_scores"]))
+        )
+        frequent = counts.most_common(settings.get("max_answers", OFFICIAL_ANSWER_COUNT))
+        answers = [answer for answer, count in frequent if count >= settings.get("min_answer_count", 1)]
+        if not answers:
+            raise ValueError("No answer is frequent enough for the answer list. Lower --min-answer-count.")
+        return label_fields(answers)
+
+    @torch.no_grad()
+    def anchor(self, model: Any, collator: Any, examples: Examples, new_weights: Sequence[str]) -> None:
+        """Start each answer at its frequency; otherwise a short run is spent learning that most answers are rare."""
+        if "vqa_output.3.bias" in new_weights:
+            rows = sample_rows(examples)
+            total = sum(collator.labels(examples, part).sum(0) for part in np.array_split(rows, len(rows) // 512 + 1))
+            model.vqa_output[3].bias.copy_(((total + 0.5) / (len(rows) + 1)).logit())
+
+    def decode(self, logits: torch.Tensor, examples: Examples, index: int, config: UniterConfig) -> Record:
+        return {"answer": config.id2label[int(logits.argmax())], "score": float(logits.max().sigmoid())}
+
+    def score(self, predictions: list[Record], examples: Examples, config: UniterConfig) -> Metrics:
+        answers = [prediction["answer"] for prediction in predictions]
+        if not examples.table["answers"].null_count:
+            types = None if examples.table["answer_type"].null_count else examples.values("answer_type")
+            return self.metric().compute(predictions=answers, references=examples.values("answers"), groups=types)
+        # The official accuracy needs the annotators' answers. The original validates on mean target score.
+        rows = examples.rows(np.arange(len(examples)))
+        earned = [soft_scores(row).get(plain_label(answer), 0) for answer, row in zip(answers, rows, strict=True)]
+        return {"accuracy": 100 * float(np.mean(earned)), "scoring": "mean target score"}
+
+    def write(self, predictions: list[Record], examples: Examples, path: Path) -> None:
+        write_json(path, [{"question_id": as_number(p["id"]), "answer": p["answer"]} for p in predictions])
+
+
+def as_number(identifier: Any) -> Any:
+    """The server wants numeric ids, which a CSV file or a database holds as text."""
+    text = str(identifier)
+    return int(text) if text.isascii() and text.isdigit() and str(int(text)) == text else identifier

@@ -1,0 +1,47 @@
+"""The official VQA accuracy, as defined by the evaluation code of March 2021."""
+
+import json
+import re
+from collections.abc import Sequence
+from functools import cache, lru_cache
+from pathlib import Path
+from typing import Any
+
+FULL_AGREEMENT = 3
+MOST_PERIODS = 32  # the official scorer passes a flag, whose value is 32, as the count of replacements
+
+
+@cache
+def _tables() -> dict[str, Any]:
+    return json.loads(Path(__file__).with_name("vqa_tables.json").read_text(encoding="utf-8"))
+
+
+@lru_cache(maxsize=1 << 16)
+def normalise_answer(answer: str) -> str:
+    tables = _tables()
+    has_thousands = re.search(r"[0-9],[0-9]", answer)
+    plain = answer
+    for mark in tables["punctuation"]:
+        touches_space = f"{mark} " in answer or f" {mark}" in answer
+        plain = plain.replace(mark, "" if touches_space or has_thousands else " ")
+    plain = re.sub(r"\.(?![0-9])", "", plain, count=MOST_PERIODS)
+    words = (tables["number_words"].get(word, word) for word in plain.lower().split())
+    return " ".join(tables["contractions"].get(word, word) for word in words if word not in tables["articles"])
+
+
+def agreement_score(matches: int, annotators: int) -> float:
+    """The mean, over leaving out each annotator, of min(1, matches among the others / 3).
+
+    That could never reach 1 with three annotators or fewer, so there it is the share who agree.
+    """
+    if annotators <= FULL_AGREEMENT:
+        return matches / annotators
+    without_a_match, without_another = (min(max(count, 0), FULL_AGREEMENT) for count in (matches - 1, matches))
+    return (matches * without_a_match + (annotators - matches) * without_another) / (annotators * FULL_AGREEMENT)
+
+
+def answer_accuracy(prediction: str, answers: Sequence[str]) -> float:
+    prediction, *given = (text.replace("\n", " ").replace("\t", " ").strip() for text in (prediction, *answers))
+    if len(set(given)) > 1 or len(given) <= FULL_AGREEMENT:  # a unanimous panel is matched to the letter
+        prediction, *given = map(normalise_answer, (prediction, *given))
+    return agreement_score(given.count(prediction), len(given))

@@ -1,0 +1,1 @@
+"""`UniterTrainer`, and the steps from tables and a starting checkpoint to a trained one."""

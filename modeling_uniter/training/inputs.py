@@ -1,0 +1,127 @@
+"""From what a user names (tables, stores, photos) to `Examples`."""
+
+import logging
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from ..data.combined import DictionarySource, UnitedSources
+from ..data.examples import Examples, missing_image_advice
+from ..data.extraction import fill_store
+from ..data.files import PathLike
+from ..data.photos import open_photos
+from ..data.store import RegionSource, RegionStore
+from ..data.tables import Table, is_embedded
+from ..original.image_db import ImageDatabase, is_image_database
+from ..processing.extractor_base import Extractor
+from ..processing.extractors import load_extractor
+from ..tasks.registry import get_task
+
+logger = logging.getLogger(__name__)
+
+
+def open_regions(regions: Any) -> RegionSource | None:
+    """A store, one of the original's image databases, a dictionary of `Regions`, or a list of any of them."""
+    if regions is None or isinstance(regions, RegionSource):
+        return regions
+    if isinstance(regions, str | os.PathLike):
+        return ImageDatabase(regions) if is_image_database(regions) else RegionStore(regions)
+    if isinstance(regions, Mapping):
+        return DictionarySource(regions)
+    sources = [source for source in map(open_regions, regions) if source is not None]
+    return UnitedSources(sources) if len(sources) > 1 else next(iter(sources), None)
+
+
+def as_tables(data: Any, split: str | None, columns: Mapping[str, str] | None, role: str | None) -> list[Table]:
+    is_several = isinstance(data, list | tuple) and bool(data) and not isinstance(data[0], Mapping)
+    sources = data if is_several else [data]
+    return [source if isinstance(source, Table) else Table(source, split, columns or {}, role) for source in sources]
+
+
+def read_examples(task: str, tables: Sequence[Table]) -> Examples:
+    """The tables' rows, united and checked, still without regions."""
+    entry = get_task(task)
+    return entry.prepare(Examples(task, pa.concat_tables(table.read(entry.columns) for table in tables)))
+
+
+@dataclass
+class PhotoExtraction:
+    """Extracts the photos that examples name or hold into a store."""
+
+    images: Any
+    store: PathLike
+    make_extractor: Callable[[], Extractor]
+    skipped: list[str] = field(default_factory=list)
+
+    def run(self, parts: Sequence[Examples], tables: Sequence[Table]) -> RegionStore:
+        with ExitStack() as stack:
+            readers = stack.enter_context(open_photos(self.images)) if self.images else {}
+            wanted = set()
+            for examples in parts:
+                for photo, key in enumerate(examples.keys.to_pylist()):
+                    if key not in readers and not is_embedded(key):
+                        problem = f"there is no photo '{key}'. {missing_image_advice(key, readers)}"
+                        if not self.images:
+                            problem = f"'{key}' names a photo. Give --images PHOTOS or --regions STORE."
+                        raise ValueError(f"{examples.where(examples.first_row_of(photo))}: {problem}")
+                    wanted.add(key)
+
+            def photos() -> Iterator[tuple[str, Callable[[], bytes]]]:
+                yield from ((key, read) for key, read in readers.items() if key in wanted)
+                if pending := wanted.difference(readers):
+                    for table in tables:
+                        for key, picture in table.pictures(get_task(parts[0].task).columns):
+                            if key in pending:
+                                pending.remove(key)
+                                yield key, picture.__bytes__
+
+            self.skipped = fill_store(photos(), len(wanted), self.store, self.make_extractor()).skipped
+        return RegionStore(self.store)
+
+    def without_skipped(self, examples: Examples) -> Examples:
+        unreadable = np.isin(examples.keys.to_numpy(zero_copy_only=False), self.skipped)[examples.photos].any(1)
+        if unreadable.all():
+            raise ValueError(f"{examples.where(0)} and on: none of these photos can be read.")
+        if unreadable.any():
+            logger.warning("Left out %d examples whose photos cannot be read.", unreadable.sum())
+        return examples.select(np.flatnonzero(~unreadable)) if unreadable.any() else examples
+
+
+def load_examples(
+    task: str,
+    data: Any,
+    regions: Any = None,
+    *,
+    split: str | None = None,
+    columns: Mapping[str, str] | None = None,
+    extra_regions: Any = None,
+    images: Any = None,
+    extractor: str | Extractor | None = None,
+) -> Examples:
+    """A task's examples, checked and tied to their regions: a dataset for `UniterTrainer` or `Trainer`.
+
+    Args:
+        data: A table (a file, a `datasets` folder or object, a Hub name, a list of dictionaries) or a list of tables.
+        regions: A store or its path, a list of them, or a dictionary of `Regions`.
+        split: One of the dataset's splits, or the value of the table's `split` column to keep.
+        columns: Our column names to the table's, such as `{"text": "caption"}`.
+        extra_regions: A second store, whose regions follow those of `regions` in each photo.
+        images, extractor: With either, the photos in `images`, or those that the table itself holds, are first
+            extracted into the store at the path `regions`.
+    """
+    tables = as_tables(data, split, columns, role=None)
+    examples = read_examples(task, tables)
+    if images is not None or extractor is not None:
+        if not isinstance(regions, str | os.PathLike):
+            raise ValueError("To extract photos, give as `regions` the path of the store to write.")
+        chosen = extractor if isinstance(extractor, Extractor) else load_extractor(extractor or "detr")
+        extraction = PhotoExtraction(images, regions, lambda: chosen)
+        regions = extraction.run([examples], tables)
+        examples = extraction.without_skipped(examples)
+    source = open_regions(regions)
+    return examples if source is None else examples.with_regions(source, open_regions(extra_regions))

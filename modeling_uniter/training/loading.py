@@ -1,0 +1,147 @@
+"""Opening checkpoints: UNITER's own, LoRA adapters, the original's files and text models."""
+
+import hashlib
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from transformers import AutoConfig, AutoTokenizer
+from transformers.utils import cached_file
+from transformers.utils import logging as transformers_logging
+
+from ..data.files import PathLike
+from ..model.configuration_uniter import UniterConfig
+from ..model.transfer import summarise_weights, transfer_weights
+from ..model.uniter_model import UniterModel
+from ..processing.processing_uniter import UniterProcessor
+from ..tasks.registry import TASKS, get_task
+from .text_models import read_text_model
+
+logger = logging.getLogger(__name__)
+
+ADAPTER_CONFIG = "adapter_config.json"
+
+
+@dataclass
+class Checkpoint:
+    """Weights under UNITER's names, before any head is chosen."""
+
+    name: str
+    config: UniterConfig
+    state: dict[str, torch.Tensor]
+    processor: UniterProcessor
+
+    def build(self, model_class: Any, config: UniterConfig) -> Any:
+        """A model that holds what fits. `new_weights` names the rest, and `start_digest` identifies this checkpoint."""
+        model = model_class(config)
+        same_labels = model.config.id2label == self.config.id2label
+        state = {name: value for name, value in self.state.items() if same_labels or name.startswith("uniter.")}
+        model.new_weights = transfer_weights(state, model)
+        model.name_or_path = self.name
+        model.start_digest = self.digest()
+        return model
+
+    def digest(self) -> str:
+        """Any training changes the encoder's LayerNorms or queries, and they are quick to hash."""
+        content = hashlib.sha256()
+        for name in sorted(self.state):
+            if name.startswith("uniter.encoder.") and name.endswith(("LayerNorm.weight", "query.weight")):
+                content.update(self.state[name].flatten()[:4096].float().numpy().tobytes())
+        return content.hexdigest()[:16]
+
+
+@contextmanager
+def quiet_loading(name: str) -> Iterator[None]:
+    """Transformers would report on the intermediate models; we report on the one that results."""
+    verbosity, bars = transformers_logging.get_verbosity(), transformers_logging.is_progress_bar_enabled()
+    transformers_logging.set_verbosity_error()
+    transformers_logging.disable_progress_bar()
+    try:
+        yield
+    except SafetensorError as error:
+        raise ValueError(f"The weights of {name} are truncated or damaged ({error}). Copy them again.") from error
+    finally:
+        transformers_logging.set_verbosity(verbosity)
+        if bars:
+            transformers_logging.enable_progress_bar()
+
+
+def read_checkpoint(source: PathLike) -> Checkpoint:
+    name = os.path.abspath(source) if os.path.exists(source) else str(source)
+    if not os.path.exists(name) and (name.startswith((".", "/", "~")) or name.count("/") > 1):
+        raise FileNotFoundError(f"The model {name} does not exist.")
+    if os.path.isfile(name) or (os.path.isdir(name) and not Path(name, "config.json").exists()):
+        return _read_original(name)
+    with quiet_loading(name):
+        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+        if not isinstance(config, UniterConfig):
+            config, state = read_text_model(name, config)
+            tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+            config.mask_token_id, tokenizer.model_max_length = tokenizer.mask_token_id, config.max_position_embeddings
+            return Checkpoint(name, config, state, UniterProcessor(tokenizer))
+        if not _has_file(name, "processor_config.json"):
+            raise ValueError(f"{name} has no processor. Save one beside the weights: `processor.save_pretrained(...)`.")
+        processor = UniterProcessor.from_pretrained(name, trust_remote_code=False)
+        if _has_file(name, ADAPTER_CONFIG):
+            return Checkpoint(name, config, _with_adapter(name, config).merge_and_unload().state_dict(), processor)
+        classes = {task.model_class.__name__: task.model_class for task in TASKS.values()}
+        model_class = classes.get(next(iter(config.architectures or []), ""), UniterModel)
+        model, info = model_class.from_pretrained(name, dtype=torch.float32, output_loading_info=True)
+    model.config.task = model.task
+    prefix = "uniter." if model_class is UniterModel else ""
+    state = {prefix + key: value for key, value in model.state_dict().items() if key not in info["missing_keys"]}
+    return Checkpoint(name, model.config, state, processor)
+
+
+def _read_original(name: str) -> Checkpoint:
+    from ..original.conversion import open_original
+
+    model, processor, report = open_original(name)
+    state = {key: value for key, value in model.state_dict().items() if key not in report.new}
+    return Checkpoint(name, model.config, state, processor)
+
+
+def _has_file(name: str, file_name: str) -> bool:
+    return cached_file(name, file_name, _raise_exceptions_for_missing_entries=False) is not None
+
+
+def _with_adapter(name: str, config: UniterConfig) -> Any:
+    from peft import PeftConfig, PeftModel
+
+    base_name = PeftConfig.from_pretrained(name).base_model_name_or_path
+    try:
+        base = read_checkpoint(base_name or "")
+    except OSError as error:
+        raise ValueError(
+            f"{name} is an adapter for '{base_name}', which cannot be opened. If that model has moved, correct "
+            f"`base_model_name_or_path` in {ADAPTER_CONFIG}."
+        ) from error
+    if getattr(config, "base_digest", base.digest()) != base.digest():
+        raise ValueError(f"{name} is an adapter for other weights than those now in {base_name}. Restore that model.")
+    return PeftModel.from_pretrained(base.build(get_task(str(config.task)).model_class, config), name)
+
+
+def load_model(model: PathLike, task: str | None = None) -> tuple[Any, UniterProcessor]:
+    """A trained checkpoint's model, in evaluation mode, and its processor. A LoRA adapter comes merged into its base.
+
+    `task` may name another task that the checkpoint does without training: `retrieval` for a pre-trained one.
+    """
+    checkpoint = read_checkpoint(model)
+    trained_for = checkpoint.config.task
+    entry = get_task(task or trained_for or "pretrain")
+    if trained_for not in (entry.name, *entry.also_runs):
+        state = "has no task head" if trained_for is None else f"was trained for {trained_for}, not {entry.name}"
+        raise ValueError(f"{model} {state}. Fine-tune it first: uniter train {task or 'TASK'} --model {model} …")
+    checkpoint.config.task = entry.name
+    loaded = checkpoint.build(entry.model_class, checkpoint.config)
+    if loaded.new_weights and entry.name == trained_for:
+        logger.warning("%s lacks these weights, which are random: %s.", model, summarise_weights(loaded.new_weights))
+    elif loaded.new_weights:
+        logger.info("Zero-shot: %s is derived from the pre-training heads.", summarise_weights(loaded.new_weights))
+    return loaded.eval(), checkpoint.processor

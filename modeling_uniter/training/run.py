@@ -1,0 +1,228 @@
+"""`uniter train` as a function."""
+
+import logging
+import shutil
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from transformers import set_seed
+
+from ..data.combined import require_same_features
+from ..data.examples import Examples
+from ..data.files import PathLike, write_json
+from ..data.tables import Table
+from ..processing.extractor_base import Extractor, require_same_extractor
+from ..processing.extractors import load_extractor
+from ..tasks.collator import Collator
+from ..tasks.registry import checked_settings, get_collator, get_task
+from ..tasks.settings import SETTINGS, parse_setting
+from .arguments import UniterTrainingArguments
+from .inputs import PhotoExtraction, as_tables, open_regions, read_examples
+from .loading import Checkpoint, read_checkpoint
+from .recipes import ARGUMENT_TYPES, checked_options, override, read_recipe
+from .starting import DEFAULT_MODEL, start_model
+from .stream import Corpus
+from .trainer import UniterTrainer
+
+logger = logging.getLogger(__name__)
+
+LORA_LEARNING_RATE = 1e-3
+EVALUATIONS_FOR_BEST = 0.1  # as a share of the run
+_RESULT_FILES = ("config.json", "model*.safetensors*", "adapter_*", "checkpoint-*")
+
+
+@dataclass
+class _DataSet:
+    """One entry of a recipe's `corpora` or `validation_sets`, or the same from the arguments."""
+
+    table: Any
+    regions: Any = None
+    extra_regions: Any = None
+    split: str | None = None
+    columns: Mapping[str, str] | None = None
+    name: str | None = None
+    mix: Any = None
+    ratio: float = 1.0
+    tables: list[Table] = field(init=False)
+    examples: Examples = field(init=False)
+
+
+def train_model(
+    task: str,
+    train: Any = None,
+    *,
+    output_dir: PathLike,
+    validation: Any = None,
+    validation_fraction: float | None = None,
+    regions: Any = None,
+    extra_regions: Any = None,
+    images: Any = None,
+    extractor: str | Extractor | None = None,
+    train_split: str | None = None,
+    validation_split: str | None = None,
+    columns: Mapping[str, str] | None = None,
+    recipe: PathLike | Mapping[str, Any] | None = None,
+    overwrite: bool = False,
+    **options: Any,
+) -> dict[str, Any]:
+    """Train, save the model in `output_dir`, and return the training and validation figures.
+
+    The data arguments are those of `load_examples`. `options` beat the recipe's: `model`, `lora`, `lora_rank`, the
+    task's settings, and the fields of `UniterTrainingArguments`.
+    """
+    entry = get_task(task)
+    options = checked_options(options, "train_model")
+    from_recipe = read_recipe(task, recipe)
+    if options.get("lora") and not isinstance(recipe, Mapping) and not Path(recipe or "").is_file():
+        from_recipe |= {"learning_rate": LORA_LEARNING_RATE, "head_lr_multiplier": 1.0}
+    plan = override(from_recipe, options)
+    settings = checked_settings(entry, {name: value for name, value in plan.items() if name in SETTINGS})
+
+    if validation is None and validation_split is not None:
+        validation = train
+    shared = {"regions": regions, "extra_regions": extra_regions, "columns": columns}
+    corpora = _data_sets(plan.get("corpora"), train, train_split, shared)
+    held_out = _data_sets(plan.get("validation_sets"), validation, validation_split, shared)
+    if not corpora:
+        raise ValueError("Give a table to train on with --train, or a recipe that lists `corpora`.")
+    if held_out and validation_fraction is not None:
+        raise ValueError("Give --validation or --validation-fraction, not both.")
+    if images and regions:
+        raise ValueError("Give --regions or --images, not both.")
+    args = _arguments(plan, options, output_dir, has_validation=bool(held_out or validation_fraction))
+    stale = _earlier_results(Path(output_dir), overwrite or bool(args.resume_from_checkpoint))
+
+    for role, data_sets in (("train", corpora), ("validation", held_out)):
+        for data in data_sets:
+            data.tables = as_tables(data.table, data.split, data.columns, role)
+            data.examples = read_examples(task, data.tables)
+            entry.require_targets(data.examples)
+    start = read_checkpoint(plan.get("model", DEFAULT_MODEL))
+    with args.main_process_first(local=False):
+        _attach_regions([*corpora, *held_out], images, extractor, start, Path(output_dir) / "regions")
+
+    parts = {data.name or f"set{place + 1}": data.examples for place, data in enumerate(held_out)}
+    whole = [data.examples for data in corpora]
+    if validation_fraction is not None:
+        for place, data in enumerate(corpora):
+            data.examples, parts[data.name or f"set{place + 1}"] = data.examples.split_by_photo(validation_fraction)
+
+    set_seed(args.seed)
+    model, processor = start_model(whole if entry.labels_are_closed else [c.examples for c in corpora], start, **settings)
+    del start
+    collator = get_collator(task, processor, model.config, **settings)
+    if plan.get("lora"):
+        from .adapters import add_lora
+
+        model = add_lora(model, **({"rank": plan["lora_rank"]} if "lora_rank" in plan else {}))
+    train_sets = [
+        Corpus(_short_enough(data.examples, collator, settings.get("max_train_tokens")), data.mix, data.ratio)
+        for data in corpora
+    ]
+    eval_sets = parts if len(parts) > 1 else next(iter(parts.values()), None)
+    trainer = UniterTrainer(model, args, collator, train_sets, eval_sets, processor)
+    batch = f"{args.batch_tokens} tokens" if args.batch_tokens else f"{args.examples_per_update} examples"
+    logger.info("Training for %d updates. Effective batch: %s, in %d parts.", args.max_steps, batch, args.parts_per_update)
+    if args.should_save and not args.resume_from_checkpoint:
+        for path in stale:
+            shutil.rmtree(path) if path.is_dir() else path.unlink()
+    return _run(trainer)
+
+
+def _run(trainer: UniterTrainer) -> dict[str, Any]:
+    args = trainer.args
+    figures = trainer.train(resume_from_checkpoint=args.resume_from_checkpoint).metrics
+    trainer.save_model()
+    result = {"output_dir": args.output_dir, "task": trainer.task.name, "steps": trainer.state.global_step}
+    result |= {name: figures[name] for name in ("train_loss", "train_runtime")}
+    if trainer.eval_dataset is not None:
+        result |= {name.removeprefix("eval_"): value for name, value in trainer.evaluate().items()}
+    trainer.save_state()
+    if args.should_save:
+        write_json(Path(args.output_dir) / "results.json", result)
+    return result
+
+
+def _data_sets(listed: Any, table: Any, split: str | None, shared: dict[str, Any]) -> list[_DataSet]:
+    if table is not None:  # the argument beats the recipe
+        return [_DataSet(table, split=split, **shared)]
+    data_sets = []
+    for place, entry in enumerate(listed or [], 1):
+        try:
+            data = _DataSet(**(shared | entry))
+            data.mix, data.ratio = data.mix and parse_setting("objectives", data.mix), float(data.ratio)
+        except TypeError:
+            raise ValueError(
+                f"Entry {place} of the recipe's data sets must have `table`, and may have `regions`, `extra_regions`, "
+                f"`split`, `columns`, `name`, `mix` and `ratio`. It is {entry!r:.200}."
+            ) from None
+        data_sets.append(data)
+    return data_sets
+
+
+def _arguments(
+    plan: Mapping[str, Any], given: Mapping[str, Any], output_dir: PathLike, has_validation: bool
+) -> UniterTrainingArguments:
+    values = {name: value for name, value in plan.items() if name in ARGUMENT_TYPES} | {"output_dir": str(output_dir)}
+    if not has_validation:
+        if given.get("metric_for_best_model") or given.get("eval_strategy", "no") != "no":
+            raise ValueError("Evaluating during training needs --validation or --validation-fraction.")
+        for name in ("metric_for_best_model", "eval_steps", "eval_strategy"):
+            values.pop(name, None)
+    if metric := values.get("metric_for_best_model"):
+        values.setdefault("greater_is_better", not metric.endswith(("loss", "mse", "mae")))
+        values.setdefault("load_best_model_at_end", True)
+        strategy = values.setdefault("eval_strategy", "steps")
+        values.setdefault("save_strategy", strategy)
+        if strategy == "steps" and "save_steps" not in given:
+            values["save_steps"] = values.setdefault("eval_steps", EVALUATIONS_FOR_BEST)
+    if "eval_steps" in values:
+        values.setdefault("eval_strategy", "steps")
+    return UniterTrainingArguments(**values)
+
+
+def _earlier_results(folder: Path, may_replace: bool) -> list[Path]:
+    found = [path for pattern in _RESULT_FILES for path in folder.glob(pattern)]
+    if found and not may_replace:
+        raise ValueError(
+            f"{folder} already holds a model or checkpoints. Choose another --output-dir, continue with "
+            f"--resume-from-checkpoint {folder}/checkpoint-N, or replace them with --overwrite."
+        )
+    return found
+
+
+def _attach_regions(
+    data_sets: Sequence[_DataSet], images: Any, extractor: str | Extractor | None, start: Checkpoint, store: Path
+) -> None:
+    def make_extractor() -> Extractor:
+        if extractor is None and start.processor.extractor is not None:
+            return start.processor.get_extractor()
+        chosen = extractor if isinstance(extractor, Extractor) else load_extractor(extractor or "detr")
+        require_same_extractor(start.processor.extractor, chosen.settings, start.name, "this run")
+        return chosen
+
+    if unextracted := [data for data in data_sets if data.regions is None]:
+        extraction = PhotoExtraction(images, store, make_extractor)
+        tables = [table for data in unextracted for table in data.tables]
+        extracted = extraction.run([data.examples for data in unextracted], tables)
+        for data in unextracted:
+            data.examples, data.regions = extraction.without_skipped(data.examples), extracted
+    opened: dict[int, Any] = {}
+    for data in data_sets:
+        for named in (data.regions, data.extra_regions):
+            if id(named) not in opened:
+                opened[id(named)] = open_regions(named)
+        data.examples = data.examples.with_regions(opened[id(data.regions)], opened[id(data.extra_regions)])
+        require_same_features(data_sets[0].examples.regions, data.examples.regions)
+
+
+def _short_enough(examples: Examples, collator: Collator, limit: int | None) -> Examples:
+    if limit is None or not (too_long := collator.word_counts(examples) > limit).any():
+        return examples
+    if too_long.all():
+        raise ValueError(f"{examples.where(0)} and on: every text has over {limit} tokens. Raise --max-train-tokens.")
+    logger.warning("Left out %d of %d examples with over %d tokens.", too_long.sum(), len(examples), limit)
+    return examples.select(np.flatnonzero(~too_long))

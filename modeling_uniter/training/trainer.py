@@ -1,0 +1,182 @@
+"""The one training loop, for every task."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from operator import itemgetter
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader
+from transformers import Trainer
+from transformers.trainer_utils import IntervalStrategy, SaveStrategy
+
+from ..data.examples import Examples
+from ..tasks.registry import get_collator, get_task
+from ..tasks.task import Metrics, Record
+from .arguments import UniterTrainingArguments
+from .stream import Corpus, TrainingStream
+
+
+class UniterTrainer(Trainer):
+    """`Trainer` with one sampled objective for each update, mixed corpora, token budgets and the task's own metrics.
+
+    Args:
+        train_dataset: The result of `load_examples`, or a list of `Corpus`.
+        eval_dataset: The result of `load_examples`, or a dictionary of them.
+        data_collator: The task's collator; by default made from `processing_class`.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        args: UniterTrainingArguments,
+        data_collator: Any = None,
+        train_dataset: Any = None,
+        eval_dataset: Any = None,
+        processing_class: Any = None,
+        **kwargs: Any,
+    ) -> None:
+        given = train_dataset if isinstance(train_dataset, list | tuple) else [train_dataset]
+        corpora = [part if isinstance(part, Corpus) else Corpus(part) for part in given if part is not None]
+        validation = list(eval_dataset.values()) if isinstance(eval_dataset, Mapping) else [eval_dataset]
+        tables = [*(corpus.examples for corpus in corpora), *(part for part in validation if part is not None)]
+        if not all(isinstance(table, Examples) for table in tables):
+            raise ValueError("UniterTrainer takes the results of `load_examples` as its datasets.")
+        if not isinstance(args, UniterTrainingArguments):
+            raise ValueError("UniterTrainer takes UniterTrainingArguments.")
+        if data_collator is None and processing_class is None:
+            raise ValueError("Give UniterTrainer the processor as `processing_class`, or a `data_collator`.")
+        self.task = get_task(tables[0].task if tables else model.task)
+        if self.task.name not in model.tasks:
+            raise ValueError(f"Examples for {self.task.name} need a {self.task.model_class.__name__}.")
+        model.config.task = self.task.name
+        collator = data_collator or get_collator(self.task.name, processing_class, model.config)
+        processor = processing_class or collator.processor
+        if tables and processor.extractor is None and tables[0].regions.extractor is not None:
+            processor.extractor = dict(tables[0].regions.extractor)
+        super().__init__(model, args, collator, train_dataset, eval_dataset, processor, **kwargs)
+
+        for table in tables:
+            self.task.check(collator, table, targets=True)
+        for corpus in corpora:
+            collator.check_training(corpus.examples, collator.mix(corpus.examples, corpus.mix))
+        self._check_best_metric(eval_dataset)
+        self.stream = TrainingStream(corpora, collator, args) if corpora else None
+        self._losses: dict[str, list[float]] = defaultdict(list)
+        if self.stream is not None:
+            self._count_epochs_in_updates(self.stream.updates_per_epoch)
+
+    def _check_best_metric(self, eval_dataset: Any) -> None:
+        if (wanted := self.args.metric_for_best_model) is None or eval_dataset is None:
+            return
+        parts = eval_dataset if isinstance(eval_dataset, Mapping) else {None: eval_dataset}
+        names = [
+            name if prefix is None else f"{prefix}_{name}"
+            for prefix, examples in parts.items()
+            for name in self.task.metric_names(self.data_collator, examples)
+        ]
+        if wanted.removeprefix("eval_") not in names:
+            raise ValueError(f"metric_for_best_model cannot be '{wanted}'. Choose from {', '.join(names)}.")
+
+    def _count_epochs_in_updates(self, updates_per_epoch: int) -> None:
+        """Trainer sees the run as one long epoch, so whatever was asked in epochs is restated in updates."""
+        args = self.args
+        if args.max_steps < 0:
+            args.max_steps = math.ceil(args.num_train_epochs * updates_per_epoch)
+        for kind, strategies in (("eval", IntervalStrategy), ("logging", IntervalStrategy), ("save", SaveStrategy)):
+            if getattr(args, f"{kind}_strategy") == strategies.EPOCH:
+                setattr(args, f"{kind}_strategy", strategies.STEPS)
+                setattr(args, f"{kind}_steps", updates_per_epoch)
+
+    def get_train_dataloader(self) -> DataLoader[Any]:
+        if self.stream is None:
+            raise ValueError("Training needs a `train_dataset`.")
+        # Not prepared by accelerate: the stream shards itself. Its own generator leaves dropout's numbers alone.
+        return DataLoader(
+            self.stream,  # type: ignore[arg-type]
+            batch_sampler=self.stream,
+            collate_fn=itemgetter(0),
+            num_workers=self.args.dataloader_num_workers,
+            pin_memory=self.args.dataloader_pin_memory,
+            generator=torch.Generator(),
+        )
+
+    def get_total_train_batch_size(self, args: UniterTrainingArguments) -> int:
+        if args.batch_tokens is None or self.stream is None:
+            return args.examples_per_update
+        return round(self.stream.num_examples / self.stream.updates_per_epoch)
+
+    def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: Any) -> tuple[list[Any], None]:
+        """Weight each part by its share of the update's loss terms, so that the split does not change the gradient."""
+        batches, _ = super().get_batch_samples(epoch_iterator, num_batches, device)
+        terms = [0 if batch["batch_key"].filler else self.model.count_loss_terms(batch) for batch in batches]
+        total = float(self.accelerator.reduce(torch.tensor(sum(filter(None, terms)), device=device), "sum"))
+        for batch, count in zip(batches, terms, strict=True):
+            # Trainer and DDP average over the parts, which the last factor undoes.
+            batch["loss_weight"] = (1 if count is None else count / max(total, 1)) * self.args.parts_per_update
+        return batches, None
+
+    def _prepare_inputs(self, inputs: dict[str, Any]) -> dict[str, Any]:
+        key = inputs.pop("batch_key")
+        return super()._prepare_inputs(inputs) | {"batch_key": key}
+
+    def compute_loss(self, model: Any, inputs: dict[str, Any], return_outputs: bool = False, **kwargs: Any) -> Any:
+        assert self.stream is not None
+        key, weight = inputs.pop("batch_key"), inputs.pop("loss_weight")
+        examples, objective, _ = self.stream.sources[key.source]
+        outputs = model(**inputs)
+        loss = outputs.loss * weight
+        if not math.isfinite(value := loss.item()):
+            raise ValueError(
+                f"The {objective} loss is {value} at update {self.state.global_step + 1}, in the batch that starts with "
+                f"{examples.where(key.batch.indices[0])}. Lower the learning rate, or train without fp16."
+            )
+        self._losses[objective].append(value)
+        return (loss, outputs) if return_outputs else loss
+
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        if self.stream is not None:
+            if "loss" in logs:
+                logs |= self._objective_losses(sorted({source.objective for source in self.stream.sources}))
+            if self.state.epoch is not None:
+                self.state.epoch = self.state.global_step / self.stream.updates_per_epoch
+        super().log(logs, start_time)
+
+    def _objective_losses(self, objectives: list[str]) -> dict[str, float]:
+        losses, self._losses = self._losses, defaultdict(list)
+        table = torch.tensor([[sum(losses[name]), len(losses[name])] for name in objectives], device=self.args.device)
+        rows = zip(objectives, self.accelerator.reduce(table, "sum").tolist(), strict=True)
+        return {f"{name}_loss": total / count for name, (total, count) in rows if count and name != self.task.name}
+
+    def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
+        is_new = self.optimizer is None
+        optimizer = super().create_optimizer(*args, **kwargs)
+        if is_new and self.args.head_lr_multiplier != 1:
+            encoder = {id(parameter) for parameter in self.model.uniter.parameters()}
+            for group in list(optimizer.param_groups):
+                head = [parameter for parameter in group["params"] if id(parameter) not in encoder]
+                group["params"] = [parameter for parameter in group["params"] if id(parameter) in encoder]
+                optimizer.add_param_group(group | {"params": head, "lr": group["lr"] * self.args.head_lr_multiplier})
+        return optimizer
+
+    def evaluate(self, eval_dataset: Any = None, ignore_keys: Any = None, metric_key_prefix: str = "eval") -> Metrics:
+        dataset = self.eval_dataset if eval_dataset is None else eval_dataset
+        if dataset is None:
+            raise ValueError("Evaluation needs an `eval_dataset`.")
+        metrics: Metrics = {}
+        for name, examples in dataset.items() if isinstance(dataset, Mapping) else [(None, dataset)]:
+            self.task.check(self.data_collator, examples, targets=True)
+            with self.accelerator.autocast():
+                figures = self.task.evaluate(self.model, self.data_collator, examples, self.args.eval_batch_tokens)
+            prefix = metric_key_prefix if name is None else f"{metric_key_prefix}_{name}"
+            metrics |= {f"{prefix}_{figure}": value for figure, value in figures.items()}
+        self.log({name: value for name, value in metrics.items() if not isinstance(value, str)})
+        self.control: Any = self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
+        return metrics
+
+    def predict(self, test_dataset: Examples, *args: Any, **kwargs: Any) -> list[Record]:
+        """One record for each example, as `modeling_uniter.predict` gives."""
+        self.task.check(self.data_collator, test_dataset, targets=False)
+        with self.accelerator.autocast():
+            return self.task.predict(self.model, self.data_collator, test_dataset, self.args.eval_batch_tokens)
