@@ -1,6 +1,6 @@
 """COCO captions to a table for `pretrain` and `retrieval`.
 
-    python coco_captions.py captions_train2014.json captions_val2014.json --karpathy dataset_coco.json --output coco.jsonl
+    python coco_captions.py captions_*2014.json --karpathy dataset_coco.json --output coco.jsonl
 
 Karpathy's own dataset_coco.json also works as the only input.
 """

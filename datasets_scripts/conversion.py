@@ -4,10 +4,12 @@ import argparse
 import json
 import sys
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
 from modeling_uniter.data.files import replacing
+from modeling_uniter.data.photos import open_photos
 
 Row = dict[str, Any]
 
@@ -26,33 +28,42 @@ def json_lines(path: Path) -> Iterator[Row]:
             raise ValueError(f"{path}, row {number}: invalid JSON ({error.msg}).") from error
 
 
+def corners(x: float, y: float, width: float, height: float) -> list[float]:
+    return [x, y, round(x + width, 3), round(y + height, 3)]
+
+
 def argument_parser(description: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--output", required=True, type=Path, help="the JSON Lines table to write")
     parser.add_argument("--prefix", default="", help="put before every image key, such as val2014/")
+    parser.add_argument("--images", nargs="+", help="folders or tar archives; rows whose photo they lack are left out")
     return parser
 
 
 def convert(parser: argparse.ArgumentParser, rows: Callable[..., Iterable[Row]]) -> None:
     """Call `rows` with the command's own arguments and write what it yields."""
     options = vars(parser.parse_args())
-    output, prefix = options.pop("output"), options.pop("prefix")
-    written = empty = 0
+    output, prefix, images = options.pop("output"), options.pop("prefix"), options.pop("images")
+    counts = {"rows": 0, "without_text": 0, "without_photo": 0}
     try:
-        with replacing(output) as stream:
+        with open_photos(images) if images else nullcontext() as present, replacing(output) as stream:
             for row in rows(**options):
+                keys = [prefix + key for key in row.get("images") or [row["image"]]]
+                row |= {"images": keys} if "images" in row else {"image": keys[0]}
                 if isinstance(row.get("text"), str):
                     row["text"] = row["text"].strip()
                 if row.get("text") == "":
-                    empty += 1
-                    continue
-                row |= {"images": [prefix + key for key in row["images"]]} if "images" in row else {"image": prefix + row["image"]}
-                stream.write(json.dumps({name: value for name, value in row.items() if value is not None}) + "\n")
-                written += 1
-            if not written:
-                raise ValueError("No rows were found. Check the input files and the split.")
+                    counts["without_text"] += 1
+                elif present is not None and not all(key in present for key in keys):
+                    counts["without_photo"] += 1
+                else:
+                    stream.write(json.dumps({name: value for name, value in row.items() if value is not None}) + "\n")
+                    counts["rows"] += 1
+            if not counts["rows"]:
+                raise ValueError("No rows were found. Check the input files, the split and the photos' names.")
     except (KeyError, IndexError, TypeError, AttributeError) as error:
-        sys.exit(f"{parser.prog}: error: record {written + empty + 1} is not in the published layout ({error!r}). See --help.")
+        record = sum(counts.values()) + 1
+        sys.exit(f"{parser.prog}: error: record {record} is not in the published layout ({error!r}). See --help.")
     except (ValueError, OSError) as error:
         sys.exit(f"{parser.prog}: error: {error}")
-    print(json.dumps({"output": str(output), "rows": written, "without_text": empty}))
+    print(json.dumps({"output": str(output)} | counts))

@@ -40,6 +40,8 @@ _LAZY_MODULES = {
     "tasks.vcr": ["VcrCollator", "VcrPreTrainingCollator"],
     "tasks.vqa": ["VqaCollator"],
     "original.checkpoints": ["load_original_checkpoint"],
+    "original.conversion": ["convert_checkpoint"],
+    "original.importing": ["import_original"],
     "training.adapters": ["add_lora"],
     "training.arguments": ["UniterTrainingArguments"],
     "training.inputs": ["load_examples"],

@@ -4,9 +4,12 @@ import argparse
 from dataclasses import fields
 from typing import Any
 
+from ..inference.tables import on_device
+from ..original.region_records import Selection
 from ..processing.extractors import EXTRACTORS
 from ..tasks.registry import TASKS
 from ..tasks.task import EVALUATION_TOKENS
+from ..training.inputs import open_regions
 
 _EXTRACTOR_SETTINGS: dict[str, tuple[type, str]] = {
     "backbone": (str, "vision model whose patches are pooled"),
@@ -18,24 +21,31 @@ _EXTRACTOR_SETTINGS: dict[str, tuple[type, str]] = {
     "threshold": (float, "confidence that a box must exceed"),
     "min_boxes": (int, "fewest detected boxes"),
     "max_boxes": (int, "most detected boxes"),
+    "weights": (str, "the bottom-up detector: a Hub name or a file"),
+    "weights_revision": (str, "its Hub revision; the newest by default"),
+    "preset": (str, "resizing and region selection: uniter or lxmert"),
+    "longest_side": (int, "most pixels of the long side that the detector sees"),
+    "proposals": (int, "most boxes that the detector considers"),
     "cells": (int, "cells along each side of the photo"),
     "patch_size": (int, "side of the square that a cell is reduced to"),
 }
 
 
-class _ColumnMapping(argparse.Action):
+class NameMapping(argparse.Action):
+    """A repeatable NAME=OTHER option, collected in a dictionary."""
+
     def __call__(self, parser: argparse.ArgumentParser, namespace: Any, value: Any, option: str | None = None) -> None:
-        ours, _, theirs = value.partition("=")
-        if not ours or not theirs:
-            parser.error(f"--column takes OURS=YOURS, such as text=caption, not '{value}'")
-        namespace.columns = {**namespace.columns, ours: theirs}
+        name, _, other = value.partition("=")
+        if not name or not other:
+            parser.error(f"{option} takes {self.metavar}, not '{value}'")
+        setattr(namespace, self.dest, {**(getattr(namespace, self.dest) or {}), name: other})
 
 
 def add_column_option(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--column",
         dest="columns",
-        action=_ColumnMapping,
+        action=NameMapping,
         default={},
         metavar="OURS=YOURS",
         help="read a column under another name, such as text=caption; repeatable",
@@ -57,7 +67,8 @@ def add_extractor_options(parser: argparse.ArgumentParser) -> None:
 
 def extractor_settings(options: argparse.Namespace) -> dict[str, Any]:
     """The extractor options that the user gave, as arguments of `load_extractor`."""
-    given = {"name": options.extractor} | {name: getattr(options, name) for name in _EXTRACTOR_SETTINGS}
+    implied = "bottom-up" if options.weights or options.preset else None
+    given = {"name": options.extractor or implied} | {name: getattr(options, name) for name in _EXTRACTOR_SETTINGS}
     return {name: value for name, value in given.items() if value is not None}
 
 
@@ -69,6 +80,14 @@ def add_region_options(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--extra-regions", metavar="STORE", help="regions to append to each photo's", **repeatable)
 
 
+def add_selection_options(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("regions to take from the original's image databases and npz files")
+    group.add_argument("--conf-th", type=float, help="confidence that a box must exceed, or -1 (default: 0.2)")
+    group.add_argument("--min-bb", type=int, help="fewest boxes (default: 10)")
+    group.add_argument("--max-bb", type=int, help="most boxes (default: 100)")
+    group.add_argument("--num-bb", type=int, help="with --conf-th -1, this many boxes (default: 36)")
+
+
 def add_inference_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a checkpoint or LoRA adapter: a folder or a Hub name")
     parser.add_argument("--task", choices=list(TASKS), help="default: the checkpoint's own")
@@ -77,16 +96,16 @@ def add_inference_options(parser: argparse.ArgumentParser) -> None:
     add_column_option(parser)
     parser.add_argument("--weights", help="the bottom-up detector: a Hub name or a file")
     add_region_options(parser)
+    add_selection_options(parser)
 
 
 def inference_arguments(options: argparse.Namespace) -> dict[str, Any]:
-    names = ("regions", "extra_regions", "images", "split", "columns", "batch_tokens")
-    return {name: getattr(options, name) for name in names}
+    arguments = {name: getattr(options, name) for name in ("images", "split", "columns", "batch_tokens")}
+    selection = Selection.from_options(vars(options))
+    return arguments | {name: open_regions(getattr(options, name), selection) for name in ("regions", "extra_regions")}
 
 
 def model_for(options: argparse.Namespace) -> tuple[Any, Any]:
-    from ..inference.tables import on_device
-
     model, processor = on_device(options.model, options.task)
     if options.weights:
         if (processor.extractor or {}).get("name") != "bottom-up":

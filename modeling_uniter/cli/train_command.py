@@ -12,11 +12,18 @@ from ..training.arguments import UniterTrainingArguments
 from ..training.recipes import ARGUMENT_TYPES, RUN_OPTIONS
 from ..training.run import train_model
 from ..training.starting import DEFAULT_MODEL
-from .options import add_column_option, add_extractor_options, add_region_options, extractor_settings
+from .options import (
+    NameMapping,
+    add_column_option,
+    add_extractor_options,
+    add_region_options,
+    add_selection_options,
+    extractor_settings,
+)
 
 _DATA_OPTIONS = (
     *("validation", "validation_fraction", "train_split", "validation_split", "columns"),
-    *("regions", "extra_regions", "images", "recipe", "overwrite"),
+    *("regions", "extra_regions", "images", "recipe", "remap", "original_gpus", "overwrite"),
 )
 
 
@@ -34,13 +41,23 @@ def parse(argv: list[str]) -> argparse.Namespace:
     parser.add_argument("--validation-fraction", type=float, metavar="F", help="share of photos to set aside instead")
     parser.add_argument("--train-split", help="a dataset's split, or the value of the `split` column to keep")
     parser.add_argument("--validation-split", help="the same for validation; without --validation, taken from --train")
-    parser.add_argument("--recipe", metavar="NAME_OR_FILE", help="laptop (default), base, large, or a YAML or JSON file")
+    parser.add_argument(
+        "--recipe", metavar="NAME_OR_FILE", help="laptop (default), base, large, or a YAML or JSON file"
+    )
     parser.add_argument("--lora", action="store_const", const=True, help="train and save a LoRA adapter")
     parser.add_argument("--lora-rank", type=int, help="default: 16")
     parser.add_argument("--overwrite", action="store_true", help="replace an earlier result in the output folder")
     add_column_option(parser)
     add_region_options(parser)
     add_extractor_options(parser)
+
+    group = parser.add_argument_group("with one of the original's JSON configs as the recipe")
+    group.add_argument(
+        "--remap", action=NameMapping, metavar="THEIRS=YOURS", help="such as /txt=data/txt_db; repeatable"
+    )
+    group.add_argument("--original-gpus", type=int, metavar="N", help="its GPU count; default: the one in its name")
+    group.add_argument("--model-config", metavar="JSON", help="the model config of an unconverted --model")
+    add_selection_options(parser)
 
     group = parser.add_argument_group("task settings")
     for name, setting in SETTINGS.items():

@@ -88,4 +88,6 @@ def append_regions(first: Regions, second: Regions) -> Regions:
         stored_positions=torch.cat([first.positions, second.positions]),
         class_probs=probs,
         scores=None,
+        objects=None,
+        attributes=None,
     )

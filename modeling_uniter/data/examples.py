@@ -64,7 +64,11 @@ class Examples:
         """The same rows, tied to regions. Every photo must be there."""
         if extra is not None:
             require_same_features(regions, extra)
-        tied = type(self)(self.task, self.table, regions, extra)
+        table = self.table
+        if extra is None and self.keys[0].as_py() not in regions and self._extra_keys[0].as_py() in regions:
+            # The rows know each photo under two keys, and this is the store of the second.
+            table = self.with_column("image", pc.coalesce(table["extra_image"], table["image"])).table
+        tied = type(self)(self.task, table, regions, extra)
         _ = tied.catalog
         return tied
 

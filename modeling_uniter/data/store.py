@@ -28,6 +28,8 @@ SCHEMA = pa.schema(
         "class_probs": pa.large_binary(),
         "scores": pa.large_binary(),
         "positions": pa.large_binary(),
+        "objects": pa.list_(pa.string()),
+        "attributes": pa.list_(pa.string()),
     }
 )
 ARRAY_TYPES = {"features": "<f2", "boxes": "<f4", "class_probs": "<f2", "scores": "<f4", "positions": "<f4"}
@@ -90,7 +92,7 @@ class RegionStore(RegionSource):
         self.extractor, self.feature_size = manifest["extractor"], manifest["feature_size"]
         self.num_classes, self.class_names = manifest["num_classes"], manifest["class_names"]
         shards = [read_shard(self.path / name) for name in shard_names(self.path)]
-        self._table = pa.concat_tables([SCHEMA.empty_table(), *shards])
+        self._table = pa.concat_tables([SCHEMA.empty_table(), *shards], promote_options="default")
         self._columns = {name: self._table[name] for name in SCHEMA.names}
 
     def __reduce__(self) -> tuple[type, tuple[Path]]:
@@ -118,6 +120,8 @@ class RegionStore(RegionSource):
             scores=array("scores"),
             extractor=self.extractor,
             stored_positions=array("positions", 7),
+            objects=self._columns["objects"][row].as_py(),
+            attributes=self._columns["attributes"][row].as_py(),
         )
 
 

@@ -27,7 +27,7 @@ from .store import (
     shard_names,
 )
 
-BATCH_BYTES = 8 << 20
+BATCH_BYTES = 2 << 20
 SHARD_BYTES = 512 << 20
 SHARD_SECONDS = 300
 
@@ -129,6 +129,7 @@ class StoreWriter:
             self._replaced.append(key)
         row = {"key": key, "width": regions.size[0], "height": regions.size[1], "num_regions": len(regions)}
         row |= {"annotated": annotated, "fingerprint": fingerprint}
+        row |= {"objects": regions.objects, "attributes": regions.attributes}
         for name, dtype in ARRAY_TYPES.items():
             values = getattr(regions, "stored_positions" if name == "positions" else name)
             row[name] = None if values is None else values.float().numpy(force=True).astype(dtype).tobytes()
@@ -158,11 +159,7 @@ class StoreWriter:
         self._names = [*filter(None, kept), shard.path.name]
         self._added, self._replaced = set(), []
         write_json(self.path / MANIFEST, self.manifest)
-        # These two files are what `datasets.load_from_disk` reads.
-        write_json(self.path / "dataset_info.json", {"description": "UNITER region features"})
-        state = {"_data_files": [{"filename": name} for name in self._names], "_fingerprint": uuid.uuid4().hex[:16]}
-        unformatted = {"_format_columns": None, "_format_kwargs": {}, "_format_type": None, "_split": None}
-        write_json(self.path / STATE, state | unformatted | {"_output_all_columns": False})
+        write_dataset_state(self.path, self._names, "UNITER region features")
         for stale in {path.name for path in self.path.glob("regions-*.arrow")}.difference(self._names):
             (self.path / stale).unlink()
 
@@ -178,6 +175,14 @@ class StoreWriter:
             shard.stream.write_batch(batch.filter(pc.invert(pc.is_in(batch["key"], replaced))))
         shard.close()
         return shard.path.name
+
+
+def write_dataset_state(folder: Path, shards: list[str], description: str) -> None:
+    """The two files by which `datasets.load_from_disk` opens a folder of Arrow shards."""
+    write_json(folder / "dataset_info.json", {"description": description})
+    state = {"_data_files": [{"filename": name} for name in shards], "_fingerprint": uuid.uuid4().hex[:16]}
+    unformatted = {"_format_columns": None, "_format_kwargs": {}, "_format_type": None, "_split": None}
+    write_json(folder / STATE, state | unformatted | {"_output_all_columns": False})
 
 
 def save_regions(

@@ -26,7 +26,7 @@ def plain_name(name: str) -> str:
 
 
 def table_name(source: Any) -> str:
-    return str(source) if isinstance(source, str | os.PathLike) else "the table"
+    return str(source) if isinstance(source, str | os.PathLike) else getattr(source, "table_name", "the table")
 
 
 def read_rows(source: Any, expected: Collection[str], split: str | None, role: str | None) -> NumberedRows:
@@ -119,7 +119,7 @@ class _TextRows:
         """The first line, and the delimiter, that give the most expected column names; failing that, the most cells."""
 
         def merit(candidate: tuple[int, str]) -> tuple[int, int]:
-            cells = [plain_name(cell.strip(" \r\n\"")) for cell in lines[candidate[0]].split(candidate[1])]
+            cells = [plain_name(cell.strip(' \r\n"')) for cell in lines[candidate[0]].split(candidate[1])]
             known = len(set(cells) & set(self.expected))
             return known, len(cells) if known or candidate[0] == 0 else 0
 

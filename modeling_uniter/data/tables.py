@@ -31,7 +31,9 @@ class Table:
         names = [column.name for column in columns]
         if unknown := sorted(set(self.columns) - set(names)):
             raise ValueError(f"There is no column `{unknown[0]}` to map. The columns are: {', '.join(names)}.")
-        schema = pa.schema({column.name: column.type for column in columns} | {"row": pa.int64(), "has_targets": pa.bool_()})
+        schema = pa.schema(
+            {column.name: column.type for column in columns} | {"row": pa.int64(), "has_targets": pa.bool_()}
+        )
         rows = (parsed for number, cells in self._cells(columns) for parsed in self._parse(number, cells, columns))
         batches = []
         while batch := list(islice(rows, ROWS_PER_BATCH)):

@@ -14,7 +14,7 @@ from ..data.files import PathLike
 from ..processing.processing_uniter import UniterProcessor
 from ..tasks.prediction_files import write_records
 from ..tasks.registry import get_collator, get_task
-from ..tasks.task import EVALUATION_TOKENS, Metrics, Record
+from ..tasks.task import EVALUATION_TOKENS, Metrics, Record, label_names
 from ..training.inputs import PhotoExtraction, as_tables, open_regions, read_examples
 from ..training.loading import load_model
 
@@ -46,7 +46,7 @@ def evaluate_model(
     network, processor = on_device(model, task)
     entry = get_task(network.task)
     collator = get_collator(entry.name, processor, network.config, **settings)
-    with _examples(entry.name, processor, data, split, columns, regions, extra_regions, images, True) as examples:
+    with _examples(network, processor, data, split, columns, regions, extra_regions, images, True) as examples:
         entry.check(collator, examples, targets=True)
         scored = examples.with_shuffled_photos() if shuffle_images else examples
         return entry.evaluate(network, collator, scored, batch_tokens)
@@ -75,7 +75,7 @@ def predict(
     network, processor = on_device(model, task)
     entry = get_task(network.task)
     collator = get_collator(entry.name, processor, network.config)
-    with _examples(entry.name, processor, data, split, columns, regions, extra_regions, images, False) as examples:
+    with _examples(network, processor, data, split, columns, regions, extra_regions, images, False) as examples:
         entry.check(collator, examples, targets=False)
         records = entry.predict(network, collator, examples, batch_tokens)
         if output is not None and PartialState().is_main_process:
@@ -97,7 +97,7 @@ def on_device(model: Model, task: str | None) -> tuple[Any, UniterProcessor]:
 
 @contextmanager
 def _examples(
-    task: str,
+    network: Any,
     processor: UniterProcessor,
     data: Any,
     split: str | None,
@@ -110,9 +110,9 @@ def _examples(
     if images and regions:
         raise ValueError("Give --regions or --images, not both.")
     tables = as_tables(data, split, columns, role="validation" if targets else "test")
-    examples = read_examples(task, tables)
+    examples = read_examples(network.task, tables, lambda: label_names(network.config))
     if targets:
-        get_task(task).require_targets(examples)
+        get_task(network.task).require_targets(examples)
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         source = open_regions(regions)
         if source is None:

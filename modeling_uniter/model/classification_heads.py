@@ -31,7 +31,7 @@ class UniterForVisualQuestionAnswering(UniterTaskModel):
 
 
 class UniterForVisualEntailment(UniterForVisualQuestionAnswering):
-    """`logits` are B,3 and `labels` B: 0 contradiction, 1 entailment, 2 neutral. The loss is VQA's, as in the original."""
+    """`logits` are B,3 and `labels` B: 0 contradiction, 1 entailment, 2 neutral. The loss is VQA's."""
 
     tasks = ("entailment",)
     _auto_class = "AutoModelForSequenceClassification"

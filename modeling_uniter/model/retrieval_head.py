@@ -77,5 +77,7 @@ class UniterForImageTextRetrieval(UniterTaskModel):
 
 def _groups(labels: torch.Tensor) -> torch.Tensor:
     if labels.ndim != 1 or labels[0] != 1:
-        raise ValueError("Retrieval labels must be one row of groups, each a 1 (true pair) followed by 0s (wrong pairs).")
+        raise ValueError(
+            "Retrieval labels must be one row of groups, each a 1 (true pair) followed by 0s (wrong pairs)."
+        )
     return (labels == 1).cumsum(0) - 1

@@ -7,6 +7,7 @@ import torch
 
 from .task_model import TYPE_TABLE, UniterTaskModel
 
+REGION_PROJECTION = "uniter.img_embeddings.img_linear.weight"
 _WORD_TABLES = ("uniter.embeddings.word_embeddings.weight", "cls.predictions.bias")
 
 

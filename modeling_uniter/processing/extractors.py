@@ -10,6 +10,7 @@ from torchvision.transforms.functional import to_tensor
 from transformers import AutoConfig
 
 from .backbone import Backbone, pool_boxes, unit_scale
+from .bottom_up import BottomUpExtractor
 from .detector import Detector
 from .extractor_base import Extractor, pin_model
 from .regions import Regions
@@ -127,10 +128,14 @@ class DetrExtractor(BackboneExtractor):
         regions = self.with_whole_photo(image, boxes[kept])
         regions.class_probs = torch.cat([probs[kept].mean(0, keepdim=True), probs[kept]])
         regions.scores = torch.cat([torch.ones(1), scores[kept]])
+        names = self.detector_model.model.config.id2label
+        regions.objects = ["whole photo", *(names[index] for index in probs[kept, 1:].argmax(1).tolist())]
         return regions
 
 
-EXTRACTORS: dict[str, type[Extractor]] = {kind.name: kind for kind in (DetrExtractor, GridExtractor, PixelsExtractor)}
+EXTRACTORS: dict[str, type[Extractor]] = {
+    kind.name: kind for kind in (DetrExtractor, BottomUpExtractor, GridExtractor, PixelsExtractor)
+}
 
 
 def load_extractor(name: str = "detr", *, device: str | None = None, **settings: Any) -> Extractor:

@@ -25,6 +25,7 @@ class Regions:
         extractor: Settings of the extractor that made the features, when known.
         stored_positions: K,7 to use instead of deriving them from the boxes. The original's databases round each
             value on its own, so deriving them would not give the same input.
+        objects, attributes: K names that the detector gives the regions.
     """
 
     features: torch.Tensor
@@ -34,6 +35,8 @@ class Regions:
     scores: torch.Tensor | None = None
     extractor: Mapping[str, Any] | None = None
     stored_positions: torch.Tensor | None = None
+    objects: list[str] | None = None
+    attributes: list[str] | None = None
 
     def __post_init__(self) -> None:
         self.features = torch.as_tensor(self.features)
@@ -96,7 +99,9 @@ def pad_regions(batch: Sequence[Regions]) -> dict[str, torch.Tensor]:
     return {
         "region_features": pad_sequence([regions.features for regions in batch], batch_first=True).float(),
         "region_positions": pad_sequence([regions.positions for regions in batch], batch_first=True),
-        "region_mask": pad_sequence([torch.ones(len(regions), dtype=torch.long) for regions in batch], batch_first=True),
+        "region_mask": pad_sequence(
+            [torch.ones(len(regions), dtype=torch.long) for regions in batch], batch_first=True
+        ),
     }
 
 

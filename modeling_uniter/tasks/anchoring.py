@@ -45,10 +45,14 @@ def anchor_region_projection(model: Any, collator: Collator, examples: Examples)
     image.LayerNorm.load_state_dict(text.LayerNorm.state_dict())
 
 
-def _caption_vectors(embeddings: torch.Tensor, collator: Collator, examples: Examples, photos: np.ndarray) -> torch.Tensor:
+def _caption_vectors(
+    embeddings: torch.Tensor, collator: Collator, examples: Examples, photos: np.ndarray
+) -> torch.Tensor:
     words: dict[int, list[int]] = {photo: [] for photo in photos.tolist()}
     rows = np.flatnonzero(np.isin(examples.photos[:, 0], photos))
-    for photo, ids in zip(examples.photos[rows, 0].tolist(), collator.tokens(examples).take(rows).to_pylist(), strict=True):
+    for photo, ids in zip(
+        examples.photos[rows, 0].tolist(), collator.tokens(examples).take(rows).to_pylist(), strict=True
+    ):
         words[photo] += ids
     documents = torch.tensor([word for ids in words.values() for word in set(ids)], dtype=torch.long)
     rarity = ((len(photos) + 1) / (documents.bincount(minlength=len(embeddings)) + 0.5)).log()

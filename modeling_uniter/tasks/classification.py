@@ -16,7 +16,7 @@ from ..model.configuration_uniter import UniterConfig
 from .collator import Collator
 from .labels import label_indices, merge_spellings, plain_label
 from .settings import PROBLEM_TYPES, Settings
-from .task import SHARED_COLUMNS, Metrics, Record, Task, label_fields
+from .task import SHARED_COLUMNS, Metrics, Record, Task, label_fields, label_names
 
 logger = logging.getLogger(__name__)
 
@@ -123,8 +123,12 @@ class Classification(Task):
         found = merge_spellings(name for label in examples.values("label") for name in _names(label, problem))
         numeric = all(re.fullmatch(_NUMBER, name) for name in found)
         names = sorted(map(plain_label, found), key=float) if numeric else sorted(found, key=str.casefold)
-        if previous and previous.problem_type == problem and set(map(plain_label, names)) <= set(label_indices(previous.id2label)):
-            names = [previous.id2label[index] for index in range(previous.num_labels)]
+        if (
+            previous
+            and previous.problem_type == problem
+            and set(map(plain_label, names)) <= set(label_indices(previous.id2label))
+        ):
+            names = label_names(previous)
         if len(names) < (2 if problem == SINGLE else 1):
             raise ValueError(f"{examples.where(0)} and on: classifying needs at least two different labels.")
         logger.info("%s with %d labels: %.200s", problem.replace("_", " ").capitalize(), len(names), ", ".join(names))

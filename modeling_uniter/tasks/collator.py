@@ -86,7 +86,9 @@ class Collator:
     def text_lengths(self, examples: Examples) -> np.ndarray:
         limit = self.config.max_position_embeddings
         counts = self.word_counts(examples)
-        return examples.memo(("text lengths", id(counts), limit), lambda: (counts + len(self.segments) + 1).clip(0, limit))
+        return examples.memo(
+            ("text lengths", id(counts), limit), lambda: (counts + len(self.segments) + 1).clip(0, limit)
+        )
 
     def text_row(self, *segments: Sequence[int], separators_lead: bool = True) -> TextRow:
         return join_segments(segments, self.processor.tokenizer, self.config.max_position_embeddings, separators_lead)
@@ -112,7 +114,9 @@ class Collator:
         self.check_ids(examples)
         limit = self.config.max_position_embeddings
         if cut := int((self.word_counts(examples) + len(self.segments) + 1 > limit).sum()):
-            logger.warning("%d of %d texts are over the model's %d tokens and are truncated.", cut, len(examples), limit)
+            logger.warning(
+                "%d of %d texts are over the model's %d tokens and are truncated.", cut, len(examples), limit
+            )
 
     def check_features(self, examples: Examples) -> None:
         source, width = examples.regions, self.config.region_feature_size

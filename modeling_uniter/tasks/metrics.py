@@ -48,7 +48,9 @@ class VqaAccuracy(_Metric):
 
     forms = [(TEXT, List(TEXT))]
 
-    def _compute(self, predictions: list[str], references: list[list[str]], groups: Sequence[str] | None = None) -> Figures:
+    def _compute(
+        self, predictions: list[str], references: list[list[str]], groups: Sequence[str] | None = None
+    ) -> Figures:
         earned = {"accuracy": list(map(answer_accuracy, predictions, references))}
         for group, score in zip(groups or [], earned["accuracy"], strict=groups is not None):
             earned.setdefault(f"accuracy_{group}", []).append(score)

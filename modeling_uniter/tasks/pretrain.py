@@ -16,6 +16,7 @@ from ..data.seeding import mix
 from ..model.configuration_uniter import UniterConfig
 from ..model.pretraining_head import UniterForPreTraining
 from ..model.task_model import IGNORED
+from ..model.transfer import REGION_PROJECTION
 from .anchoring import anchor_region_projection
 from .collator import Inputs
 from .pretraining_collator import PreTrainingCollator
@@ -50,7 +51,7 @@ class PreTraining(Task):
         return {"num_region_classes": examples.num_classes} if examples.num_classes else {}
 
     def anchor(self, model: Any, collator: Any, examples: Examples, new_weights: Sequence[str]) -> None:
-        if "uniter.img_embeddings.img_linear.weight" in new_weights:
+        if REGION_PROJECTION in new_weights:
             anchor_region_projection(model, collator, examples)
 
     def metric_names(self, collator: PreTrainingCollator, examples: Examples) -> list[str]:

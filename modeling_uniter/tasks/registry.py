@@ -18,7 +18,18 @@ from .task import Task
 from .vcr import Vcr, VcrPreTraining
 from .vqa import Vqa
 
-_ENTRIES = (PreTraining, Retrieval, Vqa, Entailment, Nlvr2, MultipleChoice, Vcr, VcrPreTraining, Referring, Classification)
+_ENTRIES = (
+    PreTraining,
+    Retrieval,
+    Vqa,
+    Entailment,
+    Nlvr2,
+    MultipleChoice,
+    Vcr,
+    VcrPreTraining,
+    Referring,
+    Classification,
+)
 TASKS: dict[str, Task] = {entry.name: entry() for entry in _ENTRIES}
 
 

@@ -94,7 +94,9 @@ def score_all_pairs(model: Any, collator: Collator, examples: Examples, tokens: 
         regions = pad_regions(collator.photos(examples, np.array([photo])))
         column = np.empty(len(examples), np.float32)
         for rows, text in groups:
-            repeated = {name: value.to(model.device).expand(len(rows), *value.shape[1:]) for name, value in regions.items()}
+            repeated = {
+                name: value.to(model.device).expand(len(rows), *value.shape[1:]) for name, value in regions.items()
+            }
             column[rows] = forward(model, text | repeated).logits[:, 0].float().cpu().numpy()
         return column
 

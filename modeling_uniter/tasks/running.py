@@ -13,7 +13,7 @@ R = TypeVar("R")
 
 
 def run_batches(model: Any, batches: Sequence[T], work: Callable[[T], R]) -> list[R]:
-    """`work` of every batch, in order. Processes share the batches, and each gets all the results, each exactly once."""
+    """`work` of every batch, in order. Processes share the batches, and each gets every result once."""
     shared = distributed.is_available() and distributed.is_initialized()
     rank, processes = (distributed.get_rank(), distributed.get_world_size()) if shared else (0, 1)
     was_training = model.training
@@ -32,4 +32,6 @@ def run_batches(model: Any, batches: Sequence[T], work: Callable[[T], R]) -> lis
 
 
 def forward(model: Any, inputs: Mapping[str, Any]) -> Any:
-    return model(**{name: value.to(model.device) if torch.is_tensor(value) else value for name, value in inputs.items()})
+    return model(
+        **{name: value.to(model.device) if torch.is_tensor(value) else value for name, value in inputs.items()}
+    )

@@ -68,7 +68,9 @@ SETTINGS = {
     "num_negatives": Setting(_bounded(int, 1), "wrong photos, and wrong captions, drawn for each pair"),
     "num_hard_negatives": Setting(_bounded(int, 0), "train on only this many best-scoring ones of each kind"),
     "margin": Setting(_bounded(float, 0), "margin of the ranking loss"),
-    "answers": Setting(lambda value: value, "the answer list: a JSON list or map, or a text file with one on each line"),
+    "answers": Setting(
+        lambda value: value, "the answer list: a JSON list or map, or a text file with one on each line"
+    ),
     "max_answers": Setting(_bounded(int, 1), "most answers in a list built from the data"),
     "min_answer_count": Setting(_bounded(int, 1), "questions that an answer needs to enter that list"),
     "reasoning_head": Setting(_one_of(*REASONING_HEADS), " or ".join(REASONING_HEADS)),

@@ -95,5 +95,9 @@ class Task:
             )
 
 
+def label_names(config: UniterConfig) -> list[str]:
+    return [config.id2label[index] for index in range(config.num_labels)]
+
+
 def label_fields(names: Sequence[str]) -> dict[str, Any]:
     return {"id2label": dict(enumerate(names)), "label2id": {name: index for index, name in enumerate(names)}}

@@ -93,7 +93,9 @@ class VcrCollator(MultipleChoiceCollator):
 
     def collate(self, examples: Examples, batch: Batch, objective: str) -> Inputs:
         rows, labels = [], []
-        for row, segments in zip(examples.rows(batch.indices), self.segment_tokens(examples, batch.indices), strict=True):
+        for row, segments in zip(
+            examples.rows(batch.indices), self.segment_tokens(examples, batch.indices), strict=True
+        ):
             question, answers, rationales = segments
             rows.append([self.text_row(question, answer) for answer in answers])
             rows.append([self.text_row(question, answers[row["label"]], rationale) for rationale in rationales])

@@ -22,7 +22,7 @@ from ..model.configuration_uniter import UniterConfig
 from .collator import Collator
 from .labels import label_indices, merge_spellings, plain_label
 from .settings import Settings
-from .task import PAIR_COLUMNS, Metrics, Record, Task, label_fields
+from .task import PAIR_COLUMNS, Metrics, Record, Task, label_fields, label_names
 from .vqa_scoring import agreement_score
 
 logger = logging.getLogger(__name__)
@@ -33,7 +33,9 @@ PRIOR_ROWS = 20_000
 
 def _parse_answers(cell: Any) -> list[str] | None:
     items = as_list(cell)
-    answers = [item.get("answer") if isinstance(item, Mapping) else item for item in ([cell] if items is None else items)]
+    answers = [
+        item.get("answer") if isinstance(item, Mapping) else item for item in ([cell] if items is None else items)
+    ]
     return [parse_text(answer) for answer in answers] or None
 
 
@@ -56,7 +58,9 @@ def soft_scores(row: Mapping[str, Any]) -> dict[str, float]:
 
 
 def read_answer_list(source: Any) -> list[str]:
-    """Answers in index order, from a list, an answer → index map, or a JSON or text file of one."""
+    """Answers in index order, from a list, an answer → index map, a JSON or text file of one, or a run folder."""
+    if isinstance(source, str | os.PathLike) and Path(source).is_dir():
+        source = next(Path(source).glob("ans2label.json"), Path(source, "ckpt", "ans2label.json"))
     name = str(source) if isinstance(source, str | os.PathLike) else "The answer list"
     if isinstance(source, str | os.PathLike):
         if Path(source).suffix.lower() == ".json":
@@ -91,7 +95,9 @@ class VqaCollator(Collator):
         covered = np.mean([not self._indices.keys().isdisjoint(soft_scores(row)) for row in rows])
         if not covered:
             raise ValueError(f"{examples.where(0)} and on: no answer is in the model's answer list. Check --answers.")
-        logger.info("%.1f%% of the training questions have an answer in the list of %d.", 100 * covered, len(self._indices))
+        logger.info(
+            "%.1f%% of the training questions have an answer in the list of %d.", 100 * covered, len(self._indices)
+        )
 
     @cached_property
     def _indices(self) -> dict[str, int]:
@@ -119,7 +125,7 @@ class Vqa(Task):
         if "answers" in settings:
             return label_fields(read_answer_list(settings["answers"]))
         if previous is not None:
-            return label_fields([previous.id2label[index] for index in range(previous.num_labels)])
+            return label_fields(label_names(previous))
         counts = merge_spellings(
             answer
             for batch in examples.table.select(["answers", "answer_scores"]).to_batches(10_000)

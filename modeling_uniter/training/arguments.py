@@ -20,7 +20,9 @@ class UniterTrainingArguments(TrainingArguments):
     )
     micro_batches: int = field(
         default=1,
-        metadata={"help": "Parts that an update is computed in, to save memory. Devices share them; the rest accumulate."},
+        metadata={
+            "help": "Parts that an update is computed in, to save memory. Devices share them; the rest accumulate."
+        },
     )
     eval_batch_tokens: int = field(default=4096, metadata={"help": "Padded tokens in an evaluation batch."})
     head_lr_multiplier: float = field(default=1.0, metadata={"help": "Scales the learning rate outside the encoder."})

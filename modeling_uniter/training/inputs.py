@@ -4,7 +4,7 @@ import logging
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,8 @@ from ..data.photos import open_photos
 from ..data.store import RegionSource, RegionStore
 from ..data.tables import Table, is_embedded
 from ..original.image_db import ImageDatabase, is_image_database
+from ..original.region_records import Selection
+from ..original.text_db import TextDatabase, is_text_database
 from ..processing.extractor_base import Extractor
 from ..processing.extractors import load_extractor
 from ..tasks.registry import get_task
@@ -25,15 +27,15 @@ from ..tasks.registry import get_task
 logger = logging.getLogger(__name__)
 
 
-def open_regions(regions: Any) -> RegionSource | None:
+def open_regions(regions: Any, selection: Selection | None = None) -> RegionSource | None:
     """A store, one of the original's image databases, a dictionary of `Regions`, or a list of any of them."""
     if regions is None or isinstance(regions, RegionSource):
         return regions
     if isinstance(regions, str | os.PathLike):
-        return ImageDatabase(regions) if is_image_database(regions) else RegionStore(regions)
+        return ImageDatabase(regions, selection) if is_image_database(regions) else RegionStore(regions)
     if isinstance(regions, Mapping):
         return DictionarySource(regions)
-    sources = [source for source in map(open_regions, regions) if source is not None]
+    sources = [source for part in regions if (source := open_regions(part, selection)) is not None]
     return UnitedSources(sources) if len(sources) > 1 else next(iter(sources), None)
 
 
@@ -43,9 +45,15 @@ def as_tables(data: Any, split: str | None, columns: Mapping[str, str] | None, r
     return [source if isinstance(source, Table) else Table(source, split, columns or {}, role) for source in sources]
 
 
-def read_examples(task: str, tables: Sequence[Table]) -> Examples:
-    """The tables' rows, united and checked, still without regions."""
+def read_examples(
+    task: str, tables: Sequence[Table], answers: Callable[[], Sequence[str] | None] = lambda: None
+) -> Examples:
+    """The tables' rows, united and checked, still without regions. `answers` serves the original's VQA databases."""
     entry = get_task(task)
+    tables = [
+        replace(table, source=TextDatabase(table.source, task, answers)) if is_text_database(table.source) else table
+        for table in tables
+    ]
     return entry.prepare(Examples(task, pa.concat_tables(table.read(entry.columns) for table in tables)))
 
 

@@ -17,8 +17,9 @@ from transformers.utils import logging as transformers_logging
 
 from ..data.files import PathLike
 from ..model.configuration_uniter import UniterConfig
-from ..model.transfer import summarise_weights, transfer_weights
+from ..model.transfer import REGION_PROJECTION, summarise_weights, transfer_weights
 from ..model.uniter_model import UniterModel
+from ..original.conversion import open_original
 from ..processing.processing_uniter import UniterProcessor
 from ..tasks.registry import TASKS, get_task
 from .text_models import read_text_model
@@ -72,12 +73,12 @@ def quiet_loading(name: str) -> Iterator[None]:
             transformers_logging.enable_progress_bar()
 
 
-def read_checkpoint(source: PathLike) -> Checkpoint:
+def read_checkpoint(source: PathLike, original_config: PathLike | None = None) -> Checkpoint:
     name = os.path.abspath(source) if os.path.exists(source) else str(source)
     if not os.path.exists(name) and (name.startswith((".", "/", "~")) or name.count("/") > 1):
         raise FileNotFoundError(f"The model {name} does not exist.")
     if os.path.isfile(name) or (os.path.isdir(name) and not Path(name, "config.json").exists()):
-        return _read_original(name)
+        return _read_original(name, original_config)
     with quiet_loading(name):
         config = AutoConfig.from_pretrained(name, trust_remote_code=False)
         if not isinstance(config, UniterConfig):
@@ -99,11 +100,12 @@ def read_checkpoint(source: PathLike) -> Checkpoint:
     return Checkpoint(name, model.config, state, processor)
 
 
-def _read_original(name: str) -> Checkpoint:
-    from ..original.conversion import open_original
-
-    model, processor, report = open_original(name)
-    state = {key: value for key, value in model.state_dict().items() if key not in report.new}
+def _read_original(name: str, config: PathLike | None) -> Checkpoint:
+    model, processor, report = open_original(name, config)
+    prefix = "" if model.task else "uniter."
+    state = {prefix + key: value for key, value in model.named_parameters() if key not in report.new}
+    if REGION_PROJECTION not in state:  # an `-init` file has seen no features, so it takes any
+        processor.extractor = None
     return Checkpoint(name, model.config, state, processor)
 
 

@@ -9,13 +9,15 @@ from typing import Any
 
 import yaml
 
-from ..data.files import PathLike
+from ..data.files import PathLike, read_json
+from ..original.configs import is_original_config, translate_config
+from ..original.region_records import SELECTION_OPTIONS
 from ..tasks.settings import SETTINGS
 from .arguments import UniterTrainingArguments
 
 DEFAULT_RECIPE = "laptop"
 ARGUMENT_TYPES = {field.name: field.type for field in fields(UniterTrainingArguments) if field.init}
-RUN_OPTIONS = ("model", "corpora", "validation_sets", "lora", "lora_rank")
+RUN_OPTIONS = ("model", "model_config", "corpora", "validation_sets", "lora", "lora_rank", *SELECTION_OPTIONS)
 # Setting one of a group cancels what an earlier set said about the others.
 _ALTERNATIVES = (("batch_size", "batch_tokens", "per_device_train_batch_size"), ("max_steps", "num_train_epochs"))
 _PATH_OPTIONS = ("table", "regions", "extra_regions", "model", "answers")
@@ -25,14 +27,25 @@ def named_recipes(task: str) -> dict[str, dict[str, Any]]:
     return yaml.safe_load((resources.files("modeling_uniter.tasks") / "recipes" / f"{task}.yaml").read_text("utf-8"))
 
 
-def read_recipe(task: str, recipe: PathLike | Mapping[str, Any] | None) -> dict[str, Any]:
-    """A recipe's options. A file or mapping builds on `laptop`, unless its `extends` names another recipe or is null."""
+def read_recipe(
+    task: str,
+    recipe: PathLike | Mapping[str, Any] | None,
+    remap: Mapping[str, str] | None = None,
+    gpus: int | None = None,
+) -> dict[str, Any]:
+    """A recipe's options. A file or mapping builds on `laptop`, unless its `extends` names another recipe or is null.
+
+    `remap` and `gpus` serve the original's JSON configs, which build on nothing.
+    """
     if isinstance(recipe, Mapping):
         options, origin = dict(recipe), "the recipe"
     elif (name := str(recipe or DEFAULT_RECIPE)) in (known := named_recipes(task)):
         return dict(known[name])
     elif Path(name).is_file():
         options, origin = _read_file(Path(name)), name
+        if is_original_config(options):
+            return checked_options(translate_config(task, options, Path(name), remap, gpus), origin)
+        options = _beside(Path(name).parent, options)
     else:
         raise ValueError(f"The recipe '{name}' is neither a file nor one of {task}'s: {', '.join(known)}.")
     parent = options.pop("extends", DEFAULT_RECIPE)
@@ -42,13 +55,13 @@ def read_recipe(task: str, recipe: PathLike | Mapping[str, Any] | None) -> dict[
 
 
 def _read_file(path: Path) -> dict[str, Any]:
-    try:
-        options = yaml.safe_load(path.read_text(encoding="utf-8-sig"))
+    try:  # JSON is nearly YAML, but may be indented with tabs
+        options = read_json(path) if path.suffix.lower() == ".json" else yaml.safe_load(path.read_text("utf-8-sig"))
     except (yaml.YAMLError, UnicodeDecodeError) as error:
-        raise ValueError(f"{path} is not valid UTF-8 YAML or JSON: {error}") from error
+        raise ValueError(f"{path} is not valid UTF-8 YAML: {error}") from error
     if not isinstance(options, dict):
         raise ValueError(f"{path} must map option names to values, such as `learning_rate: 1.0e-4`.")
-    return _beside(path.parent, options)
+    return options
 
 
 def _beside(folder: Path, value: Any, name: str = "") -> Any:
@@ -57,7 +70,9 @@ def _beside(folder: Path, value: Any, name: str = "") -> Any:
         return {key: _beside(folder, item, str(key)) for key, item in value.items()}
     if isinstance(value, list):
         return [_beside(folder, item, name) for item in value]
-    return str(folder / value) if name in _PATH_OPTIONS and isinstance(value, str) and (folder / value).exists() else value
+    return (
+        str(folder / value) if name in _PATH_OPTIONS and isinstance(value, str) and (folder / value).exists() else value
+    )
 
 
 def checked_options(options: Mapping[str, Any], origin: str) -> dict[str, Any]:
@@ -66,7 +81,9 @@ def checked_options(options: Mapping[str, Any], origin: str) -> dict[str, Any]:
     for written, value in options.items():
         if (name := str(written).lower().replace("-", "_")) not in known:
             guesses = difflib.get_close_matches(name, known, n=1)
-            raise ValueError(f"{origin}: there is no option `{written}`." + "".join(f" Did you mean `{g}`?" for g in guesses))
+            raise ValueError(
+                f"{origin}: there is no option `{written}`." + "".join(f" Did you mean `{g}`?" for g in guesses)
+            )
         for kind in (int, float):
             if ARGUMENT_TYPES.get(name) in (kind, kind | None) and isinstance(value, str):
                 try:

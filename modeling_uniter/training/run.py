@@ -4,6 +4,7 @@ import logging
 import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +15,14 @@ from ..data.combined import require_same_features
 from ..data.examples import Examples
 from ..data.files import PathLike, write_json
 from ..data.tables import Table
+from ..original.region_records import Selection
 from ..processing.extractor_base import Extractor, require_same_extractor
 from ..processing.extractors import load_extractor
 from ..tasks.collator import Collator
 from ..tasks.registry import checked_settings, get_collator, get_task
 from ..tasks.settings import SETTINGS, parse_setting
+from ..tasks.task import label_names
+from ..tasks.vqa import read_answer_list
 from .arguments import UniterTrainingArguments
 from .inputs import PhotoExtraction, as_tables, open_regions, read_examples
 from .loading import Checkpoint, read_checkpoint
@@ -65,17 +69,20 @@ def train_model(
     validation_split: str | None = None,
     columns: Mapping[str, str] | None = None,
     recipe: PathLike | Mapping[str, Any] | None = None,
+    remap: Mapping[str, str] | None = None,
+    original_gpus: int | None = None,
     overwrite: bool = False,
     **options: Any,
 ) -> dict[str, Any]:
     """Train, save the model in `output_dir`, and return the training and validation figures.
 
     The data arguments are those of `load_examples`. `options` beat the recipe's: `model`, `lora`, `lora_rank`, the
-    task's settings, and the fields of `UniterTrainingArguments`.
+    task's settings, and the fields of `UniterTrainingArguments`. With one of the original's JSON configs as the recipe,
+    `remap` maps its folders to yours, and `original_gpus` is the GPU count, if its name does not give that.
     """
     entry = get_task(task)
     options = checked_options(options, "train_model")
-    from_recipe = read_recipe(task, recipe)
+    from_recipe = read_recipe(task, recipe, remap, original_gpus)
     if options.get("lora") and not isinstance(recipe, Mapping) and not Path(recipe or "").is_file():
         from_recipe |= {"learning_rate": LORA_LEARNING_RATE, "head_lr_multiplier": 1.0}
     plan = override(from_recipe, options)
@@ -95,14 +102,21 @@ def train_model(
     args = _arguments(plan, options, output_dir, has_validation=bool(held_out or validation_fraction))
     stale = _earlier_results(Path(output_dir), overwrite or bool(args.resume_from_checkpoint))
 
+    start = cache(lambda: read_checkpoint(plan.get("model", DEFAULT_MODEL), plan.get("model_config")))
+
+    def answers() -> list[str] | None:
+        if "answers" in settings:
+            return read_answer_list(settings["answers"])
+        return label_names(start().config) if start().config.task == task else None
+
     for role, data_sets in (("train", corpora), ("validation", held_out)):
         for data in data_sets:
             data.tables = as_tables(data.table, data.split, data.columns, role)
-            data.examples = read_examples(task, data.tables)
+            data.examples = read_examples(task, data.tables, answers)
             entry.require_targets(data.examples)
-    start = read_checkpoint(plan.get("model", DEFAULT_MODEL))
     with args.main_process_first(local=False):
-        _attach_regions([*corpora, *held_out], images, extractor, start, Path(output_dir) / "regions")
+        _extract_photos([*corpora, *held_out], images, extractor, start(), Path(output_dir) / "regions")
+    _attach_regions([*corpora, *held_out], Selection.from_options(plan))
 
     parts = {data.name or f"set{place + 1}": data.examples for place, data in enumerate(held_out)}
     whole = [data.examples for data in corpora]
@@ -111,8 +125,10 @@ def train_model(
             data.examples, parts[data.name or f"set{place + 1}"] = data.examples.split_by_photo(validation_fraction)
 
     set_seed(args.seed)
-    model, processor = start_model(whole if entry.labels_are_closed else [c.examples for c in corpora], start, **settings)
-    del start
+    model, processor = start_model(
+        whole if entry.labels_are_closed else [c.examples for c in corpora], start(), **settings
+    )
+    start.cache_clear()
     collator = get_collator(task, processor, model.config, **settings)
     if plan.get("lora"):
         from .adapters import add_lora
@@ -125,7 +141,8 @@ def train_model(
     eval_sets = parts if len(parts) > 1 else next(iter(parts.values()), None)
     trainer = UniterTrainer(model, args, collator, train_sets, eval_sets, processor)
     batch = f"{args.batch_tokens} tokens" if args.batch_tokens else f"{args.examples_per_update} examples"
-    logger.info("Training for %d updates. Effective batch: %s, in %d parts.", args.max_steps, batch, args.parts_per_update)
+    parts_note = f", in {args.parts_per_update} parts" if args.parts_per_update > 1 else ""
+    logger.info("Training for %d updates. Effective batch: %s%s.", args.max_steps, batch, parts_note)
     if args.should_save and not args.resume_from_checkpoint:
         for path in stale:
             shutil.rmtree(path) if path.is_dir() else path.unlink()
@@ -194,7 +211,7 @@ def _earlier_results(folder: Path, may_replace: bool) -> list[Path]:
     return found
 
 
-def _attach_regions(
+def _extract_photos(
     data_sets: Sequence[_DataSet], images: Any, extractor: str | Extractor | None, start: Checkpoint, store: Path
 ) -> None:
     def make_extractor() -> Extractor:
@@ -210,11 +227,14 @@ def _attach_regions(
         extracted = extraction.run([data.examples for data in unextracted], tables)
         for data in unextracted:
             data.examples, data.regions = extraction.without_skipped(data.examples), extracted
+
+
+def _attach_regions(data_sets: Sequence[_DataSet], selection: Selection | None) -> None:
     opened: dict[int, Any] = {}
     for data in data_sets:
         for named in (data.regions, data.extra_regions):
             if id(named) not in opened:
-                opened[id(named)] = open_regions(named)
+                opened[id(named)] = open_regions(named, selection)
         data.examples = data.examples.with_regions(opened[id(data.regions)], opened[id(data.extra_regions)])
         require_same_features(data_sets[0].examples.regions, data.examples.regions)
 

@@ -12,7 +12,7 @@ from transformers import AddedToken
 from ..data.examples import Examples
 from ..data.files import PathLike
 from ..model.configuration_uniter import UniterConfig
-from ..model.transfer import summarise_weights
+from ..model.transfer import REGION_PROJECTION, summarise_weights
 from ..processing.extractor_base import require_same_extractor
 from ..processing.processing_uniter import UniterProcessor
 from ..tasks.registry import checked_settings, get_collator, get_task
@@ -30,7 +30,8 @@ def start_model(
     """A model for the task of `examples`, ready to train, and its processor.
 
     Args:
-        examples: The training examples, or those of each corpus. They give the task, the label names, the feature width and the extractor.
+        examples: The training examples, or those of each corpus. They give the task, the label names, the
+            feature width and the extractor.
         model: A UNITER checkpoint of any task, or a text model of BERT's architecture.
         settings: The task's settings, as in docs/tasks.md.
     """
@@ -52,7 +53,7 @@ def start_model(
     changes: dict[str, Any] = {"task": task.name}
     if previous is None:
         changes |= {"problem_type": None} | label_fields(["LABEL_0", "LABEL_1"])
-    if "uniter.img_embeddings.img_linear.weight" not in start.state:
+    if REGION_PROJECTION not in start.state:
         changes["region_feature_size"] = source.feature_size
     changes["vocab_size"] = _add_tokens(processor.tokenizer, task.added_tokens, config.vocab_size)
     changes |= {field.name: settings[field.name] for field in fields(UniterConfig) if field.name in settings}

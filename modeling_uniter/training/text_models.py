@@ -68,5 +68,7 @@ def read_text_model(name: str, text_config: Any) -> tuple[UniterConfig, dict[str
 
 
 def _stored_weights(auto_class: Any, name: str) -> dict[str, torch.Tensor]:
-    model, info = auto_class.from_pretrained(name, dtype=torch.float32, trust_remote_code=False, output_loading_info=True)
+    model, info = auto_class.from_pretrained(
+        name, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
+    )
     return {key: value for key, value in model.state_dict().items() if key not in info["missing_keys"]}

@@ -129,8 +129,8 @@ class UniterTrainer(Trainer):
         loss = outputs.loss * weight
         if not math.isfinite(value := loss.item()):
             raise ValueError(
-                f"The {objective} loss is {value} at update {self.state.global_step + 1}, in the batch that starts with "
-                f"{examples.where(key.batch.indices[0])}. Lower the learning rate, or train without fp16."
+                f"The {objective} loss is {value} at update {self.state.global_step + 1}, in the batch that starts "
+                f"with {examples.where(key.batch.indices[0])}. Lower the learning rate, or train without fp16."
             )
         self._losses[objective].append(value)
         return (loss, outputs) if return_outputs else loss

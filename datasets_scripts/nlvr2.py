@@ -1,0 +1,31 @@
+"""NLVR2 to a table for `nlvr2`.
+
+    python nlvr2.py dev.json --output dev.jsonl
+
+Training photos are in numbered folders, as published; give --flat if yours are in one.
+"""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from conversion import Row, argument_parser, convert, json_lines
+
+
+def rows(annotations: Path, flat: bool) -> Iterator[Row]:
+    for record in json_lines(annotations):
+        folder = "" if flat or record.get("directory") is None else f"{record['directory']}/"
+        pair = record["identifier"].rpartition("-")[0]
+        yield {
+            "id": record["identifier"],
+            "images": [f"{folder}{pair}-img{side}.png" for side in (0, 1)],
+            "text": record["sentence"],
+            "label": record.get("label"),
+            "url": [record[name] for name in ("left_url", "right_url") if name in record] or None,
+        }
+
+
+if __name__ == "__main__":
+    parser = argument_parser(__doc__)
+    parser.add_argument("annotations", type=Path)
+    parser.add_argument("--flat", action="store_true")
+    convert(parser, rows)

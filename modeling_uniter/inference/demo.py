@@ -1,0 +1,66 @@
+"""The whole job in miniature: draw scenes, extract them, pre-train, and score retrieval on held-out ones."""
+
+import logging
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import BertConfig, BertForMaskedLM, BertTokenizer
+
+from ..data.extraction import extract_regions
+from ..data.files import PathLike
+from ..processing.extractors import load_extractor
+from ..tasks.recall import RANKS
+from ..tasks.scenes import VALIDATION_SHARE, draw_scenes
+from ..training.run import train_model
+from .tables import evaluate_model
+
+logger = logging.getLogger(__name__)
+
+SCENES, STEPS = 1000, 1500
+RECIPE = {"batch_size": 64, "learning_rate": 2e-3, "hidden_dropout_prob": 0.0, "save_strategy": "no"}
+
+
+def save_tiny_bert(tables: Path, output_dir: Path) -> Path:
+    """An untrained two-layer BERT whose vocabulary is the words of the tables in a folder."""
+    words = {word for table in tables.glob("*.jsonl") for word in re.findall("[a-z]+", table.read_text("utf-8"))}
+    vocabulary = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *sorted(words)]
+    BertTokenizer(vocab={word: index for index, word in enumerate(vocabulary)}).save_pretrained(output_dir)
+    sizes = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 128}
+    torch.manual_seed(0)
+    config = BertConfig(vocab_size=len(vocabulary), max_position_embeddings=64, initializer_range=0.08, **sizes)
+    BertForMaskedLM(config).save_pretrained(output_dir)
+    return output_dir
+
+
+def run_demo(output_dir: PathLike, steps: int = STEPS) -> dict[str, Any]:
+    """Leaves `scenes/`, `regions/`, `tiny-bert/` and `model/` in `output_dir`."""
+    folder = Path(output_dir)
+    logger.info("Drawing %d scenes in %s.", SCENES, folder)
+    scenes = draw_scenes(folder / "scenes", SCENES)
+    store = extract_regions(scenes / "photos", folder / "regions", load_extractor("pixels", cells=2))
+    captions = scenes / "pretrain.jsonl"
+    trained = train_model(
+        "pretrain",
+        captions,
+        train_split="train",
+        validation_split="validation",
+        regions=store,
+        model=save_tiny_bert(scenes, folder / "tiny-bert"),
+        output_dir=folder / "model",
+        recipe=RECIPE,
+        max_steps=steps,
+        logging_steps=0.2,
+        overwrite=True,
+    )
+    recall = evaluate_model(folder / "model", captions, split="validation", regions=store, task="retrieval")
+    pool = round(SCENES * VALIDATION_SHARE)
+    figures = {
+        f"{side}_r{rank}": {"model": round(recall[f"{side}_r{rank}"], 1), "chance": 100 * rank / pool}
+        for side in ("image", "text")
+        for rank in RANKS
+    }
+    for name, pair in figures.items():
+        logger.info("%-10s %5.1f   chance %.1f", name, pair["model"], pair["chance"])
+    return {"model": str(folder / "model"), "held_out_scenes": pool, "itm_accuracy": trained["itm_accuracy"]} | figures

@@ -1,0 +1,156 @@
+"""Finding a checkpoint, and the files that describe it, in a file, a run folder, a tar archive or at a URL."""
+
+import json
+import os
+import pickle
+import re
+import shutil
+import tarfile
+import tempfile
+import zipfile
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import torch
+from safetensors.torch import load_file
+
+from ..data.files import PathLike
+
+WEIGHT_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".safetensors")
+# Where a run keeps each description, seen from its weights.
+_DESCRIPTIONS = {
+    "config": ("../log/model.json", "config.json"),
+    "options": ("../log/hps.json",),
+    "answers": ("ans2label.json",),
+}
+_WRAPPERS = ("model_state", "model", "state_dict", "model_state_dict")
+# Training frameworks save their settings beside the weights, as objects of these.
+_SETTINGS_TYPES = re.compile(
+    r"(omegaconf|mmf|argparse|typing|collections|numpy)\..*|builtins\.(dict|list|int|float|str)"
+)
+
+
+@dataclass
+class CheckpointFiles:
+    name: str
+    state: dict[str, torch.Tensor]
+    descriptions: dict[str, Any] = field(default_factory=dict)  # the content of those `_DESCRIPTIONS` that exist
+
+
+def read_checkpoint_files(source: PathLike | Mapping[str, Any]) -> CheckpointFiles:
+    if isinstance(source, Mapping):
+        return CheckpointFiles("the state dictionary", _tensors(source, "The state dictionary"))
+    name = str(source)
+    with tempfile.TemporaryDirectory() as scratch:
+        path = Path(source)
+        if re.match("https?://", name):
+            path = Path(scratch, "download.safetensors" if name.endswith(".safetensors") else "download")
+            try:
+                torch.hub.download_url_to_file(name, str(path))
+            except OSError as error:
+                raise OSError(f"{name} could not be downloaded: {error}") from error
+        if not path.exists():
+            raise FileNotFoundError(f"The checkpoint {name} does not exist.")
+        if path.is_dir():
+            files = [file.as_posix() for pattern in ("*", "ckpt/*", "*/ckpt/*") for file in path.glob(pattern)]
+            path = Path(choose_weights(files, name))
+            name = str(path)
+        elif tarfile.is_tarfile(path):
+            return _read_archive(path, name, Path(scratch))
+        described = _descriptions(path.absolute().as_posix(), lambda file: _bytes_if_there(Path(file)))
+        return CheckpointFiles(name, _read_weights(path, name), described)
+
+
+def choose_weights(files: list[str], name: str) -> str:
+    """The only weights file or, of one run's, the best or else the last."""
+    weights = [
+        path
+        for path in map(PurePosixPath, files)
+        if path.suffix in WEIGHT_SUFFIXES and not path.name.startswith((".", "train_state", "results"))
+    ]
+    steps = {
+        path: match[1] for path in weights if (match := re.fullmatch(r"model_(?:step|epoch)_(\d+|best)", path.stem))
+    }
+    if len({path.parent for path in steps}) == 1:
+        return str(max(steps, key=lambda path: float(steps[path].replace("best", "inf"))))
+    if not weights:
+        raise ValueError(f"{name} holds no checkpoint: no file ends in {', '.join(WEIGHT_SUFFIXES)}.")
+    if len(weights) > 1:
+        raise ValueError(f"{name} holds several checkpoints: {', '.join(map(str, weights)):.300}. Give one of them.")
+    return str(weights[0])
+
+
+def _read_archive(path: Path, name: str, scratch: Path) -> CheckpointFiles:
+    """Members are read, never unpacked under their own names, so none can be written outside the scratch folder."""
+    try:
+        with tarfile.open(path) as archive:
+            members = {os.path.normpath(member.name): member for member in archive if member.isfile()}
+
+            def stream(member: str) -> Any:
+                return archive.extractfile(members[member])
+
+            chosen = choose_weights(list(members), name)
+            with (copy := scratch / f"weights{PurePosixPath(chosen).suffix}").open("wb") as target:
+                shutil.copyfileobj(stream(chosen), target)
+            described = _descriptions(chosen, lambda file: stream(file).read() if file in members else None)
+    except (tarfile.TarError, EOFError) as error:
+        raise ValueError(f"{name} is not a complete tar archive ({error}). Download it again.") from error
+    name = f"{chosen} in {name}"
+    return CheckpointFiles(name, _read_weights(copy, name), described)
+
+
+def _bytes_if_there(path: Path) -> bytes | None:
+    return path.read_bytes() if path.is_file() else None
+
+
+def _descriptions(weights: str, read: Callable[[str], bytes | None]) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for kind, places in _DESCRIPTIONS.items():
+        for file in (os.path.normpath(os.path.join(os.path.dirname(weights), place)) for place in places):
+            if kind not in found and (content := read(file)) is not None:
+                try:
+                    found[kind] = json.loads(content)
+                except ValueError as error:
+                    raise ValueError(f"{file} is not valid JSON: {error}") from error
+    return found
+
+
+class _Inert:
+    """Stands in for a pickled settings object, so that none of its code is imported or run."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    def __setstate__(self, state: Any) -> None:
+        pass
+
+
+def _read_weights(path: Path, name: str) -> dict[str, torch.Tensor]:
+    try:
+        if path.suffix == ".safetensors":
+            return load_file(path)
+        named = torch.serialization.get_unsafe_globals_in_checkpoint(path) if zipfile.is_zipfile(path) else []
+        stand_ins: list[Any] = [(_Inert, kind) for kind in named if _SETTINGS_TYPES.fullmatch(kind)]
+        with torch.serialization.safe_globals(stand_ins):
+            content = torch.load(path, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError as error:
+        raise ValueError(
+            f"{name} is not a plain PyTorch file of tensors, and opening anything else could run code. "
+            f"If you trust it, load it yourself and save only its state dictionary."
+        ) from error
+    except Exception as error:  # a damaged file fails anywhere inside the readers
+        raise ValueError(f"{name} is truncated or is not a checkpoint ({error!r:.120}). Download it again.") from error
+    return _tensors(content, name)
+
+
+def _tensors(content: Any, name: str) -> dict[str, torch.Tensor]:
+    while isinstance(content, Mapping) and (
+        inner := [content[key] for key in _WRAPPERS if isinstance(content.get(key), Mapping)]
+    ):
+        content = inner[0]
+    items = content.items() if isinstance(content, Mapping) else []
+    if not (state := {str(key): value for key, value in items if isinstance(value, torch.Tensor)}):
+        raise ValueError(f"{name} holds no named tensors, so it is not a UNITER checkpoint.")
+    return state

@@ -1,0 +1,54 @@
+"""The two layouts of bottom-up TSV files: Caffe's six columns and LXMERT's ten."""
+
+import base64
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from ..processing.bottom_up import ATTRIBUTES, OBJECTS
+from ..processing.faster_rcnn import FEATURE_SIZE
+from ..processing.regions import Regions
+
+# Neither layout records how its regions were chosen, so no preset is stated.
+TSV_FEATURES = {"name": "bottom-up"}
+_LAYOUTS = (
+    ("id", "width", "height", "count", "boxes", "features"),
+    ("id", "height", "width", "objects", "scores", "attributes", "attribute_scores", "count", "boxes", "features"),
+)
+_BOM = b"\xef\xbb\xbf"
+
+
+def tsv_lines(path: Path) -> Iterator[tuple[int, str, list[bytes]]]:
+    """Each row's number, its id as written, and its cells, still undecoded."""
+    with path.open("rb") as stream:
+        for number, line in enumerate(stream, 1):
+            cells = line.removeprefix(_BOM).rstrip().split(b"\t")
+            if cells != [b""] and cells[-1].strip().lower() != b"features":  # neither empty nor a header
+                yield number, cells[0].strip().decode(errors="replace"), cells
+
+
+def tsv_regions(cells: list[bytes], where: str) -> Regions:
+    layout = next((names for names in _LAYOUTS if len(names) == len(cells)), None)
+    if layout is None:
+        raise ValueError(f"{where} has {len(cells)} tab-separated columns. A bottom-up file has 6, or LXMERT's 10.")
+    row = dict(zip(layout, cells, strict=True))
+
+    def array(name: str, dtype: str = "<f4") -> torch.Tensor:
+        text = row[name].removeprefix(b"b'").removesuffix(b"'")  # Python 3 ports of the extractor write bytes so
+        values = np.frombuffer(base64.b64decode(text, validate=True), dtype)
+        return torch.from_numpy(values.reshape(int(row["count"]), -1).copy())
+
+    try:
+        regions = Regions(array("features"), array("boxes"), (int(float(row["width"])), int(float(row["height"]))))
+        if "objects" in row:
+            regions.scores = array("scores").flatten()
+            regions.objects = [OBJECTS[index] for index in array("objects", "<i8").flatten()]
+            regions.attributes = [ATTRIBUTES[index] for index in array("attributes", "<i8").flatten()]
+    except (ValueError, IndexError, OverflowError) as error:
+        raise ValueError(
+            f"{where} is damaged or cut short ({error}). Copy the file again, or remove the row."
+        ) from error
+    regions.extractor = dict(TSV_FEATURES) if regions.features.shape[1] == FEATURE_SIZE else None
+    return regions

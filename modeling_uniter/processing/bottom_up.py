@@ -1,0 +1,148 @@
+"""The `bottom-up` extractor: the Visual Genome detector whose features UNITER was trained on."""
+
+import os
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from PIL import Image
+from safetensors.torch import load_file
+from torchvision.ops import box_iou, clip_boxes_to_image, nms
+from torchvision.transforms.functional import pil_to_tensor
+from transformers.utils import cached_file
+
+from .extractor_base import Extractor, pin_model
+from .faster_rcnn import STRIDE, FasterRcnn, Predictions
+from .regions import Regions
+from .visual_genome_names import ATTRIBUTE_NAMES, OBJECT_NAMES
+
+OBJECTS, ATTRIBUTES = ([name.strip() for name in names.split(",")] for names in (OBJECT_NAMES, ATTRIBUTE_NAMES))
+CLASS_NAMES = ["background", *OBJECTS]
+WEIGHTS_FILE = "pytorch_model.bin"
+BGR_MEAN = (102.9801, 115.9465, 122.7717)
+CLASS_NMS = 0.3
+PORT_NMS = (0.5, 0.6, 0.7)  # each is tried until enough boxes are left
+PRESETS: dict[str, dict[str, Any]] = {
+    "uniter": {"detector_size": 600, "longest_side": 1000, "min_boxes": 10, "max_boxes": 100, "threshold": 0.2},
+    "lxmert": {"detector_size": 800, "longest_side": 1333, "min_boxes": 36, "max_boxes": 36},
+}
+
+
+@dataclass
+class BottomUpExtractor(Extractor):
+    """Settings left as None take the preset's value. docs/regions.md says how the presets differ."""
+
+    name = "bottom-up"
+    weights: str = "unc-nlp/frcnn-vg-finetuned"
+    weights_revision: str | None = None
+    preset: str = "uniter"
+    detector_size: Any = None
+    longest_side: Any = None
+    proposals: int = 300
+    threshold: Any = None
+    min_boxes: Any = None
+    max_boxes: Any = None
+
+    def __post_init__(self) -> None:
+        if self.preset not in PRESETS:
+            raise ValueError(f"There is no preset '{self.preset}'. Choose from {', '.join(PRESETS)}.")
+        if self.threshold is not None and "threshold" not in PRESETS[self.preset]:
+            raise ValueError(f"The {self.preset} preset keeps a fixed number of boxes, and takes no threshold.")
+        for setting, value in PRESETS[self.preset].items():
+            setattr(self, setting, value if getattr(self, setting) is None else getattr(self, setting))
+        self.require_positive("detector_size", "longest_side", "proposals", "min_boxes", "max_boxes")
+        try:
+            self.weights, self.weights_revision = pin_model(str(self.weights), self.weights_revision, WEIGHTS_FILE)
+        except (OSError, ValueError) as error:
+            raise OSError(
+                f"The bottom-up detector's weights '{self.weights}' are neither a file nor a Hub model that can be "
+                f"reached. Give --weights FILE."
+            ) from error
+
+    @cached_property
+    def network(self) -> FasterRcnn:
+        path = self.weights
+        if not os.path.isfile(path):
+            path = cached_file(path, WEIGHTS_FILE, revision=self.weights_revision)
+        try:
+            state = load_file(path) if path.endswith(".safetensors") else torch.load(path, "cpu", weights_only=True)
+            missing = [key for key in FasterRcnn.required_keys() if key not in state]
+        except Exception as error:  # a damaged file fails anywhere inside the readers
+            raise ValueError(f"{path} is truncated, or is not a plain PyTorch file of tensors.") from error
+        if missing:
+            raise ValueError(
+                f"{path} is not the bottom-up detector: it lacks {len(missing)} tensors, such as {missing[0]}."
+            )
+        return FasterRcnn(state, self.device)
+
+    @property
+    def class_names(self) -> list[str]:
+        return CLASS_NAMES
+
+    def load(self, detect: bool) -> None:
+        _ = self.network
+
+    def pixels(self, image: Image.Image) -> tuple[torch.Tensor, torch.Tensor]:
+        """The network's input, and the x, y, x, y factors that take the photo's boxes there."""
+        scale = min(self.detector_size / min(image.size), self.longest_side / max(image.size))
+        width, height = (max(int(side * scale + 0.5), STRIDE) for side in image.size)
+        across, down = width / image.width, height / image.height
+        if self.preset == "uniter" and min(width, height) > STRIDE:
+            across = down = scale  # Caffe samples with the factor that it asked for, not with the rounded sizes' own
+        bgr = pil_to_tensor(image).flip(0)[None].to(self.device, torch.float32)
+        resized = torch.ops.aten.upsample_bilinear2d(bgr, [height, width], False, down, across)
+        return resized - resized.new_tensor(BGR_MEAN)[:, None, None], resized.new_tensor([across, down] * 2)
+
+    def find(self, image: Image.Image) -> Regions:
+        pixels, factors = self.pixels(image)
+        size = (pixels.shape[2], pixels.shape[3])
+        maps = self.network.feature_map(pixels)
+        boxes = self.network.propose(maps, size, self.proposals)
+        if not len(boxes):
+            boxes = boxes.new_tensor([[0, 0, size[1], size[0]]])
+        features = self.network.region_features(maps, boxes)
+        predictions = self.network.predict(features)
+        if self.preset == "uniter":
+            scores = confidence_after_class_nms(boxes / factors, predictions.class_probs[:, :-1])
+            count = max(int((scores.half() > self.threshold).sum()), self.min_boxes)  # UNITER stored them in float16
+            kept = scores.argsort(descending=True, stable=True)[: min(count, self.max_boxes)]
+        else:
+            scores, classes = predictions.class_probs[:, :-1].max(1)
+            boxes = clip_boxes_to_image(self.network.refine(features, boxes, classes), size)
+            for overlap in PORT_NMS:
+                if len(kept := nms(boxes, scores, overlap)[: self.max_boxes]) >= self.min_boxes:
+                    break
+        corners = clip_boxes_to_image(boxes[kept] / factors, (image.height, image.width))
+        regions = _named(features[kept], corners, image.size, Predictions(*(part[kept] for part in predictions)))
+        regions.scores = scores[kept].cpu()
+        return regions
+
+    def describe(self, image: Image.Image, boxes: torch.Tensor) -> Regions:
+        pixels, factors = self.pixels(image)
+        features = self.network.region_features(self.network.feature_map(pixels), boxes.to(self.device) * factors)
+        return _named(features, boxes, image.size, self.network.predict(features))
+
+
+def _named(features: torch.Tensor, boxes: torch.Tensor, size: tuple[int, int], predictions: Predictions) -> Regions:
+    scores, classes = predictions.class_probs[:, :-1].cpu().max(1)
+    return Regions(
+        features.cpu(),
+        boxes.cpu(),
+        size,
+        class_probs=predictions.class_probs.cpu().roll(1, dims=1),
+        scores=scores,
+        objects=[OBJECTS[index] for index in classes.tolist()],
+        attributes=[ATTRIBUTES[index] for index in predictions.attribute_logits[:, :-1].argmax(1).tolist()],
+    )
+
+
+def confidence_after_class_nms(boxes: torch.Tensor, probs: torch.Tensor) -> torch.Tensor:
+    """Each box's highest probability among the classes in which it survives NMS, or 0. All classes run at once."""
+    inclusive = boxes + boxes.new_tensor([0, 0, 1, 1])  # Caffe counts the last pixel too
+    clashes = (box_iou(inclusive, inclusive) >= CLASS_NMS).fill_diagonal_(False)
+    classes = torch.arange(probs.shape[1], device=probs.device)
+    suppressed = clashes.new_zeros(len(classes), len(boxes))
+    for next_best in probs.argsort(dim=0, descending=True, stable=True):
+        suppressed |= clashes[next_best] & ~suppressed[classes, next_best][:, None]
+    return probs.masked_fill(suppressed.T, 0).amax(1)

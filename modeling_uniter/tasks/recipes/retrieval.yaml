@@ -1,0 +1,44 @@
+# `base` is the original's hard-negative run on COCO and Flickr30k, and `large` that on COCO. Its loss adds the two
+# directions where ours averages them, so its clipping threshold of 2 is 1 here.
+laptop:
+  num_negatives: 1
+  num_hard_negatives: 0
+  batch_size: 16
+  learning_rate: 5.0e-5
+  max_steps: 1000
+  warmup_steps: 0.1
+  max_grad_norm: 1.0
+  hidden_dropout_prob: 0.1
+  attention_probs_dropout_prob: 0.0
+  logging_steps: 50
+  save_steps: 0.25
+  save_total_limit: 2
+base: &base
+  num_negatives: 399
+  num_hard_negatives: 31
+  margin: 0.2
+  batch_size: 128
+  micro_batches: 128
+  learning_rate: 5.0e-5
+  max_steps: 5000
+  max_grad_norm: 1.0
+  warmup_steps: 0.1
+  hidden_dropout_prob: 0.1
+  attention_probs_dropout_prob: 0.1
+  max_train_tokens: 60
+  eval_steps: 500
+  save_steps: 500
+large:
+  <<: *base
+  learning_rate: 3.0e-5
+large-flickr: *base
+base-random-negatives:
+  <<: *base
+  num_negatives: 1
+  num_hard_negatives: 0
+  batch_size: 1280
+  micro_batches: 32
+  max_steps: 20000
+  max_grad_norm: 0.5
+  eval_steps: 2000
+  save_steps: 2000
