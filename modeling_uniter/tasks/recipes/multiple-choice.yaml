@@ -3,7 +3,7 @@ laptop:
   head_lr_multiplier: 10
   batch_size: 8
   learning_rate: 5.0e-5
-  max_steps: 500
+  max_steps: 200
   warmup_steps: 0.1
   max_grad_norm: 1.0
   hidden_dropout_prob: 0.1

@@ -5,7 +5,7 @@ laptop:
   num_hard_negatives: 0
   batch_size: 16
   learning_rate: 5.0e-5
-  max_steps: 1000
+  max_steps: 400
   warmup_steps: 0.1
   max_grad_norm: 1.0
   hidden_dropout_prob: 0.1

@@ -4,7 +4,7 @@ laptop:
   head_lr_multiplier: 10
   batch_size: 32
   learning_rate: 1.0e-4
-  max_steps: 1200
+  max_steps: 700
   warmup_steps: 0.1
   max_grad_norm: 1.0
   hidden_dropout_prob: 0.1

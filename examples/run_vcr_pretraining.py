@@ -1,0 +1,26 @@
+"""VCR's second stage of pre-training, with word-region alignment as in the paper: it comes with `itm`.
+
+python run_vcr_pretraining.py MODEL TABLE STORE --output_dir DIR [TrainingArguments…]
+"""
+
+import sys
+
+from transformers import HfArgumentParser
+
+import modeling_uniter as uniter
+
+start, table, store, *flags = sys.argv[1:]
+parser = HfArgumentParser(uniter.UniterTrainingArguments)
+parser.set_defaults(batch_tokens=800, learning_rate=1e-4, max_steps=1000, warmup_steps=0.1)
+(args,) = parser.parse_args_into_dataclasses(flags)
+
+train, validation = uniter.load_examples("vcr-pretrain", table, store).split_by_photo(0.05)
+model, processor = uniter.start_model(train, start)
+collator = uniter.VcrPreTrainingCollator(
+    processor, model.config, objectives={"mlm": 2, "mrfr": 1, "mrc_kl": 1, "itm": 1}
+)
+
+trainer = uniter.UniterTrainer(model, args, collator, train, validation, processor)
+trainer.train()
+trainer.save_model()
+print(trainer.evaluate())

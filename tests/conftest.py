@@ -1,0 +1,83 @@
+import json
+from types import SimpleNamespace
+
+import pytest
+import torch
+from hypothesis import settings
+from support import read_json, shared
+from synthetic_detector import synthetic_weight
+from transformers import AutoTokenizer
+
+import uniter_command
+from modeling_uniter import UniterProcessor, draw_scenes, extract_regions, load_extractor, train_model
+from modeling_uniter.inference.demo import RECIPE, save_tiny_bert
+
+settings.register_profile("quick", max_examples=30, derandomize=True, deadline=None, database=None)
+settings.load_profile("quick")
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def scenes(tmp_path_factory):
+    """Drawn scenes with their store, a table for each task, and an untrained BERT that knows their words."""
+    folder = draw_scenes(tmp_path_factory.mktemp("scenes"), 400)
+    extract_regions(folder / "photos", folder / "store", load_extractor("pixels", cells=2))
+    return SimpleNamespace(
+        photos=folder / "photos",
+        store=folder / "store",
+        bert=save_tiny_bert(folder, folder / "bert"),
+        table=lambda task: folder / f"{task}.jsonl",
+    )
+
+
+@pytest.fixture(scope="session")
+def train(scenes):
+    """`train_model` on the scenes, for a few updates unless told otherwise."""
+
+    def run(task, output_dir, **options):
+        data = {"train": scenes.table(task), "train_split": "train", "regions": scenes.store, "model": scenes.bert}
+        quick = {"max_steps": 3, "batch_size": 8, "save_strategy": "no", "disable_tqdm": True}
+        if "batch_tokens" in options:
+            del quick["batch_size"]
+        return train_model(task, output_dir=output_dir, **(data | quick | options))
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def pretrained(train, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("pretrained")
+    train("pretrain", folder, **RECIPE, max_steps=700)
+    return folder
+
+
+@pytest.fixture
+def processor(scenes):
+    return UniterProcessor(AutoTokenizer.from_pretrained(scenes.bert))
+
+
+@pytest.fixture
+def uniter(capsys):
+    """Runs a command in this process. Gives its JSON result or, with `fails=True`, its one-line error."""
+
+    def run(*arguments, fails=False):
+        capsys.readouterr()
+        status = uniter_command.main([str(argument) for argument in arguments])
+        out, err = capsys.readouterr()
+        assert status == int(fails), err[-2000:]
+        return err.rpartition("error: ")[2] if fails else json.loads(out)
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def detector_weights(tmp_path_factory):
+    shapes = read_json(shared("reference/bottom-up/keys.json"))
+    path = tmp_path_factory.mktemp("detector") / "weights.pt"
+    torch.save({name: synthetic_weight(name, shape) for name, shape in shapes.items()}, path)
+    yield path
+    path.unlink()

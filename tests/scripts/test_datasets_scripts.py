@@ -1,0 +1,147 @@
+import json
+import pickle
+import runpy
+import sys
+
+import pytest
+from support import ROOT, read_lines, shared
+
+from modeling_uniter import load_examples
+
+FORMATS, LAYOUTS = "data/formats", "reference/scorers/layouts"
+REFCOCO = [f"{LAYOUTS}/refs(unc).p", f"{LAYOUTS}/instances.json"]
+VQA = f"{FORMATS}/vqa_v2"
+
+
+@pytest.fixture
+def convert(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "datasets_scripts")
+
+    def run(script, *arguments):
+        files = [shared(part) if str(part).startswith(("data/", "reference/")) else part for part in arguments]
+        monkeypatch.setattr(sys, "argv", [script, *map(str, files), "--output", str(tmp_path / "table.jsonl")])
+        runpy.run_path(str(ROOT / "datasets_scripts" / f"{script}.py"), run_name="__main__")
+        return tmp_path / "table.jsonl"
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("script", "arguments", "task", "count", "first"),
+    [
+        ("coco_captions", ["data/coco_fullsize/captions.json"], "pretrain", 1545, {}),
+        ("coco_captions", [f"{LAYOUTS}/dataset_coco.json"], "retrieval", 5, {"image": "COCO_val2014_000000391895.jpg"}),
+        (
+            "visual_genome",
+            [f"{FORMATS}/visual_genome/{name}.json" for name in ("region_descriptions", "image_data")],
+            "referring",
+            1278,
+            {"image": "1.jpg", "text": "the clock is green in colour", "box": [421, 57, 503, 196]},
+        ),
+        (
+            "conceptual_captions",
+            [f"{FORMATS}/conceptual_captions/Validation_GCC-1.1.0-Validation.tsv"],
+            "pretrain",
+            200,
+            {"image": "000000000.jpg", "text": "author : a life in photography -- in pictures"},
+        ),
+        ("sbu", [f"{FORMATS}/sbu/sbu-captions-all.json"], "pretrain", 5, {"image": "4385058960_b0f291553e.jpg"}),
+        (
+            "flickr",
+            ["data/flickr/Flickr8k.token.txt", "--images", "data/flickr/images.tar"],
+            "retrieval",
+            515,
+            {"flickr_id": "1000268201"},
+        ),
+        ("flickr", [f"{LAYOUTS}/results_20130124.token"], "retrieval", 10, {"id": "1000092795.jpg#0"}),
+        (
+            "flickr",
+            [f"{LAYOUTS}/dataset_flickr30k.json", "--split", "train"],
+            "retrieval",
+            5,
+            {"image": "1000092795.jpg"},
+        ),
+        (
+            "flickr",
+            [f"{FORMATS}/flickr30k/results.csv"],
+            "retrieval",
+            5,
+            {"text": "Young blond man in a blue and yellow jacket smiling while standing in front of a net ."},
+        ),
+        (
+            "flickr",
+            [f"{FORMATS}/flickr30k/entities_sentences_6338542128.txt"],
+            "retrieval",
+            5,
+            {"image": "6338542128.jpg"},
+        ),
+        (
+            "vqa_v2",
+            [f"{VQA}/questions_with_header.json", f"{VQA}/annotations_with_header.json"],
+            "vqa",
+            3,
+            {"id": 458752000, "image": "COCO_train2014_000000458752.jpg"},
+        ),
+        ("vqa_v2", [f"{VQA}/questions_200.json", f"{VQA}/annotations_200.json"], "vqa", 200, {"answer_type": "yes/no"}),
+        (
+            "vqa_v2",
+            [f"{VQA}/questions_200.json", "--subset", "test-dev2015"],
+            "vqa",
+            200,
+            {"image": "COCO_test2015_000000284218.jpg"},
+        ),
+        (
+            "nlvr2",
+            [f"{FORMATS}/nlvr2/dev.json"],
+            "nlvr2",
+            200,
+            {"images": ["dev-850-0-img0.png", "dev-850-0-img1.png"]},
+        ),
+        ("snli_ve", [f"{FORMATS}/snli_ve/sample_pairs.jsonl"], "entailment", 16, {"text": "A toddler sleeps outside."}),
+        ("snli_ve", [f"{FORMATS}/snli_ve/sample_misspelt_key.jsonl"], "entailment", 5, {"image": "555378351.jpg"}),
+        ("snli_ve", [f"{FORMATS}/snli_ve/esnlive_dev.csv"], "entailment", 200, {"label": "contradiction"}),
+        ("vcr", [f"{FORMATS}/vcr/val.jsonl"], "vcr", 1, {"id": "val-1", "label": 2, "rationale_label": 3}),
+        ("vcr", [f"{FORMATS}/vcr/gd_vcr_val.jsonl"], "vcr-pretrain", 100, {"text": ["What", "is", [2], "doing", "?"]}),
+        (
+            "refcoco",
+            REFCOCO,
+            "referring",
+            3,
+            {"image": "COCO_train2014_000000581857.jpg", "box": [103.93, 299.99, 238.15, 477.41]},
+        ),
+    ],
+)
+def test_published_files_become_tables(convert, script, arguments, task, count, first):
+    table = convert(script, *arguments)
+    assert len(load_examples(task, table)) == count
+    assert read_lines(table)[0].items() >= first.items() and "[/EN" not in table.read_text()
+
+
+def test_karpathy_lists_split_coco(convert, tmp_path):
+    images = [{"id": number, "file_name": f"{number}.jpg"} for number in (11169, 5)]
+    captions = [{"id": image["id"], "image_id": image["id"], "caption": "a"} for image in images]
+    (tmp_path / "captions.json").write_text(json.dumps({"images": images, "annotations": captions}))
+    lists = [f"{FORMATS}/karpathy/karpathy_{split}_images.txt" for split in ("val", "test")]
+    assert [
+        row["split"] for row in read_lines(convert("coco_captions", tmp_path / "captions.json", "--karpathy", *lists))
+    ] == ["val", "train"]
+
+
+def test_box_tables(convert, tmp_path):
+    assert read_lines(convert("refcoco", *REFCOCO, "--boxes"))[0]["boxes"] == [[103.93, 299.99, 238.15, 477.41]]
+    (tmp_path / "dets.json").write_text(json.dumps([{"image_id": 581857, "box": [1, 2, 3, 4]}]))
+    assert read_lines(convert("refcoco", *REFCOCO, "--detections", tmp_path / "dets.json"))[0]["boxes"] == [
+        [1, 2, 4, 6]
+    ]
+    (record,) = read_lines(shared(f"{FORMATS}/vcr/val.jsonl"))
+    (metadata := tmp_path / record["metadata_fn"]).parent.mkdir()
+    metadata.write_bytes(shared(f"{FORMATS}/vcr/metadata.json").read_bytes())
+    (row,) = read_lines(convert("vcr", f"{FORMATS}/vcr/val.jsonl", "--metadata", tmp_path))
+    assert len(row["boxes"]) == len(row["objects"]) and row["boxes"][0] == [955.74, 52.33, 1551.57, 789.03]
+
+
+def test_a_pickle_that_names_code_is_refused(convert, tmp_path):
+    (tmp_path / "refs.p").write_bytes(pickle.dumps([print]))
+    with pytest.raises(SystemExit, match=r"refs\.p was not read: it asks for builtins\.print"):
+        convert("refcoco", tmp_path / "refs.p", REFCOCO[1])
+    assert not (tmp_path / "table.jsonl").exists()

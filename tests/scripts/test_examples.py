@@ -1,0 +1,49 @@
+import csv
+import runpy
+import sys
+
+import pytest
+from support import ROOT, read_lines
+
+from modeling_uniter import load_model
+from modeling_uniter.tasks.registry import TASKS
+from modeling_uniter.training.recipes import read_recipe
+
+SCRIPTS = {task: f"run_{task.replace('-', '_').replace('pretrain', 'pretraining')}.py" for task in TASKS}
+
+
+def run_example(monkeypatch, script, *arguments):
+    monkeypatch.setattr(sys, "argv", [script, *map(str, arguments), "--max_steps", "2", "--save_strategy", "no"])
+    runpy.run_path(str(ROOT / "examples" / script), run_name="__main__")
+
+
+def test_every_example_is_run():
+    assert {path.name for path in ROOT.glob("examples/*.py")} == {*SCRIPTS.values(), "run_lora_on_csv.py"}
+
+
+@pytest.mark.parametrize("task", TASKS)
+def test_task_examples(task, scenes, pretrained, tmp_path, monkeypatch):
+    start = scenes.bert if task == "pretrain" else pretrained
+    run_example(monkeypatch, SCRIPTS[task], start, scenes.table(task), scenes.store, "--output_dir", tmp_path)
+    assert load_model(tmp_path)[0].task == task
+
+
+def test_lora_on_a_csv(scenes, pretrained, tmp_path, monkeypatch):
+    with (tmp_path / "mine.csv").open("w", newline="") as stream:
+        rows = [(row["image"], row["text"], row["label"]) for row in read_lines(scenes.table("classification"))[:80]]
+        csv.writer(stream).writerows([("image", "text", "label"), *rows])
+    run_example(
+        monkeypatch,
+        "run_lora_on_csv.py",
+        pretrained,
+        tmp_path / "mine.csv",
+        scenes.photos,
+        "--output_dir",
+        tmp_path / "o",
+    )
+    assert (tmp_path / "o/adapter_model.safetensors").exists() and load_model(tmp_path / "o")[0].config.num_labels == 4
+
+
+def test_the_papers_corpora_are_a_valid_recipe():
+    recipe = read_recipe("pretrain", ROOT / "examples/paper_corpora.yaml")
+    assert [corpus["ratio"] for corpus in recipe["corpora"]] == [2, 3, 3, 2] and recipe["max_steps"] == 200_000

@@ -1,0 +1,81 @@
+"""What the tests share: the reference files, tiny models and random inputs."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from modeling_uniter import Regions, UniterConfig
+
+ROOT = Path(__file__).parent.parent
+FEATURES, CLASSES = 24, 7
+
+
+def unavailable(reason):
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+def shared(relative):
+    """A path among the reference files and sample data, which lie beside the checkout and are not part of it."""
+    candidates = [folder / "shared" / relative for folder in (ROOT.parent, ROOT)]
+    return next((path for path in candidates if path.exists()), None) or unavailable(f"shared/{relative} is absent")
+
+
+def hub_model(name):
+    from huggingface_hub import hf_hub_download
+
+    try:
+        hf_hub_download(name, "config.json")
+    except Exception as error:
+        unavailable(f"{name} cannot be downloaded: {error!r:.100}")
+    return name
+
+
+def read_json(path):
+    return json.loads(Path(path).read_text(encoding="utf-8"))
+
+
+def read_lines(path):
+    return [json.loads(line) for line in Path(path).read_text(encoding="utf-8").splitlines()]
+
+
+def write_lines(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
+    return path
+
+
+def run_python(*arguments, **options):
+    done = subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stderr[-3000:]
+    return done.stdout
+
+
+def tiny_config(**changes):
+    sizes = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 20}
+    others = {"vocab_size": 120, "region_feature_size": FEATURES, "num_region_classes": CLASSES}
+    return UniterConfig(**(sizes | others | {"initializer_range": 0.3} | changes))
+
+
+def random_inputs(words=(5, 2, 7), regions=(3, 6, 1), seed=0):
+    """A ragged batch whose padding holds values that would show if they leaked."""
+    generator = torch.Generator().manual_seed(seed)
+    text_mask, region_mask = (torch.arange(max(n)) < torch.tensor(n)[:, None] for n in (words, regions))
+    return {
+        "input_ids": torch.randint(1, 100, text_mask.shape, generator=generator),
+        "attention_mask": text_mask.long(),
+        "region_features": torch.randn(*region_mask.shape, FEATURES, generator=generator),
+        "region_positions": torch.rand(*region_mask.shape, 7, generator=generator),
+        "region_mask": region_mask.long(),
+    }
+
+
+def random_regions(count=4, seed=0, width=FEATURES, **fields):
+    generator = torch.Generator().manual_seed(seed)
+    starts = torch.rand(count, 2, generator=generator) * 40
+    probs = torch.rand(count, CLASSES, generator=generator).softmax(1).half()
+    features = torch.randn(count, width, generator=generator).half()
+    return Regions(features, torch.cat([starts, starts + 20], 1), (100, 80), **({"class_probs": probs} | fields))

@@ -1,0 +1,187 @@
+import socket
+
+import datasets
+import pytest
+import torch
+from PIL import Image
+from safetensors.torch import load_file
+from support import hub_model, random_regions, read_json, run_python, shared
+from torch.testing import assert_close
+from transformers import AutoConfig, AutoModel
+
+import modeling_uniter as mu
+from modeling_uniter.training.recipes import override, read_recipe
+
+NO_DROPOUT = {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0}
+PLAIN_STEPS = NO_DROPOUT | {"optim": "sgd", "learning_rate": 0.1, "max_steps": 6, "batch_size": 10}
+
+
+def weights(folder):
+    return load_file(folder / "model.safetensors")
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_resuming_is_bit_identical(train, tmp_path, workers):
+    options = {"max_steps": 8, "batch_tokens": 200, "micro_batches": 2, "save_strategy": "steps", "save_steps": 4}
+    train("pretrain", tmp_path / "whole", **options)
+    checkpoint = str(tmp_path / "whole" / "checkpoint-4")
+    train(
+        "pretrain", tmp_path / "resumed", **options, resume_from_checkpoint=checkpoint, dataloader_num_workers=workers
+    )
+    assert_close(weights(tmp_path / "resumed"), weights(tmp_path / "whole"), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("task", ["pretrain", "referring", "retrieval", "vcr"])
+def test_splitting_a_batch_does_not_change_the_update(train, tmp_path, task):
+    for parts in (1, 3):
+        train(task, tmp_path / str(parts), **PLAIN_STEPS, micro_batches=parts)
+    assert_close(weights(tmp_path / "3"), weights(tmp_path / "1"), atol=2e-5, rtol=1e-4)
+
+
+def test_two_processes_give_the_same_model(train, scenes, tmp_path):
+    alone = train("pretrain", tmp_path / "one", **PLAIN_STEPS, validation_split="validation")
+    flags = [part for name, value in PLAIN_STEPS.items() for part in (f"--{name.replace('_', '-')}", value)]
+    run_python(
+        *(
+            "-m",
+            "torch.distributed.run",
+            "--nproc-per-node",
+            2,
+            "--master-addr",
+            "127.0.0.1",
+            "--master-port",
+            free_port(),
+        ),
+        *("-m", "uniter_command", "train", "pretrain", "--use-cpu", "--model", scenes.bert, "--regions", scenes.store),
+        *("--train", scenes.table("pretrain"), "--train-split", "train", "--validation-split", "validation"),
+        *("--output-dir", tmp_path / "two", *flags),
+    )
+    assert_close(weights(tmp_path / "two"), weights(tmp_path / "one"), atol=2e-5, rtol=1e-4)
+    assert read_json(tmp_path / "two" / "results.json")["mlm_loss"] == pytest.approx(alone["mlm_loss"], abs=1e-4)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def test_corpora_and_objectives_follow_their_ratios(scenes, tmp_path):
+    regions = {str(index): random_regions(seed=index) for index in range(4)}
+    first, second = (
+        mu.load_examples("pretrain", [{"image": key, "text": f"{word} {'a ' * int(key)}"} for key in regions], regions)
+        for word in ("red", "blue")
+    )
+    model, processor = mu.start_model(first, scenes.bert)
+    corpora = [mu.Corpus(first, {"itm": 1, "mlm": 3}), mu.Corpus(second, {"mrc": 1, "mrc_kl": 1, "mrfr": 1}, ratio=2)]
+    arguments = mu.UniterTrainingArguments(tmp_path, max_steps=2000, batch_size=2, micro_batches=2)
+    sources = [key.source for (key,) in mu.UniterTrainer(model, arguments, None, corpora, None, processor).stream]
+    assert sources[::2] == sources[1::2]
+    assert [sources.count(place) / 4000 for place in range(5)] == pytest.approx([0.1, 0.3, 0.2, 0.2, 0.2], abs=0.03)
+
+    arguments = mu.UniterTrainingArguments(tmp_path, max_steps=40, logging_steps=40, save_strategy="no")
+    trainer = mu.UniterTrainer(model, arguments, None, corpora, {"blue": second}, processor)
+    trainer.train()
+    assert {f"{name}_loss" for name in ("itm", "mlm", "mrc", "mrc_kl", "mrfr")} < trainer.state.log_history[0].keys()
+    assert {"eval_blue_itm_accuracy", "eval_blue_mrc_kl_accuracy", "eval_blue_mrfr_loss"} < trainer.evaluate().keys()
+
+
+def test_a_recipe_file_lists_corpora_and_a_flag_beats_it(uniter, scenes, tmp_path):
+    entry = f"{{table: {scenes.table('pretrain')}, regions: {scenes.store}, split: train"
+    (tmp_path / "r.yaml").write_text(
+        f"Learning-Rate: 1e-3\nmax_steps: 9\ncorpora:\n- {entry}}}\n- {entry}, mix: mlm}}\n"
+    )
+    command = (
+        "train",
+        "pretrain",
+        "--recipe",
+        tmp_path / "r.yaml",
+        "--model",
+        scenes.bert,
+        "--output-dir",
+        tmp_path / "o",
+    )
+    assert uniter(*command, "--max-steps", 2)["steps"] == 2
+    assert read_recipe("pretrain", tmp_path / "r.yaml")["learning_rate"] == 1e-3
+    assert "--overwrite" in uniter(*command, fails=True)
+    assert not {"batch_tokens", "micro_batches"} & override(read_recipe("vqa", "base"), {"batch_size": 4}).keys()
+
+
+def test_the_schedule_is_the_originals_one_update_later(scenes, tmp_path):
+    case = read_json(shared("reference/parity/numbers.json"))["learning_rate"]
+    examples = mu.load_examples("vqa", scenes.table("vqa"), scenes.store)
+    model, processor = mu.start_model(examples, scenes.bert)
+    recipe = {
+        name: read_recipe("vqa", "base")[name]
+        for name in ("learning_rate", "warmup_steps", "max_steps", "head_lr_multiplier")
+    }
+    trainer = mu.UniterTrainer(model, mu.UniterTrainingArguments(tmp_path, **recipe), None, examples, None, processor)
+    trainer.create_optimizer_and_scheduler(recipe["max_steps"])
+    for update, rate in case["at_update"].items():
+        assert recipe["learning_rate"] * trainer.lr_scheduler.lr_lambdas[0](int(update)) == pytest.approx(
+            rate, abs=1.1e-8
+        )
+    assert sorted(set(trainer.lr_scheduler.base_lrs)) == pytest.approx([8e-5, 8e-4])
+
+
+def test_photos_or_embedded_pictures_in_one_command(uniter, scenes, tmp_path):
+    pictures = [Image.open(scenes.photos / f"0000{index}.png") for index in range(3)]
+    captions = [["a red circle", "red"], ["blue"], ["green", "a"]]
+    datasets.Dataset.from_dict({"image": pictures, "caption": captions}).save_to_disk(tmp_path / "hub")
+    (tmp_path / "t.csv").write_text("image,caption\n00000.png,red\n00001.png,blue\n00002.png,green\n")
+    for name, source in (("a", [tmp_path / "hub"]), ("b", [tmp_path / "t.csv", "--images", scenes.photos])):
+        options = ("--column", "text=caption", "--extractor", "pixels", "--model", scenes.bert, "--max-steps", 2)
+        uniter("train", "pretrain", "--train", *source, *options, "--output-dir", tmp_path / name)
+        assert len(mu.RegionStore(tmp_path / name / "regions")) == 3
+    result = uniter("evaluate", tmp_path / "a", "--task", "retrieval", "--data", tmp_path / "hub", *options[:2])
+    assert result["image_r5"] == 100
+
+
+@pytest.mark.parametrize("kind", ["bert", "roberta", "distilbert"])
+def test_text_models_give_their_own_states(kind, scenes, processor, tmp_path):
+    sizes = {
+        "vocab_size": len(processor.tokenizer),
+        "hidden_size": 16,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 2,
+    }
+    text_model = AutoModel.from_config(
+        AutoConfig.for_model(kind, **sizes, pad_token_id=0, initializer_range=0.3)
+    ).eval()
+    text_model.save_pretrained(tmp_path)
+    processor.tokenizer.save_pretrained(tmp_path)
+    model, _ = mu.start_model(mu.load_examples("pretrain", scenes.table("pretrain"), scenes.store), tmp_path)
+    ids = processor(text="a red circle")["input_ids"]
+    assert_close(model.uniter.eval()(ids).last_hidden_state, text_model(ids).last_hidden_state, atol=1e-4, rtol=1e-4)
+
+
+def test_the_default_model_starts_and_reports_new_weights(scenes, caplog):
+    hub_model("sentence-transformers/all-MiniLM-L6-v2")
+    model, _ = mu.start_model(mu.load_examples("vqa", scenes.table("vqa"), scenes.store))
+    assert model.config.hidden_size == 384 and "Newly initialised: uniter.img_embeddings, vqa_output" in caplog.text
+
+
+def broken(**changes):
+    regions = {"a": random_regions(), "b": random_regions(seed=1)}
+    return [{"image": "a", "text": "red"}, {"image": "b", "text": "blue"} | changes], regions
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        ("ids", "row 2: token id 999 is past the model's vocabulary"),
+        ("nan", "features of 'b' .* contain NaN"),
+        ("width", "features of width 24, but the model takes width 192"),
+        ("extractor", "'pixels'.*'detr'"),
+        ("one photo", "needs mismatched pairs"),
+    ],
+)
+def test_bad_input_is_refused_before_training(train, pretrained, tmp_path, fault, message):
+    rows, regions = broken(**{"ids": {"text": None, "input_ids": [999]}, "one photo": {"image": "a"}}.get(fault, {}))
+    if fault == "nan":
+        regions["b"].features[0, 0] = torch.nan
+    for photo in regions.values():
+        photo.extractor = {"name": "detr"} if fault == "extractor" else None
+    start = {"model": pretrained} if fault in ("width", "extractor") else {}
+    with pytest.raises(ValueError, match=message):
+        train("pretrain", tmp_path / "out", train=rows, train_split=None, regions=regions, **start)
+    assert not list(tmp_path.glob("out/*"))
