@@ -52,7 +52,8 @@ def test_importing_loads_no_training_library():
 
 
 def test_help_needs_neither_torch_nor_transformers():
-    code = "import sys; sys.modules['torch'] = sys.modules['transformers'] = None; import uniter_command as u; u.main(['-h'])"
+    code = "import sys; sys.modules['torch'] = sys.modules['transformers'] = None\n"
+    code += "import uniter_command; uniter_command.main(['-h'])"
     assert "extract" in run_python("-c", code)
 
 

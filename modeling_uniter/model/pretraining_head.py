@@ -86,7 +86,7 @@ class UniterForPreTraining(UniterPreTrainedModel):
             initialization.normal_(module.weight, std=self.config.initializer_range)
 
     def _adjust_bias(self, tied: nn.Module, source: Any) -> None:
-        """Transformers fits a tied layer's bias to its weight's rows, but the regression head's weight is transposed."""
+        """Transformers fits a tied layer's bias to its weight's rows, but the regression weight is transposed."""
         if not isinstance(tied, UniterFeatureRegression):
             super()._adjust_bias(tied, source)
 
