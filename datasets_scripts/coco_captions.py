@@ -15,7 +15,7 @@ from modeling_uniter.data.files import read_json
 
 def karpathy_splits(paths: list[Path]) -> dict[int, str]:
     """COCO ids to splits, from dataset_coco.json or from lists named like karpathy_val_images.txt."""
-    splits = {}
+    splits: dict[int, str] = {}
     for path in paths:
         if path.suffix.lower() == ".json":
             splits |= {image["cocoid"]: image["split"] for image in read_json(path)["images"]}

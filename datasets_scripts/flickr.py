@@ -35,7 +35,7 @@ def read_captions(path: Path) -> Iterator[Row]:
 
 
 def rows(captions: list[Path], photos: Path | None, split: str | None) -> Iterator[Row]:
-    wanted = photos and {Path(line.strip()).stem for _, line in text_lines(photos)}
+    wanted = {Path(line.strip()).stem for _, line in text_lines(photos)} if photos else None
     for path in captions:
         for file in sorted(path.glob("*.txt")) if path.is_dir() else [path]:
             for row in read_captions(file):

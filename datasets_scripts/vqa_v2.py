@@ -17,7 +17,7 @@ def rows(questions: Path, annotations: Path | None, subset: str | None) -> Itera
     content = read_json(questions)
     subset = (subset or content.get("data_subtype") or "").replace("test-dev", "test")  # they share their photos
     stem = f"COCO_{subset}_" if subset.endswith(("2014", "2015")) else ""
-    answers = annotations and {entry["question_id"]: entry for entry in read_json(annotations)["annotations"]}
+    answers = {entry["question_id"]: entry for entry in read_json(annotations)["annotations"]} if annotations else None
     for question in content["questions"]:
         identifier, image_id = question["question_id"], question["image_id"]
         row = {"id": identifier, "image": f"{stem}{image_id:012d}.jpg", "text": question["question"]}

@@ -108,7 +108,7 @@ def inference_arguments(options: argparse.Namespace) -> dict[str, Any]:
 def model_for(options: argparse.Namespace) -> tuple[Any, Any]:
     model, processor = on_device(options.model, options.task)
     if options.weights:
-        if (processor.extractor or {}).get("name") != "bottom-up":
+        if processor.extractor is None or processor.extractor["name"] != "bottom-up":
             raise ValueError("--weights applies to checkpoints that use the bottom-up extractor.")
         processor.extractor = processor.extractor | {"weights": options.weights, "weights_revision": None}
     return model, processor

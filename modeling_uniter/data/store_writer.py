@@ -181,8 +181,8 @@ def write_dataset_state(folder: Path, shards: list[str], description: str) -> No
     """The two files by which `datasets.load_from_disk` opens a folder of Arrow shards."""
     write_json(folder / "dataset_info.json", {"description": description})
     state = {"_data_files": [{"filename": name} for name in shards], "_fingerprint": uuid.uuid4().hex[:16]}
-    unformatted = {"_format_columns": None, "_format_kwargs": {}, "_format_type": None, "_split": None}
-    write_json(folder / STATE, state | unformatted | {"_output_all_columns": False})
+    unset = dict.fromkeys(["_format_columns", "_format_type", "_split"])
+    write_json(folder / STATE, state | unset | {"_format_kwargs": {}, "_output_all_columns": False})
 
 
 def save_regions(

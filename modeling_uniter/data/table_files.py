@@ -89,7 +89,7 @@ class _TextRows:
 
         def rows(quoted: bool) -> Any:
             stream.seek(0)
-            quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
+            quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
             lines = islice(stream, title_lines, None)
             return csv.reader(lines, delimiter=delimiter, quoting=quoting, skipinitialspace=True, strict=True)
 
@@ -97,7 +97,7 @@ class _TextRows:
         reader = rows(quoted=delimiter != "\t" or _parses(rows(quoted=True)))
         number = title_lines + 1
         try:
-            header = next(reader, [])
+            header: list[str] = next(reader, [])
             names = [plain_name(name) for name in header]
             if repeated := [name for name in self.expected if names.count(name) > 1]:
                 raise ValueError(f"{self.path} has two columns called `{repeated[0]}`. Rename one.")

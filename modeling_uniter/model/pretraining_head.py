@@ -90,11 +90,11 @@ class UniterForPreTraining(UniterPreTrainedModel):
         if not isinstance(tied, UniterFeatureRegression):
             super()._adjust_bias(tied, source)
 
-    def get_output_embeddings(self) -> nn.Linear:
+    def get_output_embeddings(self) -> Any:
         return self.cls["predictions"].decoder
 
     def set_output_embeddings(self, decoder: nn.Linear) -> None:
-        head = self.cls["predictions"]
+        head: Any = self.cls["predictions"]
         head.decoder = decoder
         head.bias = nn.Parameter(functional.pad(head.bias.detach(), (0, len(decoder.weight) - len(head.bias))))
 

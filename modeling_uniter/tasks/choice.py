@@ -1,7 +1,7 @@
 """Multiple choice with any number of choices."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import pyarrow as pa
@@ -35,7 +35,7 @@ def label_column(name: str) -> Column:
 def resolve_labels(examples: Examples, label: str, texts: str, ids: str) -> Examples:
     """Turn a column of indices, or of the right choices' texts, into indices."""
     columns = [examples.values(name) for name in (label, texts, ids)]
-    cells = [(index, *cell.split(" ", 1)) for index, cell in enumerate(columns[0]) if cell is not None]
+    cells: list[Any] = [(index, *cell.split(" ", 1)) for index, cell in enumerate(columns[0]) if cell is not None]
     options = [[plain_label(text) for text in row or []] for row in columns[1]]
     counts = [len(row or its_ids or []) for row, its_ids in zip(columns[1], columns[2], strict=True)]
     if few := [index for index, count in enumerate(counts) if count < 2]:
@@ -67,7 +67,7 @@ def resolve_labels(examples: Examples, label: str, texts: str, ids: str) -> Exam
 class MultipleChoiceCollator(Collator):
     """Text is B,C,T: the question and one choice in each row."""
 
-    segments = (("text", "input_ids"), ("choices", "choice_ids"))
+    segments: ClassVar[tuple[tuple[str, str], ...]] = (("text", "input_ids"), ("choices", "choice_ids"))
 
     def segment_tokens(self, examples: Examples, indices: np.ndarray) -> list[tuple[Any, ...]]:
         columns = (self.tokens(examples, place).take(indices).to_pylist() for place in range(len(self.segments)))

@@ -30,7 +30,7 @@ def write_csv(rows: Iterable[Sequence[Any]], path: Path) -> None:
 
 
 def _flattened(record: Mapping[str, Any]) -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, value in record.items():
         if isinstance(value, Mapping):
             flat |= {f"{name}.{key}": item for key, item in value.items()}

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from ..data.columns import IMAGE, TEXT
+from ..data.columns import IMAGE, TEXT, Column
 from ..data.examples import Examples
 from ..data.sampler import Batch, cut_by_tokens
 from ..data.seeding import mix
@@ -24,7 +24,7 @@ from .running import forward, run_batches
 from .settings import Settings
 from .task import SHARED_COLUMNS, Metrics, Record, Task
 
-CAPTION_COLUMNS = (IMAGE, replace(TEXT, one_example_each=True), *SHARED_COLUMNS)
+CAPTION_COLUMNS: tuple[Column, ...] = (IMAGE, replace(TEXT, one_example_each=True), *SHARED_COLUMNS)
 VALIDATION_SEED = 0
 # Each figure's sum over a batch, and the count to divide by.
 Sums = dict[str, tuple[float, int]]

@@ -1,7 +1,7 @@
 """Batches for the pre-training objectives."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -9,11 +9,12 @@ import numpy as np
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from ..data.examples import Examples
+from ..data.examples import Example, Examples
 from ..data.negatives import NONE, Negatives
 from ..data.sampler import Batch
 from ..data.seeding import uniform
 from ..data.tokens import caption_numbers
+from ..model.task_model import IGNORED
 from ..processing.regions import pad_regions
 from .collator import Collator, Inputs
 from .masking import mask_regions, mask_words, ordinary_word_ids
@@ -62,6 +63,13 @@ class PreTrainingCollator(Collator):
         for name in ("objectives", "word_mask_rate", "region_mask_rate", "negative_rate", "swap"):
             setattr(self, name, parse_setting(name, getattr(self, name)))
 
+    def __call__(self, rows: Sequence[Example]) -> Inputs:
+        """A stock `Trainer` reports a validation loss only for batches that have both kinds of label."""
+        inputs = super().__call__(rows)
+        no_words = torch.full_like(inputs["input_ids"], IGNORED)
+        no_classes = torch.empty(*inputs["region_mask"].shape, 0)
+        return {"labels": no_words, "region_labels": no_classes} | inputs
+
     def mix(self, examples: Examples, wanted: Mapping[str, float] | None = None) -> dict[str, float]:
         ratios = parse_setting("objectives", wanted or self.objectives)
         return examples.memo(("mix", id(self), *ratios.items()), lambda: self._possible(examples, ratios))
@@ -87,7 +95,7 @@ class PreTrainingCollator(Collator):
             return self.matching_inputs(examples, *self.draw_pairs(examples, batch, self.negative_rate))
         by_class = objective in CLASS_OBJECTIVES
         photos = self.photos(examples, examples.photos[batch.indices, 0], class_probs=by_class)
-        inputs = self.text_inputs(examples, *batch) | pad_regions(photos) | {"objective": objective}
+        inputs: Inputs = self.text_inputs(examples, *batch) | pad_regions(photos) | {"objective": objective}
         eligible = inputs["region_mask"].bool()
         if by_class:
             classes = self.config.num_region_classes

@@ -143,7 +143,8 @@ class Vqa(Task):
         """Start each answer at its frequency; otherwise a short run is spent learning that most answers are rare."""
         if "vqa_output.3.bias" in new_weights:
             rows = sample_rows(examples)
-            total = sum(collator.labels(examples, part).sum(0) for part in np.array_split(rows, len(rows) // 512 + 1))
+            parts = np.array_split(rows, len(rows) // 512 + 1)
+            total = torch.stack([collator.labels(examples, part).sum(0) for part in parts]).sum(0)
             model.vqa_output[3].bias.copy_(((total + 0.5) / (len(rows) + 1)).logit())
 
     def decode(self, logits: torch.Tensor, examples: Examples, index: int, config: UniterConfig) -> Record:

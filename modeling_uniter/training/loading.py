@@ -103,7 +103,7 @@ def read_checkpoint(source: PathLike, original_config: PathLike | None = None) -
 def _read_original(name: str, config: PathLike | None) -> Checkpoint:
     model, processor, report = open_original(name, config)
     prefix = "" if model.task else "uniter."
-    state = {prefix + key: value for key, value in model.named_parameters() if key not in report.new}
+    state = {prefix + key: value.detach() for key, value in model.named_parameters() if key not in report.new}
     if REGION_PROJECTION not in state:  # an `-init` file has seen no features, so it takes any
         processor.extractor = None
     return Checkpoint(name, model.config, state, processor)

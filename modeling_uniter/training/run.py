@@ -183,7 +183,8 @@ def _data_sets(listed: Any, table: Any, split: str | None, shared: dict[str, Any
 def _arguments(
     plan: Mapping[str, Any], given: Mapping[str, Any], output_dir: PathLike, has_validation: bool
 ) -> UniterTrainingArguments:
-    values = {name: value for name, value in plan.items() if name in ARGUMENT_TYPES} | {"output_dir": str(output_dir)}
+    values = {name: value for name, value in plan.items() if name in ARGUMENT_TYPES}
+    values["output_dir"] = str(output_dir)
     if not has_validation:
         if given.get("metric_for_best_model") or given.get("eval_strategy", "no") != "no":
             raise ValueError("Evaluating during training needs --validation or --validation-fraction.")

@@ -87,7 +87,8 @@ class TrainingStream:
     def __iter__(self) -> Iterator[list[BatchKey]]:
         ratios = np.array([source.ratio for source in self.sources])
         updates = [self._updates(place) for place in range(len(self.sources))]
-        for place in np.random.default_rng(self.seed).choice(len(ratios), self.args.max_steps, p=ratios / ratios.sum()):
+        shares = ratios / ratios.sum()
+        for place in np.random.default_rng(self.seed).choice(len(ratios), int(self.args.max_steps), p=shares):
             parts = regroup(next(updates[place]), self.args.parts_per_update)
             for part in parts[self.args.process_index :: self.args.world_size]:
                 filler = not len(part.indices)

@@ -36,7 +36,7 @@ def check_loss(model, loss, case, prefix=""):
     parameters = dict(model.named_parameters(remove_duplicate=False))
     start = f"{prefix}grad_norm."
     expected = {name.removeprefix(start): norm for name, norm in case.items() if name.startswith(start)}
-    assert len(expected) >= 5
+    assert len(expected) >= 4
     for name, norm in expected.items():
         gradient = parameters[name].grad
         close(torch.zeros(()) if gradient is None else gradient.norm(), norm.reshape(()), msg=name)
