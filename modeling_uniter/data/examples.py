@@ -1,6 +1,7 @@
 """A checked table of examples, tied to the regions of its photos."""
 
 import json
+import logging
 from collections import UserDict
 from collections.abc import Callable, Collection, Hashable, Sequence
 from functools import cached_property
@@ -13,7 +14,10 @@ import pyarrow.compute as pc
 
 from ..processing.regions import Regions
 from .combined import append_regions, require_same_features
+from .holdout import photos_to_set_aside
 from .store import RegionSource
+
+logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -82,16 +86,15 @@ class Examples:
 
     def split_by_photo(self, fraction: float, seed: int = 0) -> tuple[Self, Self]:
         """The examples to train on and those set aside, with no photo in both."""
-        from scipy.sparse import coo_array
-        from scipy.sparse.csgraph import connected_components
-
-        links = coo_array((np.ones(len(self)), (self.photos[:, 0], self.photos[:, -1])), shape=(len(self.keys),) * 2)
-        count, group_of_photo = connected_components(links, directed=False)  # photos of one example stay together
-        if not 0 < fraction < 1 or count < 2:
-            raise ValueError("Setting examples aside needs a fraction between 0 and 1, and at least two photos.")
-        chosen = np.random.default_rng(seed).permutation(count)[: min(max(round(fraction * count), 1), count - 1)]
-        aside = np.isin(group_of_photo[self.photos[:, 0]], chosen)
-        return self.select(np.flatnonzero(~aside)), self.select(np.flatnonzero(aside))
+        if not 0 < fraction < 1:
+            raise ValueError(f"The share of photos to set aside must be between 0 and 1, not {fraction}.")
+        aside = photos_to_set_aside(self.photos, len(self.keys), fraction, seed)[self.photos]
+        kept, held_out = np.flatnonzero(~aside.any(1)), np.flatnonzero(aside.all(1))
+        if not len(kept) or not len(held_out):
+            raise ValueError(f"{self.where(0)} and on: there are too few photos to set some aside. Give --validation.")
+        if lost := len(self) - len(kept) - len(held_out):
+            logger.warning("Left out %d examples that pair a training photo with one set aside.", lost)
+        return self.select(kept), self.select(held_out)
 
     def with_shuffled_photos(self, seed: int = 0) -> Self:
         """Every photo replaced by another: the control that shows how much a score owes to the photos."""

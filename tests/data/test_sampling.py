@@ -4,6 +4,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
+from modeling_uniter import load_examples
 from modeling_uniter.data.negatives import NONE, Negatives
 from modeling_uniter.data.sampler import cut_by_tokens, fixed_batches, token_batches
 from modeling_uniter.data.seeding import mix
@@ -39,3 +40,17 @@ def test_a_negative_is_never_a_true_pair(pairs, seed):
         wrong_photos = {p for p in photos if (p, captions[row]) not in true}
         wrong_rows = {r for r in rows if (photos[row], captions[r]) not in true}
         assert photo in (wrong_photos or {NONE}) and other in (wrong_rows or {NONE})
+
+
+@given(st.sampled_from(["single", "pairs", "ring"]), st.integers(20, 60), st.floats(0.1, 0.5), st.integers(0, 99))
+def test_photos_set_aside_are_never_trained_on(shape, count, fraction, seed):
+    keys = [str(index) for index in np.random.default_rng(seed).permutation(2 * count)]
+    if shape == "single":
+        examples = load_examples("pretrain", [{"image": key, "text": ["a", "b"]} for key in keys])
+    else:
+        pairs = list(zip(keys, [*keys[1:], keys[0]], strict=True))[:: 2 if shape == "pairs" else 1]
+        examples = load_examples("nlvr2", [{"images": pair, "text": "a"} for pair in pairs])
+    kept, aside = examples.split_by_photo(fraction, seed)
+    assert not set(kept.keys.to_pylist()) & set(aside.keys.to_pylist())
+    assert abs(len(aside.keys) - fraction * len(keys)) <= 1.5
+    assert len(examples) - len(kept) - len(aside) == (2 if shape == "ring" else 0)
