@@ -6,6 +6,7 @@ import io
 import json
 import math
 import re
+import unicodedata
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -59,7 +60,7 @@ def list_of(parse: Callable[[Any], Any]) -> Callable[[Any], list[Any]]:
 def parse_text(cell: Any) -> str:
     if not isinstance(cell, str | int | float) or (isinstance(cell, float) and math.isnan(cell)):
         raise ValueError("expected text")
-    text = str(cell).strip()
+    text = unicodedata.normalize("NFC", str(cell).strip())  # macOS splits accents off, and tokenizers mind
     text.encode()  # a lone surrogate from a JSON escape raises here, where the row is known
     return text
 
@@ -83,6 +84,8 @@ def parse_count(cell: Any) -> int:
 
 def parse_id(cell: Any) -> str:
     """Kept as JSON, so that a number comes back a number and `007` stays text."""
+    if isinstance(cell, float) and cell.is_integer():  # pandas writes a column with a gap so
+        cell = int(cell)
     return json.dumps(cell if isinstance(cell, int) else parse_text(cell))
 
 

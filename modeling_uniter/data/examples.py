@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 
 from ..processing.regions import Regions
 from .combined import append_regions, require_same_features
-from .holdout import photos_to_set_aside
+from .holdout import held_out_photos
 from .store import RegionSource
 
 logger = logging.getLogger(__name__)
@@ -86,9 +86,10 @@ class Examples:
 
     def split_by_photo(self, fraction: float, seed: int = 0) -> tuple[Self, Self]:
         """The examples to train on and those set aside, with no photo in both."""
-        if not 0 < fraction < 1:
-            raise ValueError(f"The share of photos to set aside must be between 0 and 1, not {fraction}.")
-        aside = photos_to_set_aside(self.photos, len(self.keys), fraction, seed)[self.photos]
+        return self.split_at(*held_out_photos([self], fraction, seed))
+
+    def split_at(self, aside: np.ndarray) -> tuple[Self, Self]:
+        """The same, given which of each example's photos are set aside."""
         kept, held_out = np.flatnonzero(~aside.any(1)), np.flatnonzero(aside.all(1))
         if not len(kept) or not len(held_out):
             raise ValueError(f"{self.where(0)} and on: there are too few photos to set some aside. Give --validation.")

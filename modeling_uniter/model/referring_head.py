@@ -28,7 +28,8 @@ class UniterForReferringExpression(UniterTaskModel):
         if "region_features" not in inputs:
             raise ValueError("This head needs `region_features`: it chooses among the regions.")
         encoded = self.uniter(**inputs)
-        scores = self.re_output(encoded.region_hidden_state).squeeze(2)
+        # On a slice, PyTorch picks its kernel by whether the weights are frozen, and the last bits would differ.
+        scores = self.re_output(encoded.region_hidden_state.contiguous()).squeeze(2)
         return scores.masked_fill(~real_slots(inputs.get("region_mask"), scores), PADDING_SCORE), encoded
 
     def task_loss(self, logits: torch.Tensor, labels: torch.Tensor, inputs: Inputs) -> torch.Tensor:

@@ -1,5 +1,6 @@
 """Text and photos to model inputs."""
 
+import unicodedata
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -107,7 +108,8 @@ class UniterProcessor(ProcessorMixin):
         limit = max_length or min(self.tokenizer.model_max_length, BERT_POSITIONS)
 
         def tokens(sentences: Sequence[str]) -> list[list[int]]:
-            return self.tokenizer(list(sentences), add_special_tokens=False, verbose=False)["input_ids"]
+            composed = [unicodedata.normalize("NFC", sentence) for sentence in sentences]  # as tables are read
+            return self.tokenizer(composed, add_special_tokens=False, verbose=False)["input_ids"]
 
         if choices is None:
             groups = [[[ids]] for ids in tokens(texts)]

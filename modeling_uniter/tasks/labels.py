@@ -1,13 +1,14 @@
 """Matching labels as people type them to a model's label names."""
 
 import re
+import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 
 
 def plain_label(label: str) -> str:
     """A label without regard to case or spacing; `2.0` is `2`."""
-    label = " ".join(label.split()).casefold()
+    label = unicodedata.normalize("NFC", " ".join(label.split())).casefold()
     return re.sub(r"^(-?\d+)\.0+$", r"\1", label)
 
 

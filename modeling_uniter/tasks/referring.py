@@ -104,6 +104,12 @@ class Referring(Task):
     metric_class = "BoxAccuracy"
     settings = ("referring_layers", "referring_loss", "margin", "hard_ratio")
 
+    def prepare(self, examples: Examples) -> Examples:
+        has_width, has_height = (examples.table[side].fill_null(0).to_numpy() > 0 for side in ("width", "height"))
+        if len(halves := np.flatnonzero(has_width != has_height)):
+            raise ValueError(f"{examples.where(halves[0])}: give both `width` and `height`, or neither.")
+        return examples
+
     def decode(self, logits: torch.Tensor, examples: Examples, index: int, config: UniterConfig) -> Record:
         best = int(logits.argmax())
         box = candidate_boxes(examples, index)[best].round(3).tolist()

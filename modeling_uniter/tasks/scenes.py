@@ -96,7 +96,7 @@ def _rows(scene: Scene, other: Scene, rng: random.Random) -> Iterator[tuple[str,
         return options, options.index(right)
 
     yield "pretrain", {"text": " and ".join(map(str, scene.shapes))}
-    for shape in scene.shapes:
+    for shape, neighbour in zip(scene.shapes, reversed(scene.shapes), strict=True):
         question = f"what colour is the {shape.form}"
         yield "vqa", {"text": question, "answers": shape.colour}
         yield "classification", {"text": f"the {shape.colour} one", "label": shape.place}
@@ -104,8 +104,8 @@ def _rows(scene: Scene, other: Scene, rng: random.Random) -> Iterator[tuple[str,
         colours, label = choices(shape.colour, scene.absent_colours())
         asked = {"text": question, "choices": colours, "label": label}
         yield "multiple-choice", asked
-        places, right = choices(shape.place, [place for place in PLACES if place != shape.place])
-        yield "vcr", asked | {"rationales": [f"it is at the {place}" for place in places], "rationale_label": right}
+        others, right = choices(neighbour.colour, scene.absent_colours())
+        yield "vcr", asked | {"rationales": [f"the other one is {other}" for other in others], "rationale_label": right}
         absent = rng.choice(scene.absent_colours())
         qualities = {"entailment": shape.colour, "contradiction": absent, "neutral": rng.choice(UNSEEN_QUALITIES)}
         for verdict, quality in qualities.items():

@@ -1,5 +1,6 @@
 """Opening checkpoints: UNITER's own, LoRA adapters, the original's files and text models."""
 
+import copy
 import hashlib
 import logging
 import os
@@ -90,7 +91,7 @@ def read_checkpoint(source: PathLike, original_config: PathLike | None = None) -
             raise ValueError(f"{name} has no processor. Save one beside the weights: `processor.save_pretrained(...)`.")
         processor = UniterProcessor.from_pretrained(name, trust_remote_code=False)
         if _has_file(name, ADAPTER_CONFIG):
-            return Checkpoint(name, config, _with_adapter(name, config).merge_and_unload().state_dict(), processor)
+            return Checkpoint(name, config, _merged_weights(name, config), processor)
         classes = {task.model_class.__name__: task.model_class for task in TASKS.values()}
         model_class = classes.get(next(iter(config.architectures or []), ""), UniterModel)
         model, info = model_class.from_pretrained(name, dtype=torch.float32, output_loading_info=True)
@@ -113,7 +114,7 @@ def _has_file(name: str, file_name: str) -> bool:
     return cached_file(name, file_name, _raise_exceptions_for_missing_entries=False) is not None
 
 
-def _with_adapter(name: str, config: UniterConfig) -> Any:
+def _merged_weights(name: str, config: UniterConfig) -> dict[str, torch.Tensor]:
     from peft import PeftConfig, PeftModel
 
     base_name = PeftConfig.from_pretrained(name).base_model_name_or_path
@@ -126,7 +127,9 @@ def _with_adapter(name: str, config: UniterConfig) -> Any:
         ) from error
     if getattr(config, "base_digest", base.digest()) != base.digest():
         raise ValueError(f"{name} is an adapter for other weights than those now in {base_name}. Restore that model.")
-    return PeftModel.from_pretrained(base.build(get_task(str(config.task)).model_class, config), name)
+    model = base.build(get_task(str(config.task)).model_class, copy.deepcopy(config))
+    model.config.tie_word_embeddings = False  # merging unties the saved copies; the model built from them ties again
+    return PeftModel.from_pretrained(model, name).merge_and_unload().state_dict()
 
 
 def load_model(model: PathLike, task: str | None = None) -> tuple[Any, UniterProcessor]:

@@ -39,8 +39,8 @@ def read_recipe(
     """
     if isinstance(recipe, Mapping):
         options, origin = dict(recipe), "the recipe"
-    elif (name := str(recipe or DEFAULT_RECIPE)) in (known := named_recipes(task)):
-        return dict(known[name])
+    elif (name := str(recipe or DEFAULT_RECIPE)).casefold() in (known := named_recipes(task)):
+        return dict(known[name.casefold()])
     elif Path(name).is_file():
         options, origin = _read_file(Path(name)), name
         if is_original_config(options):
@@ -49,7 +49,7 @@ def read_recipe(
     else:
         raise ValueError(f"The recipe '{name}' is neither a file nor one of {task}'s: {', '.join(known)}.")
     parent = options.pop("extends", DEFAULT_RECIPE)
-    if parent is not None and parent not in named_recipes(task):
+    if parent is not None and str(parent).casefold() not in named_recipes(task):
         raise ValueError(f"{origin}: `extends` must be one of {', '.join(named_recipes(task))}, or null.")
     return override({} if parent is None else read_recipe(task, parent), checked_options(options, origin))
 

@@ -14,6 +14,7 @@ from transformers import set_seed
 from ..data.combined import require_same_features
 from ..data.examples import Examples
 from ..data.files import PathLike, write_json
+from ..data.holdout import held_out_photos
 from ..data.tables import Table
 from ..original.region_records import Selection
 from ..processing.extractor_base import Extractor, require_same_extractor
@@ -121,8 +122,8 @@ def train_model(
     parts = {data.name or f"set{place + 1}": data.examples for place, data in enumerate(held_out)}
     whole = [data.examples for data in corpora]
     if validation_fraction is not None:
-        for place, data in enumerate(corpora):
-            data.examples, parts[data.name or f"set{place + 1}"] = data.examples.split_by_photo(validation_fraction)
+        for place, (data, aside) in enumerate(zip(corpora, held_out_photos(whole, validation_fraction), strict=True)):
+            data.examples, parts[data.name or f"set{place + 1}"] = data.examples.split_at(aside)
 
     set_seed(args.seed)
     model, processor = start_model(

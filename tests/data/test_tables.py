@@ -1,5 +1,6 @@
 import csv
 import json
+import unicodedata
 
 import datasets
 import pytest
@@ -8,6 +9,7 @@ from hypothesis import strategies as st
 from support import random_regions, write_lines
 
 from modeling_uniter import load_examples
+from modeling_uniter.data.holdout import held_out_photos
 
 ROWS = [("007", "dir/a.jpg", "NA"), ("8", "b.jpg", 'a "red", café; 🙂')]
 CLEAN = 'id,image,text\n007,dir/a.jpg,NA\n8,b.jpg,"a ""red"", café; 🙂"\n'
@@ -22,6 +24,7 @@ def cells(source, **options):
     [
         CLEAN,
         "\ufeff" + CLEAN.replace("\n", "\r\n"),
+        unicodedata.normalize("NFD", CLEAN),
         "My captions, 2026\n\n" + CLEAN.replace("\n8", "\n,,\n\n8"),
         CLEAN.replace("id,image,text", "ID, Image ,TEXT").replace("dir/", "dir\\"),
         'sep=;\nid;image;text;\n007;dir/a.jpg;NA;\n8;b.jpg;"a ""red"", café; 🙂";\n',
@@ -55,7 +58,11 @@ def test_any_text_survives_a_csv_file(tmp_path_factory, captions, delimiter):
     path = tmp_path_factory.mktemp("csv") / "table.csv"
     with path.open("w", encoding="utf-8", newline="") as stream:
         csv.writer(stream, delimiter=delimiter).writerows([("image", "text"), *(("a.jpg", text) for text in captions)])
-    assert [text for *_, text in cells(path)] == captions
+    assert [text for *_, text in cells(path)] == [unicodedata.normalize("NFC", text) for text in captions]
+
+
+def test_whole_ids_stay_whole_when_written_as_floats():
+    assert repr(cells([{"id": 8.0, "image": "a", "text": "x"}])[0][0]) == "8"
 
 
 def test_a_list_of_captions_is_one_example_each():
@@ -72,6 +79,7 @@ def test_a_list_of_captions_is_one_example_each():
         ("pretrain", "image,text\na.jpg,x\nA.png,y", "row 3: .* no image 'A.png'.*Did you mean 'a.jpg'"),
         ("entailment", "image,text,label\na.jpg,x,maybe", "row 2: .*'maybe'.*contradiction"),
         ("referring", "image,text,box\na.jpg,x,9 9 2 2", "row 2: .*not a width and height"),
+        ("referring", "image,text,box,width,height\na.jpg,x,1 1 2 2,50,", "row 2: .*both `width` and `height`"),
         ("multiple-choice", "image;text;choices;label\na.jpg;x;['p','q'];2", "row 2: .*from 0 to 1"),
         ("nlvr2", "images;text;label\n['a.jpg'];x;true", "row 2: .*exactly two"),
     ],
@@ -88,3 +96,12 @@ def test_setting_aside_and_shuffling_go_by_photo(scenes):
     assert (len(aside.keys), len(kept) + len(aside)) == (40, len(examples))
     assert set(kept.keys.to_pylist()).isdisjoint(aside.keys.to_pylist())
     assert all(old != new for old, new in zip(examples.keys, examples.with_shuffled_photos().keys, strict=True))
+
+
+def test_a_photo_of_two_corpora_is_set_aside_in_both():
+    corpora = [
+        load_examples("pretrain", [{"image": n, "text": "x"} for n in keys]) for keys in (range(60), range(30, 99))
+    ]
+    parts = [corpus.split_at(aside) for corpus, aside in zip(corpora, held_out_photos(corpora, 0.3), strict=True)]
+    kept, aside = ({row["image"] for part in side for row in part} for side in zip(*parts, strict=True))
+    assert kept.isdisjoint(aside) and (len(kept), len(aside)) == (69, 30)

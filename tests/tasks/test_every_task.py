@@ -23,10 +23,10 @@ LEARNING = {
     "entailment": ("accuracy", 250, 90, 76),  # the text alone gives 67
     "nlvr2": ("accuracy", 300, 80, 62),
     "multiple-choice": ("accuracy", 200, 80, 45),
-    "vcr": ("q_ar", 200, 40, 20),
-    "vcr-pretrain": ("mlm_accuracy", 300, 90, 89),
+    "vcr": ("q_ar", 200, 70, 20),
+    "vcr-pretrain": ("mlm_accuracy", 500, 85, 70),
     "referring": ("accuracy", 100, 85, 45),
-    "classification": ("accuracy", 250, 75, 45),
+    "classification": ("accuracy", 700, 75, 45),
 }
 
 
@@ -50,7 +50,6 @@ def test_learns_the_scenes_from_the_photos(task, train, pretrained, scenes, tmp_
         )
         for shuffle in (False, True)
     )
-    print(task, right, shuffled)
     assert right[metric] >= least and shuffled[metric] <= most
 
 
@@ -115,10 +114,11 @@ def test_works_under_a_stock_trainer(task, scenes, tmp_path):
 def test_lora(task, start, scenes, pretrained, tmp_path):
     base = scenes.bert if start == "text model" else pretrained
     examples = mu.load_examples(task, few_rows(scenes, task), scenes.store)
-    model, processor = mu.start_model(examples, base)
+    unmet_margin = {"margin": 1} if task == "retrieval" else {}  # or a good start has no loss to learn from
+    model, processor = mu.start_model(examples, base, **unmet_margin)
     fresh = {name: value.clone() for name, value in model.named_parameters() if name in model.new_weights}
     adapted = mu.add_lora(model, rank=2)
-    arguments = mu.UniterTrainingArguments(tmp_path, max_steps=12, learning_rate=1e-2, save_strategy="no", use_cpu=True)
+    arguments = mu.UniterTrainingArguments(tmp_path, max_steps=20, learning_rate=3e-3, save_strategy="no", use_cpu=True)
     trainer = mu.UniterTrainer(adapted, arguments, train_dataset=examples, processing_class=processor)
     trainer.train()
     trainer.save_model()
@@ -132,7 +132,7 @@ def test_lora(task, start, scenes, pretrained, tmp_path):
     assert not torch.allclose(logits(reloaded, processor, examples, range(6)), trained, atol=1e-4)
 
     merged, _ = mu.load_model(tmp_path)
-    assert not (tmp_path / "model.safetensors").exists()
+    assert not (tmp_path / "model.safetensors").exists() and merged.config.tie_word_embeddings
     assert_close(logits(merged, processor, examples, range(6)), trained, atol=1e-4, rtol=1e-4)
     unchanged = [name for name, value in fresh.items() if torch.equal(merged.get_parameter(name), value)]
     # The scenes have no class probabilities, and some heads use neither the pooler, ITM nor the mask vector.
