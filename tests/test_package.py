@@ -3,7 +3,7 @@ import re
 import sys
 
 import pytest
-from support import ROOT, run_python
+from support import ROOT, hub_model, run_python
 
 import modeling_uniter
 
@@ -68,3 +68,15 @@ def test_links_in_the_docs_lead_somewhere():
     for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
         for target in re.findall(r"]\((?!http)([^)#]+)", page.read_text(encoding="utf-8")):
             assert (page.parent / target).exists(), (page, target)
+
+
+def test_the_manuals_snippets_run(tmp_path, monkeypatch):
+    hub_model("sentence-transformers/all-MiniLM-L6-v2")
+    monkeypatch.chdir(tmp_path)
+    for page in ("python.md", "regions.md", "training.md"):
+        names = {}
+        for snippet in re.findall(
+            r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(encoding="utf-8"), re.DOTALL
+        ):
+            exec(snippet, names)
+    assert modeling_uniter.load_model("merged")[0].task == "vqa" and len(modeling_uniter.RegionStore("own_store")) == 1
