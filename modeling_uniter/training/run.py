@@ -1,7 +1,6 @@
 """`uniter train` as a function."""
 
 import logging
-import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
@@ -27,6 +26,7 @@ from ..tasks.vqa import read_answer_list
 from .arguments import UniterTrainingArguments
 from .inputs import PhotoExtraction, as_tables, open_regions, read_examples
 from .loading import Checkpoint, read_checkpoint
+from .output_folder import MODEL_FILES, STATE_FOLDERS, check_output, remove_earlier
 from .recipes import ARGUMENT_TYPES, checked_options, override, read_recipe
 from .starting import DEFAULT_MODEL, start_model
 from .stream import Corpus
@@ -36,7 +36,6 @@ logger = logging.getLogger(__name__)
 
 LORA_LEARNING_RATE = 1e-3
 EVALUATIONS_FOR_BEST = 0.1  # as a share of the run
-_RESULT_FILES = ("config.json", "model*.safetensors*", "adapter_*", "checkpoint-*")
 
 
 @dataclass
@@ -101,9 +100,10 @@ def train_model(
     if images and regions:
         raise ValueError("Give --regions or --images, not both.")
     args = _arguments(plan, options, output_dir, has_validation=bool(held_out or validation_fraction))
-    stale = _earlier_results(Path(output_dir), overwrite or bool(args.resume_from_checkpoint))
+    start_name = plan.get("model", DEFAULT_MODEL)
+    check_output(Path(output_dir), overwrite or bool(args.resume_from_checkpoint), plan.get("lora") and start_name)
 
-    start = cache(lambda: read_checkpoint(plan.get("model", DEFAULT_MODEL), plan.get("model_config")))
+    start = cache(lambda: read_checkpoint(start_name, plan.get("model_config")))
 
     def answers() -> list[str] | None:
         if "answers" in settings:
@@ -144,15 +144,15 @@ def train_model(
     batch = f"{args.batch_tokens} tokens" if args.batch_tokens else f"{args.examples_per_update} examples"
     parts_note = f", in {args.parts_per_update} parts" if args.parts_per_update > 1 else ""
     logger.info("Training for %d updates. Effective batch: %s%s.", args.max_steps, batch, parts_note)
-    if args.should_save and not args.resume_from_checkpoint:
-        for path in stale:
-            shutil.rmtree(path) if path.is_dir() else path.unlink()
     return _run(trainer)
 
 
 def _run(trainer: UniterTrainer) -> dict[str, Any]:
     args = trainer.args
+    if not args.resume_from_checkpoint:  # Trainer would take an earlier run's states for this one's
+        remove_earlier(args, STATE_FOLDERS)
     figures = trainer.train(resume_from_checkpoint=args.resume_from_checkpoint).metrics
+    remove_earlier(args, MODEL_FILES)  # only now, so that a run that fails leaves the earlier model
     trainer.save_model()
     result = {"output_dir": args.output_dir, "task": trainer.task.name, "steps": trainer.state.global_step}
     result |= {name: figures[name] for name in ("train_loss", "train_runtime")}
@@ -201,16 +201,6 @@ def _arguments(
     if "eval_steps" in values:
         values.setdefault("eval_strategy", "steps")
     return UniterTrainingArguments(**values)
-
-
-def _earlier_results(folder: Path, may_replace: bool) -> list[Path]:
-    found = [path for pattern in _RESULT_FILES for path in folder.glob(pattern)]
-    if found and not may_replace:
-        raise ValueError(
-            f"{folder} already holds a model or checkpoints. Choose another --output-dir, continue with "
-            f"--resume-from-checkpoint {folder}/checkpoint-N, or replace them with --overwrite."
-        )
-    return found
 
 
 def _extract_photos(

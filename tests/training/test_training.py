@@ -106,6 +106,21 @@ def test_a_recipe_file_lists_corpora_and_a_flag_beats_it(uniter, scenes, tmp_pat
     assert not {"batch_tokens", "micro_batches"} & override(read_recipe("vqa", "base"), {"batch_size": 4}).keys()
 
 
+def test_overwriting_loses_no_model_that_is_still_needed(train, tmp_path):
+    train("vqa", tmp_path, save_strategy="steps", save_steps=3)
+    weights = (tmp_path / "model.safetensors").read_bytes()
+    for base in (tmp_path, tmp_path / "checkpoint-3"):
+        with pytest.raises(ValueError, match="needs its base"):
+            train("vqa", tmp_path, model=base, lora=True, overwrite=True)
+    with pytest.raises(ValueError, match="Lower the learning rate"):
+        train("vqa", tmp_path, model=tmp_path, learning_rate=1e30, overwrite=True)
+    assert (tmp_path / "model.safetensors").read_bytes() == weights
+
+    train("vqa", tmp_path, lora=True, overwrite=True)
+    assert [path.name for path in tmp_path.glob("*.safetensors")] == ["adapter_model.safetensors"]
+    assert not list(tmp_path.glob("checkpoint-*"))
+
+
 def test_the_schedule_is_the_originals_one_update_later(scenes, tmp_path):
     case = read_json(shared("reference/parity/numbers.json"))["learning_rate"]
     examples = mu.load_examples("vqa", scenes.table("vqa"), scenes.store)
