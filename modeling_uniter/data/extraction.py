@@ -77,6 +77,7 @@ def fill_store(
         reason = "it is not a picture that Pillow reads" if isinstance(error, UnidentifiedImageError) else error
         logger.warning("Skipped %s: %s", key, reason)
         report.skipped.append(key)
+        progress.update()
 
     def store_oldest() -> None:
         key, fingerprint, future = running.popleft()
@@ -85,9 +86,14 @@ def fill_store(
         else:
             writer.add(key, result, fingerprint, annotated=boxes is not None)
             report.extracted += 1
+            progress.update()
 
-    with StoreWriter(output_dir, extractor.settings, extractor.class_names) as writer, _pool(extractor) as (pool, size):
-        for key, read in tqdm(photos, total=count, desc="Extracting", unit="photo", mininterval=1):
+    with (
+        StoreWriter(output_dir, extractor.settings, extractor.class_names) as writer,
+        _pool(extractor) as (pool, size),
+        tqdm(total=count, desc="Extracting", unit="photo", mininterval=1) as progress,
+    ):
+        for key, read in photos:
             try:
                 content = read()
             except OSError as error:
@@ -97,6 +103,7 @@ def fill_store(
             fingerprint = hashlib.sha256(content + repr(given and given.corners).encode()).hexdigest()[:32]
             if writer.fingerprints.get(key) == fingerprint:
                 report.unchanged += 1
+                progress.update()
                 continue
             extractor.load(detect=boxes is None)
             running.append((key, fingerprint, pool.submit(_extract_one, extractor, content, given)))
