@@ -45,7 +45,7 @@ def parse(argv: list[str]) -> argparse.Namespace:
         "--recipe", metavar="NAME_OR_FILE", help="laptop (default), base, large, or a YAML or JSON file"
     )
     parser.add_argument("--lora", action="store_const", const=True, help="train and save a LoRA adapter")
-    parser.add_argument("--lora-rank", type=int, help="default: 16")
+    parser.add_argument("--lora-rank", type=int, help="implies --lora; default: 16")
     parser.add_argument("--overwrite", action="store_true", help="replace an earlier result in the output folder")
     add_column_option(parser)
     add_region_options(parser)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 import torch
 from transformers import TrainingArguments
+from transformers.integrations import get_available_reporting_integrations
 
 logger = logging.getLogger(__name__)
 
@@ -44,8 +45,17 @@ class UniterTrainingArguments(TrainingArguments):
                 raise ValueError(f"{name} must be at least 1, not {getattr(self, name)}.")
         if self.max_steps == 0 or (self.max_steps < 0 and self.num_train_epochs <= 0):
             raise ValueError("Training needs max_steps or num_train_epochs above 0.")
+        for name in ("head_lr_multiplier", "weight_decay"):
+            if getattr(self, name) < 0:
+                raise ValueError(f"{name} cannot be negative.")
+        if self.neftune_noise_alpha:
+            raise ValueError("NEFTune needs padded embeddings, and UNITER packs them. Leave out neftune_noise_alpha.")
         self.dataloader_pin_memory: bool = self.dataloader_pin_memory and torch.cuda.is_available()
+        # Transformers allows bf16 on a CPU only when told that there is nothing else.
+        self.use_cpu: bool = self.use_cpu or (self.bf16 and not torch.accelerator.is_available())
         super().__post_init__()
+        if self.report_to and (absent := set(self.report_to) - set(get_available_reporting_integrations())):
+            raise ValueError(f"report_to names {', '.join(sorted(absent))}. Install that package, or correct the name.")
         if self.n_gpu > 1:  # DataParallel would cut through retrieval's groups
             logger.warning("Using one GPU. To use them all, start with `torchrun` or `accelerate launch`.")
             self._n_gpu = 1

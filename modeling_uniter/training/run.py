@@ -82,6 +82,8 @@ def train_model(
     """
     entry = get_task(task)
     options = checked_options(options, "train_model")
+    if options.get("lora_rank") is not None:
+        options.setdefault("lora", True)
     from_recipe = read_recipe(task, recipe, remap, original_gpus)
     if options.get("lora") and not isinstance(recipe, Mapping) and not Path(recipe or "").is_file():
         from_recipe |= {"learning_rate": LORA_LEARNING_RATE, "head_lr_multiplier": 1.0}
@@ -186,10 +188,16 @@ def _arguments(
 ) -> UniterTrainingArguments:
     values = {name: value for name, value in plan.items() if name in ARGUMENT_TYPES}
     values["output_dir"] = str(output_dir)
+    if values.get("load_best_model_at_end"):
+        values.setdefault("metric_for_best_model", "loss")  # Trainer's default; the trainer then names the real choices
     if not has_validation:
-        if given.get("metric_for_best_model") or given.get("eval_strategy", "no") != "no":
+        if (
+            given.get("metric_for_best_model")
+            or given.get("load_best_model_at_end")
+            or given.get("eval_strategy", "no") != "no"
+        ):
             raise ValueError("Evaluating during training needs --validation or --validation-fraction.")
-        for name in ("metric_for_best_model", "eval_steps", "eval_strategy"):
+        for name in ("metric_for_best_model", "load_best_model_at_end", "eval_steps", "eval_strategy"):
             values.pop(name, None)
     if metric := values.get("metric_for_best_model"):
         values.setdefault("greater_is_better", not metric.endswith(("loss", "mse", "mae")))

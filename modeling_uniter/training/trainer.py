@@ -1,5 +1,6 @@
 """The one training loop, for every task."""
 
+import logging
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -16,6 +17,11 @@ from ..tasks.registry import get_collator, get_task
 from ..tasks.task import Metrics, Record
 from .arguments import UniterTrainingArguments
 from .stream import Corpus, TrainingStream
+
+logger = logging.getLogger(__name__)
+
+# The heads own their losses, the tasks their metrics and the stream its batches.
+UNUSED_OPTIONS = ("label_smoothing_factor", "compute_loss_func", "compute_metrics", "auto_find_batch_size")
 
 
 class UniterTrainer(Trainer):
@@ -56,6 +62,8 @@ class UniterTrainer(Trainer):
         if tables and processor.extractor is None and tables[0].regions.extractor is not None:
             processor.extractor = dict(tables[0].regions.extractor)
         super().__init__(model, args, collator, train_dataset, eval_dataset, processor, **kwargs)
+        if unused := [name for name in UNUSED_OPTIONS if kwargs.get(name) or getattr(args, name, None)]:
+            logger.warning("UniterTrainer does not use %s. Transformers' own Trainer does.", " or ".join(unused))
 
         for table in tables:
             self.task.check(collator, table, targets=True)
@@ -77,7 +85,7 @@ class UniterTrainer(Trainer):
             for name in self.task.metric_names(self.data_collator, examples)
         ]
         if wanted.removeprefix("eval_") not in names:
-            raise ValueError(f"metric_for_best_model cannot be '{wanted}'. Choose from {', '.join(names)}.")
+            raise ValueError(f"There is no '{wanted}' to compare. Set metric_for_best_model to: {', '.join(names)}.")
 
     def _count_epochs_in_updates(self, updates_per_epoch: int) -> None:
         """Trainer sees the run as one long epoch, so whatever was asked in epochs is restated in updates."""
@@ -98,6 +106,7 @@ class UniterTrainer(Trainer):
             batch_sampler=self.stream,
             collate_fn=itemgetter(0),
             num_workers=self.args.dataloader_num_workers,
+            prefetch_factor=self.args.dataloader_prefetch_factor,
             pin_memory=self.args.dataloader_pin_memory,
             generator=torch.Generator(),
         )

@@ -121,6 +121,27 @@ def test_overwriting_loses_no_model_that_is_still_needed(train, tmp_path):
     assert not list(tmp_path.glob("checkpoint-*"))
 
 
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"report_to": "tensorbored"}, "tensorbored. Install"),
+        ({"neftune_noise_alpha": 5}, "Leave out neftune"),
+        ({"head_lr_multiplier": -1}, "cannot be negative"),
+        ({"load_best_model_at_end": True}, "needs --validation"),
+        ({"load_best_model_at_end": True, "validation_fraction": 0.1, "save_strategy": "steps"}, "to: accuracy"),
+    ],
+)
+def test_options_that_cannot_work_are_refused(train, tmp_path, options, message):
+    with pytest.raises(ValueError, match=message):
+        train("vqa", tmp_path, **options)
+
+
+def test_no_option_is_silently_dropped(train, tmp_path, caplog):
+    train("vqa", tmp_path, lora_rank=4, label_smoothing_factor=0.1)
+    assert read_json(tmp_path / "adapter_config.json")["r"] == 4
+    assert "does not use label_smoothing_factor" in caplog.text
+
+
 def test_the_schedule_is_the_originals_one_update_later(scenes, tmp_path):
     case = read_json(shared("reference/parity/numbers.json"))["learning_rate"]
     examples = mu.load_examples("vqa", scenes.table("vqa"), scenes.store)
