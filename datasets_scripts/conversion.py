@@ -8,7 +8,7 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
-from modeling_uniter.data.files import replacing
+from modeling_uniter.data.files import replacing, require_other_file
 from modeling_uniter.data.photos import open_photos
 
 Row = dict[str, Any]
@@ -46,6 +46,7 @@ def convert(parser: argparse.ArgumentParser, rows: Callable[..., Iterable[Row]])
     output, prefix, images = options.pop("output"), options.pop("prefix"), options.pop("images")
     counts = {"rows": 0, "without_text": 0, "without_photo": 0}
     try:
+        require_other_file(output, options.values())
         with open_photos(images) if images else nullcontext() as present, replacing(output) as stream:
             for row in rows(**options):
                 keys = [prefix + key for key in row.get("images") or [row["image"]]]

@@ -1,6 +1,6 @@
 """VCR to a table for `vcr` and `vcr-pretrain`.
 
-    python vcr.py val.jsonl --metadata vcr1images --output val.jsonl
+    python vcr.py val.jsonl --metadata vcr1images --output vcr_val.jsonl
 
 With --metadata, rows also get the annotated `boxes`, so the table serves `uniter extract --boxes` as well.
 """

@@ -35,7 +35,9 @@ def run(options: argparse.Namespace) -> Any:
     records = predict(model, data, output=options.output, **inference_arguments(options))
     if options.output:
         return {"output": options.output, "predictions": len(records)}
-    return records if options.data else {name: value for name, value in records[0].items() if name != "id"}
+    return (
+        records if options.data else {name: value for name, value in records[0].items() if name not in ("id", "image")}
+    )
 
 
 def _one_row(options: argparse.Namespace) -> dict[str, Any]:

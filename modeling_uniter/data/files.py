@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
@@ -24,6 +24,14 @@ def replacing(path: PathLike) -> Iterator[IO[str]]:
         draft.replace(target)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def require_other_file(output: PathLike, inputs: Iterable[Any]) -> None:
+    """Refuse an output that is one of the inputs, each of which may be a list, or no path at all."""
+    for source in inputs:
+        for path in source if isinstance(source, list | tuple) else [source]:
+            if isinstance(path, str | os.PathLike) and Path(path).resolve() == Path(output).resolve():
+                raise ValueError(f"The output would replace the input {path}. Give it another name.")
 
 
 def write_json(path: PathLike, content: Any) -> None:

@@ -14,7 +14,7 @@ from tqdm.auto import tqdm
 
 from .columns import as_list, parse_image, parse_text
 from .examples import missing_image_advice
-from .files import PathLike, replacing
+from .files import PathLike, replacing, require_other_file
 from .near_duplicates import have_near_duplicate, picture_hash
 from .photos import open_photos
 from .table_files import plain_name, read_rows, table_name
@@ -54,6 +54,7 @@ def remove_overlap(
     """
     if Path(output).suffix.lower() != ".jsonl":
         raise ValueError(f"The filtered table is JSON Lines, so {output} must end in .jsonl.")
+    require_other_file(output, [data, evaluation])
     if evaluation_images and not images:
         raise ValueError("Comparing pictures needs the pre-training photos too: give --images.")
     is_several = isinstance(evaluation, list | tuple) and not any(isinstance(row, Mapping) for row in evaluation)

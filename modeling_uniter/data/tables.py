@@ -74,9 +74,7 @@ class Table:
         several = None
         for column in columns:
             cell = cells.get(column.name)
-            items = as_list(cell) if column.one_example_each else None
-            if items is not None:
-                items = [item for item in items if not _is_empty(item)]
+            items = _texts_in(cell) if column.one_example_each else None
             if cell is None or items == []:
                 if column.required and column.stand_in not in cells:
                     raise ValueError(f"{self.name}, row {number}: `{column.name}` is empty. Fill it or drop the row.")
@@ -92,6 +90,14 @@ class Table:
             row.get(column.name) is not None or column.stand_in in row for column in columns if column.target
         )
         return [row] if several is None else [row | item for item in several]
+
+
+def _texts_in(cell: Any) -> list[Any] | None:
+    if (items := as_list(cell)) is None:
+        return None
+    items = [item for item in items if not _is_empty(item)]
+    is_one_text = isinstance(cell, str) and not all(isinstance(item, str) for item in items)  # such as "(1944, 1945)"
+    return None if is_one_text else items
 
 
 def _is_empty(cell: Any) -> bool:

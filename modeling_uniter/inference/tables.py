@@ -10,9 +10,9 @@ from typing import Any
 from accelerate import PartialState
 
 from ..data.examples import Examples
-from ..data.files import PathLike
+from ..data.files import PathLike, require_other_file
 from ..processing.processing_uniter import UniterProcessor
-from ..tasks.prediction_files import write_records
+from ..tasks.prediction_files import RECORD_SUFFIXES, write_records
 from ..tasks.registry import get_collator, get_task
 from ..tasks.task import EVALUATION_TOKENS, Metrics, Record, label_names
 from ..training.inputs import PhotoExtraction, as_tables, open_regions, read_examples
@@ -68,10 +68,12 @@ def predict(
     """One record for each example, in order. The other arguments are those of `evaluate_model`.
 
     Args:
-        output: A file for the task's submission format or, if it ends in `.jsonl`, for the records themselves.
+        output: A file for the task's submission format or, with another format's ending such as `.jsonl`, the records.
     """
     if output is not None and Path(output).is_dir():
         raise ValueError(f"The output {output} is a folder. Name a file.")
+    if output is not None:
+        require_other_file(output, [data])
     network, processor = on_device(model, task)
     entry = get_task(network.task)
     collator = get_collator(entry.name, processor, network.config)
@@ -79,7 +81,7 @@ def predict(
         entry.check(collator, examples, targets=False)
         records = entry.predict(network, collator, examples, batch_tokens)
         if output is not None and PartialState().is_main_process:
-            if Path(output).suffix.lower() == ".jsonl":
+            if Path(output).suffix.lower() in RECORD_SUFFIXES - {entry.submission_suffix}:
                 write_records(records, Path(output))
             else:
                 entry.write(records, examples, Path(output))

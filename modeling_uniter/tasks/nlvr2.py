@@ -69,6 +69,7 @@ class Nlvr2(Task):
     collator_class = ReasoningCollator
     metric_class = "Nlvr2Metric"
     settings = ("reasoning_head", "second_image_type")
+    submission_suffix = ".csv"
 
     def configure(self, examples: Examples, settings: Settings, previous: UniterConfig | None) -> dict[str, Any]:
         return label_fields(["False", "True"])

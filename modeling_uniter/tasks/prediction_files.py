@@ -8,6 +8,8 @@ from typing import Any
 
 from ..data.files import replacing, write_json
 
+RECORD_SUFFIXES = {".json", ".jsonl", ".csv", ".tsv"}
+
 
 def write_records(records: Sequence[Mapping[str, Any]], path: Path) -> None:
     """The file's ending picks the format; JSON is the default."""

@@ -35,6 +35,7 @@ class Task:
     also_runs: ClassVar[tuple[str, ...]] = ()  # tasks whose checkpoints can do this one without training
     labels_are_closed: ClassVar[bool] = False  # every label must be known, so those set aside count too
     added_tokens: ClassVar[tuple[str, ...]] = ()
+    submission_suffix: ClassVar[str] = ".json"  # the kind of file that `write` makes
 
     def prepare(self, examples: Examples) -> Examples:
         """Checks and conversions that need a whole row."""

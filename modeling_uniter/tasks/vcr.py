@@ -124,6 +124,7 @@ class Vcr(Task):
     model_class = UniterForMultipleChoice
     collator_class = VcrCollator
     metric_class = "VcrMetric"
+    submission_suffix = ".csv"
     added_tokens = PERSON_TOKENS
 
     def prepare(self, examples: Examples) -> Examples:

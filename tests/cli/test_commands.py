@@ -39,3 +39,15 @@ def test_mistakes_get_a_message(uniter, pretrained, scenes, tmp_path):
         "neither a file nor": ("train", "vqa", "--train", table, "--recipe", "huge", "--output-dir", tmp_path / "o"),
     }.items():
         assert message in uniter(*command, fails=True)
+
+
+def test_no_command_writes_over_its_input(uniter, pretrained, scenes, tmp_path):
+    other, table = scenes.table("pretrain"), tmp_path / "table.jsonl"
+    table.write_bytes(other.read_bytes())
+    for command in (
+        ("predict", pretrained, "--data", other, table, "--regions", scenes.store),
+        ("filter", table, "--evaluation", other),
+        ("filter", other, "--evaluation", table),
+    ):
+        assert "would replace the input" in uniter(*command, "--output", table, fails=True)
+    assert table.read_bytes() == other.read_bytes()

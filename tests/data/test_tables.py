@@ -67,6 +67,8 @@ def test_whole_ids_stay_whole_when_written_as_floats():
 
 def test_a_list_of_captions_is_one_example_each():
     assert cells([{"image": "a", "text": ["one", "two"]}]) == [(0, "a", "one"), (1, "a", "two")]
+    assert cells([{"image": "a", "text": "['one', 'two']"}]) == [(0, "a", "one"), (1, "a", "two")]
+    assert cells([{"image": "a", "text": "(1944, 1945)"}]) == [(0, "a", "(1944, 1945)")]
 
 
 @pytest.mark.parametrize(

@@ -145,3 +145,10 @@ def test_a_pickle_that_names_code_is_refused(convert, tmp_path):
     with pytest.raises(SystemExit, match=r"refs\.p was not read: it asks for builtins\.print"):
         convert("refcoco", tmp_path / "refs.p", REFCOCO[1])
     assert not (tmp_path / "table.jsonl").exists()
+
+
+def test_a_converter_does_not_write_over_its_input(convert, tmp_path):
+    (tmp_path / "table.jsonl").write_text("{}\n")
+    with pytest.raises(SystemExit, match="would replace the input"):
+        convert("snli_ve", tmp_path / "table.jsonl")
+    assert (tmp_path / "table.jsonl").read_text() == "{}\n"

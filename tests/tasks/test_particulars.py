@@ -35,6 +35,15 @@ def test_variants_train_and_are_saved(train, tmp_path, task, settings):
     assert ("wra_matched_distance" in result) == (task == "vcr-pretrain")
 
 
+def test_a_file_holds_what_its_ending_says(train, predict, tmp_path):
+    train("vqa", tmp_path / "model")
+    (record,) = predict([{"image": "00001.png", "text": "what colour"}], "out.csv")
+    assert next(csv.DictReader((tmp_path / "out.csv").read_text().splitlines()))["answer"] == record["answer"]
+    train("nlvr2", tmp_path / "model", overwrite=True)
+    records = predict([{"images": ["00001.png", "00002.png"], "text": "red"}], "out.json")
+    assert read_json(tmp_path / "out.json") == records
+
+
 def test_vqa_submission_and_given_answers(train, predict, tmp_path):
     (tmp_path / "answers.txt").write_text("red\n\nBlue\n")
     train("vqa", tmp_path / "model", answers=tmp_path / "answers.txt")
