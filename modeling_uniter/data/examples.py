@@ -47,8 +47,10 @@ class Examples:
     def __len__(self) -> int:
         return len(self.table)
 
-    def __getitem__(self, index: int) -> Example:
-        return Example(self, range(len(self))[index])
+    def __getitem__(self, index: int | slice) -> Any:
+        """One row or, for a slice, a list of rows as a collator takes it."""
+        places = range(len(self))[index]
+        return Example(self, places) if isinstance(places, int) else [Example(self, place) for place in places]
 
     def __repr__(self) -> str:
         return f"Examples({self.task!r}, {len(self)} rows, {len(self.keys)} photos)"

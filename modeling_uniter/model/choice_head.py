@@ -16,8 +16,9 @@ from .task_model import (
     is_region_input,
     is_text_input,
     two_layer_head,
+    words_in,
 )
-from .uniter_model import UniterModelOutput, real_slots
+from .uniter_model import UniterModelOutput
 
 
 class UniterForMultipleChoice(UniterTaskModel):
@@ -57,6 +58,4 @@ class UniterForMultipleChoice(UniterTaskModel):
 
 
 def _real_choices(inputs: Mapping[str, Any]) -> torch.Tensor:
-    if "input_ids" not in inputs or inputs["input_ids"].ndim != 3:
-        raise ValueError("This head needs `input_ids` of shape (batch, choices, tokens).")
-    return real_slots(inputs.get("attention_mask"), inputs["input_ids"], dimensions=3).any(2)
+    return words_in(inputs, dimensions=3).any(2)

@@ -84,6 +84,7 @@ class UniterConfig(PreTrainedConfig):
             if getattr(self, name) not in allowed:
                 raise ValueError(f"{name} must be one of {allowed}, not {getattr(self, name)!r}.")
         super().__post_init__(**kwargs)
+        self.architectures: list[str] = self.architectures or []  # `from_config` looks here to pick among our heads
 
     @classmethod
     def from_preset(cls, name: str, **changes: Any) -> Self:

@@ -17,8 +17,10 @@ class UniterTextEmbeddings(nn.Module):
         self.LayerNorm = nn.LayerNorm(config.hidden_size, eps=config.layer_norm_eps)
         self.dropout = nn.Dropout(config.hidden_dropout_prob)
 
-    def forward(self, ids: torch.Tensor, positions: torch.Tensor, types: torch.Tensor) -> torch.Tensor:
-        total = self.word_embeddings(ids) + self.position_embeddings(positions) + self.token_type_embeddings(types)
+    def forward(self, words: torch.Tensor, positions: torch.Tensor, types: torch.Tensor) -> torch.Tensor:
+        """`words` are N ids, or N,H vectors that stand in for their embeddings."""
+        vectors = self.word_embeddings(words) if words.ndim == 1 else words
+        total = vectors + self.position_embeddings(positions) + self.token_type_embeddings(types)
         return self.dropout(self.LayerNorm(total))
 
 

@@ -14,7 +14,7 @@ from transformers.utils import ModelOutput, can_return_tuple
 from .configuration_uniter import UniterConfig
 from .task_model import IGNORED, mean_or_zero, two_layer_head
 from .transport import word_region_alignment
-from .uniter_model import UniterModel, UniterPreTrainedModel, real_slots
+from .uniter_model import UniterModel, UniterPreTrainedModel, real_slots, word_slots
 
 REGION_OBJECTIVES = ("mrfr", "mrc", "mrc_kl")
 OBJECTIVES = ("itm", "mlm", *REGION_OBJECTIVES)
@@ -120,6 +120,7 @@ class UniterForPreTraining(UniterPreTrainedModel):
         objective: str = "itm",
         output_attentions: bool | None = None,
         output_hidden_states: bool | None = None,
+        inputs_embeds: torch.Tensor | None = None,
     ) -> UniterPreTrainingOutput:
         """The inputs of `UniterModel`, and:
 
@@ -130,7 +131,8 @@ class UniterForPreTraining(UniterPreTrainedModel):
                 them, the logits cover the `[MASK]` tokens.
             region_labels: For "mrc" and "mrc_kl", B,K,C detector probabilities.
         """
-        _check_objective(objective, input_ids, region_features, masked_regions, labels)
+        words = word_slots(input_ids, inputs_embeds)
+        _check_objective(objective, input_ids if labels is None else words, region_features, masked_regions, labels)
         encoded = self.uniter(
             input_ids,
             attention_mask,
@@ -142,6 +144,7 @@ class UniterForPreTraining(UniterPreTrainedModel):
             masked_regions,
             output_attentions,
             output_hidden_states,
+            inputs_embeds,
             return_dict=True,
         )
         loss = distance = None
@@ -154,7 +157,7 @@ class UniterForPreTraining(UniterPreTrainedModel):
             logits = self.itm_output(encoded.pooler_output)
             if labels is not None:
                 loss = functional.cross_entropy(logits.float(), labels)
-                if self.config.wra_weight and input_ids is not None and region_features is not None:
+                if self.config.wra_weight and words is not None and region_features is not None:
                     states = (encoded.text_hidden_state, encoded.region_hidden_state)
                     distance = word_region_alignment(*states, attention_mask, region_mask).distance
                     loss = loss + self.config.wra_weight * torch.where(labels == 1, distance, -distance).mean()

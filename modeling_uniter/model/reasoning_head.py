@@ -5,7 +5,7 @@ from torch import nn
 from torch.nn import functional
 
 from .configuration_uniter import UniterConfig
-from .task_model import Inputs, UniterTaskModel, is_region_input, is_text_input
+from .task_model import Inputs, UniterTaskModel, is_region_input, is_text_input, words_in
 from .uniter_model import REGION_TYPE, UniterModelOutput, real_slots
 
 
@@ -46,8 +46,9 @@ class UniterForVisualReasoning(UniterTaskModel):
 
     def score(self, inputs: Inputs) -> tuple[torch.Tensor, UniterModelOutput]:
         features = inputs.get("region_features")
-        if features is None or features.ndim != 4 or features.shape[1] != 2 or "input_ids" not in inputs:
-            raise ValueError("This head needs text and two photos: `region_features` of shape (batch, 2, regions, D).")
+        if features is None or features.ndim != 4 or features.shape[1] != 2:
+            raise ValueError("This head needs two photos: `region_features` of shape (batch, 2, regions, D).")
+        words = words_in(inputs).repeat_interleave(2, dim=0)
         types = torch.tensor([[REGION_TYPE], [self.config.second_image_type]], device=features.device)
         inputs = {"region_type_ids": types.expand(features.shape[:3])} | inputs
 
@@ -61,7 +62,6 @@ class UniterForVisualReasoning(UniterTaskModel):
         encoded = self.uniter(**(inputs | regions | text))
         if self.config.reasoning_head == "pair":
             return self.nlvr2_output(encoded.pooler_output.unflatten(0, (-1, 2)).flatten(1)), encoded
-        words = real_slots(text.get("attention_mask"), text["input_ids"])
         real = torch.cat([words, real_slots(regions.get("region_mask"), regions["region_features"])], dim=1)
         return self.nlvr2_output(self._cross_attend(encoded.last_hidden_state, real)), encoded
 

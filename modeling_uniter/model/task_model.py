@@ -10,7 +10,7 @@ from torch import nn
 from transformers.utils import ModelOutput, can_return_tuple, logging
 
 from .configuration_uniter import UniterConfig
-from .uniter_model import UniterModel, UniterModelOutput, UniterPreTrainedModel
+from .uniter_model import UniterModel, UniterModelOutput, UniterPreTrainedModel, real_slots, word_slots
 
 logger = logging.get_logger(__name__)
 
@@ -103,10 +103,12 @@ class UniterTaskModel(UniterPreTrainedModel):
         labels: torch.Tensor | None = None,
         output_attentions: bool | None = None,
         output_hidden_states: bool | None = None,
+        inputs_embeds: torch.Tensor | None = None,
     ) -> UniterTaskOutput:
         """The inputs of `UniterModel`, and the `labels` that the class describes."""
         inputs = {
             "input_ids": input_ids,
+            "inputs_embeds": inputs_embeds,
             "attention_mask": attention_mask,
             "token_type_ids": token_type_ids,
             "region_features": region_features,
@@ -124,8 +126,16 @@ class UniterTaskModel(UniterPreTrainedModel):
         return UniterTaskOutput(loss, logits, encoded.hidden_states, encoded.attentions)
 
 
+def words_in(inputs: Mapping[str, Any], dimensions: int = 2) -> torch.Tensor:
+    """True at the real tokens of a head's text, which must have this many dimensions."""
+    words = word_slots(inputs.get("input_ids"), inputs.get("inputs_embeds"))
+    if words is None or words.ndim != dimensions:
+        raise ValueError(f"This head needs `input_ids` of shape (batch, {'choices, ' * (dimensions - 2)}tokens).")
+    return real_slots(inputs.get("attention_mask"), words, dimensions)
+
+
 def is_text_input(name: str) -> bool:
-    return name in ("input_ids", "attention_mask", "token_type_ids")
+    return name in ("input_ids", "inputs_embeds", "attention_mask", "token_type_ids")
 
 
 def is_region_input(name: str) -> bool:

@@ -33,6 +33,11 @@ class UniterPreTrainedModel(PreTrainedModel):
         """The registry name of this head's task. The config may still name that of the checkpoint it started from."""
         return self.config.task if self.config.task in self.tasks else next(iter(self.tasks), None)
 
+    @classmethod
+    def from_pretrained(cls, *args: Any, **kwargs: Any) -> Any:
+        """Also reads a BERT checkpoint, whose encoder has the same names under another prefix."""
+        return super().from_pretrained(*args, **({"key_mapping": {r"^bert\.": ""}} | kwargs))
+
     def save_pretrained(self, *args: Any, **kwargs: Any) -> None:
         self.config.task = self.task
         # Transformers adds this class to the map. Earlier heads must go, and `AutoModel` must work without the package.
@@ -91,19 +96,25 @@ class UniterModel(UniterPreTrainedModel):
         masked_regions: torch.Tensor | None = None,
         output_attentions: bool | None = None,
         output_hidden_states: bool | None = None,
+        inputs_embeds: torch.Tensor | None = None,
     ) -> UniterModelOutput:
         """
         Args:
             input_ids, attention_mask, token_type_ids: B,T, as in BERT.
+            inputs_embeds: B,T,H word vectors in place of `input_ids`.
             region_features: B,K,D, never masked by the caller.
             region_positions: B,K,7: x1, y1, x2, y2, w, h, w·h in 0–1.
             region_mask, region_type_ids: B,K. 1 marks a real region; the type defaults to 1.
             masked_regions: B,K, true where the model must hide the feature.
         """
         masks, tokens = [], []
-        if input_ids is not None:
-            masks.append(real_slots(attention_mask, input_ids))
-            tokens.append(self._embed_text(input_ids, token_type_ids, masks[-1]))
+        if (words := word_slots(input_ids, inputs_embeds)) is not None:
+            if words.ndim != 2:
+                raise ValueError(f"The text must have shape (batch, tokens), not {tuple(words.shape)}.")
+            masks.append(real_slots(attention_mask, words))
+            tokens.append(
+                self._embed_text(words if inputs_embeds is None else inputs_embeds, token_type_ids, masks[-1])
+            )
         if region_features is not None:
             masks.append(real_slots(region_mask, region_features))
             tokens.append(
@@ -124,25 +135,24 @@ class UniterModel(UniterPreTrainedModel):
             self.config.output_attentions if output_attentions is None else output_attentions,
         )
         slots = packing.to_slots(states)
-        text_slots = 0 if input_ids is None else input_ids.shape[1]
+        text_slots = 0 if words is None else words.shape[1]
         return UniterModelOutput(
             last_hidden_state=slots,
             pooler_output=self.pooler(states.index_select(0, packing.starts)),
-            text_hidden_state=None if input_ids is None else slots[:, :text_slots],
+            text_hidden_state=None if words is None else slots[:, :text_slots],
             region_hidden_state=None if region_features is None else slots[:, text_slots:],
             hidden_states=hidden_states,
             attentions=attentions,
         )
 
-    def _embed_text(self, input_ids: torch.Tensor, types: torch.Tensor | None, real: torch.Tensor) -> torch.Tensor:
-        if input_ids.ndim != 2:
-            raise ValueError(f"`input_ids` must have shape (batch, tokens), not {tuple(input_ids.shape)}.")
-        ids, positions = input_ids[real], (real.cumsum(1) - 1)[real]
-        type_ids = torch.zeros_like(ids) if types is None else types[real]
-        _require_below(ids, self.config.vocab_size, "Token id", "Use the tokenizer saved with this checkpoint.")
+    def _embed_text(self, text: torch.Tensor, types: torch.Tensor | None, real: torch.Tensor) -> torch.Tensor:
+        words, positions = text[real], (real.cumsum(1) - 1)[real]
+        type_ids = torch.zeros_like(positions) if types is None else types[real]
+        if words.ndim == 1:
+            _require_below(words, self.config.vocab_size, "Token id", "Use the tokenizer saved with this checkpoint.")
         _require_below(positions, self.config.max_position_embeddings, "Text position", "Truncate the text.")
         _require_below(type_ids, self.config.type_vocab_size, "Token type", "Raise `type_vocab_size`.")
-        return self.embeddings(ids, positions, type_ids)
+        return self.embeddings(words, positions, type_ids)
 
     def _embed_regions(
         self,
@@ -164,6 +174,13 @@ class UniterModel(UniterPreTrainedModel):
         type_vectors = self.embeddings.token_type_embeddings(type_ids)
         hidden = None if masked is None else masked[real].bool()
         return self.img_embeddings(features[real], positions[real], type_vectors, hidden)
+
+
+def word_slots(input_ids: torch.Tensor | None, inputs_embeds: torch.Tensor | None) -> torch.Tensor | None:
+    """A tensor with one entry for each token, whichever way the text is given."""
+    if input_ids is not None and inputs_embeds is not None:
+        raise ValueError("Give `input_ids` or `inputs_embeds`, not both.")
+    return input_ids if inputs_embeds is None else inputs_embeds[..., 0]
 
 
 def real_slots(mask: torch.Tensor | None, values: torch.Tensor, dimensions: int = 2) -> torch.Tensor:

@@ -1,7 +1,8 @@
 """Text and photos to model inputs."""
 
+import io
 import unicodedata
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from transformers.utils import logging
 from .extractor_base import Extractor, require_same_extractor
 from .extractors import load_extractor
 from .regions import Regions, pad_region_pairs, pad_regions
-from .text_layout import join_segments, pad_choices, pad_text
+from .text_layout import join_segments, pad_choices, pad_text, widen_text
 
 logger = logging.get_logger(__name__)
 
@@ -66,7 +67,7 @@ class UniterProcessor(ProcessorMixin):
         choices: Sequence[Any] | None = None,
         max_length: int | None = None,
         return_tensors: str = "pt",
-        padding: bool = True,
+        padding: bool | str = True,
         truncation: bool = True,
     ) -> BatchFeature:
         """A padded batch. A single text or photo is repeated to match several of the other.
@@ -78,7 +79,8 @@ class UniterProcessor(ProcessorMixin):
             boxes: Pixel boxes (x1, y1, x2, y2) to describe instead of detected ones: one list for each photo.
             choices: For multiple choice, a list of answers for each text.
             max_length: Most text tokens; the tokenizer's limit by default.
-            padding, truncation: Accepted as elsewhere in Transformers. Batches are always padded and truncated.
+            padding: "max_length" pads text to that limit; anything else, to the batch's longest.
+            truncation: Accepted as elsewhere in Transformers. Text is always truncated.
         """
         if images is not None and regions is not None:
             raise ValueError("Give `images` or `regions`, not both.")
@@ -86,7 +88,11 @@ class UniterProcessor(ProcessorMixin):
             raise ValueError("`boxes` need `images`: the features of stored regions are already fixed.")
         parts = []
         if text is not None:
-            parts.append(self._encode_text(text, choices, max_length))
+            limit = max_length or min(self.tokenizer.model_max_length, BERT_POSITIONS)
+            encoded = self._encode_text(text, choices, limit)
+            parts.append(
+                widen_text(encoded, limit, self.tokenizer.pad_token_id) if padding == "max_length" else encoded
+            )
         if images is not None or regions is not None:
             parts.append(self._encode_regions(self._extract(images, boxes) if regions is None else regions))
         if not parts:
@@ -101,11 +107,10 @@ class UniterProcessor(ProcessorMixin):
         }
         return BatchFeature(inputs, tensor_type=return_tensors)
 
-    def _encode_text(self, text: Any, choices: Any, max_length: int | None) -> dict[str, torch.Tensor]:
+    def _encode_text(self, text: Any, choices: Any, limit: int) -> dict[str, torch.Tensor]:
         texts = [text] if isinstance(text, str) else list(text)
         if not texts or not all(isinstance(sentence, str) for sentence in texts):
             raise ValueError("`text` must be a string or a non-empty list of strings.")
-        limit = max_length or min(self.tokenizer.model_max_length, BERT_POSITIONS)
 
         def tokens(sentences: Sequence[str]) -> list[list[int]]:
             composed = [unicodedata.normalize("NFC", sentence) for sentence in sentences]  # as tables are read
@@ -127,10 +132,9 @@ class UniterProcessor(ProcessorMixin):
         return pad_choices(rows, self.tokenizer.pad_token_id)
 
     def _extract(self, images: Any, boxes: Any) -> Any:
-        if getattr(images, "ndim", 0) == 4:
-            images = list(images)
-        if not isinstance(images, list | tuple):
+        if not _is_several(images):
             return self.get_extractor()(images, boxes[0] if _depth(boxes) == 3 and len(boxes) == 1 else boxes)
+        images = list(images)
         if boxes is None or (len(images) == 1 and _depth(boxes) == 2):
             boxes = [boxes] * len(images)
         if len(boxes) != len(images):
@@ -138,7 +142,7 @@ class UniterProcessor(ProcessorMixin):
         return [self._extract(image, its_boxes) for image, its_boxes in zip(images, boxes, strict=True)]
 
     def _encode_regions(self, regions: Any) -> dict[str, torch.Tensor]:
-        batch = list(regions) if isinstance(regions, list | tuple) else [regions]
+        batch = list(regions) if _is_several(regions) else [regions]
         paired = bool(batch) and isinstance(batch[0], list | tuple)
         if not batch or (paired and any(len(pair) != 2 for pair in batch)):
             raise ValueError("Give one photo, a list of photos, or a list of pairs of photos.")
@@ -151,6 +155,12 @@ class UniterProcessor(ProcessorMixin):
             if photo.features.shape[1] != photos[0].features.shape[1]:
                 raise ValueError("The photos' features differ in width: they come from different extractors.")
         return pad_region_pairs(batch) if paired else pad_regions(batch)
+
+
+def _is_several(photos: Any) -> bool:
+    """True of a list, a dataset's column or a stack of arrays; false of one picture."""
+    is_collection = isinstance(photos, Iterable) and not isinstance(photos, str | bytes | Mapping | io.IOBase)
+    return is_collection and getattr(photos, "ndim", 1) in (1, 4)
 
 
 def _depth(nested: Any) -> int:

@@ -2,10 +2,11 @@ import json
 import os
 
 import torch
-from support import run_python
-from transformers import AutoModel, AutoModelForPreTraining, AutoProcessor
+from peft import LoraConfig, get_peft_model
+from support import random_inputs, run_python, tiny_config
+from transformers import AutoModel, AutoModelForPreTraining, AutoModelForSequenceClassification, AutoProcessor
 
-from modeling_uniter import UniterForPreTraining, UniterModel
+from modeling_uniter import UniterForPreTraining, UniterForSequenceClassification, UniterModel
 
 WITHOUT_THE_PACKAGE = """
 import json, sys
@@ -28,3 +29,18 @@ def test_auto_classes_load_with_and_without_the_package(pretrained, scenes, tmp_
     pooled, logits = json.loads(run_python("-c", WITHOUT_THE_PACKAGE, pretrained, photo, env=environment, cwd=tmp_path))
     torch.testing.assert_close(torch.tensor(pooled), encoder(**inputs).pooler_output)
     torch.testing.assert_close(torch.tensor(logits), model(**inputs).logits)
+
+
+def test_a_classifier_from_a_config_takes_pefts_own_wrapper():
+    model, inputs = AutoModelForSequenceClassification.from_config(tiny_config()).eval(), random_inputs()
+    assert type(model) is UniterForSequenceClassification
+    expected = model(**inputs).logits
+    wrapped = get_peft_model(model, LoraConfig(task_type="SEQ_CLS", target_modules=["query", "value"]))
+    torch.testing.assert_close(wrapped(**inputs).logits, expected)
+
+
+def test_from_pretrained_reads_a_bert(scenes):
+    ids = torch.tensor([[2, 9, 7, 3]])
+    expected = AutoModel.from_pretrained(scenes.bert)(ids).last_hidden_state
+    for model in (UniterModel.from_pretrained(scenes.bert), UniterForPreTraining.from_pretrained(scenes.bert).uniter):
+        torch.testing.assert_close(model(ids).last_hidden_state, expected, atol=1e-5, rtol=1e-5)

@@ -1,3 +1,4 @@
+import datasets
 import numpy as np
 import pytest
 import torch
@@ -71,3 +72,13 @@ def test_the_processor_remembers_its_extractor_and_refuses_another(processor, pi
         loaded(text="a", regions=random_regions(extractor={"name": "detr"}))
     with pytest.raises(ValueError, match="outside its 64×48 photo"):
         loaded(images=picture, boxes=[[0, 0, 90, 20]])
+
+
+def test_the_processor_takes_any_collection_and_pads_to_a_length(processor, picture):
+    processor = UniterProcessor(processor.tokenizer, "pixels")
+    expected = processor(images=[picture, picture])["region_features"]
+    column = datasets.Dataset.from_dict({"image": [picture, picture]})["image"]
+    for images in (column, iter([picture, picture]), np.stack([picture, picture])):
+        assert_close(processor(images=images)["region_features"], expected)
+    padded = processor(text=["a red circle", "blue"], padding="max_length", max_length=9)
+    assert padded["input_ids"].shape == (2, 9) and padded["attention_mask"].sum(1).tolist() == [5, 3]

@@ -99,6 +99,16 @@ def test_logits_ignore_padding(task, scenes):
 
 
 @every_task
+def test_word_vectors_stand_in_for_ids(task, scenes):
+    examples = mu.load_examples(task, few_rows(scenes, task), scenes.store)
+    model, processor = mu.start_model(examples, scenes.bert)
+    batch = mu.get_collator(task, processor, model.config)(examples[:3])
+    expected = model.eval()(**batch).loss
+    vectors = model.get_input_embeddings()(batch.pop("input_ids"))
+    assert_close(model(**batch, inputs_embeds=vectors).loss, expected)
+
+
+@every_task
 def test_works_under_a_stock_trainer(task, scenes, tmp_path):
     examples = mu.load_examples(task, few_rows(scenes, task), scenes.store)
     model, processor = mu.start_model(examples, scenes.bert)
