@@ -13,8 +13,9 @@ $(INSTALLED): setup.cfg constraints.txt
 demo: $(INSTALLED)
 	.venv/bin/uniter demo
 
+# The tests' models are too small to gain from threads, so files run side by side instead.
 test: $(INSTALLED)
-	.venv/bin/python -m pytest
+	OMP_NUM_THREADS=1 .venv/bin/python -m pytest -n auto --maxprocesses 4 --dist loadfile
 
 lint: $(INSTALLED)
 	.venv/bin/ruff check .
