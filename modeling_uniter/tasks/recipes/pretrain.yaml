@@ -6,7 +6,7 @@ laptop:
   anchored_start: true
   batch_tokens: 800
   learning_rate: 2.0e-4
-  max_steps: 2000
+  max_steps: 1500
   warmup_steps: 0.05
   max_grad_norm: 1.0
   hidden_dropout_prob: 0.1
