@@ -5,10 +5,12 @@ import copy
 import torch
 from torch import nn
 from torch.nn import functional
+from transformers import initialization
 
 from .configuration_uniter import UniterConfig
 from .task_model import Inputs, UniterTaskModel, two_layer_head
 from .uniter_model import UniterModelOutput
+from .vqa_shortcut import Standardiser, VqaShortcut, modality_means
 
 ENTAILMENT_LABELS = ("contradiction", "entailment", "neutral")
 
@@ -21,10 +23,24 @@ class UniterForVisualQuestionAnswering(UniterTaskModel):
 
     def add_head(self, config: UniterConfig) -> None:
         self.vqa_output = two_layer_head(config, config.hidden_size, 2 * config.hidden_size, config.num_labels)
+        self.shortcut = VqaShortcut(config) if config.vqa_shortcut and "vqa" in self.tasks else None
+
+    def _init_weights(self, module: nn.Module) -> None:
+        super()._init_weights(module)
+        if isinstance(module, Standardiser):
+            initialization.ones_(module.weight)
+            initialization.zeros_(module.bias)
 
     def score(self, inputs: Inputs) -> tuple[torch.Tensor, UniterModelOutput]:
-        encoded = self.uniter(**inputs)
-        return self.vqa_output(encoded.pooler_output), encoded
+        if self.shortcut is None:
+            encoded = self.uniter(**inputs)
+            return self.vqa_output(encoded.pooler_output), encoded
+        encoded = self.uniter(**inputs | {"output_hidden_states": True})
+        means = modality_means(encoded.hidden_states[0], inputs)
+        wanted = inputs.get("output_hidden_states")
+        if not (self.config.output_hidden_states if wanted is None else wanted):
+            encoded.hidden_states = None
+        return self.vqa_output(encoded.pooler_output) + self.shortcut(means), encoded
 
     def task_loss(self, logits: torch.Tensor, labels: torch.Tensor, inputs: Inputs) -> torch.Tensor:
         return functional.binary_cross_entropy_with_logits(logits, labels.float(), reduction="sum") / len(logits)

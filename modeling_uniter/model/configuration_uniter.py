@@ -25,6 +25,7 @@ class UniterConfig(PreTrainedConfig):
         wra_weight: Weight of word-region alignment in the ITM loss.
         margin: Margin of the ranking losses of retrieval and referring expressions.
         num_hard_negatives: Retrieval trains on this many best-scoring negatives of each group; 0 uses them all.
+        vqa_shortcut: Add to VQA's logits those of a second head on the mean word and mean region embedding.
         reasoning_head: How NLVR2's two images meet: "triplet", "pair" or "pair-biattn".
         second_image_type: The region type of NLVR2's second image; 1 leaves the two images alike.
         referring_layers: Layers in the referring-expression head, 1 or 2.
@@ -59,6 +60,7 @@ class UniterConfig(PreTrainedConfig):
     wra_weight: float | int = 0.1
     margin: float | int = 0.2
     num_hard_negatives: int = 0
+    vqa_shortcut: bool = False
     reasoning_head: str = "pair-biattn"
     second_image_type: int = 2
     referring_layers: int = 1

@@ -73,6 +73,7 @@ SETTINGS = {
     ),
     "max_answers": Setting(_bounded(int, 1), "most answers in a list built from the data"),
     "min_answer_count": Setting(_bounded(int, 1), "questions that an answer needs to enter that list"),
+    "vqa_shortcut": Setting(parse_switch, "add a second head that reads the embeddings, for small training sets"),
     "reasoning_head": Setting(_one_of(*REASONING_HEADS), " or ".join(REASONING_HEADS)),
     "second_image_type": Setting(_one_of(1, 2), "region type of the second photo, 1 or 2"),
     "referring_layers": Setting(_one_of(1, 2), "layers in the head, 1 or 2"),

@@ -19,8 +19,10 @@ from ..data.examples import Examples
 from ..data.files import read_json, write_json
 from ..model.classification_heads import UniterForVisualQuestionAnswering
 from ..model.configuration_uniter import UniterConfig
+from ..model.vqa_shortcut import modality_means
 from .collator import Collator
 from .labels import label_indices, merge_spellings, plain_label
+from .running import forward, run_batches
 from .settings import Settings
 from .task import PAIR_COLUMNS, Metrics, Record, Task, label_fields, label_names
 from .vqa_scoring import agreement_score
@@ -29,6 +31,7 @@ logger = logging.getLogger(__name__)
 
 OFFICIAL_ANSWER_COUNT = 3129
 PRIOR_ROWS = 20_000
+STANDARDISING_ROWS = 512
 
 
 def _parse_answers(cell: Any) -> list[str] | None:
@@ -108,6 +111,15 @@ def sample_rows(examples: Examples) -> np.ndarray:
     return np.random.default_rng(0).permutation(len(examples))[:PRIOR_ROWS]
 
 
+def _embedding_means(model: Any, collator: Collator, examples: Examples, rows: np.ndarray) -> torch.Tensor:
+    def work(indices: np.ndarray) -> torch.Tensor:
+        inputs = collator.inputs(examples, indices)
+        states = forward(model.uniter, inputs | {"output_hidden_states": True}).hidden_states[0]
+        return modality_means(states.cpu(), inputs)
+
+    return torch.cat(run_batches(model, np.array_split(rows, len(rows) // 32 + 1), work))
+
+
 class Vqa(Task):
     name = "vqa"
     columns = (
@@ -119,7 +131,7 @@ class Vqa(Task):
     model_class = UniterForVisualQuestionAnswering
     collator_class = VqaCollator
     metric_class = "VqaAccuracy"
-    settings = ("answers", "max_answers", "min_answer_count", "anchored_start")
+    settings = ("answers", "max_answers", "min_answer_count", "vqa_shortcut", "anchored_start")
 
     def configure(self, examples: Examples, settings: Settings, previous: UniterConfig | None) -> dict[str, Any]:
         if "answers" in settings:
@@ -140,12 +152,15 @@ class Vqa(Task):
 
     @torch.no_grad()
     def anchor(self, model: Any, collator: Any, examples: Examples, new_weights: Sequence[str]) -> None:
-        """Start each answer at its frequency; otherwise a short run is spent learning that most answers are rare."""
+        rows = sample_rows(examples)
         if "vqa_output.3.bias" in new_weights:
-            rows = sample_rows(examples)
+            # Start each answer at its frequency; otherwise a short run is spent learning that most answers are rare.
             parts = np.array_split(rows, len(rows) // 512 + 1)
             total = torch.stack([collator.labels(examples, part).sum(0) for part in parts]).sum(0)
             model.vqa_output[3].bias.copy_(((total + 0.5) / (len(rows) + 1)).logit())
+        if "shortcut.answers.3.weight" in new_weights:
+            model.shortcut.standardiser.fit(_embedding_means(model, collator, examples, rows[:STANDARDISING_ROWS]))
+            model.shortcut.answers[3].weight.zero_()  # a head that is already trained starts with the same answers
 
     def decode(self, logits: torch.Tensor, examples: Examples, index: int, config: UniterConfig) -> Record:
         return {"answer": config.id2label[int(logits.argmax())], "score": float(logits.max().sigmoid())}

@@ -6,7 +6,7 @@ from peft import LoraConfig, get_peft_model
 from support import random_inputs, run_python, tiny_config
 from transformers import AutoModel, AutoModelForPreTraining, AutoModelForSequenceClassification, AutoProcessor
 
-from modeling_uniter import UniterForPreTraining, UniterForSequenceClassification, UniterModel
+from modeling_uniter import UniterForPreTraining, UniterForSequenceClassification, UniterModel, load_model
 
 WITHOUT_THE_PACKAGE = """
 import json, sys
@@ -29,6 +29,16 @@ def test_auto_classes_load_with_and_without_the_package(pretrained, scenes, tmp_
     pooled, logits = json.loads(run_python("-c", WITHOUT_THE_PACKAGE, pretrained, photo, env=environment, cwd=tmp_path))
     torch.testing.assert_close(torch.tensor(pooled), encoder(**inputs).pooler_output)
     torch.testing.assert_close(torch.tensor(logits), model(**inputs).logits)
+
+
+def test_a_vqa_model_loads_without_the_package(train, scenes, tmp_path):
+    folder, photo = tmp_path / "model", scenes.photos / "00001.png"
+    train("vqa", folder, vqa_shortcut=True)
+    script = WITHOUT_THE_PACKAGE.replace("ForPreTraining", "ForVisualQuestionAnswering")
+    environment = os.environ | {"HF_MODULES_CACHE": str(tmp_path / "modules")}
+    _, logits = json.loads(run_python("-c", script, folder, photo, env=environment, cwd=tmp_path))
+    model, processor = load_model(folder)
+    torch.testing.assert_close(torch.tensor(logits), model(**processor(text="a red circle", images=photo)).logits)
 
 
 def test_a_classifier_from_a_config_takes_pefts_own_wrapper():

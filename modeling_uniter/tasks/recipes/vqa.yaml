@@ -1,7 +1,8 @@
 laptop:
   anchored_start: true
+  vqa_shortcut: true
   min_answer_count: 1
-  head_lr_multiplier: 10
+  head_lr_multiplier: 15
   batch_size: 32
   learning_rate: 1.0e-4
   max_steps: 700
