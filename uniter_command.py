@@ -15,6 +15,7 @@ COMMANDS = {
     "train": "pre-train or fine-tune a model",
     "evaluate": "score a model on a table",
     "predict": "predict for a table, or for one photo and sentence",
+    "ablate": "run rows of the paper's ablations through to a table and a plot",
     "filter": "drop evaluation photos from a pre-training table",
     "convert": "convert a checkpoint of the original release, VILLA or MMF",
     "import": "import the original's databases, npz files or bottom-up TSV files",

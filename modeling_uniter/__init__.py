@@ -51,6 +51,7 @@ _LAZY_MODULES = {
     "training.stream": ["Corpus"],
     "training.trainer": ["UniterTrainer"],
     "inference.tables": ["evaluate_model", "predict"],
+    "ablation.run": ["run_ablation"],
 }
 _LAZY = {name: module for module, names in _LAZY_MODULES.items() for name in names}
 

@@ -8,7 +8,7 @@ from support import ROOT, hub_model, run_python
 import modeling_uniter
 
 PACKAGE = ROOT / "modeling_uniter"
-LAYERS = ["cli", "probing", "inference", "training", "original", "tasks", "data"]
+LAYERS = ["cli", "ablation", "probing", "inference", "training", "original", "tasks", "data"]
 TRAVELLING = {"model": {"torch", "transformers", "huggingface_hub"}}
 TRAVELLING["processing"] = TRAVELLING["model"] | {"numpy", "PIL", "safetensors", "torchvision"}
 

@@ -18,7 +18,7 @@ from ..processing.regions import pad_regions
 from .collator import Collator, Inputs
 from .pretrain import CAPTION_COLUMNS
 from .pretraining_collator import negatives_of, require_negatives
-from .recall import RECALL_NAMES, recalls
+from .recall import RANKS, RECALL_NAMES, recalls
 from .running import forward, run_batches
 from .task import Metrics, Record, Task
 
@@ -75,6 +75,10 @@ class Retrieval(Task):
 
     def metric_names(self, collator: Any, examples: Examples) -> list[str]:
         return RECALL_NAMES
+
+    def headline(self, metrics: Metrics) -> dict[str, float]:
+        recall = {side: [metrics[f"{side}_r{rank}"] for rank in RANKS] for side in ("image", "text")}
+        return {f"{side}_retrieval": float(np.mean(values)) for side, values in recall.items()}
 
     def decode(self, logits: torch.Tensor, examples: Examples, index: int, config: UniterConfig) -> Record:
         (row,) = examples.rows([index])

@@ -52,6 +52,10 @@ class Task:
         """What `evaluate` reports that can pick the best checkpoint."""
         return ["accuracy"]
 
+    def headline(self, metrics: Metrics) -> dict[str, float]:
+        """The figures that the paper tabulates for this task."""
+        return {self.name: metrics["accuracy"]}
+
     def decode(self, logits: torch.Tensor, examples: Examples, index: int, config: UniterConfig) -> Record:
         """One example's prediction."""
         raise NotImplementedError

@@ -133,6 +133,9 @@ class Vcr(Task):
     def metric_names(self, collator: Any, examples: Examples) -> list[str]:
         return ["q_ar", "q_a", "qa_r"]
 
+    def headline(self, metrics: Metrics) -> dict[str, float]:
+        return {name: metrics[name] for name in ("q_ar", "q_a", "qa_r")}
+
     def decode(self, logits: torch.Tensor, examples: Examples, index: int, config: UniterConfig) -> Record:
         (row,) = examples.rows([index])
         answers, rationales = (len(row[texts] or row[ids]) for texts, ids in SEGMENTS[1:])

@@ -54,6 +54,11 @@ def read_recipe(
     return override({} if parent is None else read_recipe(task, parent), checked_options(options, origin))
 
 
+def read_options_file(path: Path) -> dict[str, Any]:
+    """A YAML or JSON mapping, with its paths made to start from its folder."""
+    return _beside(path.parent, _read_file(path))
+
+
 def _read_file(path: Path) -> dict[str, Any]:
     try:  # JSON is nearly YAML, but may be indented with tabs
         options = read_json(path) if path.suffix.lower() == ".json" else yaml.safe_load(path.read_text("utf-8-sig"))

@@ -1,0 +1,40 @@
+# The ablation on the COCO sample, cut to about a quarter of an hour a row on one core.
+# Copy it beside the tables of sample_tables.py; the stores are those of docs/results.md.
+regions: ../store
+in_domain: [{table: captions.jsonl, split: train}]
+pretrain:
+  <<: &shared
+    extends: null
+    warmup_steps: 0.1
+    hidden_dropout_prob: 0.1
+    attention_probs_dropout_prob: 0.0
+    save_steps: 0.5
+    save_total_limit: 1
+  anchored_start: true
+  batch_tokens: 800
+  learning_rate: 2.0e-4
+  max_steps: 240
+vqa:
+  <<: *shared
+  anchored_start: true
+  head_lr_multiplier: 15
+  batch_size: 32
+  learning_rate: 1.0e-4
+  max_steps: 120
+  corpora: [{table: vqa.jsonl, split: train}]
+  validation_sets: [{table: vqa.jsonl, split: val}]
+retrieval:
+  <<: *shared
+  batch_size: 16
+  learning_rate: 5.0e-5
+  max_steps: 40
+  corpora: [{table: captions.jsonl, split: train}]
+  validation_sets: [{table: pool.jsonl}]
+referring:
+  <<: *shared
+  head_lr_multiplier: 10
+  batch_size: 32
+  learning_rate: 2.0e-4
+  max_steps: 50
+  corpora: [{table: generated_referring.jsonl, split: train, regions: ../annotated}]
+  validation_sets: [{table: generated_referring.jsonl, split: val, regions: ../annotated}]

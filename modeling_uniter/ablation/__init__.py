@@ -1,0 +1,1 @@
+"""The paper's ablations, from pre-training through fine-tuning to a table."""
