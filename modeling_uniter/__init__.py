@@ -47,9 +47,12 @@ _LAZY_MODULES = {
     "training.inputs": ["load_examples"],
     "training.loading": ["load_model"],
     "training.run": ["train_model"],
+    "training.shortlisting": ["fit_shortlist"],
     "training.starting": ["start_model"],
     "training.stream": ["Corpus"],
     "training.trainer": ["UniterTrainer"],
+    "inference.indexing": ["build_index"],
+    "inference.search": ["SearchIndex"],
     "inference.tables": ["evaluate_model", "predict"],
     "ablation.run": ["run_ablation"],
 }

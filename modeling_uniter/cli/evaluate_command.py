@@ -14,10 +14,11 @@ def parse(argv: list[str]) -> argparse.Namespace:
     parser.add_argument("--data", required=True, action="extend", nargs="+", metavar="TABLE")
     parser.add_argument("--shuffle-images", action="store_true", help="give every example another photo, as a control")
     parser.add_argument("--objectives", help=f"for a pre-trained model: {SETTINGS['objectives'].help}")
+    parser.add_argument("--all-pairs", action="store_true", help="retrieval: score every pair jointly, as in the paper")
     return parser.parse_args(argv)
 
 
 def run(options: argparse.Namespace) -> dict[str, Any]:
-    settings = {"objectives": options.objectives} if options.objectives else {}
+    settings = {name: value for name in ("objectives", "all_pairs") if (value := getattr(options, name))}
     arguments = inference_arguments(options) | settings
     return evaluate_model(model_for(options), options.data, shuffle_images=options.shuffle_images, **arguments)

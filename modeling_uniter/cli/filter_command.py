@@ -4,17 +4,18 @@ import argparse
 from typing import Any
 
 from ..data.overlap import remove_overlap
-from .options import add_column_option
+from .options import REPEATABLE, add_column_option
 
 
 def parse(argv: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser("uniter filter", description=__doc__, allow_abbrev=False)
-    several: dict[str, Any] = {"action": "extend", "nargs": "+"}
     parser.add_argument("data", metavar="TABLE")
-    parser.add_argument("--evaluation", required=True, metavar="TABLE", **several)
+    parser.add_argument("--evaluation", required=True, metavar="TABLE", **REPEATABLE)
     parser.add_argument("--output", required=True, metavar="FILE", help="the JSON Lines table to write")
-    parser.add_argument("--images", metavar="PHOTOS", help="the table's photos, to find near-duplicates too", **several)
-    parser.add_argument("--evaluation-images", metavar="PHOTOS", help="default: those of --images", **several)
+    parser.add_argument(
+        "--images", metavar="PHOTOS", help="the table's photos, to find near-duplicates too", **REPEATABLE
+    )
+    parser.add_argument("--evaluation-images", metavar="PHOTOS", help="default: those of --images", **REPEATABLE)
     parser.add_argument("--split", help="the split of TABLE to keep")
     parser.add_argument("--evaluation-split", help="the split of the evaluation tables")
     add_column_option(parser)

@@ -11,6 +11,7 @@ from ..tasks.registry import TASKS
 from ..tasks.task import EVALUATION_TOKENS
 from ..training.inputs import open_regions
 
+REPEATABLE: dict[str, Any] = {"action": "extend", "nargs": "+"}
 _EXTRACTOR_SETTINGS: dict[str, tuple[type, str]] = {
     "backbone": (str, "vision model whose patches are pooled"),
     "backbone_revision": (str, "its Hub revision; the newest by default"),
@@ -74,10 +75,9 @@ def extractor_settings(options: argparse.Namespace) -> dict[str, Any]:
 
 def add_region_options(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("regions")
-    repeatable: dict[str, Any] = {"action": "extend", "nargs": "+"}
-    group.add_argument("--regions", metavar="STORE", help="region stores or image databases; they unite", **repeatable)
-    group.add_argument("--images", metavar="PHOTOS", help="folders or tar archives to extract first", **repeatable)
-    group.add_argument("--extra-regions", metavar="STORE", help="regions to append to each photo's", **repeatable)
+    group.add_argument("--regions", metavar="STORE", help="region stores or image databases; they unite", **REPEATABLE)
+    group.add_argument("--images", metavar="PHOTOS", help="folders or tar archives to extract first", **REPEATABLE)
+    group.add_argument("--extra-regions", metavar="STORE", help="regions to append to each photo's", **REPEATABLE)
 
 
 def add_selection_options(parser: argparse.ArgumentParser) -> None:

@@ -18,14 +18,23 @@ class Negatives:
         self.photo_of_row, self.caption_of_row = photo_of_row.astype(np.int64), caption_of_row.astype(np.int64)
         self.num_photos = int(photo_of_row.max()) + 1
         self.true_pairs = np.unique(self.caption_of_row * self.num_photos + self.photo_of_row)
+        self.look_alikes: np.ndarray | None = None  # photos,k
 
     def is_true(self, rows: np.ndarray, photos: np.ndarray) -> np.ndarray:
         pairs = self.caption_of_row[rows] * self.num_photos + photos
         return self.true_pairs[np.searchsorted(self.true_pairs, pairs).clip(max=len(self.true_pairs) - 1)] == pairs
 
-    def wrong_photos(self, rows: np.ndarray, seeds: np.ndarray) -> np.ndarray:
-        """For each row, a uniformly drawn photo that its caption does not belong to, or NONE if there is none."""
-        return _draw(rows, mix(seeds, 0), self.num_photos, self.is_true)
+    def wrong_photos(self, rows: np.ndarray, seeds: np.ndarray, hard_rate: float = 0.0) -> np.ndarray:
+        """For each row, a photo that its caption does not belong to, or NONE if there is none.
+
+        It is drawn uniformly or, at `hard_rate`, from the look-alikes of the row's own photo.
+        """
+        drawn = _draw(rows, mix(seeds, 0), self.num_photos, self.is_true)
+        if self.look_alikes is None or not hard_rate:
+            return drawn
+        chance, place = uniform(mix(seeds, 2), 0, 2).T
+        hard = self.look_alikes[self.photo_of_row[rows], (place * self.look_alikes.shape[1]).astype(int)]
+        return np.where((chance < hard_rate) & ~self.is_true(rows, hard), hard, drawn)
 
     def wrong_captions(self, rows: np.ndarray, seeds: np.ndarray) -> np.ndarray:
         """For each row, a uniformly drawn row whose caption does not belong to its photo, or NONE."""

@@ -102,6 +102,10 @@ class RegionStore(RegionSource):
         catalog = self._table.select(_DESCRIPTION)
         return catalog.append_column("has_class_probs", self._table["class_probs"].is_valid())
 
+    def fingerprints(self) -> dict[str, str | None]:
+        """For each key, a value that changes when its photo does."""
+        return dict(zip(self, self._columns["fingerprint"].to_pylist(), strict=True))
+
     def read(self, key: str, class_probs: bool = True) -> Regions:
         row = self.row_of(key)
         count, width, height = (self._columns[name][row].as_py() for name in ("num_regions", "width", "height"))

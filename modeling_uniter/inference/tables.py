@@ -41,7 +41,8 @@ def evaluate_model(
         model: A checkpoint, an adapter, or the pair that `load_model` returns.
         task: By default the checkpoint's own; `retrieval` scores a pre-trained checkpoint zero-shot.
         shuffle_images: Give every example another photo, to show how much of the score depends on the photos.
-        settings: The task's settings that shape batches, such as pre-training's `objectives`.
+        settings: The task's settings that shape batches, such as pre-training's `objectives`, and retrieval's
+            `all_pairs=True`, which scores every pair jointly even if the checkpoint has a shortlist.
     """
     network, processor = on_device(model, task)
     entry = get_task(network.task)

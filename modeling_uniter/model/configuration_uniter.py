@@ -8,6 +8,7 @@ from transformers import PreTrainedConfig
 CHECKPOINT_FORMAT_VERSION = 1
 REASONING_HEADS = ("triplet", "pair", "pair-biattn")
 REFERRING_LOSSES = ("cls", "rank")
+NO_SHORTLIST = {"linear_path": False, "encoder_weight": 0.0, "rerank_weight": 0.0, "answer_matcher": False}
 PRESETS: dict[str, dict[str, int]] = {
     "base": {},
     "large": {"hidden_size": 1024, "num_hidden_layers": 24, "num_attention_heads": 16, "intermediate_size": 4096},
@@ -25,6 +26,11 @@ class UniterConfig(PreTrainedConfig):
         wra_weight: Weight of word-region alignment in the ITM loss.
         margin: Margin of the ranking losses of retrieval and referring expressions.
         num_hard_negatives: Retrieval trains on this many best-scoring negatives of each group; 0 uses them all.
+        linear_path: The model has linear maps from sentences and pooled regions, for retrieval's shortlist.
+        linear_classes: Detector classes that those maps read, or 0.
+        encoder_weight: Weight in the shortlist of the encoder's cosine between a text and a photo, each run alone.
+        rerank_weight: Weight of the joint score in re-ranking the shortlist; 0 does not re-rank.
+        answer_matcher: VQA's logits are averaged with those of a head on the linear path.
         vqa_shortcut: Add to VQA's logits those of a second head on the mean word and mean region embedding.
         reasoning_head: How NLVR2's two images meet: "triplet", "pair" or "pair-biattn".
         second_image_type: The region type of NLVR2's second image; 1 leaves the two images alike.
@@ -60,6 +66,11 @@ class UniterConfig(PreTrainedConfig):
     wra_weight: float | int = 0.1
     margin: float | int = 0.2
     num_hard_negatives: int = 0
+    linear_path: bool = False
+    linear_classes: int = 0
+    encoder_weight: float | int = 0.0
+    rerank_weight: float | int = 0.0
+    answer_matcher: bool = False
     vqa_shortcut: bool = False
     reasoning_head: str = "pair-biattn"
     second_image_type: int = 2

@@ -1,4 +1,4 @@
-"""The five pre-training objectives."""
+"""The paper's five pre-training objectives, and a contrastive one."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -12,18 +12,19 @@ from transformers.activations import ACT2FN
 from transformers.utils import ModelOutput, can_return_tuple
 
 from .configuration_uniter import UniterConfig
+from .shortlist import CONTRASTIVE_TEMPERATURE, UniterWithShortlist, contrastive_loss, mean_state, regions_of, text_of
 from .task_model import IGNORED, mean_or_zero, two_layer_head
 from .transport import word_region_alignment
-from .uniter_model import UniterModel, UniterPreTrainedModel, real_slots, word_slots
+from .uniter_model import UniterModel, real_slots, word_slots
 
 REGION_OBJECTIVES = ("mrfr", "mrc", "mrc_kl")
-OBJECTIVES = ("itm", "mlm", *REGION_OBJECTIVES)
+OBJECTIVES = ("itm", "mlm", *REGION_OBJECTIVES, "itc")
 
 
 @dataclass
 class UniterPreTrainingOutput(ModelOutput):
     loss: torch.Tensor | None = None
-    logits: torch.Tensor | None = None  # B,2 for ITM; otherwise one row for each masked position, row by row
+    logits: torch.Tensor | None = None  # B,2 for ITM; B,B for ITC; otherwise a row for each masked position
     wra_distance: torch.Tensor | None = None  # B, for ITM with labels and a non-zero `wra_weight`
     hidden_states: tuple[torch.Tensor, ...] | None = None
     attentions: tuple[torch.Tensor, ...] | None = None
@@ -57,7 +58,7 @@ class UniterFeatureRegression(nn.Module):
         return functional.linear(self.net(states), self.weight.T, self.bias)
 
 
-class UniterForPreTraining(UniterPreTrainedModel):
+class UniterForPreTraining(UniterWithShortlist):
     """UNITER with the heads of every pre-training objective. One call runs one objective."""
 
     tasks = ("pretrain", "vcr-pretrain")
@@ -75,6 +76,8 @@ class UniterForPreTraining(UniterPreTrainedModel):
         self.feat_regress = UniterFeatureRegression(config)
         self.region_classifier = nn.ModuleDict({"net": two_layer_head(config, size, size, config.num_region_classes)})
         self.itm_output = nn.Linear(size, 2)
+        if config.linear_path:
+            self.add_linear_path(config)
         self.post_init()
 
     @torch.no_grad()
@@ -102,7 +105,7 @@ class UniterForPreTraining(UniterPreTrainedModel):
         """How many terms the loss averages over. Splitting a batch exactly needs this."""
         if batch["objective"] in REGION_OBJECTIVES:
             return int(batch["masked_regions"].sum())
-        return int((batch["labels"] != IGNORED).sum())
+        return len(batch["labels"]) if batch["objective"] == "itc" else int((batch["labels"] != IGNORED).sum())
 
     @can_return_tuple
     def forward(
@@ -126,26 +129,31 @@ class UniterForPreTraining(UniterPreTrainedModel):
 
         Args:
             objective: "itm" (matching, plus `config.wra_weight` times word-region alignment), "mlm" (masked words),
-                or "mrfr", "mrc" or "mrc_kl" (the features, class or class distribution of `masked_regions`).
+                "mrfr", "mrc" or "mrc_kl" (the features, class or class distribution of `masked_regions`), or "itc"
+                (each text against each photo of the batch, with the encoder run on either alone).
             labels: For "itm", B with 1 for a true pair. For "mlm", B,T with -100 at unmasked positions; without
-                them, the logits cover the `[MASK]` tokens.
+                them, the logits cover the `[MASK]` tokens. For "itc", B,B with 1 where a text (row) fits a photo.
             region_labels: For "mrc" and "mrc_kl", B,K,C detector probabilities.
         """
         words = word_slots(input_ids, inputs_embeds)
         _check_objective(objective, input_ids if labels is None else words, region_features, masked_regions, labels)
+        inputs = {
+            "input_ids": input_ids,
+            "inputs_embeds": inputs_embeds,
+            "attention_mask": attention_mask,
+            "token_type_ids": token_type_ids,
+            "region_features": region_features,
+            "region_positions": region_positions,
+            "region_mask": region_mask,
+            "region_type_ids": region_type_ids,
+            "masked_regions": masked_regions,
+        }
+        if objective == "itc":
+            texts, photos = (mean_state(self.uniter, part(inputs)) for part in (text_of, regions_of))
+            logits = texts @ photos.T / CONTRASTIVE_TEMPERATURE
+            return UniterPreTrainingOutput(None if labels is None else contrastive_loss(logits, labels), logits)
         encoded = self.uniter(
-            input_ids,
-            attention_mask,
-            token_type_ids,
-            region_features,
-            region_positions,
-            region_mask,
-            region_type_ids,
-            masked_regions,
-            output_attentions,
-            output_hidden_states,
-            inputs_embeds,
-            return_dict=True,
+            **inputs, output_attentions=output_attentions, output_hidden_states=output_hidden_states, return_dict=True
         )
         loss = distance = None
         if objective == "mlm":
@@ -179,6 +187,8 @@ def _check_objective(objective: str, input_ids: Any, features: Any, masked_regio
         raise ValueError(f"The objective '{objective}' needs `region_features` and `masked_regions`.")
     if objective == "mlm" and (input_ids is None or (labels is not None and labels.shape != input_ids.shape)):
         raise ValueError("The objective 'mlm' needs `input_ids`, and `labels` of the same shape.")
+    if objective == "itc" and (features is None or (labels is not None and labels.shape != (len(features),) * 2)):
+        raise ValueError("The objective 'itc' needs text and regions, and takes `labels` of shape (batch, batch).")
     if objective == "itm" and labels is not None and labels.ndim != 1:
         raise ValueError("The objective 'itm' takes one label for each pair. For masked words pass objective='mlm'.")
 

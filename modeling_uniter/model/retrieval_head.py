@@ -7,13 +7,14 @@ import torch
 from torch import nn
 
 from .configuration_uniter import UniterConfig
+from .shortlist import UniterWithShortlist
 from .task_model import Inputs, UniterTaskModel, UniterTaskOutput, mean_or_zero
 from .uniter_model import UniterModelOutput
 
 MINING_ROWS = 400  # pairs scored at once in the search for hard negatives
 
 
-class UniterForImageTextRetrieval(UniterTaskModel):
+class UniterForImageTextRetrieval(UniterTaskModel, UniterWithShortlist):
     """`logits` are B,1. `labels` are B: 1 for a true pair, followed by 0 for each wrong pair that it must beat.
 
     In training, `config.num_hard_negatives` keeps only that many best-scoring wrong pairs of each group.
@@ -24,6 +25,8 @@ class UniterForImageTextRetrieval(UniterTaskModel):
     def add_head(self, config: UniterConfig) -> None:
         self.itm_output = nn.Linear(config.hidden_size, 2)  # only the start of `rank_output`; never trained here
         self.rank_output = nn.Linear(config.hidden_size, 1)
+        if config.linear_path:
+            self.add_linear_path(config)
 
     @torch.no_grad()
     def start_head(self, missing: Collection[str]) -> None:

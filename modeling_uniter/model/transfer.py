@@ -8,6 +8,7 @@ import torch
 from .task_model import TYPE_TABLE, UniterTaskModel
 
 REGION_PROJECTION = "uniter.img_embeddings.img_linear.weight"
+SENTENCES = "sentences."
 _WORD_TABLES = ("uniter.embeddings.word_embeddings.weight", "cls.predictions.bias")
 
 
@@ -17,6 +18,10 @@ def transfer_weights(state: Mapping[str, torch.Tensor], model: Any) -> list[str]
     new = []
     for name, parameter in model.named_parameters():  # a tied weight comes once, under its name in the encoder
         stored = state.get(name)
+        if stored is None and name.startswith(SENTENCES):  # a copy of the encoder as the checkpoint has it
+            source = model.uniter.get_parameter(name.removeprefix(SENTENCES))
+            parameter.copy_(source if source.shape == parameter.shape else 0)
+            continue
         if stored is not None and stored.shape == parameter.shape:
             parameter.copy_(stored)
             continue

@@ -8,7 +8,7 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers.utils import ModelOutput, can_return_tuple
 
-from .configuration_uniter import UniterConfig
+from .configuration_uniter import NO_SHORTLIST, UniterConfig
 from .embeddings import POSITION_SIZE, UniterImageEmbeddings, UniterTextEmbeddings
 from .encoder import UniterEncoder
 from .packing import Packing
@@ -40,6 +40,8 @@ class UniterPreTrainedModel(PreTrainedModel):
 
     def save_pretrained(self, *args: Any, **kwargs: Any) -> None:
         self.config.task = self.task
+        if self.config.linear_path and not hasattr(self, "linear_path"):  # it was the starting checkpoint's
+            self.config.update(NO_SHORTLIST)
         # Transformers adds this class to the map. Earlier heads must go, and `AutoModel` must work without the package.
         self.config.auto_map = {"AutoModel": "uniter_model.UniterModel"}
         super().save_pretrained(*args, **({"save_original_format": False} | kwargs))

@@ -136,6 +136,9 @@ class Collator:
     def check_training(self, examples: Examples, mix: Mapping[str, float]) -> None:
         """The same for what only training needs."""
 
+    def begin_training(self, model: Any, examples: Examples) -> None:
+        """Derive from the starting model what training batches need."""
+
     def check_ids(self, examples: Examples) -> None:
         for segment in range(len(self.segments)):
             if found := first_id_beyond(self.tokens(examples, segment), self.config.vocab_size):

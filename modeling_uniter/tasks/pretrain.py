@@ -25,6 +25,10 @@ from .settings import Settings
 from .task import SHARED_COLUMNS, Metrics, Record, Task
 
 CAPTION_COLUMNS: tuple[Column, ...] = (IMAGE, replace(TEXT, one_example_each=True), *SHARED_COLUMNS)
+OBJECTIVE_SETTINGS = (
+    *("objectives", "word_mask_rate", "region_mask_rate", "joint_masking"),
+    *("negative_rate", "hard_negative_rate", "swap", "wra_weight", "anchored_start"),
+)
 VALIDATION_SEED = 0
 # Each figure's sum over a batch, and the count to divide by.
 Sums = dict[str, tuple[float, int]]
@@ -36,16 +40,7 @@ class PreTraining(Task):
     model_class = UniterForPreTraining
     collator_class = PreTrainingCollator
     metric_class = "Accuracy"
-    settings: tuple[str, ...] = (  # type: ignore[misc]
-        "objectives",
-        "word_mask_rate",
-        "region_mask_rate",
-        "joint_masking",
-        "negative_rate",
-        "swap",
-        "wra_weight",
-        "anchored_start",
-    )
+    settings: tuple[str, ...] = (*OBJECTIVE_SETTINGS, "linear_steps")  # type: ignore[misc]
 
     def configure(self, examples: Examples, settings: Settings, previous: UniterConfig | None) -> dict[str, Any]:
         return {"num_region_classes": examples.num_classes} if examples.num_classes else {}
@@ -63,7 +58,7 @@ class PreTraining(Task):
 
     def evaluate(self, model: Any, collator: PreTrainingCollator, examples: Examples, tokens: int) -> Metrics:
         """The masks and negatives are the same at every call, so figures are comparable across checkpoints."""
-        collator = replace(collator, joint_masking=False, objectives=collator.mix(examples))
+        collator = replace(collator, joint_masking=False, hard_negative_rate=0.0, objectives=collator.mix(examples))
         indices = np.arange(len(examples))
         batches = [
             (objective, Batch(indices[places], mix(VALIDATION_SEED, places)))
@@ -95,6 +90,9 @@ def _validation_sums(objective: str, inputs: Inputs, output: Any) -> Sums:
     loss = float(output.loss) * count
     if objective == "mrfr":
         return {"mrfr_loss": (loss, count)}
+    if objective == "itc":
+        found = inputs["labels"][torch.arange(count), logits.argmax(1)]
+        return {"itc_loss": (loss, count), "itc_accuracy": (100.0 * int(found.sum()), count)}
     sums = {}
     if objective == "mlm":
         truth = inputs["labels"][inputs["labels"] != IGNORED]

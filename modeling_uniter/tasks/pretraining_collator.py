@@ -3,7 +3,8 @@
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,6 +18,7 @@ from ..data.tokens import caption_numbers
 from ..model.task_model import IGNORED
 from ..processing.regions import pad_regions
 from .collator import Collator, Inputs
+from .hard_negatives import nearest_photos
 from .masking import mask_regions, mask_words, ordinary_word_ids
 from .settings import parse_setting
 
@@ -41,7 +43,21 @@ def require_negatives(examples: Examples, collator: Collator) -> None:
 
 
 @dataclass
-class PreTrainingCollator(Collator):
+class MatchingCollator(Collator):
+    """The base of collators that draw wrong photos."""
+
+    hard_negative_rate: float = field(default=0.0, kw_only=True)
+
+    def begin_training(self, model: Any, examples: Examples) -> None:
+        if self.hard_negative_rate and len(examples.keys) > 1:
+            negatives_of(examples, self).look_alikes = nearest_photos(model, self, examples)
+
+    def wrong_photos(self, examples: Examples, rows: np.ndarray, seeds: np.ndarray) -> np.ndarray:
+        return negatives_of(examples, self).wrong_photos(rows, seeds, self.hard_negative_rate)
+
+
+@dataclass
+class PreTrainingCollator(MatchingCollator):
     """Each call draws one objective, and masks only the modality that it predicts.
 
     Args:
@@ -50,6 +66,7 @@ class PreTrainingCollator(Collator):
         joint_masking: Mask both modalities for every masked objective, as in the paper's ablation.
         negative_rate: The chance that an ITM pair is mismatched.
         swap: What a mismatch replaces: "image", "text" or "either".
+        hard_negative_rate: Under `UniterTrainer`, the chance that a wrong photo is a look-alike of the right one.
     """
 
     objectives: Mapping[str, float] = field(default_factory=lambda: {"itm": 2, "mlm": 2, "mrfr": 1, "mrc_kl": 1})
@@ -93,6 +110,9 @@ class PreTrainingCollator(Collator):
     def collate(self, examples: Examples, batch: Batch, objective: str) -> Inputs:
         if objective == "itm":
             return self.matching_inputs(examples, *self.draw_pairs(examples, batch, self.negative_rate))
+        if objective == "itc":
+            matches = negatives_of(examples, self).is_true(batch.indices[:, None], examples.photos[batch.indices, 0])
+            return self.inputs(examples, batch.indices) | {"labels": torch.from_numpy(matches), "objective": "itc"}
         by_class = objective in CLASS_OBJECTIVES
         photos = self.photos(examples, examples.photos[batch.indices, 0], class_probs=by_class)
         inputs: Inputs = self.text_inputs(examples, *batch) | pad_regions(photos) | {"objective": objective}
@@ -118,7 +138,7 @@ class PreTrainingCollator(Collator):
         mismatch, side = uniform(batch.seeds, _SWAP, 2).T
         swaps_text = side < {"image": 0, "either": 0.5, "text": 1}[self.swap]
         for values, swapped, draw in (
-            (photos, ~swaps_text, negatives.wrong_photos),
+            (photos, ~swaps_text, partial(self.wrong_photos, examples)),
             (rows, swaps_text, negatives.wrong_captions),
         ):
             places = np.flatnonzero((mismatch < rate) & swapped)
@@ -138,7 +158,7 @@ class PreTrainingCollator(Collator):
         return self.text_lengths(examples)[rows] + examples.catalog["num_regions"][photos]
 
     def check_training(self, examples: Examples, mix: Mapping[str, float]) -> None:
-        if "itm" in mix:
+        if "itm" in mix or "itc" in mix:
             require_negatives(examples, self)
 
     @cached_property

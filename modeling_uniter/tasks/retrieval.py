@@ -17,27 +17,30 @@ from ..model.retrieval_head import UniterForImageTextRetrieval
 from ..processing.regions import pad_regions
 from .collator import Collator, Inputs
 from .pretrain import CAPTION_COLUMNS
-from .pretraining_collator import negatives_of, require_negatives
+from .pretraining_collator import MatchingCollator, negatives_of, require_negatives
 from .recall import RANKS, RECALL_NAMES, recalls
+from .reranking import DEPTH, Shortlists
 from .running import forward, run_batches
 from .task import Metrics, Record, Task
+from .vectors import embed_photos, embed_texts
 
 logger = logging.getLogger(__name__)
 
 
 @dataclass
-class RetrievalCollator(Collator):
+class RetrievalCollator(MatchingCollator):
     """Each example becomes its true pair, `num_negatives` pairs with a wrong photo and as many with a wrong caption.
 
     With `config.num_hard_negatives`, the two kinds form a group each, so that the model mines both directions.
     """
 
     num_negatives: int = 1
+    all_pairs: bool = False
 
     def collate(self, examples: Examples, batch: Batch, objective: str) -> Inputs:
         negatives, count = negatives_of(examples, self), self.num_negatives
         anchors, seeds = batch.indices.repeat(count), mix(batch.seeds[:, None], np.arange(count)).ravel()
-        wrong_photos = negatives.wrong_photos(anchors, seeds).reshape(-1, count)
+        wrong_photos = self.wrong_photos(examples, anchors, seeds).reshape(-1, count)
         wrong_rows = negatives.wrong_captions(anchors, seeds).reshape(-1, count)
         pairs = []
         for row, its_photos, its_rows in zip(batch.indices, wrong_photos, wrong_rows, strict=True):
@@ -70,7 +73,7 @@ class Retrieval(Task):
     model_class = UniterForImageTextRetrieval
     collator_class = RetrievalCollator
     metric_class = "Recall"
-    settings = ("num_negatives", "num_hard_negatives", "margin")
+    settings = ("num_negatives", "num_hard_negatives", "hard_negative_rate", "margin", "linear_steps", "all_pairs")
     also_runs = ("pretrain",)
 
     def metric_names(self, collator: Any, examples: Examples) -> list[str]:
@@ -85,7 +88,17 @@ class Retrieval(Task):
         return {"image": row["image"], "text": row["text"], "score": float(logits[0])}
 
     def evaluate(self, model: Any, collator: Any, examples: Examples, tokens: int) -> Metrics:
-        return recalls(score_all_pairs(model, collator, examples, tokens), examples.photos[:, 0])
+        own = examples.photos[:, 0]
+        # While the joint score trains, its weight is not yet fitted, and the shortlist would hide its progress.
+        if collator.all_pairs or model.training or not model.has_shortlist:
+            return recalls(score_all_pairs(model, collator, examples, tokens), own)
+        similarities = embed_texts(model, collator, examples) @ embed_photos(model, collator, examples).T
+        alone = recalls(similarities.numpy(), own)
+        if not (weight := model.config.rerank_weight):
+            return alone | {"scoring": "shortlist"}
+        reranked = Shortlists.score(model, collator, examples, similarities, tokens).recalls(weight, own)
+        first_stage = {f"shortlist_{name}": alone[name] for name in ("image_r1", "text_r1", "mean_recall")}
+        return reranked | first_stage | {"scoring": f"shortlist, with its best {DEPTH} re-ranked"}
 
 
 def score_all_pairs(model: Any, collator: Collator, examples: Examples, tokens: int) -> np.ndarray:

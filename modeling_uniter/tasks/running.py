@@ -32,6 +32,8 @@ def run_batches(model: Any, batches: Sequence[T], work: Callable[[T], R]) -> lis
 
 
 def forward(model: Any, inputs: Mapping[str, Any]) -> Any:
-    return model(
-        **{name: value.to(model.device) if torch.is_tensor(value) else value for name, value in inputs.items()}
-    )
+    return model(**on_device(model, inputs))
+
+
+def on_device(model: Any, inputs: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value.to(model.device) if torch.is_tensor(value) else value for name, value in inputs.items()}

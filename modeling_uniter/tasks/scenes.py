@@ -62,7 +62,7 @@ def draw_scenes(output_dir: PathLike, count: int = 500, seed: int = 0) -> Path:
     for index in range(count):
         shapes = zip(*(rng.sample(list(kinds), 2) for kinds in (COLOURS, FORMS, PLACES)), strict=True)
         scenes.append(Scene(f"{index:05d}.png", [Shape(*shape) for shape in shapes]))
-        _paint(scenes[-1], rng).save(folder / "photos" / scenes[-1].key)
+        paint(scenes[-1], rng).save(folder / "photos" / scenes[-1].key)
 
     held_out = round(count * VALIDATION_SHARE)
     tables: dict[str, list[Row]] = {}
@@ -78,7 +78,7 @@ def draw_scenes(output_dir: PathLike, count: int = 500, seed: int = 0) -> Path:
     return folder
 
 
-def _paint(scene: Scene, rng: random.Random) -> Image.Image:
+def paint(scene: Scene, rng: random.Random) -> Image.Image:
     image = Image.new("RGB", (2 * CELL, 2 * CELL))
     canvas = ImageDraw.Draw(image)
     for shape in scene.shapes:

@@ -19,7 +19,7 @@ from ..processing.text_layout import pad_text
 from .choice import CHOICE_IDS, CHOICES, MultipleChoiceCollator, label_column, resolve_labels
 from .collator import Collator, Inputs
 from .prediction_files import write_csv
-from .pretrain import PreTraining
+from .pretrain import OBJECTIVE_SETTINGS, PreTraining
 from .pretraining_collator import PreTrainingCollator
 from .settings import Settings
 from .task import SHARED_COLUMNS, Metrics, Record, Task
@@ -191,6 +191,7 @@ class VcrPreTraining(PreTraining):
     name = "vcr-pretrain"
     columns = COLUMNS
     collator_class = VcrPreTrainingCollator
+    settings = OBJECTIVE_SETTINGS
     added_tokens = PERSON_TOKENS
 
     def prepare(self, examples: Examples) -> Examples:

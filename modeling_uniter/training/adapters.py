@@ -5,6 +5,8 @@ from typing import Any
 from peft import LoraConfig, PeftModel
 from torch import nn
 
+from ..model.transfer import SENTENCES
+
 # "all-linear" would adapt the region projection too, and merging would then change the head that is tied to it.
 DEFAULT_TARGETS = ["query", "value"]
 
@@ -26,11 +28,13 @@ def add_lora(model: Any, rank: int = 16, **options: Any) -> PeftModel:
     """
     if rank < 1:
         raise ValueError(f"The LoRA rank must be at least 1, not {rank}.")
-    heads = [name for name, _ in model.named_parameters() if not name.startswith("uniter.")]
+    heads = [name for name, _ in model.named_parameters() if not name.startswith(("uniter.", SENTENCES))]
     owners = {name.rpartition(".")[0] for name in [*heads, *getattr(model, "new_weights", [])]}
     outermost = [name for name in owners if not any(name.startswith(f"{other}.") for other in owners)]
     saved = sorted({*outermost, *(options.pop("modules_to_save", None) or [])})
     defaults = {"r": rank, "lora_alpha": 2 * rank, "target_modules": DEFAULT_TARGETS, "modules_to_save": saved}
+    if hasattr(model, "sentences"):  # it stays frozen, and is rebuilt from the base
+        defaults["exclude_modules"] = r"sentences\..*"
     if digest := getattr(model, "start_digest", None):
         model.config.base_digest = digest
     ties = dict(model._tied_weights_keys or {}) if model.config.tie_word_embeddings else {}

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from ..data.columns import Column
 from ..data.combined import DictionarySource, UnitedSources
 from ..data.examples import Examples, missing_image_advice
 from ..data.extraction import fill_store
@@ -66,7 +67,7 @@ class PhotoExtraction:
     make_extractor: Callable[[], Extractor]
     skipped: list[str] = field(default_factory=list)
 
-    def run(self, parts: Sequence[Examples], tables: Sequence[Table]) -> RegionStore:
+    def run(self, parts: Sequence[Examples], tables: Sequence[Table], columns: Sequence[Column] = ()) -> RegionStore:
         with ExitStack() as stack:
             readers = stack.enter_context(open_photos(self.images)) if self.images else {}
             wanted = set()
@@ -83,7 +84,7 @@ class PhotoExtraction:
                 yield from ((key, read) for key, read in readers.items() if key in wanted)
                 if pending := wanted.difference(readers):
                     for table in tables:
-                        for key, picture in table.pictures(get_task(parts[0].task).columns):
+                        for key, picture in table.pictures(columns or get_task(parts[0].task).columns):
                             if key in pending:
                                 pending.remove(key)
                                 yield key, picture.__bytes__

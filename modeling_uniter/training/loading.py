@@ -18,7 +18,7 @@ from transformers.utils import logging as transformers_logging
 
 from ..data.files import PathLike
 from ..model.configuration_uniter import UniterConfig
-from ..model.transfer import REGION_PROJECTION, summarise_weights, transfer_weights
+from ..model.transfer import REGION_PROJECTION, SENTENCES, summarise_weights, transfer_weights
 from ..model.uniter_model import UniterModel
 from ..original.conversion import open_original
 from ..processing.processing_uniter import UniterProcessor
@@ -28,6 +28,7 @@ from .text_models import read_text_model
 logger = logging.getLogger(__name__)
 
 ADAPTER_CONFIG = "adapter_config.json"
+LABEL_FREE = ("uniter.", SENTENCES, "linear_path.")
 
 
 @dataclass
@@ -43,7 +44,7 @@ class Checkpoint:
         """A model that holds what fits. `new_weights` names the rest, and `start_digest` identifies this checkpoint."""
         model = model_class(config)
         same_labels = model.config.id2label == self.config.id2label
-        state = {name: value for name, value in self.state.items() if same_labels or name.startswith("uniter.")}
+        state = {name: value for name, value in self.state.items() if same_labels or name.startswith(LABEL_FREE)}
         model.new_weights = transfer_weights(state, model)
         model.name_or_path = self.name
         model.start_digest = self.digest()

@@ -1,9 +1,9 @@
 """`uniter train` as a function."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +28,7 @@ from .inputs import PhotoExtraction, as_tables, open_regions, read_examples
 from .loading import Checkpoint, read_checkpoint
 from .output_folder import MODEL_FILES, STATE_FOLDERS, check_output, remove_earlier
 from .recipes import ARGUMENT_TYPES, checked_options, override, read_recipe
+from .shortlisting import ShortlistFit
 from .starting import DEFAULT_MODEL, start_model
 from .stream import Corpus
 from .trainer import UniterTrainer
@@ -131,33 +132,38 @@ def train_model(
     model, processor = start_model(
         whole if entry.labels_are_closed else [c.examples for c in corpora], start(), **settings
     )
-    start.cache_clear()
     collator = get_collator(task, processor, model.config, **settings)
+    parts_to_train = [_short_enough(data.examples, collator, settings.get("max_train_tokens")) for data in corpora]
+    contrasts = any("itc" in collator.mix(data.examples, data.mix) for data in corpora)
+    finish: Callable[[Any], dict[str, float]] | None = None
+    if settings.get("linear_steps") or (contrasts and "linear_steps" in entry.settings):
+        shortlist = ShortlistFit(model.to(args.device), collator, parts_to_train, settings.get("linear_steps", 0))
+        parts_to_train = shortlist.kept
+        finish = partial(shortlist.finish, with_encoder=contrasts or bool(start().config.encoder_weight))
+    start.cache_clear()
     if plan.get("lora"):
         from .adapters import add_lora
 
         model = add_lora(model, **({"rank": plan["lora_rank"]} if "lora_rank" in plan else {}))
-    train_sets = [
-        Corpus(_short_enough(data.examples, collator, settings.get("max_train_tokens")), data.mix, data.ratio)
-        for data in corpora
-    ]
+    train_sets = [Corpus(part, data.mix, data.ratio) for part, data in zip(parts_to_train, corpora, strict=True)]
     eval_sets = parts if len(parts) > 1 else next(iter(parts.values()), None)
     trainer = UniterTrainer(model, args, collator, train_sets, eval_sets, processor)
     batch = f"{args.batch_tokens} tokens" if args.batch_tokens else f"{args.examples_per_update} examples"
     parts_note = f", in {args.parts_per_update} parts" if args.parts_per_update > 1 else ""
     logger.info("Training for %d updates. Effective batch: %s%s.", args.max_steps, batch, parts_note)
-    return _run(trainer)
+    return _run(trainer, finish)
 
 
-def _run(trainer: UniterTrainer) -> dict[str, Any]:
+def _run(trainer: UniterTrainer, finish: Callable[[Any], dict[str, float]] | None) -> dict[str, Any]:
     args = trainer.args
     if not args.resume_from_checkpoint:  # Trainer would take an earlier run's states for this one's
         remove_earlier(args, STATE_FOLDERS)
     figures = trainer.train(resume_from_checkpoint=args.resume_from_checkpoint).metrics
+    fitted = finish(trainer.model) if finish else {}
     remove_earlier(args, MODEL_FILES)  # only now, so that a run that fails leaves the earlier model
     trainer.save_model()
     result = {"output_dir": args.output_dir, "task": trainer.task.name, "steps": trainer.state.global_step}
-    result |= {name: figures[name] for name in ("train_loss", "train_runtime")}
+    result |= {name: figures[name] for name in ("train_loss", "train_runtime")} | fitted
     if trainer.eval_dataset is not None:
         result |= {name.removeprefix("eval_"): value for name, value in trainer.evaluate().items()}
     trainer.save_state()

@@ -11,11 +11,12 @@ from transformers import AddedToken
 
 from ..data.examples import Examples
 from ..data.files import PathLike
-from ..model.configuration_uniter import UniterConfig
+from ..model.configuration_uniter import NO_SHORTLIST, UniterConfig
 from ..model.transfer import REGION_PROJECTION, summarise_weights
 from ..processing.extractor_base import require_same_extractor
 from ..processing.processing_uniter import UniterProcessor
 from ..tasks.registry import checked_settings, get_collator, get_task
+from ..tasks.settings import Settings
 from ..tasks.task import label_fields
 from .loading import Checkpoint, read_checkpoint
 
@@ -52,11 +53,12 @@ def start_model(
     previous = start.config if start.config.task == task.name else None
     changes: dict[str, Any] = {"task": task.name}
     if previous is None:
-        changes |= {"problem_type": None} | label_fields(["LABEL_0", "LABEL_1"])
+        changes |= {"problem_type": None, "vqa_shortcut": False} | label_fields(["LABEL_0", "LABEL_1"])
     if REGION_PROJECTION not in start.state:
         changes["region_feature_size"] = source.feature_size
     changes["vocab_size"] = _add_tokens(processor.tokenizer, task.added_tokens, config.vocab_size)
     changes |= {field.name: settings[field.name] for field in fields(UniterConfig) if field.name in settings}
+    changes |= shortlist_fields(start.config, first, settings)
     config.update(changes | task.configure(rows, settings, previous))
 
     built = start.build(task.model_class, config)
@@ -68,6 +70,16 @@ def start_model(
             check(first)
         task.anchor(built, collator, first, built.new_weights)
     return built, processor
+
+
+def shortlist_fields(start: UniterConfig, examples: Examples, settings: Settings) -> dict[str, Any]:
+    """A shortlist goes on only into runs that fit it again or build on it: others would leave its weights stale."""
+    if settings.get("answer_epochs") and start.linear_path:
+        return NO_SHORTLIST | {"linear_path": True, "answer_matcher": True}
+    if not settings.get("linear_steps"):
+        return NO_SHORTLIST
+    classes = start.linear_classes if start.linear_path else examples.num_classes or 0
+    return NO_SHORTLIST | {"linear_path": True, "linear_classes": classes}
 
 
 def _add_tokens(tokenizer: Any, tokens: Sequence[str], vocab_size: int) -> int:

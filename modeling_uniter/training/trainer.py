@@ -69,6 +69,7 @@ class UniterTrainer(Trainer):
             self.task.check(collator, table, targets=True)
         for corpus in corpora:
             collator.check_training(corpus.examples, collator.mix(corpus.examples, corpus.mix))
+            collator.begin_training(self.model, corpus.examples)
         self._check_best_metric(eval_dataset)
         self.stream = TrainingStream(corpora, collator, args) if corpora else None
         self._losses: dict[str, list[float]] = defaultdict(list)

@@ -1,0 +1,76 @@
+"""Running a model over a table's texts alone, its photos alone, or chosen pairs of them."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn.utils.rnn import pad_sequence
+
+from ..data.examples import Examples
+from ..data.sampler import cut_by_tokens
+from ..processing.regions import Regions, pad_regions
+from .collator import Collator, Inputs
+from .running import forward, on_device, run_batches
+from .task import EVALUATION_TOKENS
+
+Embed = Callable[[Inputs], torch.Tensor]
+
+
+def photo_inputs(photos: Sequence[Regions]) -> Inputs:
+    """The region inputs, with the detector's probabilities as `region_labels` if every photo has them."""
+    probs = [photo.class_probs for photo in photos if photo.class_probs is not None]
+    classes = {"region_labels": pad_sequence(probs, batch_first=True)} if len(probs) == len(photos) else {}
+    return pad_regions(photos) | classes
+
+
+def in_order(
+    model: Any, lengths: np.ndarray, work: Callable[[np.ndarray], torch.Tensor], tokens: int = EVALUATION_TOKENS
+) -> torch.Tensor:
+    """One row of `work` for each of `lengths`, computed in batches of similar lengths."""
+    batches = cut_by_tokens(lengths, tokens)
+    rows = torch.cat(run_batches(model, batches, lambda places: work(places).float().cpu()))
+    return rows[np.concatenate(batches).argsort()]
+
+
+def embed_texts(model: Any, collator: Collator, examples: Examples, embed: Embed | None = None) -> torch.Tensor:
+    """A row for each example: by default, its shortlist vector."""
+
+    def work(rows: np.ndarray) -> torch.Tensor:
+        return (embed or model.text_vectors)(on_device(model, collator.text_inputs(examples, rows)))
+
+    return in_order(model, collator.text_lengths(examples), work)
+
+
+def embed_photos(model: Any, collator: Collator, examples: Examples, embed: Embed | None = None) -> torch.Tensor:
+    """A row for each of `examples.keys`: by default, its shortlist vector."""
+
+    def work(photos: np.ndarray) -> torch.Tensor:
+        return embed_regions(model, collator.photos(examples, photos, class_probs=True), embed)
+
+    return in_order(model, examples.catalog["num_regions"], work)
+
+
+def embed_regions(model: Any, photos: Sequence[Regions], embed: Embed | None = None) -> torch.Tensor:
+    """Photos with and without class probabilities go apart, so that none depends on its batch mates."""
+    embed = embed or model.photo_vectors
+    if len({photo.class_probs is None for photo in photos}) == 1:
+        return embed(on_device(model, photo_inputs(photos)))
+    return torch.cat([embed(on_device(model, photo_inputs([photo]))) for photo in photos])
+
+
+def joint_scores(model: Any, inputs: Inputs) -> torch.Tensor:
+    """The retrieval head's logit or, which is the same before fine-tuning, ITM's logit for a match."""
+    return forward(model, inputs).logits[:, -1].float()
+
+
+def score_pairs(
+    model: Any, collator: Collator, examples: Examples, rows: np.ndarray, photos: np.ndarray, tokens: int
+) -> torch.Tensor:
+    def work(places: np.ndarray) -> torch.Tensor:
+        regions = pad_regions(collator.photos(examples, photos[places]))
+        return joint_scores(model, collator.text_inputs(examples, rows[places]) | regions)
+
+    return in_order(
+        model, collator.text_lengths(examples)[rows] + examples.catalog["num_regions"][photos], work, tokens
+    )
