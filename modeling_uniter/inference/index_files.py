@@ -76,10 +76,8 @@ class Shelf:
             vectors = torch.from_dlpack(shard["vector"].chunk(0).flatten()).view(len(shard), -1)
             # Half precision reads half the memory but rounds the sums, so the leaders are scored again.
             near = (vectors @ query.half()).float().topk(min(2 * count + 32, len(shard))).indices.sort().values
-            found += [
-                (score, shard, row)
-                for score, row in zip((vectors[near].float() @ query).tolist(), near.tolist(), strict=True)
-            ]
+            scores = (vectors[near].float() @ query).tolist()
+            found += [(score, shard, row) for score, row in zip(scores, near.tolist(), strict=True)]
         found.sort(key=lambda hit: -hit[0])
         return [(score, json.loads(shard["fields"][row].as_py())) for score, shard, row in found[:count]]
 

@@ -7,7 +7,9 @@ from torch import nn
 from torch.nn import functional
 from transformers import initialization
 
+from .answer_matcher import SHARE, AnswerMatcher, question_features
 from .configuration_uniter import UniterConfig
+from .shortlist import UniterWithShortlist, text_of
 from .task_model import Inputs, UniterTaskModel, two_layer_head
 from .uniter_model import UniterModelOutput
 from .vqa_shortcut import Standardiser, VqaShortcut, modality_means
@@ -15,8 +17,11 @@ from .vqa_shortcut import Standardiser, VqaShortcut, modality_means
 ENTAILMENT_LABELS = ("contradiction", "entailment", "neutral")
 
 
-class UniterForVisualQuestionAnswering(UniterTaskModel):
-    """`logits` and `labels` are B,answers; the labels are soft scores. `config.id2label` names the answers."""
+class UniterForVisualQuestionAnswering(UniterTaskModel, UniterWithShortlist):
+    """`logits` and `labels` are B,answers; the labels are soft scores. `config.id2label` names the answers.
+
+    With `config.answer_matcher`, the encoder's head trains on its own, and the two are averaged only in evaluation mode.
+    """
 
     tasks = ("vqa",)
     _auto_class = "AutoModelForVisualQuestionAnswering"
@@ -24,6 +29,9 @@ class UniterForVisualQuestionAnswering(UniterTaskModel):
     def add_head(self, config: UniterConfig) -> None:
         self.vqa_output = two_layer_head(config, config.hidden_size, 2 * config.hidden_size, config.num_labels)
         self.shortcut = VqaShortcut(config) if config.vqa_shortcut and "vqa" in self.tasks else None
+        if config.answer_matcher and "vqa" in self.tasks:
+            self.add_linear_path(config)
+            self.matcher = AnswerMatcher(config).requires_grad_(False)
 
     def _init_weights(self, module: nn.Module) -> None:
         super()._init_weights(module)
@@ -32,6 +40,19 @@ class UniterForVisualQuestionAnswering(UniterTaskModel):
             initialization.zeros_(module.bias)
 
     def score(self, inputs: Inputs) -> tuple[torch.Tensor, UniterModelOutput]:
+        logits, encoded = self._encoder_score(inputs)
+        if self.training or not hasattr(self, "matcher") or "region_features" not in inputs or not text_of(inputs):
+            return logits, encoded
+        matched = self.matcher(self.matcher_features(inputs)).float().log_softmax(1)
+        odds = matched - torch.log1p(-matched.exp().clamp(max=1 - 1e-6))
+        return logits.lerp(odds.to(logits.dtype), SHARE), encoded
+
+    def matcher_features(self, inputs: Inputs) -> torch.Tensor:
+        read = self.sentences(**text_of(inputs), output_hidden_states=True, return_dict=True)
+        photos = self.linear_path.map_photos(self.pooled_regions(inputs))
+        return question_features(read.last_hidden_state, read.hidden_states[0], photos)
+
+    def _encoder_score(self, inputs: Inputs) -> tuple[torch.Tensor, UniterModelOutput]:
         if self.shortcut is None:
             encoded = self.uniter(**inputs)
             return self.vqa_output(encoded.pooler_output), encoded

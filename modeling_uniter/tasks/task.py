@@ -48,6 +48,9 @@ class Task:
     def anchor(self, model: Any, collator: Any, examples: Examples, new_weights: Sequence[str]) -> None:
         """Fit newly initialised weights to the data: the `anchored_start` setting."""
 
+    def fit_first(self, model: Any, collator: Any, examples: Examples, settings: Settings) -> None:
+        """Fit the parts of the head that training leaves alone."""
+
     def metric_names(self, collator: Any, examples: Examples) -> list[str]:
         """What `evaluate` reports that can pick the best checkpoint."""
         return ["accuracy"]

@@ -20,6 +20,7 @@ from ..data.files import read_json, write_json
 from ..model.classification_heads import UniterForVisualQuestionAnswering
 from ..model.configuration_uniter import UniterConfig
 from ..model.vqa_shortcut import modality_means
+from .answer_fit import fit_answer_matcher
 from .collator import Collator
 from .labels import label_indices, merge_spellings, plain_label
 from .running import forward, run_batches
@@ -131,7 +132,7 @@ class Vqa(Task):
     model_class = UniterForVisualQuestionAnswering
     collator_class = VqaCollator
     metric_class = "VqaAccuracy"
-    settings = ("answers", "max_answers", "min_answer_count", "vqa_shortcut", "anchored_start")
+    settings = ("answers", "max_answers", "min_answer_count", "vqa_shortcut", "answer_epochs", "anchored_start")
 
     def configure(self, examples: Examples, settings: Settings, previous: UniterConfig | None) -> dict[str, Any]:
         if "answers" in settings:
@@ -161,6 +162,10 @@ class Vqa(Task):
         if "shortcut.answers.3.weight" in new_weights:
             model.shortcut.standardiser.fit(_embedding_means(model, collator, examples, rows[:STANDARDISING_ROWS]))
             model.shortcut.answers[3].weight.zero_()  # a head that is already trained starts with the same answers
+
+    def fit_first(self, model: Any, collator: Any, examples: Examples, settings: Settings) -> None:
+        if model.config.answer_matcher:
+            fit_answer_matcher(model, collator, examples, settings["answer_epochs"])
 
     def decode(self, logits: torch.Tensor, examples: Examples, index: int, config: UniterConfig) -> Record:
         return {"answer": config.id2label[int(logits.argmax())], "score": float(logits.max().sigmoid())}

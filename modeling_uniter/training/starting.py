@@ -64,11 +64,13 @@ def start_model(
     built = start.build(task.model_class, config)
     if built.new_weights:
         logger.warning("Newly initialised: %s.", summarise_weights(built.new_weights))
-    if settings.get("anchored_start"):
+    if settings.get("anchored_start") or config.answer_matcher:
         collator = get_collator(task.name, processor, built.config, **settings)
         for check in (collator.check_features, collator.check_ids):
             check(first)
-        task.anchor(built, collator, first, built.new_weights)
+        task.fit_first(built, collator, first, settings)
+        if settings.get("anchored_start"):
+            task.anchor(built, collator, first, built.new_weights)
     return built, processor
 
 

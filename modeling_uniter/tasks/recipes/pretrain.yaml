@@ -2,11 +2,13 @@
 # Its batches were per GPU and its gradients summed over accumulated batches, so here
 # batch = batch × GPUs × accumulation and max_grad_norm = clip / accumulation. The other recipe files do the same.
 laptop:
-  objectives: {itm: 2, mlm: 2, mrfr: 1, mrc_kl: 1}
+  objectives: {itm: 6, itc: 4, mlm: 4, mrfr: 1, mrc_kl: 1}
   anchored_start: true
+  linear_steps: 200
+  hard_negative_rate: 0.5
   batch_tokens: 800
   learning_rate: 2.0e-4
-  max_steps: 1500
+  max_steps: 1200
   warmup_steps: 0.05
   max_grad_norm: 1.0
   hidden_dropout_prob: 0.1

@@ -1,6 +1,8 @@
 # `base` is the original's hard-negative run on COCO and Flickr30k, and `large` that on COCO. Its loss adds the two
 # directions where ours averages them, so its clipping threshold of 2 is 1 here.
 laptop:
+  linear_steps: 200
+  hard_negative_rate: 0.5
   num_negatives: 1
   num_hard_negatives: 0
   batch_size: 16

@@ -1,0 +1,50 @@
+"""Answering from the linear path: an answer's words are matched against the question and the photo.
+
+The encoder's head learns each answer on its own. This one shares what captions taught, so it needs far fewer questions.
+"""
+
+import torch
+from torch import nn
+from torch.nn import functional
+
+from .configuration_uniter import UniterConfig
+from .vqa_shortcut import Standardiser
+
+SHARE = 0.75  # of the logits; the encoder's head has the rest
+HIDDEN_SIZE = 1024
+LEADING_WORDS = 2  # they give the kind of question
+INPUT_BLOCKS = LEADING_WORDS + 3
+MEANING_WEIGHT, PHOTO_WEIGHT = 2.0, 10.0
+
+
+def question_features(states: torch.Tensor, embeddings: torch.Tensor, photos: torch.Tensor) -> torch.Tensor:
+    """B,5H: the sentence vector, the first words' states, the bag of words, and the photo's vector."""
+    leading = functional.pad(states, (0, 0, 0, LEADING_WORDS))[:, 1 : 1 + LEADING_WORDS].flatten(1)
+    return torch.cat([functional.normalize(states.sum(1)), leading, functional.normalize(embeddings.sum(1)), photos], 1)
+
+
+class AnswerMatcher(nn.Module):
+    """It is fitted before training, and no loss reaches it afterwards."""
+
+    def __init__(self, config: UniterConfig) -> None:
+        super().__init__()
+        size = config.hidden_size
+        self.standardiser = Standardiser(INPUT_BLOCKS * size)
+        self.hidden = nn.Linear(INPUT_BLOCKS * size, HIDDEN_SIZE)
+        self.answers = nn.Linear(HIDDEN_SIZE, config.num_labels)
+        self.meaning = nn.Linear(HIDDEN_SIZE, size)
+        self.gates = nn.Linear(HIDDEN_SIZE, 2)
+        # Each answer as a sentence vector, and in the linear path's space.
+        self.answer_meanings = nn.Linear(size, config.num_labels, bias=False)
+        self.answer_looks = nn.Linear(size, config.num_labels, bias=False)
+
+    def forward(
+        self, features: torch.Tensor, kept_inputs: torch.Tensor | float = 1.0, kept_hidden: torch.Tensor | float = 1.0
+    ) -> torch.Tensor:
+        """Logits for a softmax over the answers. The fit passes its dropout masks."""
+        size, standard = self.meaning.out_features, self.standardiser(features)
+        hidden = functional.gelu(self.hidden(standard * kept_inputs)) * kept_hidden
+        photo_gate, question_gate = (1 + self.gates(hidden)).split(1, dim=1)
+        meaning = MEANING_WEIGHT * self.meaning(hidden) + question_gate * functional.normalize(standard[:, :size])
+        look = PHOTO_WEIGHT * photo_gate * features[:, -size:]
+        return self.answers(hidden) + self.answer_meanings(meaning) + self.answer_looks(look)
