@@ -2,7 +2,7 @@
 
     python benchmarks/twin_scenes.py FOLDER
 
-Writes photos/, store/, captions.jsonl and an untrained bert/. No group of `val` or `dev` is in `train`.
+Writes photos/, store/, captions.jsonl and an untrained bert/. No group of `val` or `tuning` is in `train`.
 """
 
 import json
@@ -15,7 +15,7 @@ from modeling_uniter import extract_regions, load_extractor
 from modeling_uniter.inference.demo import save_tiny_bert
 from modeling_uniter.tasks.scenes import COLOURS, FORMS, PLACES, Scene, Shape, paint
 
-HELD_OUT_GROUPS = {"val": 40, "dev": 30}
+HELD_OUT_GROUPS = {"val": 40, "tuning": 30}
 
 
 def draw_twins(folder):

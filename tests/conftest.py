@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from hypothesis import settings
-from support import read_json, shared
+from support import PAPERS_OBJECTIVES, read_json, shared
 from synthetic_detector import synthetic_weight
 from transformers import AutoTokenizer
 
@@ -43,6 +43,8 @@ def train(scenes):
         quick = {"max_steps": 3, "batch_size": 8, "save_strategy": "no", "disable_tqdm": True}
         if "batch_tokens" in options:
             del quick["batch_size"]
+        if task in ("pretrain", "retrieval"):
+            quick["linear_steps"] = 0
         return train_model(task, output_dir=output_dir, **(data | quick | options))
 
     return run
@@ -50,8 +52,19 @@ def train(scenes):
 
 @pytest.fixture(scope="session")
 def pretrained(train, tmp_path_factory):
+    """Like a converted checkpoint, it has no shortlist."""
     folder = tmp_path_factory.mktemp("pretrained")
-    train("pretrain", folder, **RECIPE, max_steps=700)
+    train("pretrain", folder, **RECIPE, objectives=PAPERS_OBJECTIVES, hard_negative_rate=0, max_steps=700)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def searchable(train, tmp_path_factory):
+    """A short run of the laptop recipe. It is made to use every score, whatever so few photos set aside would say."""
+    folder = tmp_path_factory.mktemp("searchable")
+    train("pretrain", folder, **RECIPE, linear_steps=60, max_steps=60)
+    config = read_json(folder / "config.json") | {"encoder_weight": 0.1, "rerank_weight": 0.1}
+    (folder / "config.json").write_text(json.dumps(config))
     return folder
 
 

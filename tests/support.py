@@ -13,6 +13,7 @@ from modeling_uniter import Regions, UniterConfig
 
 ROOT = Path(__file__).parent.parent
 FEATURES, CLASSES = 24, 7
+PAPERS_OBJECTIVES = {"itm": 2, "mlm": 2, "mrfr": 1, "mrc_kl": 1}
 
 
 def unavailable(reason):

@@ -17,7 +17,8 @@ from .task import label_names
 from .vectors import in_order
 
 MOST_QUESTIONS = 65_536  # beyond them, a sample
-BATCH, LEARNING_RATE, WEIGHT_DECAY = 128, 1e-3, 0.05
+BATCH, WEIGHT_DECAY = 128, 0.05
+FIRST_RATE, LATER_RATE = 1e-3, 1e-4  # the first would undo what a trained matcher knows
 INPUT_DROPOUT, HIDDEN_DROPOUT = 0.4, 0.3
 BLOCK_LENGTHS = (20.0, 16.0, 10.0, 6.0)  # of the parts of `question_features`: the photo is easily memorised
 
@@ -37,16 +38,17 @@ def fit_answer_matcher(model: Any, collator: Collator, examples: Examples, epoch
     _describe_answers(model, collator)
     matcher.cpu()
 
-    size, centre = model.config.hidden_size, features.mean(0)
-    blocks = (features - centre).split([size, LEADING_WORDS * size, size, size], dim=1)
-    matcher.standardiser.weight.copy_(torch.cat(list(map(block_scale, blocks, BLOCK_LENGTHS))))
-    matcher.standardiser.bias.copy_(-centre * matcher.standardiser.weight)
     layers = torch.nn.ModuleList([matcher.hidden, matcher.meaning, matcher.gates, matcher.answers])
-    for layer in layers:
-        layer.weight.uniform_(-1, 1, generator=generator).mul_(layer.in_features**-0.5)
-        layer.bias.zero_()
-    matcher.answers.weight.mul_(0.1)
-    matcher.answers.bias.copy_(targets.sum(0).to_dense().clamp(min=0.01).log() / 2)
+    if is_new := "matcher.answers.weight" in model.new_weights:
+        size, centre = model.config.hidden_size, features.mean(0)
+        blocks = (features - centre).split([size, LEADING_WORDS * size, size, size], dim=1)
+        matcher.standardiser.weight.copy_(torch.cat(list(map(block_scale, blocks, BLOCK_LENGTHS))))
+        matcher.standardiser.bias.copy_(-centre * matcher.standardiser.weight)
+        for layer in layers:
+            layer.weight.uniform_(-1, 1, generator=generator).mul_(layer.in_features**-0.5)
+            layer.bias.zero_()
+        matcher.answers.weight.mul_(0.1)
+        matcher.answers.bias.copy_(targets.sum(0).to_dense().clamp(min=0.01).log() / 2)
 
     batches = (part for _ in range(epochs) for part in torch.randperm(len(rows), generator=generator).split(BATCH))
 
@@ -59,9 +61,8 @@ def fit_answer_matcher(model: Any, collator: Collator, examples: Examples, epoch
 
     steps = epochs * math.ceil(len(rows) / BATCH)
     matcher.requires_grad_(False)
-    minimise(
-        loss, layers.requires_grad_().parameters(), steps, steps // 10, lr=LEARNING_RATE, weight_decay=WEIGHT_DECAY
-    )
+    rate = FIRST_RATE if is_new else LATER_RATE
+    minimise(loss, layers.requires_grad_().parameters(), steps, steps // 10, lr=rate, weight_decay=WEIGHT_DECAY)
     matcher.requires_grad_(False).to(model.device)
 
 

@@ -79,6 +79,8 @@ def shortlist_fields(start: UniterConfig, examples: Examples, settings: Settings
     if settings.get("answer_epochs") and start.linear_path:
         return NO_SHORTLIST | {"linear_path": True, "answer_matcher": True}
     if not settings.get("linear_steps"):
+        if start.linear_path and (start.answer_matcher or "linear_steps" in get_task(examples.task).settings):
+            logger.info("Leaving the start's linear path behind: neither `linear_steps` nor `answer_epochs` is set.")
         return NO_SHORTLIST
     classes = start.linear_classes if start.linear_path else examples.num_classes or 0
     return NO_SHORTLIST | {"linear_path": True, "linear_classes": classes}

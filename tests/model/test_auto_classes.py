@@ -31,9 +31,9 @@ def test_auto_classes_load_with_and_without_the_package(pretrained, scenes, tmp_
     torch.testing.assert_close(torch.tensor(logits), model(**inputs).logits)
 
 
-def test_a_vqa_model_loads_without_the_package(train, scenes, tmp_path):
+def test_a_vqa_model_loads_without_the_package(train, searchable, scenes, tmp_path):
     folder, photo = tmp_path / "model", scenes.photos / "00001.png"
-    train("vqa", folder, vqa_shortcut=True)
+    train("vqa", folder, model=searchable, vqa_shortcut=True, answer_epochs=1)
     script = WITHOUT_THE_PACKAGE.replace("ForPreTraining", "ForVisualQuestionAnswering")
     environment = os.environ | {"HF_MODULES_CACHE": str(tmp_path / "modules")}
     _, logits = json.loads(run_python("-c", script, folder, photo, env=environment, cwd=tmp_path))

@@ -5,7 +5,7 @@ import pytest
 import torch
 from PIL import Image
 from safetensors.torch import load_file
-from support import hub_model, random_regions, read_json, run_python, shared
+from support import PAPERS_OBJECTIVES, hub_model, random_regions, read_json, run_python, shared
 from torch.testing import assert_close
 from transformers import AutoConfig, AutoModel
 
@@ -23,6 +23,7 @@ def weights(folder):
 @pytest.mark.parametrize("workers", [0, 1])
 def test_resuming_is_bit_identical(train, tmp_path, workers):
     options = {"max_steps": 8, "batch_tokens": 200, "micro_batches": 2, "save_strategy": "steps", "save_steps": 4}
+    options |= {"linear_steps": 2}
     train("pretrain", tmp_path / "whole", **options)
     checkpoint = str(tmp_path / "whole" / "checkpoint-4")
     train(
@@ -33,14 +34,16 @@ def test_resuming_is_bit_identical(train, tmp_path, workers):
 
 @pytest.mark.parametrize("task", ["pretrain", "referring", "retrieval", "vcr"])
 def test_splitting_a_batch_does_not_change_the_update(train, tmp_path, task):
+    objectives = {"objectives": PAPERS_OBJECTIVES} if task == "pretrain" else {}  # ITC contrasts within each part
     for parts in (1, 3):
-        train(task, tmp_path / str(parts), **PLAIN_STEPS, micro_batches=parts)
+        train(task, tmp_path / str(parts), **PLAIN_STEPS, **objectives, micro_batches=parts)
     assert_close(weights(tmp_path / "3"), weights(tmp_path / "1"), atol=2e-5, rtol=1e-4)
 
 
 def test_two_processes_give_the_same_model(train, scenes, tmp_path):
-    alone = train("pretrain", tmp_path / "one", **PLAIN_STEPS, validation_split="validation")
-    flags = [part for name, value in PLAIN_STEPS.items() for part in (f"--{name.replace('_', '-')}", value)]
+    options = PLAIN_STEPS | {"linear_steps": 2, "micro_batches": 2}
+    alone = train("pretrain", tmp_path / "one", **options, validation_split="validation")
+    flags = [part for name, value in options.items() for part in (f"--{name.replace('_', '-')}", value)]
     run_python(
         *(
             "-m",

@@ -1,0 +1,98 @@
+"""The time of one text query: through an index beside all-pairs scoring, and over 1,000 and 100,000 entries.
+
+    python benchmarks/search_speed.py MODEL TABLE STORE [--split val] [--queries 100]
+
+The pool is every photo of the split, filled up to 1,000 with others of the store. The synthetic entries are those
+photos' regions under noise. Their indexes are kept in --work-dir, which needs about 2 GB.
+"""
+
+import argparse
+import json
+import random
+import statistics
+import time
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from modeling_uniter import RegionStore, SearchIndex, build_index, load_examples, load_model, save_regions
+from modeling_uniter.processing.regions import pad_regions
+
+POOL, MANY, BATCH = 1000, 100_000, 50
+
+
+def timed(work, *arguments, **options):
+    started = time.perf_counter()
+    return work(*arguments, **options), time.perf_counter() - started
+
+
+@torch.no_grad()
+def best_of_all_pairs(model, processor, keys, batches, text):
+    words = processor(text=text)
+    scores = [
+        model(**{name: value.expand(len(batch["region_mask"]), -1) for name, value in words.items()}, **batch).logits
+        for batch in batches
+    ]
+    return keys[int(torch.cat(scores).argmax())]
+
+
+def beside_all_pairs(checkpoint, pool, rows, folder):
+    """All-pairs scoring gets its regions already read, sorted by length and padded."""
+    index = build_index(checkpoint, folder / "pool", regions=pool)
+    model, processor = load_model(checkpoint, "retrieval")
+    keys = sorted(pool, key=lambda key: len(pool[key]))
+    batches = [pad_regions([pool[key] for key in keys[start : start + BATCH]]) for start in range(0, len(keys), BATCH)]
+    ways = {
+        "all_pairs": lambda text: best_of_all_pairs(model, processor, keys, batches, text),
+        "index": lambda text: index.search(text)[0]["image"],
+        "index_without_reranking": lambda text: index.search(text, rerank=False)[0]["image"],
+    }
+    runs = [{name: timed(way, row["text"]) for name, way in ways.items()} for row in rows]
+    return {
+        name: {
+            "milliseconds": 1000 * statistics.median(run[name][1] for run in runs),
+            "image_r1": 100
+            * statistics.mean(run[name][0] == row["image"] for run, row in zip(runs, rows, strict=True)),
+        }
+        for name in ways
+    }
+
+
+def by_size(checkpoint, pool, rows, folder):
+    photos, indexes = list(pool.values()), {}
+
+    def synthetic(count):
+        for number in range(count):
+            photo = photos[number % len(photos)]
+            noise = torch.randn(photo.features.shape) * photo.features.float().std() / 2
+            yield str(number), replace(photo, features=photo.features + noise)
+
+    for count in (POOL, MANY):
+        if not (path := folder / str(count)).exists():
+            build_index(checkpoint, path, regions=save_regions(synthetic(count), folder / f"store-{count}"))
+        indexes[count] = SearchIndex(path)
+    figures = {}
+    for name, rerank in (("milliseconds", True), ("milliseconds_without_reranking", False)):
+        runs = [{n: timed(index.search, row["text"], rerank=rerank)[1] for n, index in indexes.items()} for row in rows]
+        figures[name] = {count: 1000 * statistics.median(run[count] for run in runs) for count in indexes}
+    return figures
+
+
+def main(model, table, store, split, queries, work_dir):
+    torch.manual_seed(0)
+    examples, regions, rng = load_examples("retrieval", table, store, split=split), RegionStore(store), random.Random(0)
+    keys = examples.keys.to_pylist()
+    keys += rng.sample(sorted(set(regions) - set(keys)), POOL - len(keys))
+    pool, rows = {key: regions[key] for key in keys}, examples.rows(rng.sample(range(len(examples)), queries))
+    return {"pool": beside_all_pairs(model, pool, rows, work_dir), "entries": by_size(model, pool, rows, work_dir)}
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    for name in ("model", "table", "store"):
+        parser.add_argument(name)
+    parser.add_argument("--split", default="val")
+    parser.add_argument("--queries", type=int, default=100)
+    parser.add_argument("--work-dir", type=Path, default=Path("search_speed"))
+    print(json.dumps(main(**vars(parser.parse_args())), indent=2))

@@ -1,0 +1,168 @@
+import math
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from safetensors.torch import load_file
+from support import CLASSES, random_inputs, random_regions, read_json, read_lines, tiny_config
+from torch.testing import assert_close
+
+import modeling_uniter as mu
+from modeling_uniter.data.negatives import NONE, Negatives
+from modeling_uniter.model.shortlist import contrastive_loss
+from modeling_uniter.tasks.calibration import fit_weight, photos_to_set_aside
+from modeling_uniter.tasks.reranking import Shortlists
+from modeling_uniter.tasks.vectors import embed_photos, embed_texts
+from modeling_uniter.training.recipes import named_recipes
+
+ADDED = ("sentences.", "linear_path.", "matcher.")
+
+
+def weights(folder):
+    return load_file(folder / "model.safetensors")
+
+
+def recall(model, scenes, **options):
+    data = {"regions": scenes.store, "split": "validation", "task": "retrieval"}
+    return mu.evaluate_model(model, scenes.table("retrieval"), **data, **options)
+
+
+def test_the_contrastive_loss_by_hand():
+    logits = torch.tensor([[2.0, 0.0], [1.0, 3.0]])
+    by_row, by_column = 2 * math.log1p(math.exp(-2)), math.log1p(math.exp(-1)) + math.log1p(math.exp(-3))
+    assert contrastive_loss(logits, torch.eye(2)).item() == pytest.approx((by_row + by_column) / 4)
+    assert contrastive_loss(logits, torch.ones(2, 2)) == 0  # another true pair is no rival
+
+
+@given(st.lists(st.tuples(st.integers(1, 6), st.integers(1, 6)), min_size=2, max_size=4), st.integers(0, 99))
+def test_vectors_ignore_padding_and_batch_mates(lengths, seed):
+    config = tiny_config(linear_path=True, linear_classes=CLASSES, encoder_weight=0.5)
+    model = mu.UniterForImageTextRetrieval(config).eval()
+    inputs = random_inputs(*zip(*lengths, strict=True), seed=seed)
+    inputs["region_labels"] = torch.rand(*inputs["region_mask"].shape, CLASSES)
+    inputs["region_positions"][0, 0, 6] = 1  # only this photo has a region for the whole of it
+    for row, (words, regions) in enumerate(lengths):
+        alone = {name: value[[row], : regions if "region" in name else words] for name, value in inputs.items()}
+        for vectors in (model.text_vectors, model.photo_vectors):
+            assert_close(vectors(inputs)[row], vectors(alone)[0], atol=1e-5, rtol=1e-4)
+
+
+@given(st.lists(st.tuples(st.integers(0, 5), st.integers(0, 5)), min_size=2, max_size=20), st.integers(0, 99))
+def test_a_hard_negative_is_a_look_alike_and_never_a_true_pair(pairs, seed):
+    photos, captions = np.array(pairs).T
+    negatives, rows = Negatives(photos, captions), np.arange(len(pairs))
+    seeds = rows.astype(np.uint64) + np.uint64(100 * seed)
+    uniform = negatives.wrong_photos(rows, seeds)
+    negatives.look_alikes = (np.arange(negatives.num_photos)[:, None] + 1) % negatives.num_photos
+    assert (negatives.wrong_photos(rows, seeds, 0) == uniform).all()
+    for row, drawn in enumerate(negatives.wrong_photos(rows, seeds, 1)):
+        (alike,) = negatives.look_alikes[photos[row]]
+        assert drawn == (uniform[row] if (alike, captions[row]) in pairs else alike)
+        assert drawn == NONE or (drawn, captions[row]) not in pairs
+
+
+def test_a_score_gets_weight_only_if_it_helps():
+    truth, base = torch.eye(200, dtype=torch.bool), torch.randn(200, 200) + 2 * torch.eye(200)
+
+    def weight_of(extra):
+        return fit_weight(base, extra, truth, lambda w: truth[range(200), (base + w * extra).argmax(1)].sum())
+
+    assert weight_of(10 * (torch.randn(200, 200) + 2 * truth)) == pytest.approx(0.1, rel=0.3)  # an equal, at 10 times
+    assert weight_of(torch.randn(200, 200) - truth.float()) == weight_of(torch.ones(200, 200)) == 0
+
+
+def test_reranking_moves_only_the_candidates():
+    similarities = torch.tensor([[0.5, 0.6, 0.1], [0.1, 0.9, 0.2], [0.8, 0.7, 0.3]])
+    candidates = [side.topk(2).indices for side in (similarities, similarities.T)]
+    joint = [-9.0 * (top != torch.arange(3)[:, None]) - 50 for top in candidates]  # it knows every true pair
+    lists = Shortlists(similarities, candidates, joint)
+    assert lists.recalls(0, np.arange(3))["image_r1"] == pytest.approx(100 / 3)
+    assert lists.recalls(1, np.arange(3))["image_r1"] == pytest.approx(200 / 3)  # the last text's photo is no candidate
+    assert lists.recalls(1, np.arange(3))["text_r1"] == 100
+
+
+def test_the_same_photos_are_set_aside_in_any_order(scenes):
+    rows = read_lines(scenes.table("pretrain"))
+    forwards, backwards, few = (
+        photos_to_set_aside(mu.load_examples("pretrain", part, scenes.store)) for part in (rows, rows[::-1], rows[:31])
+    )
+    assert forwards == backwards and len(forwards) == 40 and few == []
+
+
+def test_a_run_reports_each_stage_and_ends_no_worse_than_its_linear_path(searchable):
+    result = read_json(searchable / "results.json")
+    assert result["aside_reranked_recall"] >= result["aside_shortlist_recall"] >= result["aside_linear_recall"] > 50
+
+
+def test_evaluation_says_how_it_scored(searchable, scenes):
+    listed, every_pair = recall(searchable, scenes), recall(searchable, scenes, all_pairs=True)
+    assert listed["scoring"] == "shortlist, with its best 16 re-ranked" and "scoring" not in every_pair
+    assert listed["shortlist_mean_recall"] > 50 > recall(searchable, scenes, shuffle_images=True)["mean_recall"]
+
+
+def test_the_sentence_model_stays_the_text_model(searchable, scenes):
+    trained, start = weights(searchable), weights(scenes.bert)
+    name = "encoder.layer.0.attention.self.query.weight"
+    assert torch.equal(trained[f"sentences.{name}"], start[f"bert.{name}"])
+    assert not torch.equal(trained[f"uniter.{name}"], start[f"bert.{name}"])
+
+
+@pytest.mark.parametrize("task", ["pretrain", "retrieval", "vqa"])
+def test_the_papers_recipes_have_no_addition(task, train, searchable, tmp_path):
+    for name, recipe in named_recipes(task).items():
+        added = {"linear_steps", "hard_negative_rate", "answer_epochs", "anchored_start", "vqa_shortcut"}
+        assert name == "laptop" or not (added & recipe.keys() or "itc" in recipe.get("objectives", ()))
+    small = {"num_negatives": 1, "num_hard_negatives": 0} if task == "retrieval" else {}
+    train(task, tmp_path, model=searchable, recipe="base", **small)
+    assert not [name for name in weights(tmp_path) if name.startswith(ADDED)]
+    assert not any(read_json(tmp_path / "config.json")[name] for name in ("encoder_weight", "rerank_weight"))
+
+
+def test_a_shortlist_is_fitted_to_a_checkpoint_without_one(uniter, pretrained, scenes, tmp_path):
+    data = ("--data", scenes.table("retrieval"), "--regions", scenes.store, "--split", "train")
+    uniter("shortlist", pretrained, *data, "--output-dir", tmp_path)
+    kept = {name: value for name, value in weights(tmp_path).items() if not name.startswith(ADDED)}
+    assert_close(kept, weights(pretrained), atol=0, rtol=0)
+    result = recall(tmp_path, scenes)
+    assert result["scoring"].startswith("shortlist") and result["mean_recall"] > 70
+    assert "does not match texts to photos" in uniter("shortlist", scenes.bert, *data, "--output-dir", "x", fails=True)
+
+
+def test_photos_with_and_without_classes_mix(train, tmp_path):
+    regions = {str(n): random_regions(seed=n, **({} if n % 2 else {"class_probs": None})) for n in range(6)}
+    rows = [{"image": key, "text": "red " * (int(key) + 1)} for key in regions]
+    train("pretrain", tmp_path, train=rows, train_split=None, regions=regions, linear_steps=20)
+    model, processor = mu.load_model(tmp_path, "retrieval")
+    collator, examples = (
+        mu.get_collator("retrieval", processor, model.config),
+        mu.load_examples("retrieval", rows, regions),
+    )
+    photos = embed_photos(model, collator, examples)
+    assert (
+        model.config.linear_classes == CLASSES and (embed_texts(model, collator, examples) @ photos.T).isfinite().all()
+    )
+    for row in (0, 1):
+        assert_close(embed_photos(model, collator, examples.select([row]))[0], photos[row], atol=1e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize(("task", "settings"), [("retrieval", {"linear_steps": 2}), ("vqa", {"answer_epochs": 1})])
+@pytest.mark.parametrize("start", ["bert", "searchable"])
+def test_an_adapter_keeps_what_was_fitted(task, settings, start, train, searchable, scenes, tmp_path):
+    base = scenes.bert if start == "bert" else searchable
+    trained = train(task, tmp_path, model=base, lora=True, validation_split="validation", **settings)
+    reloaded = mu.evaluate_model(tmp_path, scenes.table(task), regions=scenes.store, split="validation")
+    assert reloaded == pytest.approx({name: trained[name] for name in reloaded})
+    assert mu.load_model(tmp_path)[0].config.linear_path == (task == "retrieval" or start == "searchable")
+
+
+def test_the_answer_matcher_answers_from_the_photo_and_goes_on_learning(train, searchable, scenes, tmp_path):
+    first = train("vqa", tmp_path / "a", model=searchable, answer_epochs=30, validation_split="validation")
+    data = {"regions": scenes.store, "split": "validation", "shuffle_images": True}
+    assert first["accuracy"] > mu.evaluate_model(tmp_path / "a", scenes.table("vqa"), **data)["accuracy"] + 15
+    few = read_lines(scenes.table("vqa"))[:4]
+    more = {"train": few, "train_split": None, "validation": scenes.table("vqa"), "validation_split": "validation"}
+    assert (
+        train("vqa", tmp_path / "b", model=tmp_path / "a", answer_epochs=1, **more)["accuracy"] > first["accuracy"] - 8
+    )
