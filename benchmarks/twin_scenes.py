@@ -2,7 +2,8 @@
 
     python benchmarks/twin_scenes.py FOLDER
 
-Writes photos/, store/, captions.jsonl and an untrained bert/. No group of `val` or `tuning` is in `train`.
+Writes photos/, store/, captions.jsonl and an untrained bert/. No group of `val` or `tuning` is in `train`, whose
+scenes are painted several times, and also have a caption for each shape.
 """
 
 import json
@@ -16,6 +17,7 @@ from modeling_uniter.inference.demo import save_tiny_bert
 from modeling_uniter.tasks.scenes import COLOURS, FORMS, PLACES, Scene, Shape, paint
 
 HELD_OUT_GROUPS = {"val": 40, "tuning": 30}
+TRAINING_PAINTINGS = 4
 
 
 def draw_twins(folder):
@@ -26,14 +28,16 @@ def draw_twins(folder):
     (folder / "photos").mkdir(parents=True, exist_ok=True)
     rows = []
     for (colours, forms, places), split in zip(groups, splits + ["train"] * (len(groups) - len(splits)), strict=True):
-        for its_colours, its_places in product(permutations(colours), permutations(places)):
+        paintings = range(TRAINING_PAINTINGS if split == "train" else 1)
+        for its_colours, its_places, _ in product(permutations(colours), permutations(places), paintings):
             scene = Scene(f"{len(rows):04d}.png", list(map(Shape, its_colours, forms, its_places)))
             paint(scene, rng).save(folder / "photos" / scene.key)
             captions = [" and ".join(map(str, shapes)) for shapes in permutations(scene.shapes)]
+            captions += list(map(str, scene.shapes)) if split == "train" else []
             rows.append({"image": scene.key, "text": captions, "split": split})
     (folder / "captions.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
     extract_regions(folder / "photos", folder / "store", load_extractor("pixels", cells=2))
-    save_tiny_bert(folder, folder / "bert")
+    save_tiny_bert(folder, folder / "bert", layers=3)
 
 
 if __name__ == "__main__":

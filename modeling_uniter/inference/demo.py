@@ -22,12 +22,12 @@ SCENES, STEPS = 1000, 1500
 RECIPE = {"batch_size": 64, "learning_rate": 2e-3, "hidden_dropout_prob": 0.0, "save_strategy": "no"}
 
 
-def save_tiny_bert(tables: Path, output_dir: Path) -> Path:
-    """An untrained two-layer BERT whose vocabulary is the words of the tables in a folder."""
+def save_tiny_bert(tables: Path, output_dir: Path, layers: int = 2) -> Path:
+    """An untrained BERT whose vocabulary is the words of the tables in a folder."""
     words = {word for table in tables.glob("*.jsonl") for word in re.findall("[a-z]+", table.read_text("utf-8"))}
     vocabulary = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *sorted(words)]
     BertTokenizer(vocab={word: index for index, word in enumerate(vocabulary)}).save_pretrained(output_dir)
-    sizes = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 128}
+    sizes = {"hidden_size": 64, "num_hidden_layers": layers, "num_attention_heads": 4, "intermediate_size": 128}
     torch.manual_seed(0)
     config = BertConfig(vocab_size=len(vocabulary), max_position_embeddings=64, initializer_range=0.08, **sizes)
     BertForMaskedLM(config).save_pretrained(output_dir)

@@ -20,7 +20,7 @@ ENTAILMENT_LABELS = ("contradiction", "entailment", "neutral")
 class UniterForVisualQuestionAnswering(UniterTaskModel, UniterWithShortlist):
     """`logits` and `labels` are B,answers; the labels are soft scores. `config.id2label` names the answers.
 
-    With `config.answer_matcher`, the encoder's head trains on its own, and the two are averaged only in evaluation mode.
+    With `config.answer_matcher`, the encoder's head trains alone, and the two are averaged only in evaluation mode.
     """
 
     tasks = ("vqa",)

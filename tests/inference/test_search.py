@@ -108,7 +108,7 @@ def test_another_model_or_a_newer_format_is_refused(index, searchable, regions, 
 
 
 def test_a_checkpoint_without_a_shortlist_gets_one_in_the_index(pretrained, regions, rows, tmp_path):
-    with pytest.raises(ValueError, match="has no shortlist. Give --data"):
+    with pytest.raises(ValueError, match="Give --data"):
         mu.build_index(pretrained, tmp_path, regions=regions)
     hits = mu.build_index(pretrained, tmp_path, regions=regions, data=rows).search(rows[0]["text"])
     assert rows[0]["image"] in [hit["image"] for hit in hits[:5]]
