@@ -15,7 +15,10 @@ WHOLE_AREA = 0.99
 def pool_regions(
     features: torch.Tensor, positions: torch.Tensor, real: torch.Tensor, class_probs: torch.Tensor | None = None
 ) -> torch.Tensor:
-    """B,2D: the whole photo, and the mean of its parts by size. Classes add B,3C: presence, count and area."""
+    """B,2D: the whole photo, and the mean of its parts by size. Classes add B,3C: presence, count and area.
+
+    Those are NaN for a photo whose probabilities are all zero, which stands for having none.
+    """
     features, area = features.float() * real[..., None], positions[..., 6].float().clamp(min=0)
     has_whole = area[:, :1] >= WHOLE_AREA
     whole = torch.where(has_whole, features[:, 0], features.sum(1) / real.sum(1, keepdim=True))
@@ -24,7 +27,8 @@ def pool_regions(
     pooled = [whole, (features * weights[..., None]).sum(1)]
     if class_probs is not None:
         probs = class_probs.float() * is_part[..., None]
-        pooled += [probs.amax(1).sqrt(), probs.sum(1).log1p(), (probs * area[..., None]).sum(1).sqrt()]
+        classes = [probs.amax(1).sqrt(), probs.sum(1).log1p(), (probs * area[..., None]).sum(1).sqrt()]
+        pooled.append(torch.cat(classes, 1).masked_fill(probs.sum((1, 2))[:, None] == 0, torch.nan))
     return torch.cat(pooled, 1)
 
 
@@ -48,8 +52,8 @@ class LinearPath(nn.Module):
 
     def map_photos(self, pooled: torch.Tensor) -> torch.Tensor:
         """A photo without class probabilities gets the average photo's."""
-        absent = self.photo_centre[pooled.shape[1] :].expand(len(pooled), -1)
-        return functional.normalize(self.photo_map(torch.cat([pooled.to(absent.dtype), absent], 1)))
+        centre = self.photo_centre
+        return functional.normalize(self.photo_map(torch.where(pooled.isnan(), centre, pooled.to(centre.dtype))))
 
     # The dot product of these two is the cosine less both hub penalties.
     def text_vectors(self, sentences: torch.Tensor) -> torch.Tensor:

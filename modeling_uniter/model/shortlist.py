@@ -71,9 +71,9 @@ class UniterWithShortlist(UniterPreTrainedModel):
         features, probs = inputs["region_features"], inputs.get("region_labels")
         if probs is not None and probs.shape[2] != self.config.linear_classes:
             probs = None
-        return pool_regions(
-            features, inputs["region_positions"], real_slots(inputs.get("region_mask"), features), probs
-        )
+        real = real_slots(inputs.get("region_mask"), features)
+        pooled = pool_regions(features, inputs["region_positions"], real, probs)
+        return functional.pad(pooled, (0, 3 * self.config.linear_classes * (probs is None)), value=torch.nan)
 
     def text_vectors(self, inputs: Mapping[str, Any]) -> torch.Tensor:
         parts = []

@@ -33,15 +33,9 @@ class PairFeatures:
         rows = np.flatnonzero(np.isin(examples.photos[:, 0], rng.permutation(len(examples.keys))[:MOST_PHOTOS]))
         if len(rows := np.sort(rng.permutation(rows)[:MOST_TEXTS])) < len(examples):
             examples = examples.select(rows)
-        width = len(model.linear_path.photo_centre)
-
-        def pool(inputs: dict[str, Any]) -> torch.Tensor:
-            pooled = model.pooled_regions(inputs)
-            return functional.pad(pooled, (0, width - pooled.shape[1]), value=torch.nan)  # for absent classes
-
         return cls(
             embed_texts(model, collator, examples, lambda inputs: mean_state(model.sentences, inputs)),
-            embed_photos(model, collator, examples, pool),
+            embed_photos(model, collator, examples, model.pooled_regions),
             torch.tensor(examples.photos[:, 0], dtype=torch.long),
         )
 

@@ -18,10 +18,10 @@ Embed = Callable[[Inputs], torch.Tensor]
 
 
 def photo_inputs(photos: Sequence[Regions]) -> Inputs:
-    """The region inputs, with the detector's probabilities as `region_labels` if every photo has them."""
-    probs = [photo.class_probs for photo in photos if photo.class_probs is not None]
-    classes = {"region_labels": pad_sequence(probs, batch_first=True)} if len(probs) == len(photos) else {}
-    return pad_regions(photos) | classes
+    """The region inputs, with the detector's probabilities as `region_labels`: zeros for a photo that has none."""
+    classes = max(0 if photo.class_probs is None else photo.class_probs.shape[1] for photo in photos)
+    probs = [torch.zeros(len(p), classes) if p.class_probs is None else p.class_probs.float() for p in photos]
+    return pad_regions(photos) | ({"region_labels": pad_sequence(probs, batch_first=True)} if classes else {})
 
 
 def in_order(
@@ -52,11 +52,7 @@ def embed_photos(model: Any, collator: Collator, examples: Examples, embed: Embe
 
 
 def embed_regions(model: Any, photos: Sequence[Regions], embed: Embed | None = None) -> torch.Tensor:
-    """Photos with and without class probabilities go apart, so that none depends on its batch mates."""
-    embed = embed or model.photo_vectors
-    if len({photo.class_probs is None for photo in photos}) == 1:
-        return embed(on_device(model, photo_inputs(photos)))
-    return torch.cat([embed(on_device(model, photo_inputs([photo]))) for photo in photos])
+    return (embed or model.photo_vectors)(on_device(model, photo_inputs(photos)))
 
 
 def joint_scores(model: Any, inputs: Inputs) -> torch.Tensor:
