@@ -5,6 +5,8 @@ python benchmarks/linear_baseline.py TABLE STORE [--train-split train] [--split 
 
 import argparse
 import json
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,7 +14,7 @@ from torch import nn
 from torch.nn import functional
 from transformers import AutoModel, AutoTokenizer
 
-from modeling_uniter import load_examples
+from modeling_uniter import Regions, load_examples
 from modeling_uniter.tasks.recall import recalls
 
 SENTENCE_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
@@ -20,7 +22,7 @@ STEPS, BATCH, TEMPERATURE, DROPOUT, CLASS_WEIGHT = 600, 512, 0.05, 0.5, 6
 
 
 @torch.no_grad()
-def sentence_vectors(texts):
+def sentence_vectors(texts: list[str]) -> torch.Tensor:
     tokenizer, model = AutoTokenizer.from_pretrained(SENTENCE_MODEL), AutoModel.from_pretrained(SENTENCE_MODEL)
     vectors = torch.empty(len(texts), model.config.hidden_size)
     for rows in torch.tensor([len(text) for text in texts]).argsort().split(128):
@@ -29,7 +31,7 @@ def sentence_vectors(texts):
     return functional.normalize(vectors)
 
 
-def photo_vector(regions, mean, spread):
+def photo_vector(regions: Regions, mean: torch.Tensor, spread: torch.Tensor) -> torch.Tensor:
     """The first region, which is the whole photo, joined with the mean of the others."""
     rows = (regions.features.float() - mean) / spread
     if regions.class_probs is not None:
@@ -38,7 +40,7 @@ def photo_vector(regions, mean, spread):
     return torch.cat([rows[0], rows[1:].mean(0)])
 
 
-def fit(texts, photos, photo_of_text):
+def fit(texts: torch.Tensor, photos: torch.Tensor, photo_of_text: torch.Tensor) -> tuple[nn.Linear, nn.Linear]:
     text_map, photo_map = nn.Linear(texts.shape[1], texts.shape[1]), nn.Linear(photos.shape[1], texts.shape[1])
     text_map.load_state_dict({"weight": torch.eye(texts.shape[1]), "bias": -texts.mean(0)})
     groups = [{"params": photo_map.parameters(), "lr": 2e-3}, {"params": text_map.parameters(), "lr": 3e-4}]
@@ -57,11 +59,11 @@ def fit(texts, photos, photo_of_text):
     return text_map, photo_map
 
 
-def cosines(texts, photos):
+def cosines(texts: torch.Tensor, photos: torch.Tensor) -> torch.Tensor:
     return functional.normalize(texts) @ functional.normalize(photos).T
 
 
-def linear_baseline(table, store, train_split="train", split="val", seeds=(0, 1, 2)):
+def linear_baseline(table: str, store: str, train_split: str, split: str, seeds: Sequence[int]) -> dict[str, Any]:
     """The recalls, averaged over the seeds, and each seed's mean recall."""
     parts = [load_examples("retrieval", table, store, split=name) for name in (train_split, split)]
     regions = [part.read_photos(range(len(part.keys)), class_probs=True) for part in parts]

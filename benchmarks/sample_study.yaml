@@ -1,5 +1,5 @@
-# The ablation on the COCO sample, cut to about a quarter of an hour a row on one core.
-# Copy it beside the tables of sample_tables.py; the stores are those of docs/results.md.
+# The ablation on the COCO sample, cut to under ten minutes a row on one core.
+# Copy it beside the tables of sample_tables.py; the store is that of docs/results.md.
 regions: ../store
 in_domain: [{table: captions.jsonl, split: train}]
 pretrain:
@@ -30,11 +30,3 @@ retrieval:
   max_steps: 40
   corpora: [{table: captions.jsonl, split: train}]
   validation_sets: [{table: pool.jsonl}]
-referring:
-  <<: *shared
-  head_lr_multiplier: 10
-  batch_size: 32
-  learning_rate: 2.0e-4
-  max_steps: 50
-  corpora: [{table: generated_referring.jsonl, split: train, regions: ../annotated}]
-  validation_sets: [{table: generated_referring.jsonl, split: val, regions: ../annotated}]

@@ -11,24 +11,28 @@ import json
 import random
 import statistics
 import time
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 
-from modeling_uniter import RegionStore, SearchIndex, build_index, load_examples, load_model, save_regions
+from modeling_uniter import Regions, RegionStore, SearchIndex, build_index, load_examples, load_model, save_regions
 from modeling_uniter.processing.regions import pad_regions
 
 POOL, MANY, BATCH = 1000, 100_000, 50
 
+Row = dict[str, Any]
 
-def timed(work, *arguments, **options):
+
+def timed(work: Callable[..., Any], *arguments: Any, **options: Any) -> tuple[Any, float]:
     started = time.perf_counter()
     return work(*arguments, **options), time.perf_counter() - started
 
 
 @torch.no_grad()
-def best_of_all_pairs(model, processor, keys, batches, text):
+def best_of_all_pairs(model: Any, processor: Any, keys: list[str], batches: list[Row], text: str) -> str:
     words = processor(text=text)
     scores = [
         model(**{name: value.expand(len(batch["region_mask"]), -1) for name, value in words.items()}, **batch).logits
@@ -37,7 +41,7 @@ def best_of_all_pairs(model, processor, keys, batches, text):
     return keys[int(torch.cat(scores).argmax())]
 
 
-def beside_all_pairs(checkpoint, pool, rows, folder):
+def beside_all_pairs(checkpoint: str, pool: dict[str, Regions], rows: list[Row], folder: Path) -> Row:
     """All-pairs scoring gets its regions already read, sorted by length and padded."""
     index = build_index(checkpoint, folder / "pool", regions=pool)
     model, processor = load_model(checkpoint, "retrieval")
@@ -59,10 +63,10 @@ def beside_all_pairs(checkpoint, pool, rows, folder):
     }
 
 
-def by_size(checkpoint, pool, rows, folder):
+def by_size(checkpoint: str, pool: dict[str, Regions], rows: list[Row], folder: Path) -> Row:
     photos, indexes = list(pool.values()), {}
 
-    def synthetic(count):
+    def synthetic(count: int) -> Iterator[tuple[str, Regions]]:
         for number in range(count):
             photo = photos[number % len(photos)]
             noise = torch.randn(photo.features.shape) * photo.features.float().std() / 2
@@ -79,7 +83,7 @@ def by_size(checkpoint, pool, rows, folder):
     return figures
 
 
-def main(model, table, store, split, queries, work_dir):
+def main(model: str, table: str, store: str, split: str, queries: int, work_dir: Path) -> Row:
     torch.manual_seed(0)
     examples, regions, rng = load_examples("retrieval", table, store, split=split), RegionStore(store), random.Random(0)
     keys = examples.keys.to_pylist()

@@ -20,7 +20,7 @@ HELD_OUT_GROUPS = {"val": 40, "tuning": 30}
 TRAINING_PAINTINGS = 4
 
 
-def draw_twins(folder):
+def draw_twins(folder: Path) -> None:
     rng = random.Random(0)
     groups = list(product(*(combinations(kinds, 2) for kinds in (COLOURS, FORMS, PLACES))))
     rng.shuffle(groups)
