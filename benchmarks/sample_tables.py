@@ -72,7 +72,7 @@ def tables(sample: Path) -> dict[str, list[Row]]:
     for row in read(sample / "boxes.jsonl"):
         photo = photos[row["image_id"]]
         boxes = [stored_box(box, photo) for box in row["boxes_xyxy"]]
-        add("boxes", row["image_id"], boxes=boxes)
+        add("boxes", row["image_id"], boxes=boxes, names=row["names"])
         if len(boxes) > 1:  # one box leaves nothing to choose
             for text, box in list(expressions(boxes, row["names"], photo["width"]))[:MOST_EXPRESSIONS]:
                 add("generated_referring", row["image_id"], text=text, box=box)

@@ -1,10 +1,11 @@
-"""UNITER for Hugging Face Transformers. Importing the package registers its Auto classes."""
+"""UNITER for Hugging Face Transformers. Importing the package registers its Auto classes and pipelines."""
 
 import importlib
 from typing import Any
 
 import transformers
 
+from .inference.pipelines import register_pipelines
 from .model.choice_head import UniterForMultipleChoice
 from .model.classification_heads import (
     UniterForSequenceClassification,
@@ -40,17 +41,20 @@ _LAZY_MODULES = {
     "tasks.vcr": ["VcrCollator", "VcrPreTrainingCollator"],
     "tasks.vqa": ["VqaCollator"],
     "original.checkpoints": ["load_original_checkpoint"],
-    "original.conversion": ["convert_checkpoint"],
     "original.importing": ["import_original"],
     "training.adapters": ["add_lora"],
     "training.arguments": ["UniterTrainingArguments"],
+    "training.converting": ["convert_checkpoint"],
     "training.inputs": ["load_examples"],
     "training.loading": ["load_model"],
+    "training.publishing": ["push_to_hub"],
     "training.run": ["train_model"],
     "training.shortlisting": ["fit_shortlist"],
     "training.starting": ["start_model"],
     "training.stream": ["Corpus"],
     "training.trainer": ["UniterTrainer"],
+    "inference.explanation": ["Explanation", "explain"],
+    "inference.export": ["export_model"],
     "inference.indexing": ["build_index"],
     "inference.search": ["SearchIndex"],
     "inference.tables": ["evaluate_model", "predict"],
@@ -103,3 +107,4 @@ transformers.AutoModelForSequenceClassification.register(
         UniterForVisualReasoning,
     ),
 )
+register_pipelines(task for name in __all__ if name not in _LAZY for task in getattr(globals()[name], "tasks", ()))

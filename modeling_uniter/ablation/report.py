@@ -1,6 +1,5 @@
 """An ablation's scores as a summary, a table and a plot."""
 
-import importlib.util
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +11,6 @@ from .rows import FINDINGS, META_SUM, ROWS
 
 Scores = dict[str, list[dict[str, float]]]  # for each row, each seed's scores
 Summary = dict[str, Any]
-
-
-def require_plotting() -> None:
-    if importlib.util.find_spec("matplotlib") is None:
-        raise ImportError("The plot needs matplotlib. In the project's folder, run: pip install '.[plots]'")
 
 
 def summarise(scores: Scores) -> Summary:

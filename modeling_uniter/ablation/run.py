@@ -12,7 +12,7 @@ from transformers.trainer_utils import get_last_checkpoint
 from ..data.files import PathLike, read_json, write_json
 from ..tasks.registry import get_task
 from ..training.run import train_model
-from .report import Scores, require_plotting, summarise, write_report
+from .report import Scores, summarise, write_report
 from .rows import ROWS, Row, Stage
 from .scene_study import prepare_scene_study
 from .study import Study
@@ -31,7 +31,6 @@ def run_ablation(
         study: A study file, as in docs/ablation.md, or "scenes" for drawn scenes.
         rows: By default, all that the study has data for.
     """
-    require_plotting()
     if not seeds or min(seeds) < 0 or len(set(seeds)) < len(seeds):
         raise ValueError("Give one or more different seeds, none below 0.")
     folder = Path(output_dir).absolute()

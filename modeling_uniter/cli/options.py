@@ -4,7 +4,7 @@ import argparse
 from dataclasses import fields
 from typing import Any
 
-from ..inference.tables import on_device
+from ..inference.opening import on_device
 from ..original.region_records import Selection
 from ..processing.extractors import EXTRACTORS
 from ..tasks.registry import TASKS
@@ -88,13 +88,17 @@ def add_selection_options(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--num-bb", type=int, help="with --conf-th -1, this many boxes (default: 36)")
 
 
+def add_weights_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--weights", help="the bottom-up detector: a Hub name or a file")
+
+
 def add_inference_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="a checkpoint or LoRA adapter: a folder or a Hub name")
+    parser.add_argument("model", metavar="MODEL", help="a checkpoint, adapter or export: a folder or a Hub name")
     parser.add_argument("--task", choices=list(TASKS), help="default: the checkpoint's own")
     parser.add_argument("--split", help="a dataset's split, or the value of the table's `split` column to keep")
     parser.add_argument("--batch-tokens", type=int, default=EVALUATION_TOKENS, help="padded tokens in a batch")
     add_column_option(parser)
-    parser.add_argument("--weights", help="the bottom-up detector: a Hub name or a file")
+    add_weights_option(parser)
     add_region_options(parser)
     add_selection_options(parser)
 

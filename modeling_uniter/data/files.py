@@ -2,6 +2,7 @@
 
 import json
 import os
+import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,19 +12,37 @@ PathLike = str | os.PathLike[str]
 
 
 @contextmanager
-def replacing(path: PathLike) -> Iterator[IO[str]]:
-    """A text stream whose content takes the place of `path` once the block ends without an error."""
+def replacing(path: PathLike, binary: bool = False) -> Iterator[IO[Any]]:
+    """A stream whose content takes the place of `path` once the block ends without an error."""
     target = Path(path)
     target.parent.mkdir(parents=True, exist_ok=True)
     draft = target.with_name(f".{target.name}.{os.getpid()}.tmp")
     try:
-        with draft.open("w", encoding="utf-8", newline="") as stream:
+        with draft.open("wb") if binary else draft.open("w", encoding="utf-8", newline="") as stream:
             yield stream
             stream.flush()
             os.fsync(stream.fileno())
         draft.replace(target)
     finally:
         draft.unlink(missing_ok=True)
+
+
+@contextmanager
+def new_folder(path: PathLike) -> Iterator[Path]:
+    """A draft for a checkpoint. Its files move to `path`, which must be empty, once the block ends without an error."""
+    folder = Path(path).absolute()
+    if folder.exists() and (folder.is_file() or any(folder.iterdir())):
+        raise ValueError(f"{path} is not empty. Choose a new folder.")
+    existed = folder.exists()
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        with tempfile.TemporaryDirectory(dir=folder, prefix=".") as draft:
+            yield Path(draft)
+            for file in sorted(Path(draft).iterdir(), key=lambda file: file.name == "config.json"):  # it marks one
+                file.rename(folder / file.name)
+    finally:
+        if not existed and not any(folder.iterdir()):
+            folder.rmdir()
 
 
 def require_other_file(output: PathLike, inputs: Iterable[Any]) -> None:

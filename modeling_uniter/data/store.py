@@ -1,5 +1,6 @@
 """Reading region stores. docs/formats.md describes the files."""
 
+import re
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping
 from functools import cached_property
@@ -9,6 +10,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import torch
+from huggingface_hub import hf_hub_download, snapshot_download
 
 from ..processing.regions import Regions
 from .files import PathLike, read_json
@@ -84,11 +86,15 @@ class RegionSource(Mapping[str, Regions]):
 
 
 class RegionStore(RegionSource):
-    """A folder written by `uniter extract`, memory-mapped, as a read-only mapping from image key to `Regions`."""
+    """A folder written by `uniter extract`, memory-mapped, as a read-only mapping from image key to `Regions`.
+
+    `path` may be the `owner/name` of a store on the Hub, which is then downloaded.
+    """
 
     def __init__(self, path: PathLike) -> None:
-        self.path, self.name = Path(path).absolute(), str(path)
-        manifest = read_manifest(Path(path))
+        folder = _download(path) if isinstance(path, str) and _is_repository(path) else Path(path)
+        self.path, self.name = folder.absolute(), str(path)
+        manifest = read_manifest(folder)
         self.extractor, self.feature_size = manifest["extractor"], manifest["feature_size"]
         self.num_classes, self.class_names = manifest["num_classes"], manifest["class_names"]
         shards = [read_shard(self.path / name) for name in shard_names(self.path)]
@@ -127,6 +133,19 @@ class RegionStore(RegionSource):
             objects=self._columns["objects"][row].as_py(),
             attributes=self._columns["attributes"][row].as_py(),
         )
+
+
+def _is_repository(name: str) -> bool:
+    return bool(re.fullmatch(r"\w[\w.-]*/[\w.-]+", name)) and not Path(name).exists()
+
+
+def _download(name: str) -> Path:
+    try:
+        hf_hub_download(name, MANIFEST, repo_type="dataset")  # before gigabytes of some other dataset
+        return Path(snapshot_download(name, repo_type="dataset", allow_patterns=["*.json", "regions-*.arrow"]))
+    except Exception as error:  # network and Hub errors share no base class
+        reason = str(error).strip().partition("\n")[0]
+        raise FileNotFoundError(f"{name} is not a region store, here or on the Hub ({reason}).") from error
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:

@@ -5,6 +5,7 @@ import json
 import os
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from functools import lru_cache
 from itertools import islice
 from pathlib import Path
@@ -25,6 +26,17 @@ def plain_name(name: str) -> str:
     return re.sub(r"[\s_-]+", "_", str(name).strip().casefold())
 
 
+@dataclass
+class NumberedTable:
+    """Part of a stream of rows, each with its number in the whole."""
+
+    table_name: str
+    rows: list[tuple[int, dict[str, Any]]]
+
+    def __iter__(self) -> NumberedRows:
+        return iter(self.rows)
+
+
 def table_name(source: Any) -> str:
     return str(source) if isinstance(source, str | os.PathLike) else getattr(source, "table_name", "the table")
 
@@ -42,7 +54,9 @@ def read_rows(source: Any, expected: Collection[str], split: str | None, role: s
     if isinstance(table, Mapping) and _holds_splits(table):
         table, split = _choose_split(table, split, role, name), None
     seen: set[str] = set()
-    for number, row in table if isinstance(table, _TextRows) else enumerate(_records(table, expected), 1):
+    for number, row in (
+        table if isinstance(table, _TextRows | NumberedTable) else enumerate(_records(table, expected), 1)
+    ):
         if not isinstance(row, Mapping):
             raise ValueError(f"{name}, row {number}: expected an object with named fields, not {row!r:.60}.")
         if all(value is None or (isinstance(value, str) and not value.strip()) for value in row.values()):

@@ -68,10 +68,14 @@ def write_gallery(
 
 
 def _picture(photo: Any, name: str) -> str:
+    return f'<img alt="{escape(name)}" src="{data_url(photo, THUMBNAIL)}">'
+
+
+def data_url(photo: Any, largest: tuple[int, int]) -> str:
     image, buffer = load_photo(photo), io.BytesIO()
-    image.thumbnail(THUMBNAIL)
-    image.save(buffer, "JPEG", quality=85)
-    return f'<img alt="{escape(name)}" src="data:image/jpeg;base64,{base64.b64encode(buffer.getvalue()).decode()}">'
+    image.thumbnail(largest)
+    image.save(buffer, "JPEG", quality=90, subsampling=0)
+    return f"data:image/jpeg;base64,{base64.b64encode(buffer.getvalue()).decode()}"
 
 
 def _item(rank: int, hit: Mapping[str, Any], picture: str) -> str:

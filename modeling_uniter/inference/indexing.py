@@ -37,8 +37,8 @@ from .index_files import (
     same_answers,
 )
 from .index_rows import COLUMNS, read_entries
+from .opening import on_device
 from .search import SearchIndex
-from .tables import on_device
 
 logger = logging.getLogger(__name__)
 

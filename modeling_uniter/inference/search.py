@@ -15,7 +15,7 @@ from ..tasks.running import on_device as inputs_on_device
 from ..tasks.vectors import embed_regions, joint_scores
 from .gallery import write_gallery
 from .index_files import FITTED_MODEL, REGIONS, Shelf, probe, read_manifest, same_answers
-from .tables import Model, on_device
+from .opening import Model, on_device
 
 Hit = dict[str, Any]
 MOST_HITS = 1000

@@ -1,6 +1,5 @@
 """`uniter evaluate` and `uniter predict` as functions."""
 
-import os
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -16,9 +15,7 @@ from ..tasks.prediction_files import RECORD_SUFFIXES, write_records
 from ..tasks.registry import get_collator, get_task
 from ..tasks.task import EVALUATION_TOKENS, Metrics, Record, label_names
 from ..training.inputs import PhotoExtraction, as_tables, open_regions, read_examples
-from ..training.loading import load_model
-
-Model = PathLike | tuple[Any, UniterProcessor]
+from .opening import Model, on_device
 
 
 def evaluate_model(
@@ -38,7 +35,7 @@ def evaluate_model(
     """The task's metrics. The data arguments are those of `load_examples`.
 
     Args:
-        model: A checkpoint, an adapter, or the pair that `load_model` returns.
+        model: A checkpoint, an adapter, an ONNX export, or the pair that `load_model` returns.
         task: By default the checkpoint's own; `retrieval` scores a pre-trained checkpoint zero-shot.
         shuffle_images: Give every example another photo, to show how much of the score depends on the photos.
         settings: The task's settings that shape batches, such as pre-training's `objectives`, and retrieval's
@@ -87,15 +84,6 @@ def predict(
             else:
                 entry.write(records, examples, Path(output))
     return records
-
-
-def on_device(model: Model, task: str | None) -> tuple[Any, UniterProcessor]:
-    if isinstance(model, str | os.PathLike):
-        network, processor = load_model(model, task)
-        return network.to(PartialState().device), processor
-    if task not in (None, model[0].task):
-        raise ValueError(f"This model is loaded for {model[0].task}. Use `load_model(checkpoint, task='{task}')`.")
-    return model
 
 
 @contextmanager

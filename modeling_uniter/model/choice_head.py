@@ -37,12 +37,25 @@ class UniterForMultipleChoice(UniterTaskModel):
     def score(self, inputs: Inputs) -> tuple[torch.Tensor, UniterModelOutput]:
         """B,C,2: the logits of "wrong" and "right"."""
         real = _real_choices(inputs)
+        if torch.compiler.is_exporting():
+            return self._score_padding_too(inputs, real)
         questions = real.nonzero()[:, 0]
         text = {name: value[real] for name, value in inputs.items() if is_text_input(name)}
         regions = {name: value[questions] for name, value in inputs.items() if is_region_input(name)}
         encoded = self.uniter(**(inputs | text | regions))
         verdicts = self.vcr_output(encoded.pooler_output)
         return verdicts.new_full((*real.shape, 2), PADDING_SCORE).index_put((real,), verdicts), encoded
+
+    def _score_padding_too(self, inputs: Inputs, real: torch.Tensor) -> tuple[torch.Tensor, UniterModelOutput]:
+        text = {name: value.flatten(0, 1) for name, value in inputs.items() if is_text_input(name)}
+        regions = {
+            name: value[:, None].expand(*real.shape, *value.shape[1:]).flatten(0, 1)
+            for name, value in inputs.items()
+            if is_region_input(name)
+        }
+        encoded = self.uniter(**(inputs | text | regions))
+        verdicts = self.vcr_output(encoded.pooler_output).unflatten(0, real.shape)
+        return verdicts.masked_fill(~real[..., None], PADDING_SCORE), encoded
 
     def task_loss(self, logits: torch.Tensor, labels: torch.Tensor, inputs: Inputs) -> torch.Tensor:
         real = _real_choices(inputs)

@@ -19,7 +19,7 @@ class UniterTextEmbeddings(nn.Module):
 
     def forward(self, words: torch.Tensor, positions: torch.Tensor, types: torch.Tensor) -> torch.Tensor:
         """`words` are N ids, or N,H vectors that stand in for their embeddings."""
-        vectors = self.word_embeddings(words) if words.ndim == 1 else words
+        vectors = words if words.is_floating_point() else self.word_embeddings(words)
         total = vectors + self.position_embeddings(positions) + self.token_type_embeddings(types)
         return self.dropout(self.LayerNorm(total))
 
@@ -41,7 +41,8 @@ class UniterImageEmbeddings(nn.Module):
     ) -> torch.Tensor:
         features, positions = features.to(type_vectors.dtype), positions.to(type_vectors.dtype)
         if masked is not None:
-            features = torch.where(masked[:, None], self.mask_embedding(masked.new_ones(1, dtype=torch.long)), features)
+            stand_in = self.mask_embedding(masked.new_ones(1, dtype=torch.long))
+            features = torch.where(masked[..., None], stand_in, features)
         appearance = self.img_layer_norm(self.img_linear(features))
         place = self.pos_layer_norm(self.pos_linear(positions))
         return self.dropout(self.LayerNorm(appearance + place + type_vectors))

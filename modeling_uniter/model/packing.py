@@ -3,9 +3,15 @@
 - Slots, B,T+K: what callers see. Text and regions are each padded on their own.
 - Packed, N: real tokens only, example after example. Every linear layer works on this.
 - Rows, B,L: each example's real tokens side by side, padded to the longest. Only attention needs this.
+
+An exported graph cannot have sizes that depend on the masks, so there all three are the slots.
 """
 
 import torch
+
+
+def tokens_of(slots: torch.Tensor, real: torch.Tensor) -> torch.Tensor:
+    return slots if torch.compiler.is_exporting() else slots[real]
 
 
 class Packing:
@@ -26,6 +32,14 @@ class Packing:
             # Row padding repeats the example's own first token, so that nothing of a batch mate can leak in.
             self.token_of_place = (self.starts[:, None] + places * self.row_mask).flatten()
             self.place_of_token = self.row_mask.flatten().nonzero().squeeze(1)
+
+    def join(self, parts: list[torch.Tensor], masks: list[torch.Tensor]) -> torch.Tensor:
+        """Words and regions are embedded apart; a stable sort by example interleaves them."""
+        order = torch.cat([mask.nonzero()[:, 0] for mask in masks]).argsort(stable=True)
+        return torch.cat(parts).index_select(0, order)
+
+    def first_tokens(self, packed: torch.Tensor) -> torch.Tensor:
+        return packed.index_select(0, self.starts)
 
     def to_rows(self, packed: torch.Tensor) -> torch.Tensor:
         if self.row_mask is not None:
@@ -53,3 +67,23 @@ class Packing:
             return None
         bias = torch.zeros(self.rows_shape, dtype=dtype, device=self.real.device)
         return bias.masked_fill_(~self.row_mask, -torch.inf)[:, None, None]
+
+
+class Unpacked(Packing):
+    def __init__(self, real: torch.Tensor) -> None:
+        self.real, self.row_mask, self.rows_shape = real, real, (real.shape[0], real.shape[1])
+
+    def join(self, parts: list[torch.Tensor], masks: list[torch.Tensor]) -> torch.Tensor:
+        return torch.cat(parts, dim=1)
+
+    def first_tokens(self, packed: torch.Tensor) -> torch.Tensor:
+        return packed[:, 0]
+
+    def to_rows(self, packed: torch.Tensor) -> torch.Tensor:
+        return packed
+
+    def from_rows(self, rows: torch.Tensor) -> torch.Tensor:
+        return rows
+
+    def to_slots(self, packed: torch.Tensor) -> torch.Tensor:
+        return packed * self.real[..., None]

@@ -11,7 +11,7 @@ from transformers.utils import ModelOutput, can_return_tuple
 from .configuration_uniter import NO_SHORTLIST, UniterConfig
 from .embeddings import POSITION_SIZE, UniterImageEmbeddings, UniterTextEmbeddings
 from .encoder import UniterEncoder
-from .packing import Packing
+from .packing import Packing, Unpacked, tokens_of
 
 REGION_TYPE = 1
 
@@ -124,14 +124,12 @@ class UniterModel(UniterPreTrainedModel):
             )
         if not masks:
             raise ValueError("Give `input_ids`, `region_features` or both.")
-        if len(masks[0]) != len(masks[-1]):
+        if masks[0].shape[0] != masks[-1].shape[0]:
             raise ValueError(f"The batch has {len(masks[0])} texts but {len(masks[-1])} photos.")
 
-        packing = Packing(torch.cat(masks, dim=1))
-        # Words and regions were embedded apart; a stable sort by example interleaves them.
-        order = torch.cat([mask.nonzero()[:, 0] for mask in masks]).argsort(stable=True)
+        packing = (Unpacked if torch.compiler.is_exporting() else Packing)(torch.cat(masks, dim=1))
         states, hidden_states, attentions = self.encoder(
-            torch.cat(tokens).index_select(0, order),
+            packing.join(tokens, masks),
             packing,
             self.config.output_hidden_states if output_hidden_states is None else output_hidden_states,
             self.config.output_attentions if output_attentions is None else output_attentions,
@@ -140,7 +138,7 @@ class UniterModel(UniterPreTrainedModel):
         text_slots = 0 if words is None else words.shape[1]
         return UniterModelOutput(
             last_hidden_state=slots,
-            pooler_output=self.pooler(states.index_select(0, packing.starts)),
+            pooler_output=self.pooler(packing.first_tokens(states)),
             text_hidden_state=None if words is None else slots[:, :text_slots],
             region_hidden_state=None if region_features is None else slots[:, text_slots:],
             hidden_states=hidden_states,
@@ -148,9 +146,9 @@ class UniterModel(UniterPreTrainedModel):
         )
 
     def _embed_text(self, text: torch.Tensor, types: torch.Tensor | None, real: torch.Tensor) -> torch.Tensor:
-        words, positions = text[real], (real.cumsum(1) - 1)[real]
-        type_ids = torch.zeros_like(positions) if types is None else types[real]
-        if words.ndim == 1:
+        words, positions = tokens_of(text, real), tokens_of((real.long().cumsum(1) - 1).clamp(min=0), real)
+        type_ids = torch.zeros_like(positions) if types is None else tokens_of(types, real)
+        if not words.is_floating_point():
             _require_below(words, self.config.vocab_size, "Token id", "Use the tokenizer saved with this checkpoint.")
         _require_below(positions, self.config.max_position_embeddings, "Text position", "Truncate the text.")
         _require_below(type_ids, self.config.type_vocab_size, "Token type", "Raise `type_vocab_size`.")
@@ -171,11 +169,11 @@ class UniterModel(UniterPreTrainedModel):
             )
         if positions is None or positions.shape != (*real.shape, POSITION_SIZE):
             raise ValueError(f"`region_positions` of shape {(*real.shape, POSITION_SIZE)} must come with the features.")
-        type_ids = (torch.full_like(real, REGION_TYPE, dtype=torch.long) if types is None else types)[real]
+        type_ids = tokens_of(torch.full_like(real, REGION_TYPE, dtype=torch.long) if types is None else types, real)
         _require_below(type_ids, self.config.type_vocab_size, "Region type", "Raise `type_vocab_size`.")
         type_vectors = self.embeddings.token_type_embeddings(type_ids)
-        hidden = None if masked is None else masked[real].bool()
-        return self.img_embeddings(features[real], positions[real], type_vectors, hidden)
+        hidden = None if masked is None else tokens_of(masked, real).bool()
+        return self.img_embeddings(tokens_of(features, real), tokens_of(positions, real), type_vectors, hidden)
 
 
 def word_slots(input_ids: torch.Tensor | None, inputs_embeds: torch.Tensor | None) -> torch.Tensor | None:

@@ -1,11 +1,12 @@
 """Opening the original's LMDB environments, read-only and without leaving lock files."""
 
-import importlib
 import weakref
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 from typing import Any
+
+from ..data.extras import extra_module
 
 # The lmdb package refuses to open an environment twice in one process.
 _open_environments: weakref.WeakValueDictionary[Path, Any] = weakref.WeakValueDictionary()
@@ -14,18 +15,9 @@ DATA_FILE = "data.mdb"
 KEYS_PER_VISIT = 256
 
 
-def extra_module(name: str) -> Any:
-    try:
-        return importlib.import_module(name)
-    except ImportError as error:
-        raise ImportError(
-            f"The original's databases need {name}. In the project's folder, run: pip install '.[original]'"
-        ) from error
-
-
 def open_environment(folder: Path) -> Any:
     """It closes when the last reference goes, which also releases the pages that were read."""
-    lmdb, folder = extra_module("lmdb"), folder.resolve()
+    lmdb, folder = extra_module("lmdb", "original"), folder.resolve()
     if (environment := _open_environments.get(folder)) is None:
         try:
             environment = lmdb.open(str(folder), readonly=True, lock=False, readahead=False, create=False)

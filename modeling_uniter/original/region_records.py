@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..data.extras import extra_module
 from ..processing.faster_rcnn import FEATURE_SIZE
 from ..processing.regions import Regions
 from ..tasks.referring import UNKNOWN_SIZE
-from .databases import extra_module
 
 # The detector's weights stay unstated: the Hub's may not be the very ones that made the original's features.
 UNITER_FEATURES: dict[str, Any] = {"name": "bottom-up", "preset": "uniter"}
@@ -75,7 +75,7 @@ def decode_record(content: bytes, where: str) -> Record:
             with np.load(io.BytesIO(content), allow_pickle=False) as archive:
                 record = {name: archive[name] for name in _FIELDS if name in archive}
         else:
-            packed = extra_module("msgpack").unpackb(content, raw=True)
+            packed = extra_module("msgpack", "original").unpackb(content, raw=True)
             record = {name: _array(packed[name.encode()]) for name in _FIELDS if name.encode() in packed}
         features, boxes = record["features"], record["norm_bb"]
     except (ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile, zlib.error) as error:

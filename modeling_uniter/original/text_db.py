@@ -9,9 +9,10 @@ from typing import Any
 
 import pyarrow as pa
 
+from ..data.extras import extra_module
 from ..data.files import PathLike, read_json
 from ..model.classification_heads import ENTAILMENT_LABELS
-from .databases import DATA_FILE, extra_module, open_environment, read_value
+from .databases import DATA_FILE, open_environment, read_value
 
 Row = dict[str, Any]
 
@@ -98,7 +99,7 @@ class TextDatabase:
                 raise ValueError(f"{self.path}, example {key}: it is not a record for {task} ({error!r}).") from error
 
     def _records(self, keys: Sequence[str]) -> Iterator[tuple[str, Row]]:
-        frame, msgpack = extra_module("lz4.frame"), extra_module("msgpack")
+        frame, msgpack = extra_module("lz4.frame", "original"), extra_module("msgpack", "original")
         pending = iter(keys)
         while visit := list(islice(pending, ROWS_PER_VISIT)):
             environment = open_environment(self.path)

@@ -16,7 +16,7 @@ from ..processing.regions import pad_regions
 from ..processing.text_layout import TextRow, pad_choices
 from .collator import Collator, Inputs
 from .labels import plain_label
-from .task import PAIR_COLUMNS, Metrics, Record, Task
+from .task import PAIR_COLUMNS, Metrics, Record, Task, best_first
 
 TEXTS, ID_LISTS = pa.list_(pa.string()), pa.list_(INPUT_IDS.type)
 CHOICES = Column("choices", TEXTS, list_of(parse_text), required=True, stand_in="choice_ids")
@@ -63,6 +63,11 @@ def resolve_labels(examples: Examples, label: str, texts: str, ids: str) -> Exam
     return examples.with_column(label, indices)
 
 
+def ranked_choices(logits: torch.Tensor, choices: list[str], top_k: int | None) -> list[Record]:
+    scores = logits[: len(choices)].softmax(0)
+    return [{"label": choices[place], "score": score, "index": place} for place, score in best_first(scores, top_k)]
+
+
 @dataclass
 class MultipleChoiceCollator(Collator):
     """Text is B,C,T: the question and one choice in each row."""
@@ -101,6 +106,9 @@ class MultipleChoice(Task):
     collator_class = MultipleChoiceCollator
     metric_class = "Accuracy"
     also_runs = ("vcr",)
+    purpose = "chooses among given answers to a question about a photo"
+    sample_text = 'text="What colour is it?", choices=["red", "blue"]'
+    reading = "logits.argmax().item()"
 
     def prepare(self, examples: Examples) -> Examples:
         return resolve_labels(examples, "label", "choices", "choice_ids")
@@ -110,6 +118,11 @@ class MultipleChoice(Task):
         scores = logits[: len(row["choices"] or row["choice_ids"])]
         best = int(scores.argmax())
         return {"label": best, "choice": row["choices"] and row["choices"][best], "scores": scores.tolist()}
+
+    def ranked(
+        self, logits: torch.Tensor, examples: Examples, index: int, config: UniterConfig, top_k: int | None
+    ) -> list[Record]:
+        return ranked_choices(logits, examples.values("choices", [index])[0], top_k)
 
     def score(self, predictions: list[Record], examples: Examples, config: UniterConfig) -> Metrics:
         labels = [prediction["label"] for prediction in predictions]

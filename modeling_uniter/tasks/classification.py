@@ -115,6 +115,8 @@ class Classification(Task):
     metric_class = "ClassificationMetric"
     settings = ("problem_type",)
     labels_are_closed = True
+    purpose = "gives a photo, with or without a sentence, the labels or the number that it was trained on"
+    reading = "dict(zip(model.config.id2label.values(), logits[0].tolist()))"
 
     def configure(self, examples: Examples, settings: Settings, previous: UniterConfig | None) -> dict[str, Any]:
         problem = settings.get("problem_type") or _infer_problem(examples)
@@ -139,11 +141,15 @@ class Classification(Task):
             return ["mse", "mae", "pearson", "spearman"]
         return ["accuracy", "macro_f1", "auroc"]
 
+    def probabilities(self, logits: torch.Tensor, config: UniterConfig) -> torch.Tensor:
+        """For regression, the value itself."""
+        return {SINGLE: logits.softmax(0), MULTIPLE: logits.sigmoid(), REGRESSION: logits}[_problem_of(config)]
+
     def decode(self, logits: torch.Tensor, examples: Examples, index: int, config: UniterConfig) -> Record:
         problem = _problem_of(config)
         if problem == REGRESSION:
             return {"value": float(logits[0])}
-        shares = logits.softmax(0) if problem == SINGLE else logits.sigmoid()
+        shares = self.probabilities(logits, config)
         probabilities = {config.id2label[place]: share for place, share in enumerate(shares.tolist())}
         chosen = [name for name, share in probabilities.items() if share > 0.5]
         label = config.id2label[int(logits.argmax())] if problem == SINGLE else chosen

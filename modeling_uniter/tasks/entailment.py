@@ -41,13 +41,16 @@ class Entailment(Task):
     model_class = UniterForVisualEntailment
     collator_class = EntailmentCollator
     metric_class = "Accuracy"
+    purpose = "tells whether a photo entails a sentence, contradicts it or leaves it open"
 
     def configure(self, examples: Examples, settings: Settings, previous: UniterConfig | None) -> dict[str, Any]:
         return label_fields(ENTAILMENT_LABELS)
 
+    def probabilities(self, logits: torch.Tensor, config: UniterConfig) -> torch.Tensor:
+        return logits.sigmoid() / logits.sigmoid().sum()  # the three were trained as separate sigmoids
+
     def decode(self, logits: torch.Tensor, examples: Examples, index: int, config: UniterConfig) -> Record:
-        shares = logits.sigmoid() / logits.sigmoid().sum()  # the three were trained as separate sigmoids
-        probabilities = dict(zip(ENTAILMENT_LABELS, shares.tolist(), strict=True))
+        probabilities = dict(zip(ENTAILMENT_LABELS, self.probabilities(logits, config).tolist(), strict=True))
         return {"label": ENTAILMENT_LABELS[int(logits.argmax())], "probabilities": probabilities}
 
     def score(self, predictions: list[Record], examples: Examples, config: UniterConfig) -> Metrics:

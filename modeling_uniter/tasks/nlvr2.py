@@ -70,6 +70,9 @@ class Nlvr2(Task):
     metric_class = "Nlvr2Metric"
     settings = ("reasoning_head", "second_image_type")
     submission_suffix = ".csv"
+    purpose = "tells whether a sentence is true of two photos"
+    sample_text = 'text="The left photo is red."'
+    reading = "bool(logits.argmax())"
 
     def configure(self, examples: Examples, settings: Settings, previous: UniterConfig | None) -> dict[str, Any]:
         return label_fields(["False", "True"])

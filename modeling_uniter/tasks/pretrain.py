@@ -41,6 +41,9 @@ class PreTraining(Task):
     collator_class = PreTrainingCollator
     metric_class = "Accuracy"
     settings: tuple[str, ...] = (*OBJECTIVE_SETTINGS, "linear_steps")  # type: ignore[misc]
+    matches = True
+    purpose = "tells whether a sentence fits a photo, fills in masked words, and is a start for fine-tuning"
+    reading = "logits.softmax(1)[0, 1].item()"
 
     def configure(self, examples: Examples, settings: Settings, previous: UniterConfig | None) -> dict[str, Any]:
         return {"num_region_classes": examples.num_classes} if examples.num_classes else {}
@@ -56,9 +59,16 @@ class PreTraining(Task):
     def decode(self, logits: torch.Tensor, examples: Examples, index: int, config: UniterConfig) -> Record:
         return {"match_probability": float(logits.softmax(0)[1])}
 
+    def ranked(
+        self, logits: torch.Tensor, examples: Examples, index: int, config: UniterConfig, top_k: int | None
+    ) -> list[Record]:
+        return [{"label": "match", "score": float(logits.softmax(0)[1])}]
+
     def evaluate(self, model: Any, collator: PreTrainingCollator, examples: Examples, tokens: int) -> Metrics:
         """The masks and negatives are the same at every call, so figures are comparable across checkpoints."""
-        collator = replace(collator, joint_masking=False, hard_negative_rate=0.0, objectives=collator.mix(examples))
+        wanted = collator.mix(examples)
+        runnable = {name: ratio for name, ratio in wanted.items() if name in getattr(model, "objectives", wanted)}
+        collator = replace(collator, joint_masking=False, hard_negative_rate=0.0, objectives=runnable or wanted)
         indices = np.arange(len(examples))
         batches = [
             (objective, Batch(indices[places], mix(VALIDATION_SEED, places)))
@@ -87,7 +97,8 @@ class PreTraining(Task):
 def _validation_sums(objective: str, inputs: Inputs, output: Any) -> Sums:
     logits = output.logits.float().cpu()
     count = len(logits)
-    loss = float(output.loss) * count
+    # ITM's loss is reported without the alignment term.
+    loss = count * float(functional.cross_entropy(logits, inputs["labels"]) if objective == "itm" else output.loss)
     if objective == "mrfr":
         return {"mrfr_loss": (loss, count)}
     if objective == "itc":
@@ -98,8 +109,7 @@ def _validation_sums(objective: str, inputs: Inputs, output: Any) -> Sums:
         truth = inputs["labels"][inputs["labels"] != IGNORED]
     elif objective == "itm":
         truth = inputs["labels"]
-        loss = float(functional.cross_entropy(logits, truth, reduction="sum"))  # without the alignment term
-        if output.wra_distance is not None:
+        if output.get("wra_distance") is not None:
             for name, label in (("wra_matched_distance", 1), ("wra_mismatched_distance", 0)):
                 sums[name] = (float(output.wra_distance.cpu()[truth == label].sum()), int((truth == label).sum()))
     else:

@@ -18,7 +18,7 @@ from ..model.referring_head import UniterForReferringExpression
 from ..model.task_model import IGNORED
 from ..processing.regions import checked_boxes
 from .collator import Collator
-from .task import PAIR_COLUMNS, Metrics, Record, Task
+from .task import PAIR_COLUMNS, Metrics, Record, Task, best_first
 from .vqa import as_number
 
 logger = logging.getLogger(__name__)
@@ -103,6 +103,8 @@ class Referring(Task):
     collator_class = ReferringCollator
     metric_class = "BoxAccuracy"
     settings = ("referring_layers", "referring_loss", "margin", "hard_ratio")
+    purpose = "finds the region of a photo that a phrase refers to"
+    reading = 'inputs["region_positions"][0, logits.argmax(), :4].tolist()'
 
     def prepare(self, examples: Examples) -> Examples:
         has_width, has_height = (examples.table[side].fill_null(0).to_numpy() > 0 for side in ("width", "height"))
@@ -114,6 +116,13 @@ class Referring(Task):
         best = int(logits.argmax())
         box = candidate_boxes(examples, index)[best].round(3).tolist()
         return {"box": box, "region": best, "score": float(logits.softmax(0)[best])}
+
+    def ranked(
+        self, logits: torch.Tensor, examples: Examples, index: int, config: UniterConfig, top_k: int | None
+    ) -> list[Record]:
+        boxes = candidate_boxes(examples, index).round(3).tolist()
+        best = best_first(logits[: len(boxes)].softmax(0), top_k)
+        return [{"box": boxes[place], "score": score, "region": place} for place, score in best]
 
     def score(self, predictions: list[Record], examples: Examples, config: UniterConfig) -> Metrics:
         boxes = [prediction["box"] for prediction in predictions]

@@ -75,6 +75,9 @@ class Retrieval(Task):
     metric_class = "Recall"
     settings = ("num_negatives", "num_hard_negatives", "hard_negative_rate", "margin", "linear_steps", "all_pairs")
     also_runs = ("pretrain",)
+    matches = True
+    purpose = "scores how well a sentence fits a photo, for search"
+    reading = "logits.sigmoid().item()"
 
     def metric_names(self, collator: Any, examples: Examples) -> list[str]:
         return RECALL_NAMES
@@ -86,6 +89,11 @@ class Retrieval(Task):
     def decode(self, logits: torch.Tensor, examples: Examples, index: int, config: UniterConfig) -> Record:
         (row,) = examples.rows([index])
         return {"image": row["image"], "text": row["text"], "score": float(logits[0])}
+
+    def ranked(
+        self, logits: torch.Tensor, examples: Examples, index: int, config: UniterConfig, top_k: int | None
+    ) -> list[Record]:
+        return [{"label": "match", "score": float(logits[0].sigmoid())}]
 
     def evaluate(self, model: Any, collator: Any, examples: Examples, tokens: int) -> Metrics:
         own = examples.photos[:, 0]

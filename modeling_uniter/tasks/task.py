@@ -36,6 +36,14 @@ class Task:
     labels_are_closed: ClassVar[bool] = False  # every label must be known, so those set aside count too
     added_tokens: ClassVar[tuple[str, ...]] = ()
     submission_suffix: ClassVar[str] = ".json"  # the kind of file that `write` makes
+    hub_task: ClassVar[str | None] = None  # its name on the Hub, where `pipeline()` knows it by that name too
+    matches: ClassVar[bool] = False  # it scores how well a text fits a photo, so it can search and classify zero-shot
+    input_targets: ClassVar[tuple[str, ...]] = ()  # targets that are part of the model's input
+
+    # For model cards: what the model does, the processor's text arguments, and an expression that reads `logits`.
+    purpose: ClassVar[str]
+    sample_text: ClassVar[str] = 'text="a red bus"'
+    reading: ClassVar[str] = "model.config.id2label[logits.argmax().item()]"
 
     def prepare(self, examples: Examples) -> Examples:
         """Checks and conversions that need a whole row."""
@@ -62,6 +70,16 @@ class Task:
     def decode(self, logits: torch.Tensor, examples: Examples, index: int, config: UniterConfig) -> Record:
         """One example's prediction."""
         raise NotImplementedError
+
+    def ranked(
+        self, logits: torch.Tensor, examples: Examples, index: int, config: UniterConfig, top_k: int | None
+    ) -> list[Record]:
+        """One example's result in a pipeline, best first."""
+        scores = self.probabilities(logits, config)
+        return [{"label": config.id2label[place], "score": score} for place, score in best_first(scores, top_k)]
+
+    def probabilities(self, logits: torch.Tensor, config: UniterConfig) -> torch.Tensor:
+        return logits.softmax(0)
 
     def score(self, predictions: list[Record], examples: Examples, config: UniterConfig) -> Metrics:
         raise NotImplementedError
@@ -101,6 +119,11 @@ class Task:
                 f"{examples.where(index)}: training and evaluation need {names}. Fill in the column, map yours with "
                 f"--column, or use `predict`, which needs no targets."
             )
+
+
+def best_first(scores: torch.Tensor, count: int | None) -> list[tuple[int, float]]:
+    ordered, places = scores.sort(descending=True, stable=True)
+    return list(zip(places[:count].tolist(), ordered[:count].tolist(), strict=True))
 
 
 def label_names(config: UniterConfig) -> list[str]:

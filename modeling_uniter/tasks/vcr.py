@@ -16,7 +16,15 @@ from ..data.sampler import Batch
 from ..model.choice_head import UniterForMultipleChoice
 from ..model.configuration_uniter import UniterConfig
 from ..processing.text_layout import pad_text
-from .choice import CHOICE_IDS, CHOICES, MultipleChoiceCollator, label_column, resolve_labels
+from .choice import (
+    CHOICE_IDS,
+    CHOICES,
+    MultipleChoice,
+    MultipleChoiceCollator,
+    label_column,
+    ranked_choices,
+    resolve_labels,
+)
 from .collator import Collator, Inputs
 from .prediction_files import write_csv
 from .pretrain import OBJECTIVE_SETTINGS, PreTraining
@@ -126,6 +134,8 @@ class Vcr(Task):
     metric_class = "VcrMetric"
     submission_suffix = ".csv"
     added_tokens = PERSON_TOKENS
+    purpose = "chooses an answer to a question about a photo, and a reason for that answer"
+    sample_text, reading = MultipleChoice.sample_text, MultipleChoice.reading
 
     def prepare(self, examples: Examples) -> Examples:
         return _prepare(examples)
@@ -147,6 +157,16 @@ class Vcr(Task):
             "answer_scores": logits[:answers].tolist(),
             "rationale_scores": by_answer.tolist(),
         }
+
+    def ranked(
+        self, logits: torch.Tensor, examples: Examples, index: int, config: UniterConfig, top_k: int | None
+    ) -> list[Record]:
+        (row,) = examples.rows([index])
+        by_answer = torch.tensor(self.decode(logits, examples, index, config)["rationale_scores"])
+        return [
+            answer | {"rationales": ranked_choices(by_answer[answer["index"]], row["rationales"], top_k)}
+            for answer in ranked_choices(logits, row["choices"], top_k)
+        ]
 
     def score(self, predictions: list[Record], examples: Examples, config: UniterConfig) -> Metrics:
         return self.metric().compute(
@@ -192,6 +212,9 @@ class VcrPreTraining(PreTraining):
     columns = COLUMNS
     collator_class = VcrPreTrainingCollator
     settings = OBJECTIVE_SETTINGS
+    matches = False
+    input_targets = ("label", "rationale_label")
+    purpose = "is a start for fine-tuning on VCR, after a second stage of pre-training"
     added_tokens = PERSON_TOKENS
 
     def prepare(self, examples: Examples) -> Examples:

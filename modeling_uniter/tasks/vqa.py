@@ -25,7 +25,7 @@ from .collator import Collator
 from .labels import label_indices, merge_spellings, plain_label
 from .running import forward, run_batches
 from .settings import Settings
-from .task import PAIR_COLUMNS, Metrics, Record, Task, label_fields, label_names
+from .task import PAIR_COLUMNS, Metrics, Record, Task, best_first, label_fields, label_names
 from .vqa_scoring import agreement_score
 
 logger = logging.getLogger(__name__)
@@ -133,6 +133,9 @@ class Vqa(Task):
     collator_class = VqaCollator
     metric_class = "VqaAccuracy"
     settings = ("answers", "max_answers", "min_answer_count", "vqa_shortcut", "answer_epochs", "anchored_start")
+    hub_task = "visual-question-answering"
+    purpose = "answers a question about a photo, from a fixed list of answers"
+    sample_text = 'text="What colour is it?"'
 
     def configure(self, examples: Examples, settings: Settings, previous: UniterConfig | None) -> dict[str, Any]:
         if "answers" in settings:
@@ -169,6 +172,11 @@ class Vqa(Task):
 
     def decode(self, logits: torch.Tensor, examples: Examples, index: int, config: UniterConfig) -> Record:
         return {"answer": config.id2label[int(logits.argmax())], "score": float(logits.max().sigmoid())}
+
+    def ranked(
+        self, logits: torch.Tensor, examples: Examples, index: int, config: UniterConfig, top_k: int | None
+    ) -> list[Record]:
+        return [{"answer": config.id2label[n], "score": score} for n, score in best_first(logits.sigmoid(), top_k)]
 
     def score(self, predictions: list[Record], examples: Examples, config: UniterConfig) -> Metrics:
         answers = [prediction["answer"] for prediction in predictions]

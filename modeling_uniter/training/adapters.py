@@ -1,11 +1,15 @@
 """LoRA, with everything that has no pre-trained value trained and saved beside it."""
 
+import copy
+import tempfile
 from typing import Any
 
 from peft import LoraConfig, PeftModel
 from torch import nn
 
 from ..model.transfer import SENTENCES
+from .hub_files import is_hub_name
+from .loading import merged_weights
 
 # "all-linear" would adapt the region projection too, and merging would then change the head that is tied to it.
 DEFAULT_TARGETS = ["query", "value"]
@@ -19,6 +23,20 @@ class UniterAdapter(PeftModel):
             model = self.get_base_model()
             model.config.update({"task": model.task, "architectures": [type(model).__name__], "auto_map": {}})
             model.config.save_pretrained(save_directory)
+
+    def create_or_update_model_card(self, output_dir: str) -> None:
+        """PEFT's blank template would take the place of the card that the trainer writes."""
+
+    def push_to_hub(self, repo_id: str, **options: Any) -> Any:
+        """Merged into its base where that is only local, since nobody else could load the adapter."""
+        model, base = self.get_base_model(), self.active_peft_config.base_model_name_or_path
+        if base and is_hub_name(base):
+            return super().push_to_hub(repo_id, **options)
+        with tempfile.TemporaryDirectory() as scratch:
+            self.save_pretrained(scratch)
+            merged = type(model)(copy.deepcopy(model.config))
+            merged.load_state_dict(merged_weights(scratch, merged.config))
+        return merged.push_to_hub(repo_id, **options)
 
 
 def add_lora(model: Any, rank: int = 16, **options: Any) -> PeftModel:

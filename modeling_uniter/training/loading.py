@@ -13,7 +13,6 @@ from typing import Any
 import torch
 from safetensors import SafetensorError
 from transformers import AutoConfig, AutoTokenizer
-from transformers.utils import cached_file
 from transformers.utils import logging as transformers_logging
 
 from ..data.files import PathLike
@@ -23,11 +22,12 @@ from ..model.uniter_model import UniterModel
 from ..original.conversion import open_original
 from ..processing.processing_uniter import UniterProcessor
 from ..tasks.registry import TASKS, get_task
+from ..tasks.task import Task
+from .hub_files import ADAPTER_CONFIG, has_file, is_export, is_hub_name
 from .text_models import read_text_model
 
 logger = logging.getLogger(__name__)
 
-ADAPTER_CONFIG = "adapter_config.json"
 LABEL_FREE = ("uniter.", SENTENCES, "linear_path.")
 
 
@@ -48,6 +48,14 @@ class Checkpoint:
         model.new_weights = transfer_weights(state, model)
         model.name_or_path = self.name
         model.start_digest = self.digest()
+        return model
+
+    def whole(self) -> Any:
+        """The model that the weights were saved from."""
+        if self.config.task is not None:
+            return self.build(get_task(self.config.task).model_class, self.config)
+        model = UniterModel(self.config)
+        model.load_state_dict({name.removeprefix("uniter."): value for name, value in self.state.items()}, strict=False)
         return model
 
     def digest(self) -> str:
@@ -75,11 +83,15 @@ def quiet_loading(name: str) -> Iterator[None]:
             transformers_logging.enable_progress_bar()
 
 
+def is_original(source: PathLike) -> bool:
+    return os.path.isfile(source) or (os.path.isdir(source) and not Path(source, "config.json").exists())
+
+
 def read_checkpoint(source: PathLike, original_config: PathLike | None = None) -> Checkpoint:
     name = os.path.abspath(source) if os.path.exists(source) else str(source)
-    if not os.path.exists(name) and (name.startswith((".", "/", "~")) or name.count("/") > 1):
+    if not os.path.exists(name) and not is_hub_name(name):
         raise FileNotFoundError(f"The model {name} does not exist.")
-    if os.path.isfile(name) or (os.path.isdir(name) and not Path(name, "config.json").exists()):
+    if is_original(name):
         return _read_original(name, original_config)
     with quiet_loading(name):
         config = AutoConfig.from_pretrained(name, trust_remote_code=False)
@@ -88,11 +100,13 @@ def read_checkpoint(source: PathLike, original_config: PathLike | None = None) -
             tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
             config.mask_token_id, tokenizer.model_max_length = tokenizer.mask_token_id, config.max_position_embeddings
             return Checkpoint(name, config, state, UniterProcessor(tokenizer))
-        if not _has_file(name, "processor_config.json"):
+        if is_export(name):
+            raise ValueError(f"{name} is an ONNX export, which only predicts. Give the checkpoint that it came from.")
+        if not has_file(name, "processor_config.json"):
             raise ValueError(f"{name} has no processor. Save one beside the weights: `processor.save_pretrained(...)`.")
         processor = UniterProcessor.from_pretrained(name, trust_remote_code=False)
-        if _has_file(name, ADAPTER_CONFIG):
-            return Checkpoint(name, config, _merged_weights(name, config), processor)
+        if has_file(name, ADAPTER_CONFIG):
+            return Checkpoint(name, config, merged_weights(name, config), processor)
         classes = {task.model_class.__name__: task.model_class for task in TASKS.values()}
         model_class = classes.get(next(iter(config.architectures or []), ""), UniterModel)
         model, info = model_class.from_pretrained(name, dtype=torch.float32, output_loading_info=True)
@@ -111,11 +125,7 @@ def _read_original(name: str, config: PathLike | None) -> Checkpoint:
     return Checkpoint(name, model.config, state, processor)
 
 
-def _has_file(name: str, file_name: str) -> bool:
-    return cached_file(name, file_name, _raise_exceptions_for_missing_entries=False) is not None
-
-
-def _merged_weights(name: str, config: UniterConfig) -> dict[str, torch.Tensor]:
+def merged_weights(name: str, config: UniterConfig) -> dict[str, torch.Tensor]:
     from peft import PeftConfig, PeftModel
 
     base_name = PeftConfig.from_pretrained(name).base_model_name_or_path
@@ -133,6 +143,14 @@ def _merged_weights(name: str, config: UniterConfig) -> dict[str, torch.Tensor]:
     return PeftModel.from_pretrained(model, name).merge_and_unload().state_dict()
 
 
+def task_to_run(model: PathLike, trained_for: str | None, wanted: str | None) -> Task:
+    entry = get_task(wanted or trained_for or "pretrain")
+    if trained_for not in (entry.name, *entry.also_runs):
+        state = "has no task head" if trained_for is None else f"was trained for {trained_for}, not {entry.name}"
+        raise ValueError(f"{model} {state}. Fine-tune it first: uniter train {wanted or 'TASK'} --model {model} …")
+    return entry
+
+
 def load_model(model: PathLike, task: str | None = None) -> tuple[Any, UniterProcessor]:
     """A trained checkpoint's model, in evaluation mode, and its processor. A LoRA adapter comes merged into its base.
 
@@ -140,10 +158,7 @@ def load_model(model: PathLike, task: str | None = None) -> tuple[Any, UniterPro
     """
     checkpoint = read_checkpoint(model)
     trained_for = checkpoint.config.task
-    entry = get_task(task or trained_for or "pretrain")
-    if trained_for not in (entry.name, *entry.also_runs):
-        state = "has no task head" if trained_for is None else f"was trained for {trained_for}, not {entry.name}"
-        raise ValueError(f"{model} {state}. Fine-tune it first: uniter train {task or 'TASK'} --model {model} …")
+    entry = task_to_run(model, trained_for, task)
     checkpoint.config.task = entry.name
     loaded = checkpoint.build(entry.model_class, checkpoint.config)
     if loaded.new_weights and entry.name == trained_for:

@@ -37,6 +37,7 @@ logger = logging.getLogger(__name__)
 
 LORA_LEARNING_RATE = 1e-3
 EVALUATIONS_FOR_BEST = 0.1  # as a share of the run
+FEWEST_LOGS = 10
 
 
 @dataclass
@@ -148,6 +149,7 @@ def train_model(
     train_sets = [Corpus(part, data.mix, data.ratio) for part, data in zip(parts_to_train, corpora, strict=True)]
     eval_sets = parts if len(parts) > 1 else next(iter(parts.values()), None)
     trainer = UniterTrainer(model, args, collator, train_sets, eval_sets, processor)
+    trainer.settings = settings
     batch = f"{args.batch_tokens} tokens" if args.batch_tokens else f"{args.examples_per_update} examples"
     parts_note = f", in {args.parts_per_update} parts" if args.parts_per_update > 1 else ""
     logger.info("Training for %d updates. Effective batch: %s%s.", args.max_steps, batch, parts_note)
@@ -161,7 +163,7 @@ def _run(trainer: UniterTrainer, finish: Callable[[Any], dict[str, float]] | Non
     figures = trainer.train(resume_from_checkpoint=args.resume_from_checkpoint).metrics
     fitted = finish(trainer.model) if finish else {}
     remove_earlier(args, MODEL_FILES)  # only now, so that a run that fails leaves the earlier model
-    trainer.save_model()
+    trainer.save_model(_internal_call=True)  # not yet pushed: the card still lacks the results
     result = {"output_dir": args.output_dir, "task": trainer.task.name, "steps": trainer.state.global_step}
     result |= {name: figures[name] for name in ("train_loss", "train_runtime")} | fitted
     if trainer.eval_dataset is not None:
@@ -169,6 +171,10 @@ def _run(trainer: UniterTrainer, finish: Callable[[Any], dict[str, float]] | Non
     trainer.save_state()
     if args.should_save:
         write_json(Path(args.output_dir) / "results.json", result)
+    if args.push_to_hub:
+        trainer.push_to_hub()
+    elif trainer.eval_dataset is not None:
+        trainer.create_model_card()
     return result
 
 
@@ -212,6 +218,8 @@ def _arguments(
         values.setdefault("save_strategy", strategy)
         if strategy == "steps" and "save_steps" not in given:
             values["save_steps"] = values.setdefault("eval_steps", EVALUATIONS_FOR_BEST)
+    if "logging_steps" not in given and values.get("max_steps", 0) > 0:  # a short run has curves too
+        values["logging_steps"] = min(values.get("logging_steps", 500), max(values["max_steps"] // FEWEST_LOGS, 1))
     if "eval_steps" in values:
         values.setdefault("eval_strategy", "steps")
     return UniterTrainingArguments(**values)

@@ -18,9 +18,12 @@ from ..tasks.collator import Collator
 from ..tasks.linear_fit import PairFeatures, fit_linear_path
 from ..tasks.pretraining_collator import require_negatives
 from ..tasks.registry import get_collator, get_task
+from .card_text import code
+from .cards import derive_card
 from .inputs import as_tables, load_examples
 from .loading import read_checkpoint
 from .output_folder import check_output
+from .run_record import data_name
 from .starting import shortlist_fields
 
 logger = logging.getLogger(__name__)
@@ -104,5 +107,7 @@ def fit_shortlist(
     if PartialState().is_main_process:
         start.processor.save_pretrained(output_dir)
         fitted.save_pretrained(output_dir)
+        note = f"A shortlist for search was then fitted to {code(data_name(examples))}, and no other weight changed."
+        derive_card(model, Path(output_dir), str(Path(output_dir).absolute()), note, keeps_results=False)
     PartialState().wait_for_everyone()
     return {"output_dir": str(output_dir)} | figures

@@ -9,13 +9,14 @@ from typing import Any
 
 import torch
 from torch.utils.data import DataLoader
-from transformers import Trainer
 from transformers.trainer_utils import IntervalStrategy, SaveStrategy
 
 from ..data.examples import Examples
 from ..tasks.registry import get_collator, get_task
 from ..tasks.task import Metrics, Record
 from .arguments import UniterTrainingArguments
+from .run_record import data_name
+from .sharing import SharingTrainer
 from .stream import Corpus, TrainingStream
 
 logger = logging.getLogger(__name__)
@@ -24,7 +25,7 @@ logger = logging.getLogger(__name__)
 UNUSED_OPTIONS = ("label_smoothing_factor", "compute_loss_func", "compute_metrics", "auto_find_batch_size")
 
 
-class UniterTrainer(Trainer):
+class UniterTrainer(SharingTrainer):
     """`Trainer` with one sampled objective for each update, mixed corpora, token budgets and the task's own metrics.
 
     Args:
@@ -71,6 +72,7 @@ class UniterTrainer(Trainer):
             collator.check_training(corpus.examples, collator.mix(corpus.examples, corpus.mix))
             collator.begin_training(self.model, corpus.examples)
         self._check_best_metric(eval_dataset)
+        self.corpora = corpora
         self.stream = TrainingStream(corpora, collator, args) if corpora else None
         self._losses: dict[str, list[float]] = defaultdict(list)
         if self.stream is not None:
@@ -175,12 +177,16 @@ class UniterTrainer(Trainer):
         if dataset is None:
             raise ValueError("Evaluation needs an `eval_dataset`.")
         metrics: Metrics = {}
+        by_data = {}
         for name, examples in dataset.items() if isinstance(dataset, Mapping) else [(None, dataset)]:
             self.task.check(self.data_collator, examples, targets=True)
             with self.accelerator.autocast():
                 figures = self.task.evaluate(self.model, self.data_collator, examples, self.args.eval_batch_tokens)
             prefix = metric_key_prefix if name is None else f"{metric_key_prefix}_{name}"
+            by_data[data_name(examples) + (f" ({name})" if name else "")] = figures
             metrics |= {f"{prefix}_{figure}": value for figure, value in figures.items()}
+        if eval_dataset is None:
+            self._results[self.state.global_step] = by_data
         self.log({name: value for name, value in metrics.items() if not isinstance(value, str)})
         self.control: Any = self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
         return metrics

@@ -1,0 +1,11 @@
+"""Libraries that only some features need."""
+
+import importlib
+from typing import Any
+
+
+def extra_module(name: str, extra: str) -> Any:
+    try:
+        return importlib.import_module(name)
+    except ImportError as error:
+        raise ImportError(f"This needs {name}. In the project's folder, run: pip install '.[{extra}]'") from error

@@ -1,0 +1,141 @@
+"""`uniter export` as a function."""
+
+import logging
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..data.extras import extra_module
+from ..data.files import PathLike, new_folder
+from ..model.embeddings import POSITION_SIZE
+from ..model.shortlist import regions_of, text_of
+from ..tasks.registry import get_task
+from ..training.cards import derive_card
+from ..training.hub_files import GRAPH
+from ..training.loading import load_model
+from .onnx_model import PHOTO_GRAPH, TEXT_GRAPH, OnnxModel
+
+Inputs = dict[str, torch.Tensor]
+Axes = tuple[str | None, ...]  # a name for each free axis, and None for each fixed one
+
+OPSET = 18
+TRACED = {"batch": 3, "choices": 4, "tokens": 5, "regions": 6, None: 2}
+CHECKED = {"batch": 2, "choices": 3, "tokens": 9, "regions": 4, None: 2}
+# Heads stay in float32: they are small, and their inputs are not normalised.
+QUANTISED = ("encoder.layer.", "word_embeddings")
+
+
+def export_model(
+    model: PathLike, output_dir: PathLike, *, int8: bool = False, task: str | None = None
+) -> dict[str, Any]:
+    """Write a checkpoint as ONNX, with its processor. `predict`, `evaluate_model` and the pipelines take the folder.
+
+    Returns the files, and the largest difference from PyTorch's logits on a random batch of other sizes.
+
+    Args:
+        int8: Store the encoder's weights in 8 bits, and quantise its activations as it runs.
+        task: As for `load_model`.
+    """
+    for module in ("onnx", "onnxscript", "onnxruntime"):
+        extra_module(module, "onnx")
+    with new_folder(output_dir) as draft:
+        network, processor = load_model(model, task)
+        network.requires_grad_(False).set_attn_implementation("eager")
+        inputs, axes = sample_inputs(network, TRACED)
+        _write_graph(network, lambda given: network(**given).logits, inputs, axes, draft / GRAPH, int8)
+        if get_task(network.task).matches and network.has_shortlist:
+            photos = regions_of(inputs)
+            if classes := network.config.linear_classes:
+                photos["region_labels"] = torch.rand(*inputs["region_mask"].shape, classes)
+                axes["region_labels"] = axes["region_features"]
+            _write_graph(network, network.text_vectors, text_of(inputs), axes, draft / TEXT_GRAPH, int8)
+            _write_graph(network, network.photo_vectors, photos, axes, draft / PHOTO_GRAPH, int8)
+        network.config.update({"architectures": [type(network).__name__], "auto_map": {}})
+        network.config.save_pretrained(draft)
+        processor.save_pretrained(draft)
+        note = f"This is an ONNX export{', with the encoder in int8' if int8 else ''}."
+        derive_card(model, draft, str(Path(output_dir).absolute()), note, keeps_results=not int8)
+
+        inputs, _ = sample_inputs(network, CHECKED)
+        exported = OnnxModel(draft, network.config, network.task)
+        difference = float((exported(**inputs).logits - network(**inputs).logits).abs().max())
+        sizes = {path.name: round(path.stat().st_size / 1e6, 1) for path in sorted(draft.glob("*.onnx*"))}
+    return {"output_dir": str(output_dir), "task": network.task, "megabytes": sizes, "largest_difference": difference}
+
+
+def sample_inputs(model: Any, sizes: dict[str | None, int]) -> tuple[Inputs, dict[str, Axes]]:
+    """A random padded batch for the model's head, and the axes of each input."""
+    columns, generator = [column.name for column in get_task(model.task).columns], torch.Generator().manual_seed(0)
+    has_choices = model._auto_class == "AutoModelForMultipleChoice"
+    text: Axes = ("batch", "choices", "tokens") if has_choices else ("batch", "tokens")
+    photo: Axes = ("batch", None, "regions") if "images" in columns else ("batch", "regions")
+    words, regions = ([sizes[axis] for axis in axes] for axes in (text, photo))
+
+    def mask(shape: list[int]) -> torch.Tensor:
+        lengths = torch.randint(1, shape[-1] + 1, (*shape[:-1], 1), generator=generator)
+        return (torch.arange(shape[-1]) < lengths).long()
+
+    inputs = {
+        "input_ids": torch.randint(model.config.vocab_size, words, generator=generator),
+        "attention_mask": mask(words),
+        "token_type_ids": torch.zeros(words, dtype=torch.long),
+        "region_features": torch.randn(*regions, model.config.region_feature_size, generator=generator),
+        "region_positions": torch.rand(*regions, POSITION_SIZE, generator=generator),
+        "region_mask": mask(regions),
+    }
+    return inputs, dict.fromkeys(text_of(inputs), text) | dict.fromkeys(regions_of(inputs), photo)
+
+
+class _Graph(nn.Module):
+    def __init__(self, model: nn.Module, compute: Callable[[Inputs], torch.Tensor]) -> None:
+        super().__init__()
+        self.model, self.compute = model, compute
+
+    def forward(self, inputs: Inputs) -> torch.Tensor:
+        return self.compute(inputs)
+
+
+def _write_graph(
+    model: Any, compute: Callable[[Inputs], torch.Tensor], inputs: Inputs, axes: dict[str, Axes], path: Path, int8: bool
+) -> None:
+    free = {name: {place: axis for place, axis in enumerate(axes[name]) if axis} for name in inputs}
+    with _quiet_exporter():
+        program = torch.onnx.export(
+            _Graph(model, compute).eval(),
+            (inputs, {}),
+            input_names=list(inputs),
+            output_names=["logits" if path.name == GRAPH else "vectors"],
+            dynamic_shapes=(free,),
+            opset_version=OPSET,
+            verbose=False,
+        )
+        assert program is not None
+        chosen = [
+            node.name
+            for node in program.model.graph
+            if any(part in node.metadata_props.get("namespace", "") for part in QUANTISED)
+        ]
+        for node in program.model.graph.all_nodes():
+            node.metadata_props.clear()  # they hold stack traces, with this machine's paths
+        program.save(path)
+        if int8:
+            from onnxruntime.quantization import quantize_dynamic
+
+            quantize_dynamic(path, path, ["MatMul", "Gather"], per_channel=True, nodes_to_quantize=chosen)
+
+
+@contextmanager
+def _quiet_exporter() -> Iterator[None]:
+    """It warns of its own internals, which a user can do nothing about."""
+    earlier = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.disable(earlier)

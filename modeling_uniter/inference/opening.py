@@ -1,0 +1,27 @@
+"""Whatever a user names as a model, ready to run."""
+
+import os
+from typing import Any
+
+from accelerate import PartialState
+
+from ..data.files import PathLike
+from ..processing.processing_uniter import UniterProcessor
+from ..training.hub_files import is_export, local_folder
+from ..training.loading import load_model
+from .onnx_model import load_export
+
+Model = PathLike | tuple[Any, UniterProcessor]
+
+
+def open_model(model: PathLike, task: str | None) -> tuple[Any, UniterProcessor]:
+    return load_export(local_folder(model), task) if is_export(model) else load_model(model, task)
+
+
+def on_device(model: Model, task: str | None) -> tuple[Any, UniterProcessor]:
+    if isinstance(model, str | os.PathLike):
+        network, processor = open_model(model, task)
+        return network.to(PartialState().device), processor
+    if task not in (None, model[0].task):
+        raise ValueError(f"This model is loaded for {model[0].task}. Use `load_model(checkpoint, task='{task}')`.")
+    return model

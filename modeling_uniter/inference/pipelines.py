@@ -1,0 +1,112 @@
+"""Transformers pipelines for every task. The tasks themselves load on first use, so that registering is cheap."""
+
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+import torch
+from transformers import Pipeline, pipelines
+
+from ..processing.processing_uniter import UniterProcessor
+
+PREFIX, VQA, FILL_MASK = "uniter-", "visual-question-answering", "uniter-fill-mask"
+BORROWED_TASKS = {VQA: "vqa", FILL_MASK: "pretrain"}
+DEFAULTS = {"top_k": 5, "hypothesis_template": "a photo of {}"}
+BATCH_SIZE = 8
+
+
+def register_pipelines(tasks: Iterable[str]) -> None:
+    for name in (*BORROWED_TASKS, *(PREFIX + task for task in tasks)):
+        pipelines.PIPELINE_REGISTRY.register_pipeline(name, UniterPipeline, _NamedModel, type="multimodal")
+    getattr(pipelines, "REMOVED_TASKS", {}).pop(VQA, None)  # Transformers would refuse the name before looking it up
+
+
+@dataclass
+class _NamedModel:
+    """`pipeline()` takes this for the model, and the pipeline loads it: also adapters, exports and borrowed heads."""
+
+    name: str
+    options: dict[str, Any]
+    device = None
+
+    @classmethod
+    def from_pretrained(cls, name: str, **options: Any) -> "_NamedModel":
+        return cls(name, options)
+
+    def load(self, task: str) -> tuple[Any, UniterProcessor]:
+        from ..training.hub_files import local_folder
+        from .opening import open_model
+
+        if self.options.get("device_map") is not None:
+            raise ValueError("UNITER's pipelines run on one device. Give `device` instead of `device_map`.")
+        hub = {name: self.options.get(name) for name in ("revision", "token", "cache_dir", "local_files_only")}
+        model, processor = open_model(local_folder(self.name, **hub), task)
+        dtype = self.options.get("dtype")
+        return (model.to(dtype) if isinstance(dtype, torch.dtype) else model), processor
+
+
+class UniterPipeline(Pipeline):
+    """Each example gives a list of dictionaries, best first. docs/pipelines.md has every task's inputs and keys."""
+
+    _load_processor = _load_tokenizer = False
+    _load_image_processor = _load_video_processor = _load_feature_extractor = False
+
+    def __init__(self, model: Any, task: str, processor: Any = None, **options: Any) -> None:
+        from .answering import Answering
+        from .opening import on_device
+
+        entry, own = BORROWED_TASKS.get(task, task.removeprefix(PREFIX)), None
+        if isinstance(model, _NamedModel):
+            model, own = model.load(entry)
+        if not hasattr(model, "tasks"):
+            raise ValueError(f"The pipeline {task} takes a UNITER model, not a {type(model).__name__}.")
+        processor = processor or own or model.name_or_path
+        if not processor:
+            raise ValueError("Give the model's UniterProcessor as `processor`.")
+        if isinstance(processor, str | os.PathLike):
+            processor = UniterProcessor.from_pretrained(processor, trust_remote_code=False)
+        model, processor = on_device((model.eval(), processor), entry)
+        options.pop("local_files_only", None)
+        super().__init__(model, processor=processor, task=task, **options)
+        self._answering = Answering(self.model, processor, fills_masks=task == FILL_MASK)
+
+    def _sanitize_parameters(self, **options: Any) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
+        if unknown := sorted(options.keys() - DEFAULTS.keys()):
+            raise ValueError(f"This pipeline has no option `{unknown[0]}`. It has: {', '.join(DEFAULTS)}.")
+        if (count := options.get("top_k")) is not None and count < 1:
+            raise ValueError(f"`top_k` must be at least 1, or None for all, not {count}.")
+        return {}, {}, options
+
+    def __call__(self, image: Any = None, text: Any = None, *, batch_size: int | None = None, **arguments: Any) -> Any:
+        """One example gives its result, lists give a list, and a dataset or generator gives an iterator."""
+        from .pipeline_inputs import read_call
+
+        given = {name: arguments.pop(name) for name in DEFAULTS if name in arguments}
+        options = DEFAULTS | self._postprocess_params | self._sanitize_parameters(**given)[2]
+        size = (self._batch_size or BATCH_SIZE) if batch_size is None else batch_size
+        if size < 1:
+            raise ValueError(f"`batch_size` must be at least 1, not {size}.")
+        call = read_call(self._answering.fields, image, text, arguments)
+
+        def results() -> Iterator[Any]:
+            rows = enumerate(call.rows, 1)
+            while batch := dict(islice(rows, size)):
+                yield from self.postprocess(self.forward(self.preprocess(batch, store=call.store), **options))
+
+        return call.gather(results())
+
+    def preprocess(self, rows: Mapping[int, dict[str, Any]], store: Any = None) -> Any:
+        return self._answering.read(rows, store)
+
+    def _forward(self, batch: Any, **options: Any) -> Any:
+        return self._answering.answer(batch, **options)
+
+    def postprocess(self, results: Any) -> Any:
+        return results
+
+    def save_pretrained(self, save_directory: str | os.PathLike[str], **options: Any) -> None:
+        """An ordinary checkpoint. Transformers would mark it as needing `trust_remote_code`, and omit the processor."""
+        self.model.save_pretrained(save_directory, **options)
+        self.processor.save_pretrained(save_directory)

@@ -1,0 +1,81 @@
+import re
+
+import pytest
+import torch
+from support import read_lines, tiny_config
+from torch.testing import assert_close
+from transformers import pipeline
+
+import modeling_uniter as mu
+from modeling_uniter.inference.export import sample_inputs
+from modeling_uniter.inference.opening import open_model
+from modeling_uniter.tasks.registry import TASKS
+
+# Pre-training's head and VQA's with its additions are exported below, from trained checkpoints.
+HEADS = [(task, {}) for task in ("retrieval", "entailment", "multiple-choice", "referring", "classification")]
+HEADS += [("nlvr2", {"reasoning_head": head}) for head in ("triplet", "pair", "pair-biattn")]
+SHAPES = [(1, 1, 1, 1), (7, 2, 23, 2), (2, 9, 3, 17)]
+
+
+def assert_same_logits(checkpoint, export):
+    model, exported = mu.load_model(checkpoint)[0], open_model(export, None)[0]
+    for shape in SHAPES:
+        inputs, _ = sample_inputs(
+            model, dict(zip(("batch", "choices", "tokens", "regions"), shape, strict=True)) | {None: 2}
+        )
+        if inputs["input_ids"].ndim == 3 and shape[1] > 1:
+            inputs["attention_mask"][0, -1] = 0  # a question with fewer choices
+        assert_close(exported(**inputs).logits, model(**inputs).logits.detach(), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(("task", "variant"), HEADS)
+def test_every_head_matches_pytorch_at_other_shapes(task, variant, processor, tmp_path):
+    TASKS[task].model_class(tiny_config(num_hidden_layers=1, **variant)).save_pretrained(tmp_path / "model")
+    processor.save_pretrained(tmp_path / "model")
+    assert mu.export_model(tmp_path / "model", tmp_path / "onnx")["largest_difference"] < 1e-4
+    assert_same_logits(tmp_path / "model", tmp_path / "onnx")
+
+
+def test_a_pretrained_export_evaluates_and_searches(uniter, searchable, scenes, tmp_path):
+    export = tmp_path / "onnx"
+    assert len(uniter("export", searchable, "--output-dir", export)["megabytes"]) == 3
+    assert_same_logits(searchable, export)
+    data = ("--data", scenes.table("pretrain"), "--split", "validation", "--regions", scenes.store)
+    for flags in (("--task", "retrieval"), ("--task", "retrieval", "--all-pairs"), ("--objectives", "itm")):
+        found, expected = (uniter("evaluate", model, *data, *flags) for model in (export, searchable))
+        assert found == pytest.approx({name: expected[name] for name in found}, abs=1e-3) and len(found) > 1
+    assert set(uniter("evaluate", export, *data)) == {"itm_loss", "itm_accuracy"}
+    hits = [
+        mu.build_index(model, tmp_path / f"index-{n}", regions=scenes.store).search("a red circle at the top left")
+        for n, model in enumerate((export, searchable))
+    ]
+    assert [hit["score"] for hit in hits[0]] == pytest.approx([hit["score"] for hit in hits[1]], abs=1e-3)
+
+    assert "no head for 'mlm'" in uniter("evaluate", export, *data, "--objectives", "mlm", fails=True)
+    assert "is not empty" in uniter("export", searchable, "--output-dir", export, fails=True)
+    assert "only predicts" in uniter("export", export, "--output-dir", tmp_path / "again", fails=True)
+    assert not (tmp_path / "again").exists() and mu.__path__[0].encode() not in (export / "model.onnx").read_bytes()
+    (export / "model.onnx").write_bytes((export / "model.onnx").read_bytes()[:999])
+    assert "truncated" in uniter("evaluate", export, *data, fails=True)
+
+
+def test_vqa_in_float32_and_int8(train, searchable, scenes, tmp_path):
+    model, rows = tmp_path / "model", read_lines(scenes.table("vqa"))[:50]
+    train("vqa", model, model=searchable, validation=rows, answer_epochs=2)
+    exact, small = (mu.export_model(model, tmp_path / str(int8), int8=int8) for int8 in (False, True))
+    assert_same_logits(model, exact["output_dir"])
+    expected, *found = (
+        [record["answer"] for record in mu.predict(folder, rows, regions=scenes.store)]
+        for folder in (model, exact["output_dir"], small["output_dir"])
+    )
+    assert found[0] == expected and sum(map(str.__eq__, found[1], expected)) >= 45
+    assert small["megabytes"]["model.onnx"] < exact["megabytes"]["model.onnx"] and small["largest_difference"] > 1e-5
+    ask = pipeline("visual-question-answering", model=exact["output_dir"])
+    assert ask(scenes.photos / rows[0]["image"], rows[0]["text"])[0]["answer"] == expected[0]
+
+    cards = [(folder / "README.md").read_text("utf-8") for folder in (model, tmp_path / "False", tmp_path / "True")]
+    assert ["model-index" in card for card in cards] == [True, True, False]
+    runs = [{}, {}]
+    for card, names in zip(cards, runs, strict=False):
+        exec(re.search("```python(.*?)```", card, re.S)[1], names)
+    assert_close(torch.tensor(runs[1]["logits"]), runs[0]["logits"], atol=1e-4, rtol=0)
