@@ -26,7 +26,7 @@ def draw_twins(folder: Path) -> None:
     rng.shuffle(groups)
     splits = [name for name, count in HELD_OUT_GROUPS.items() for _ in range(count)]
     (folder / "photos").mkdir(parents=True, exist_ok=True)
-    rows = []
+    rows: list[dict[str, object]] = []
     for (colours, forms, places), split in zip(groups, splits + ["train"] * (len(groups) - len(splits)), strict=True):
         paintings = range(TRAINING_PAINTINGS if split == "train" else 1)
         for its_colours, its_places, _ in product(permutations(colours), permutations(places), paintings):

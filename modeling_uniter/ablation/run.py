@@ -62,7 +62,7 @@ def _run_row(study: Study, row: Row, seed: int, folder: Path) -> dict[str, float
         folder = folder / stage.name
         _train_once(study, stage, model, seed, folder, scored=False)
         model = str(folder / "model")
-    scores = {}
+    scores: dict[str, float] = {}
     for stage in study.scored(row):
         metrics = _train_once(study, stage, model, seed, folder / stage.name, scored=True)
         scores |= get_task(stage.task).headline(metrics)
@@ -79,7 +79,7 @@ def _train_once(study: Study, stage: Stage, model: str, seed: int, folder: Path,
     saved = get_last_checkpoint(str(output)) if output.is_dir() else None
     if saved and not Path(saved, "trainer_state.json").exists():  # stopped while saving
         saved = None
-    start = {"model": model, "seed": seed, "resume_from_checkpoint": saved, "overwrite": True}
+    start: dict[str, Any] = {"model": model, "seed": seed, "resume_from_checkpoint": saved, "overwrite": True}
     PartialState().wait_for_everyone()
     if PartialState().is_main_process:
         write_json(folder / "recipe.json", record)

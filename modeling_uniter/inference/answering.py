@@ -97,7 +97,8 @@ class Answering:
         weight, scores = 1.0, torch.zeros(len(labels))
         if model.has_shortlist:
             similarities = embed_texts(model, collator, examples) @ embed_photos(model, collator, examples)[0]
-            weight, scores = (value / CONTRASTIVE_TEMPERATURE for value in (model.config.rerank_weight, similarities))
+            weight = model.config.rerank_weight / CONTRASTIVE_TEMPERATURE
+            scores = similarities / CONTRASTIVE_TEMPERATURE
         if weight:
             places = np.arange(len(labels))
             scores = scores + weight * score_pairs(model, collator, examples, places, 0 * places, EVALUATION_TOKENS)

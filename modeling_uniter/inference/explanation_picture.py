@@ -28,7 +28,7 @@ def draw_explanation(explanation: "Explanation") -> Any:
     words, (width, height) = explanation.words, explanation.photo.size
     rows = math.ceil((len(words) + 1) / COLUMNS)
     heights = [rows * (WIDTH / COLUMNS * min(height / width, 1.3) + 0.3) + 0.35, 0.2 * len(words) + 1.9]
-    figure = Figure((WIDTH, sum(heights)), layout="constrained")
+    figure: Any = Figure((WIDTH, sum(heights)), layout="constrained")
     top, bottom = figure.subfigures(2, height_ratios=heights)
     shown = list(matrices)[bool(layer or head)]
     top.suptitle(shown.replace("\n", ": ") + ", with each word's regions lit")

@@ -48,7 +48,7 @@ def write_gallery(
     if Path(path).suffix.lower() not in (".html", ".htm"):
         raise ValueError(f"The gallery {path} must end in .html.")
     with ExitStack() as stack:
-        readers = {}
+        readers: dict[str, Any] = {}
         for source in [*filter(os.path.exists, reversed(known)), *([images] if images else [])]:
             readers |= stack.enter_context(open_photos(source))
         if absent := [hit["image"] for hit in hits if hit["image"] not in readers]:

@@ -117,7 +117,7 @@ class _IndexWriter:
             raise ValueError(f"{model} has no shortlist. Give --data, a table of `image` and `text` to fit one to.")
 
     def begin(self) -> None:
-        new = {
+        new: dict[str, Any] = {
             "format": FORMAT,
             "format_version": FORMAT_VERSION,
             "probe": {},

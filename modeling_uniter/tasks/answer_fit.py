@@ -38,7 +38,7 @@ def fit_answer_matcher(model: Any, collator: Collator, examples: Examples, epoch
     _describe_answers(model, collator)
     matcher.cpu()
 
-    layers = torch.nn.ModuleList([matcher.hidden, matcher.meaning, matcher.gates, matcher.answers])
+    layers: Any = torch.nn.ModuleList([matcher.hidden, matcher.meaning, matcher.gates, matcher.answers])
     if is_new := "matcher.answers.weight" in model.new_weights:
         size, centre = model.config.hidden_size, features.mean(0)
         blocks = (features - centre).split([size, LEADING_WORDS * size, size, size], dim=1)

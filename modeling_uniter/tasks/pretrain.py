@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -40,7 +40,7 @@ class PreTraining(Task):
     model_class = UniterForPreTraining
     collator_class = PreTrainingCollator
     metric_class = "Accuracy"
-    settings: tuple[str, ...] = (*OBJECTIVE_SETTINGS, "linear_steps")  # type: ignore[misc]
+    settings: ClassVar[tuple[str, ...]] = (*OBJECTIVE_SETTINGS, "linear_steps")
     matches = True
     purpose = "tells whether a sentence fits a photo, fills in masked words, and is a start for fine-tuning"
     reading = "logits.softmax(1)[0, 1].item()"

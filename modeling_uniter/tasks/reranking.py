@@ -28,7 +28,8 @@ class Shortlists:
         texts, photos = (torch.arange(count)[:, None] for count in similarities.shape)
         pairs = [texts * len(photos) + candidates[0], candidates[1] * len(photos) + photos]
         needed = torch.cat([side.flatten() for side in pairs]).unique()  # the two directions share many
-        scores = score_pairs(model, collator, examples, *np.divmod(needed.numpy(), len(photos)), tokens)
+        rows, columns = np.divmod(needed.numpy(), len(photos))
+        scores = score_pairs(model, collator, examples, rows, columns, tokens)
         return cls(similarities, candidates, [scores[torch.searchsorted(needed, side)] for side in pairs])
 
     def recalls(self, weight: float, image_of_text: np.ndarray) -> dict[str, float]:

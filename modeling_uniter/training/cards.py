@@ -83,7 +83,7 @@ def write_card(folder: PathLike, origin: Origin, name: str, **metadata: Any) -> 
         "base_model": origin.base_model if origin.base_model and is_hub_name(origin.base_model) else None,
         "eval_results": results or None,
     }
-    data = defaults | {key: value for key, value in metadata.items() if value is not None}
+    data: dict[str, Any] = defaults | {key: value for key, value in metadata.items() if value is not None}
     data["tags"] = ["uniter", "vision-language", *(metadata.get("tags") or [])]
     write_markdown(folder, ModelCardData(library_name=_library(folder), **data), "\n\n".join(sections))
 
@@ -98,7 +98,7 @@ def derive_card(
         write_card(folder, Origin(f"How it was trained is not recorded. {note}"), name, **metadata)
         return
     try:
-        card = ModelCard(Path(cached_file(str(source), CARD)).read_text("utf-8-sig"))
+        card: Any = ModelCard(Path(cached_file(str(source), CARD)).read_text("utf-8-sig"))
     except Exception as error:  # YAML's, the codec's and the card's own
         raise ValueError(f"{source}/{CARD} cannot be read as a model card ({error}). Correct or remove it.") from error
     config, processor = _describing(folder)

@@ -1,0 +1,82 @@
+"""What each addition to the paper's recipe buys in retrieval, on photos set aside from the training split.
+
+    python benchmarks/additions.py TABLE STORE FOLDER [--max-steps 300]
+
+Each run adds one thing to the one before. Its joint score ranks all pairs of a small pool. The last run's shortlist is
+then scored part by part on every photo set aside, beside the linear baseline.
+"""
+
+import argparse
+import json
+import random
+from pathlib import Path
+from typing import Any
+
+from linear_baseline import linear_baseline
+
+from modeling_uniter import evaluate_model, get_collator, load_examples, load_model, train_model
+from modeling_uniter.tasks.recall import recalls
+from modeling_uniter.tasks.vectors import embed_photos, embed_texts
+
+ASIDE, POOL = 308, 100
+ADDITIONS: dict[str, dict[str, Any]] = {
+    "paper": {
+        "objectives": "itm=2,mlm=2,mrfr=1,mrc_kl=1",
+        "anchored_start": False,
+        "linear_steps": 0,
+        "hard_negative_rate": 0,
+    },
+    "anchored_start": {"anchored_start": True},
+    "itc": {"objectives": "itm=6,itc=4,mlm=4,mrfr=1,mrc_kl=1"},
+    "hard_negatives": {"linear_steps": 200, "hard_negative_rate": 0.5},
+}
+
+
+def write_tables(table: str, folder: Path) -> tuple[Path, Path]:
+    """The training rows split into `fit` and `aside`, and the pool: some of the latter with one caption each."""
+    examples = load_examples("retrieval", table, split="train")
+    rows = list(zip(examples.values("image"), examples.values("text"), strict=True))
+    aside, captions = random.Random(0).sample(examples.keys.to_pylist(), ASIDE), dict(rows)
+    tables = {
+        folder / "pairs.jsonl": [{"image": k, "text": t, "split": "aside" if k in aside else "fit"} for k, t in rows],
+        folder / "pool.jsonl": [{"image": key, "text": captions[key]} for key in aside[:POOL]],
+    }
+    folder.mkdir(parents=True, exist_ok=True)
+    for path, records in tables.items():
+        path.write_text("".join(json.dumps(record) + "\n" for record in records), encoding="utf-8")
+    return folder / "pairs.jsonl", folder / "pool.jsonl"
+
+
+def shortlist_parts(checkpoint: Path, pairs: Path, store: str) -> dict[str, Any]:
+    model, processor = load_model(checkpoint, "retrieval")
+    examples = load_examples("retrieval", pairs, store, split="aside")
+    collator = get_collator("retrieval", processor, model.config)
+    texts, photos = (embed(model, collator, examples) for embed in (embed_texts, embed_photos))
+    size = model.config.hidden_size  # a vector is the linear path's, its two hub terms, and the encoder's
+    widths = {"linear_path": size, "hub_penalty": size + 2, "encoder": None}
+    return {
+        name: recalls((texts[:, :width] @ photos[:, :width].T).numpy(), examples.photos[:, 0])
+        for name, width in widths.items()
+    } | {"reranking": evaluate_model(checkpoint, pairs, split="aside", regions=store, task="retrieval")}
+
+
+def main(table: str, store: str, folder: Path, max_steps: int) -> dict[str, Any]:
+    pairs, pool = write_tables(table, folder)
+    options: dict[str, Any] = {"max_steps": max_steps, "save_strategy": "no", "disable_tqdm": True}
+    joint = {}
+    for name, addition in ADDITIONS.items():
+        options |= addition
+        if not (folder / name / "results.json").exists():
+            train_model("pretrain", pairs, train_split="fit", regions=store, output_dir=folder / name, **options)
+        joint[name] = evaluate_model(folder / name, pool, regions=store, task="retrieval", all_pairs=True)
+    baseline = {"linear_baseline": linear_baseline(str(pairs), store, "fit", "aside", seeds=[0])}
+    return {"joint_score": joint, "shortlist": baseline | shortlist_parts(folder / name, pairs, store)}
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("table")
+    parser.add_argument("store")
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--max-steps", type=int, default=300)
+    print(json.dumps(main(**vars(parser.parse_args())), indent=2))
