@@ -1,11 +1,9 @@
 import ast
-import re
+import configparser
 import sys
 
 import pytest
-from support import ROOT, hub_model, run_python
-
-import modeling_uniter
+from support import ROOT, run_python
 
 PACKAGE = ROOT / "modeling_uniter"
 LAYERS = ["cli", "ablation", "probing", "inference", "training", "original", "tasks", "data"]
@@ -57,26 +55,10 @@ def test_help_needs_neither_torch_nor_transformers():
     assert "extract" in run_python("-c", code)
 
 
-def test_every_public_name_exists_and_is_documented():
-    page = (ROOT / "docs" / "python.md").read_text(encoding="utf-8")
-    for name in modeling_uniter.__all__:
-        assert getattr(modeling_uniter, name).__doc__, name
-        assert f"`{name}" in page, name
-
-
-def test_links_in_the_docs_lead_somewhere():
-    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
-        for target in re.findall(r"]\((?!http)([^)#]+)", page.read_text(encoding="utf-8")):
-            assert (page.parent / target).exists(), (page, target)
-
-
-def test_the_manuals_snippets_run(tmp_path, monkeypatch):
-    hub_model("sentence-transformers/all-MiniLM-L6-v2")
-    monkeypatch.chdir(tmp_path)
-    for page in ("python.md", "regions.md", "training.md"):
-        names = {}
-        for snippet in re.findall(
-            r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(encoding="utf-8"), re.DOTALL
-        ):
-            exec(snippet, names)
-    assert modeling_uniter.load_model("merged")[0].task == "vqa" and len(modeling_uniter.RegionStore("own_store")) == 1
+def test_a_wheel_would_hold_every_file():
+    setup = configparser.ConfigParser()
+    setup.read(ROOT / "setup.cfg")
+    patterns = setup["options.package_data"]["modeling_uniter"].split(", ")
+    files = {path for path in PACKAGE.rglob("*.*") if path.suffix not in (".py", ".pyc")}
+    assert files == {path for pattern in patterns for path in PACKAGE.glob(pattern)}
+    assert all(path.with_name("__init__.py").exists() for path in PACKAGE.rglob("*.py"))

@@ -6,6 +6,7 @@ import re
 from types import SimpleNamespace
 
 import pytest
+import safetensors.torch
 import torch
 from huggingface_hub import ModelCard
 from loopback_hub import LoopbackHub
@@ -13,12 +14,13 @@ from support import run_python
 from torch.testing import assert_close
 
 import modeling_uniter as mu
+from modeling_uniter.original.conversion import CASED_TOKENIZER
 
 QUESTION = "what colour is the circle"
 PUBLISH = """
 import json, os, sys
 from pathlib import Path
-import datasets, modeling_uniter as mu, uniter_command
+import datasets, torch, modeling_uniter as mu, uniter_command
 from transformers import pipeline
 table, store, photos, base, question = sys.argv[1:]
 photo, seen = f"{photos}/00001.png", {}
@@ -46,6 +48,8 @@ for name in ("hub-based", "local-based"):
     command("push", name, f"me/{name}")
     command("push", name, "me/replaced")
 command("push", store, "me/store", "--private")
+torch.save(mu.load_model(base)[0].state_dict(), "uniter-base.pt")
+command("push", "uniter-base.pt", "me/converted")
 
 model, processor = mu.start_model(mu.load_examples("vqa", table, store), "vqa")
 mu.add_lora(model).push_to_hub("me/by-method")
@@ -81,6 +85,7 @@ print(json.dumps(seen))
 def published(scenes, pretrained, tmp_path_factory):
     folder = tmp_path_factory.mktemp("published")
     with LoopbackHub() as hub:
+        hub.repos[f"models/{CASED_TOKENIZER}"] = {path.name: path.read_bytes() for path in scenes.bert.glob("*.json")}
         arguments = (scenes.table("vqa"), scenes.store, scenes.photos, pretrained, QUESTION)
         run_python("-c", PUBLISH, *arguments, env=os.environ | hub.environment(folder / "home"), cwd=folder)
         yield SimpleNamespace(hub=hub, folder=folder, seen=json.loads((folder / "seen.json").read_text()))
@@ -136,6 +141,15 @@ def test_an_adapter_is_merged_only_where_its_base_is_local(published):
     assert weights("local-based") == weights("replaced") == weights("by-method") == ["model.safetensors"]
     assert "adapter_config.json" not in published.hub.repos["models/me/replaced"]
     assert card_of(published, "models/me/hub-based").data.base_model == "me/vqa"
+
+
+def test_an_original_file_is_converted_and_credited(published):
+    card = card_of(published, "models/me/converted")
+    assert "Yen-Chun Chen" in card.text and '"me/converted"' in card.text and "`uniter-base.pt`" in card.text
+    assert card.data.eval_results is None and "no measured results" in card.text
+    original = torch.load(published.folder / "uniter-base.pt", weights_only=True)
+    weights = safetensors.torch.load(published.hub.repos["models/me/converted"]["model.safetensors"])
+    assert_close(weights, {name: original[name] for name in weights})
 
 
 def test_a_store_goes_up_and_comes_back(published, scenes):
