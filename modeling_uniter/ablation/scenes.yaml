@@ -14,8 +14,9 @@ pretrain:
     save_strategy: "no"
     disable_tqdm: true
   anchored_start: true # not the paper's, but without it ITM stays at chance for a run of this length
+  batch_size: 64
   learning_rate: 2.0e-3
-  max_steps: 600
+  max_steps: 900
 vqa: &tuning
   <<: *shared
   learning_rate: 1.0e-3

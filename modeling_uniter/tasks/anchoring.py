@@ -41,11 +41,17 @@ def anchor_region_projection(model: Any, collator: Collator, examples: Examples)
 
     image.img_linear.weight.copy_(weight)
     image.img_linear.bias.copy_(-weight @ mean)
-    # Uncentred, the box term is mostly what all boxes share, and places are told apart only after long training.
-    centre = torch.cat([regions.positions for regions in examples.read_photos(photos[:256])]).mean(0)
-    image.pos_linear.bias.copy_(-image.pos_linear.weight @ centre.to(image.pos_linear.weight))
     image.pos_layer_norm.weight.fill_(BOX_SCALE)
     image.LayerNorm.load_state_dict(text.LayerNorm.state_dict())
+
+
+@torch.no_grad()
+def centre_box_term(model: Any, examples: Examples) -> None:
+    """Uncentred, the box term is mostly what all boxes share, and places are told apart only after long training."""
+    image, photos = model.uniter.img_embeddings, np.random.default_rng(0).permutation(len(examples.keys))[:256]
+    centre = torch.cat([regions.positions for regions in examples.read_photos(photos)]).mean(0)
+    image.pos_linear.bias.copy_(-image.pos_linear.weight @ centre.to(image.pos_linear.weight))
+    image.pos_layer_norm.weight.fill_(1)
 
 
 def _caption_vectors(

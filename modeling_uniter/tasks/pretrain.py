@@ -27,7 +27,7 @@ from .task import SHARED_COLUMNS, Metrics, Record, Task
 CAPTION_COLUMNS: tuple[Column, ...] = (IMAGE, replace(TEXT, one_example_each=True), *SHARED_COLUMNS)
 OBJECTIVE_SETTINGS = (
     *("objectives", "word_mask_rate", "region_mask_rate", "joint_masking"),
-    *("negative_rate", "hard_negative_rate", "swap", "wra_weight", "anchored_start"),
+    *("negative_rate", "hard_negative_rate", "swap", "wra_weight", "anchored_start", "centred_boxes"),
 )
 VALIDATION_SEED = 0
 # Each figure's sum over a batch, and the count to divide by.

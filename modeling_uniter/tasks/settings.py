@@ -58,6 +58,7 @@ SETTINGS = {
     "attention_probs_dropout_prob": Setting(_share, "dropout on attention weights"),
     "max_train_tokens": Setting(_bounded(int, 1), "leave texts with more tokens out of training"),
     "anchored_start": Setting(parse_switch, "fit newly initialised weights to the data before training"),
+    "centred_boxes": Setting(parse_switch, "start a new box term centred and at full size, where places matter"),
     "objectives": Setting(parse_mix, "objectives and their ratios, such as itm=2,mlm=2,mrfr=1,mrc_kl=1"),
     "word_mask_rate": Setting(_share, "share of words to mask"),
     "region_mask_rate": Setting(_share, "share of regions to mask"),

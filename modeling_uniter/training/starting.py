@@ -15,6 +15,7 @@ from ..model.configuration_uniter import NO_SHORTLIST, UniterConfig
 from ..model.transfer import REGION_PROJECTION, summarise_weights
 from ..processing.extractor_base import require_same_extractor
 from ..processing.processing_uniter import UniterProcessor
+from ..tasks.anchoring import centre_box_term
 from ..tasks.registry import checked_settings, get_collator, get_task
 from ..tasks.settings import Settings
 from ..tasks.task import label_fields
@@ -71,6 +72,8 @@ def start_model(
         task.fit_first(built, collator, first, settings)
         if settings.get("anchored_start"):
             task.anchor(built, collator, first, built.new_weights)
+    if settings.get("centred_boxes") and REGION_PROJECTION in built.new_weights:
+        centre_box_term(built, first)
     return built, processor
 
 

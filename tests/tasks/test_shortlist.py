@@ -120,6 +120,16 @@ def test_the_papers_recipes_have_no_addition(task, train, searchable, tmp_path):
     assert not any(read_json(tmp_path / "config.json")[name] for name in ("encoder_weight", "rerank_weight"))
 
 
+def test_a_centred_box_term_tells_places_apart(scenes):
+    examples = mu.load_examples("pretrain", scenes.table("pretrain"), scenes.store)
+    likeness = []
+    for centred in (False, True):
+        image = mu.start_model(examples, scenes.bert, centred_boxes=centred)[0].uniter.img_embeddings
+        places = image.pos_layer_norm(image.pos_linear(examples.read_photos([0])[0].positions))
+        likeness.append(torch.cosine_similarity(places[0], places[3], dim=0).item())
+    assert likeness[0] > 0.3 and likeness[1] == pytest.approx(-1, abs=1e-3)  # opposite corners
+
+
 def test_a_shortlist_is_fitted_to_a_checkpoint_without_one(uniter, pretrained, scenes, tmp_path):
     data = ("--data", scenes.table("retrieval"), "--regions", scenes.store, "--split", "train")
     uniter("shortlist", pretrained, *data, "--output-dir", tmp_path)
