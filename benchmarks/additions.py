@@ -9,6 +9,8 @@ then scored part by part on every photo set aside, beside the linear baseline.
 import argparse
 import json
 import random
+import sys
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
@@ -79,4 +81,6 @@ if __name__ == "__main__":
     parser.add_argument("store")
     parser.add_argument("folder", type=Path)
     parser.add_argument("--max-steps", type=int, default=300)
-    print(json.dumps(main(**vars(parser.parse_args())), indent=2))
+    with redirect_stdout(sys.stderr):  # Trainer prints its log
+        result = main(**vars(parser.parse_args()))
+    print(json.dumps(result, indent=2))
