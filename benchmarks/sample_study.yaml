@@ -20,13 +20,13 @@ vqa:
   head_lr_multiplier: 15
   batch_size: 32
   learning_rate: 1.0e-4
-  max_steps: 120
+  max_steps: 100
   corpora: [{table: vqa.jsonl, split: train}]
   validation_sets: [{table: vqa.jsonl, split: val}]
 retrieval:
   <<: *shared
   batch_size: 16
   learning_rate: 5.0e-5
-  max_steps: 40
+  max_steps: 20
   corpora: [{table: captions.jsonl, split: train}]
   validation_sets: [{table: pool.jsonl}]

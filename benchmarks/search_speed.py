@@ -41,9 +41,16 @@ def best_of_all_pairs(model: Any, processor: Any, keys: list[str], batches: list
     return keys[int(torch.cat(scores).argmax())]
 
 
+def reranking_index(checkpoint: str, path: Path) -> SearchIndex:
+    """A model that does not re-rank is made to, with a weight too small to change the order, to show the cost."""
+    model, processor = load_model(checkpoint, "retrieval")
+    model.config.rerank_weight = model.config.rerank_weight or 1e-9
+    return SearchIndex(path, (model, processor))
+
+
 def beside_all_pairs(checkpoint: str, pool: dict[str, Regions], rows: list[Row], folder: Path) -> Row:
     """All-pairs scoring gets its regions already read, sorted by length and padded."""
-    index = build_index(checkpoint, folder / "pool", regions=pool)
+    index = reranking_index(checkpoint, build_index(checkpoint, folder / "pool", regions=pool).path)
     model, processor = load_model(checkpoint, "retrieval")
     keys = sorted(pool, key=lambda key: len(pool[key]))
     batches = [pad_regions([pool[key] for key in keys[start : start + BATCH]]) for start in range(0, len(keys), BATCH)]
@@ -75,7 +82,7 @@ def by_size(checkpoint: str, pool: dict[str, Regions], rows: list[Row], folder: 
     for count in (POOL, MANY):
         if not (path := folder / str(count)).exists():
             build_index(checkpoint, path, regions=save_regions(synthetic(count), folder / f"store-{count}"))
-        indexes[count] = SearchIndex(path)
+        indexes[count] = reranking_index(checkpoint, path)
     figures = {}
     for name, rerank in (("milliseconds", True), ("milliseconds_without_reranking", False)):
         runs = [{n: timed(index.search, row["text"], rerank=rerank)[1] for n, index in indexes.items()} for row in rows]

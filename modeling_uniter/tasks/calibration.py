@@ -19,6 +19,8 @@ ASIDE_SHARE, FEWEST_ASIDE, MOST_ASIDE, MOST_TEXTS = 0.1, 8, 256, 1280
 FEWEST_PHOTOS = 4 * FEWEST_ASIDE
 SHARES = torch.linspace(0, 0.98, 50)  # of the second score in the sum, once both have the same spread
 SHARPNESSES = torch.logspace(-1, 1.5, 26)
+# Points of mean recall. Re-ranking slows every query, and on a few hundred photos a smaller gain may be luck.
+LEAST_RERANKING_GAIN = 1.0
 
 
 def photos_to_set_aside(examples: Examples) -> list[str]:
@@ -62,15 +64,16 @@ def calibrate(model: Any, collator: Collator, aside: Examples, with_encoder: boo
 
     lists = Shortlists.score(model, collator, aside, scores, EVALUATION_TOKENS)
     top = lists.candidates[0]
-    config.rerank_weight = fit_weight(
-        scores.gather(1, top), lists.joint[0], truth.gather(1, top), lambda w: lists.recalls(w, own)["mean_recall"]
-    )
+    candidates = (scores.gather(1, top), lists.joint[0], truth.gather(1, top))
+    config.rerank_weight = fit_weight(*candidates, lambda w: lists.recalls(w, own)["mean_recall"], LEAST_RERANKING_GAIN)
     figures["reranked_recall"] = lists.recalls(config.rerank_weight, own)["mean_recall"]
     return figures | {"encoder_weight": config.encoder_weight, "rerank_weight": config.rerank_weight}
 
 
-def fit_weight(base: torch.Tensor, extra: torch.Tensor, truth: torch.Tensor, recall: Callable[[float], float]) -> float:
-    """The weight of `extra` under which each query's true candidates are likeliest, or 0 if it does not raise recall.
+def fit_weight(
+    base: torch.Tensor, extra: torch.Tensor, truth: torch.Tensor, recall: Callable[[float], float], gain: float = 0.0
+) -> float:
+    """The weight of `extra` under which true candidates are likeliest, or 0 unless it raises recall by over `gain`.
 
     Likelihood picks the weight because recall, on a few hundred photos, is too jagged to maximise.
     """
@@ -86,4 +89,4 @@ def fit_weight(base: torch.Tensor, extra: torch.Tensor, truth: torch.Tensor, rec
 
     share = float(max(SHARES, key=likelihood))
     weight = share / (1 - share) * spreads[0] / spreads[1]
-    return weight if recall(weight) > recall(0.0) else 0.0
+    return weight if recall(weight) > recall(0.0) + gain else 0.0

@@ -66,10 +66,11 @@ def test_a_hard_negative_is_a_look_alike_and_never_a_true_pair(pairs, seed):
 def test_a_score_gets_weight_only_if_it_helps():
     truth, base = torch.eye(200, dtype=torch.bool), torch.randn(200, 200) + 2 * torch.eye(200)
 
-    def weight_of(extra):
-        return fit_weight(base, extra, truth, lambda w: truth[range(200), (base + w * extra).argmax(1)].sum())
+    def weight_of(extra, gain=0):
+        return fit_weight(base, extra, truth, lambda w: truth[range(200), (base + w * extra).argmax(1)].sum(), gain)
 
-    assert weight_of(10 * (torch.randn(200, 200) + 2 * truth)) == pytest.approx(0.1, rel=0.3)  # an equal, at 10 times
+    equal = 10 * (torch.randn(200, 200) + 2 * truth)  # as good as the base, at ten times its scale
+    assert weight_of(equal) == pytest.approx(0.1, rel=0.3) and weight_of(equal, gain=150) == 0
     assert weight_of(torch.randn(200, 200) - truth.float()) == weight_of(torch.ones(200, 200)) == 0
 
 
