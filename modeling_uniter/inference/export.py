@@ -115,11 +115,8 @@ def _write_graph(
             verbose=False,
         )
         assert program is not None
-        chosen = [
-            node.name
-            for node in program.model.graph
-            if any(part in node.metadata_props.get("namespace", "") for part in QUANTISED)
-        ]
+        scopes = {node.name: node.metadata_props.get("namespace", "") for node in program.model.graph}
+        chosen = [name for name, scope in scopes.items() if _is_quantised(scope, model.config)]
         for node in program.model.graph.all_nodes():
             node.metadata_props.clear()  # they hold stack traces, with this machine's paths
         program.save(path)
@@ -127,6 +124,11 @@ def _write_graph(
             from onnxruntime.quantization import quantize_dynamic
 
             quantize_dynamic(path, path, ["MatMul", "Gather"], per_channel=True, nodes_to_quantize=chosen)
+
+
+def _is_quantised(scope: str, config: Any) -> bool:
+    """The answer matcher magnifies small differences between sentences, and would magnify rounding with them."""
+    return any(part in scope for part in QUANTISED) and not (config.answer_matcher and ".sentences." in scope)
 
 
 @contextmanager

@@ -23,6 +23,14 @@ def question_features(states: torch.Tensor, embeddings: torch.Tensor, photos: to
     return torch.cat([functional.normalize(states.sum(1)), leading, functional.normalize(embeddings.sum(1)), photos], 1)
 
 
+def log_odds(logits: torch.Tensor) -> torch.Tensor:
+    """A softmax's logits as sigmoids'. For a likely answer, 1 − p would round badly, so the others are summed."""
+    shares = logits.log_softmax(1)
+    is_likely = shares.exp() > 0.75
+    others = shares.masked_fill(is_likely, -1e4).logsumexp(1, keepdim=True)
+    return shares - torch.where(is_likely, others, torch.log1p(-shares.exp().clamp(max=0.75)))
+
+
 class AnswerMatcher(nn.Module):
     """It is fitted before training, and no loss reaches it afterwards."""
 

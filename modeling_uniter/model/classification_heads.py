@@ -7,7 +7,7 @@ from torch import nn
 from torch.nn import functional
 from transformers import initialization
 
-from .answer_matcher import SHARE, AnswerMatcher, question_features
+from .answer_matcher import SHARE, AnswerMatcher, log_odds, question_features
 from .configuration_uniter import UniterConfig
 from .shortlist import UniterWithShortlist, text_of
 from .task_model import Inputs, UniterTaskModel, two_layer_head
@@ -43,8 +43,7 @@ class UniterForVisualQuestionAnswering(UniterTaskModel, UniterWithShortlist):
         logits, encoded = self._encoder_score(inputs)
         if self.training or not hasattr(self, "matcher") or "region_features" not in inputs or not text_of(inputs):
             return logits, encoded
-        matched = self.matcher(self.matcher_features(inputs)).float().log_softmax(1)
-        odds = matched - torch.log1p(-matched.exp().clamp(max=1 - 1e-6))
+        odds = log_odds(self.matcher(self.matcher_features(inputs)).float())
         return logits.lerp(odds.to(logits.dtype), SHARE), encoded
 
     def matcher_features(self, inputs: Inputs) -> torch.Tensor:

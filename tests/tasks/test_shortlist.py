@@ -11,6 +11,7 @@ from torch.testing import assert_close
 
 import modeling_uniter as mu
 from modeling_uniter.data.negatives import NONE, Negatives
+from modeling_uniter.model.answer_matcher import log_odds
 from modeling_uniter.model.shortlist import contrastive_loss
 from modeling_uniter.tasks.calibration import fit_weight, photos_to_set_aside
 from modeling_uniter.tasks.reranking import Shortlists
@@ -72,6 +73,10 @@ def test_a_score_gets_weight_only_if_it_helps():
     equal = 10 * (torch.randn(200, 200) + 2 * truth)  # as good as the base, at ten times its scale
     assert weight_of(equal) == pytest.approx(0.1, rel=0.3) and weight_of(equal, gain=150) == 0
     assert weight_of(torch.randn(200, 200) - truth.float()) == weight_of(torch.ones(200, 200)) == 0
+
+
+def test_log_odds_stay_exact_for_a_sure_answer():
+    assert_close(log_odds(torch.tensor([[40.0, 0], [1, 0], [0, 0]])), torch.tensor([[40.0, -40], [1, -1], [0, 0]]))
 
 
 def test_reranking_moves_only_the_candidates():
