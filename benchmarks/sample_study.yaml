@@ -1,4 +1,4 @@
-# The ablation on the COCO sample, cut to under ten minutes a row on one core.
+# The ablation on the COCO sample, cut to about ten minutes a row on one core.
 # Copy it beside the tables of sample_tables.py; the store is that of docs/results.md.
 regions: ../store
 in_domain: [{table: captions.jsonl, split: train}]
