@@ -18,6 +18,7 @@ from linear_baseline import linear_baseline
 
 from modeling_uniter import evaluate_model, get_collator, load_examples, load_model, train_model
 from modeling_uniter.tasks import calibration
+from modeling_uniter.tasks.prediction_files import write_records
 from modeling_uniter.tasks.recall import recalls
 from modeling_uniter.tasks.vectors import embed_photos, embed_texts
 
@@ -40,14 +41,10 @@ def write_tables(table: str, folder: Path) -> tuple[Path, Path]:
     examples = load_examples("retrieval", table, split="train")
     rows = list(zip(examples.values("image"), examples.values("text"), strict=True))
     aside, captions = random.Random(0).sample(examples.keys.to_pylist(), ASIDE), dict(rows)
-    tables = {
-        folder / "pairs.jsonl": [{"image": k, "text": t, "split": "aside" if k in aside else "fit"} for k, t in rows],
-        folder / "pool.jsonl": [{"image": key, "text": captions[key]} for key in aside[:POOL]],
-    }
-    folder.mkdir(parents=True, exist_ok=True)
-    for path, records in tables.items():
-        path.write_text("".join(json.dumps(record) + "\n" for record in records), encoding="utf-8")
-    return folder / "pairs.jsonl", folder / "pool.jsonl"
+    pairs, pool = folder / "pairs.jsonl", folder / "pool.jsonl"
+    write_records([{"image": k, "text": t, "split": "aside" if k in aside else "fit"} for k, t in rows], pairs)
+    write_records([{"image": key, "text": captions[key]} for key in aside[:POOL]], pool)
+    return pairs, pool
 
 
 def shortlist_parts(checkpoint: Path, pairs: Path, store: str) -> dict[str, Any]:
