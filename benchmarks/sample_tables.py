@@ -61,6 +61,8 @@ def tables(sample: Path) -> dict[str, list[Row]]:
         :POOL_PHOTOS
     ]:
         add("pool", image_id, text=first_captions[image_id])
+    for image_id, text in first_captions.items():
+        add("first_captions", image_id, text=text)
     for row in read(sample / "vqa_v1.jsonl"):
         add("vqa", row["image_id"], text=row["question"], answers=row["answer"])
     for row in read(sample / "aokvqa.jsonl"):

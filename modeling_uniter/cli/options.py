@@ -97,6 +97,8 @@ def add_inference_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--task", choices=list(TASKS), help="default: the checkpoint's own")
     parser.add_argument("--split", help="a dataset's split, or the value of the table's `split` column to keep")
     parser.add_argument("--batch-tokens", type=int, default=EVALUATION_TOKENS, help="padded tokens in a batch")
+    parser.add_argument("--max-regions", type=int, metavar="N", help="use only each photo's first N detected regions")
+    parser.add_argument("--bf16", action="store_true", help="compute in bfloat16: faster on hardware that has it")
     add_column_option(parser)
     add_weights_option(parser)
     add_region_options(parser)
@@ -104,7 +106,8 @@ def add_inference_options(parser: argparse.ArgumentParser) -> None:
 
 
 def inference_arguments(options: argparse.Namespace) -> dict[str, Any]:
-    arguments = {name: getattr(options, name) for name in ("images", "split", "columns", "batch_tokens")}
+    names = ("images", "split", "columns", "batch_tokens", "max_regions", "bf16")
+    arguments = {name: getattr(options, name) for name in names}
     selection = Selection.from_options(vars(options))
     return arguments | {name: open_regions(getattr(options, name), selection) for name in ("regions", "extra_regions")}
 

@@ -46,6 +46,7 @@ def parse(argv: list[str]) -> argparse.Namespace:
     )
     parser.add_argument("--lora", action="store_const", const=True, help="train and save a LoRA adapter")
     parser.add_argument("--lora-rank", type=int, help="implies --lora; default: 16")
+    parser.add_argument("--teacher", metavar="MODEL", help="a checkpoint for the same task, to distil into --model")
     parser.add_argument("--overwrite", action="store_true", help="replace an earlier result in the output folder")
     add_column_option(parser)
     add_region_options(parser)

@@ -45,6 +45,25 @@ class UnitedSources(RegionSource):
         return self.sources[self._owner[self.row_of(key)].as_py()].read(key, class_probs)
 
 
+class CappedSource(RegionSource):
+    """Each photo's first `count` regions. Boxes that people drew are in no order of merit, so they all stay."""
+
+    def __init__(self, source: RegionSource, count: int) -> None:
+        if count < 1:
+            raise ValueError(f"max_regions must be at least 1, not {count}.")
+        self.source, self.count, self.name = source, count, source.name
+        self.extractor, self.feature_size, self.num_classes = source.extractor, source.feature_size, source.num_classes
+
+    def read_catalog(self) -> pa.Table:
+        catalog = self.source.catalog
+        counts, limit = catalog["num_regions"], pa.scalar(min(self.count, 2**31 - 1), pa.int32())
+        capped = pc.if_else(catalog["annotated"], counts, pc.min_element_wise(counts, limit))
+        return catalog.set_column(catalog.column_names.index("num_regions"), "num_regions", capped)
+
+    def read(self, key: str, class_probs: bool = True) -> Regions:
+        return self.source.read(key, class_probs).first(self.catalog["num_regions"][self.source.row_of(key)].as_py())
+
+
 class DictionarySource(RegionSource):
     """Regions that a user holds in memory."""
 

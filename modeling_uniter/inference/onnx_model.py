@@ -46,6 +46,14 @@ class OnnxModel(nn.Module):
         logits = self._run(GRAPH, inputs)
         return UniterTaskOutput(logits=logits[:, -1:] if self._is_borrowed else logits)
 
+    def embed_alone(self, one_modality: Mapping[str, Any]) -> Mapping[str, Any]:
+        """The graph embeds for itself."""
+        return one_modality
+
+    def score_texts(self, texts: Mapping[str, Any], photo: Mapping[str, Any]) -> torch.Tensor:
+        repeated = {name: value.expand(len(texts["input_ids"]), *value.shape[1:]) for name, value in photo.items()}
+        return self(**texts, **repeated).logits[:, 0]
+
     def text_vectors(self, inputs: Mapping[str, Any]) -> torch.Tensor:
         return self._run(TEXT_GRAPH, inputs)
 

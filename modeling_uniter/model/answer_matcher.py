@@ -17,10 +17,10 @@ INPUT_BLOCKS = LEADING_WORDS + 3
 MEANING_WEIGHT, PHOTO_WEIGHT = 2.0, 10.0
 
 
-def question_features(states: torch.Tensor, embeddings: torch.Tensor, photos: torch.Tensor) -> torch.Tensor:
+def question_features(states: torch.Tensor, mean_word: torch.Tensor, photos: torch.Tensor) -> torch.Tensor:
     """B,5H: the sentence vector, the first words' states, the bag of words, and the photo's vector."""
     leading = functional.pad(states, (0, 0, 0, LEADING_WORDS))[:, 1 : 1 + LEADING_WORDS].flatten(1)
-    return torch.cat([functional.normalize(states.sum(1)), leading, functional.normalize(embeddings.sum(1)), photos], 1)
+    return torch.cat([functional.normalize(states.sum(1)), leading, functional.normalize(mean_word), photos], 1)
 
 
 def log_odds(logits: torch.Tensor) -> torch.Tensor:

@@ -42,7 +42,7 @@ class UniterForMultipleChoice(UniterTaskModel):
         questions = real.nonzero()[:, 0]
         text = {name: value[real] for name, value in inputs.items() if is_text_input(name)}
         regions = {name: value[questions] for name, value in inputs.items() if is_region_input(name)}
-        encoded = self.uniter(**(inputs | text | regions))
+        encoded = self.uniter(**(inputs | text | regions), wanted_states=False)
         verdicts = self.vcr_output(encoded.pooler_output)
         return verdicts.new_full((*real.shape, 2), PADDING_SCORE).index_put((real,), verdicts), encoded
 
@@ -53,7 +53,7 @@ class UniterForMultipleChoice(UniterTaskModel):
             for name, value in inputs.items()
             if is_region_input(name)
         }
-        encoded = self.uniter(**(inputs | text | regions))
+        encoded = self.uniter(**(inputs | text | regions), wanted_states=False)
         verdicts = self.vcr_output(encoded.pooler_output).unflatten(0, real.shape)
         return verdicts.masked_fill(~real[..., None], PADDING_SCORE), encoded
 

@@ -9,7 +9,7 @@ from transformers import initialization
 
 from .answer_matcher import SHARE, AnswerMatcher, log_odds, question_features
 from .configuration_uniter import UniterConfig
-from .shortlist import UniterWithShortlist, text_of
+from .shortlist import UniterWithShortlist, regions_of, text_of
 from .task_model import Inputs, UniterTaskModel, two_layer_head
 from .uniter_model import UniterModelOutput
 from .vqa_shortcut import Standardiser, VqaShortcut, modality_means
@@ -47,20 +47,21 @@ class UniterForVisualQuestionAnswering(UniterTaskModel, UniterWithShortlist):
         return logits.lerp(odds.to(logits.dtype), SHARE), encoded
 
     def matcher_features(self, inputs: Inputs) -> torch.Tensor:
-        read = self.sentences(**text_of(inputs), output_hidden_states=True, return_dict=True)
+        words, _ = self.sentences.embed(**text_of(inputs))
+        assert words is not None
+        states = self.sentences.encode(words, None, True, False, False).last_hidden_state
         photos = self.linear_path.map_photos(self.pooled_regions(inputs))
-        return question_features(read.last_hidden_state, read.hidden_states[0], photos)
+        return question_features(states, words.mean(), photos)
 
     def _encoder_score(self, inputs: Inputs) -> tuple[torch.Tensor, UniterModelOutput]:
         if self.shortcut is None:
-            encoded = self.uniter(**inputs)
+            encoded = self.uniter(**inputs, wanted_states=False)
             return self.vqa_output(encoded.pooler_output), encoded
-        encoded = self.uniter(**inputs | {"output_hidden_states": True})
-        means = modality_means(encoded.hidden_states[0], inputs)
-        wanted = inputs.get("output_hidden_states")
-        if not (self.config.output_hidden_states if wanted is None else wanted):
-            encoded.hidden_states = None
-        return self.vqa_output(encoded.pooler_output) + self.shortcut(means), encoded
+        text, regions = self.uniter.embed(**text_of(inputs), **regions_of(inputs))
+        encoded = self.uniter.encode(
+            text, regions, False, inputs.get("output_attentions"), inputs.get("output_hidden_states")
+        )
+        return self.vqa_output(encoded.pooler_output) + self.shortcut(modality_means(text, regions)), encoded
 
     def task_loss(self, logits: torch.Tensor, labels: torch.Tensor, inputs: Inputs) -> torch.Tensor:
         return functional.binary_cross_entropy_with_logits(logits, labels.float(), reduction="sum") / len(logits)
@@ -93,7 +94,7 @@ class UniterForSequenceClassification(UniterTaskModel):
         self.classifier = nn.Linear(config.hidden_size, config.num_labels)
 
     def score(self, inputs: Inputs) -> tuple[torch.Tensor, UniterModelOutput]:
-        encoded = self.uniter(**inputs)
+        encoded = self.uniter(**inputs, wanted_states=False)
         return self.classifier(self.dropout(encoded.pooler_output)), encoded
 
     def task_loss(self, logits: torch.Tensor, labels: torch.Tensor, inputs: Inputs) -> torch.Tensor:

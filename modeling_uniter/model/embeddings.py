@@ -4,6 +4,7 @@ import torch
 from torch import nn
 
 from .configuration_uniter import UniterConfig
+from .dropout import Dropout
 
 POSITION_SIZE = 7
 
@@ -15,7 +16,7 @@ class UniterTextEmbeddings(nn.Module):
         self.position_embeddings = nn.Embedding(config.max_position_embeddings, config.hidden_size)
         self.token_type_embeddings = nn.Embedding(config.type_vocab_size, config.hidden_size)
         self.LayerNorm = nn.LayerNorm(config.hidden_size, eps=config.layer_norm_eps)
-        self.dropout = nn.Dropout(config.hidden_dropout_prob)
+        self.dropout = Dropout(config.hidden_dropout_prob)
 
     def forward(self, words: torch.Tensor, positions: torch.Tensor, types: torch.Tensor) -> torch.Tensor:
         """`words` are N ids, or N,H vectors that stand in for their embeddings."""
@@ -34,7 +35,7 @@ class UniterImageEmbeddings(nn.Module):
         # Row 1 stands in for a masked feature. Row 0 is never read; it keeps the original's shape.
         self.mask_embedding = nn.Embedding(2, config.region_feature_size, padding_idx=0)
         self.LayerNorm = nn.LayerNorm(config.hidden_size, eps=config.layer_norm_eps)
-        self.dropout = nn.Dropout(config.hidden_dropout_prob)
+        self.dropout = Dropout(config.hidden_dropout_prob)
 
     def forward(
         self, features: torch.Tensor, positions: torch.Tensor, type_vectors: torch.Tensor, masked: torch.Tensor | None

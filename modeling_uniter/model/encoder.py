@@ -4,55 +4,16 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 from transformers import GradientCheckpointingLayer
 from transformers.activations import ACT2FN
-from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
+from .attention import StatesAndWeights, UniterSelfAttention
 from .configuration_uniter import UniterConfig
+from .dropout import Dropout
 from .packing import Packing
 
-StatesAndWeights = tuple[torch.Tensor, torch.Tensor | None]
-
-
-def eager_attention_forward(
-    module: nn.Module,
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-    attention_mask: torch.Tensor | None,
-    scaling: float,
-    dropout: float = 0.0,
-    **kwargs: Any,
-) -> StatesAndWeights:
-    scores = query @ key.transpose(2, 3) * scaling
-    weights = (scores if attention_mask is None else scores + attention_mask).softmax(-1)
-    weights = nn.functional.dropout(weights, dropout)
-    return (weights @ value).transpose(1, 2), weights
-
-
-class UniterSelfAttention(nn.Module):
-    is_causal = False  # SDPA would otherwise turn causal on batches without padding
-
-    def __init__(self, config: UniterConfig) -> None:
-        super().__init__()
-        self.config = config
-        self.head_size = config.hidden_size // config.num_attention_heads
-        self.query = nn.Linear(config.hidden_size, config.hidden_size)
-        self.key = nn.Linear(config.hidden_size, config.hidden_size)
-        self.value = nn.Linear(config.hidden_size, config.hidden_size)
-
-    def forward(
-        self, states: torch.Tensor, packing: Packing, bias: torch.Tensor | None, output_attentions: bool
-    ) -> StatesAndWeights:
-        query, key, value = (
-            packing.to_rows(projection(states)).unflatten(2, (-1, self.head_size)).transpose(1, 2)  # B,heads,L,size
-            for projection in (self.query, self.key, self.value)
-        )
-        implementation = "eager" if output_attentions else self.config._attn_implementation  # only eager has weights
-        attend = ALL_ATTENTION_FUNCTIONS.get_interface(implementation, eager_attention_forward)
-        dropout = self.config.attention_probs_dropout_prob if self.training else 0.0
-        mixed, weights = attend(self, query, key, value, bias, scaling=self.head_size**-0.5, dropout=dropout)
-        return packing.from_rows(mixed.flatten(2)), weights
+LARGE_ACTIVATION = 1 << 20  # values; below, the bookkeeping costs more than the memory is worth
 
 
 class UniterResidualOutput(nn.Module):
@@ -60,10 +21,11 @@ class UniterResidualOutput(nn.Module):
         super().__init__()
         self.dense = nn.Linear(input_size, config.hidden_size)
         self.LayerNorm = nn.LayerNorm(config.hidden_size, eps=config.layer_norm_eps)
-        self.dropout = nn.Dropout(config.hidden_dropout_prob)
+        self.dropout = Dropout(config.hidden_dropout_prob)
 
-    def forward(self, update: torch.Tensor, residual: torch.Tensor) -> torch.Tensor:
-        return self.LayerNorm(self.dropout(self.dense(update)) + residual)
+    def forward(self, projected: torch.Tensor, residual: torch.Tensor) -> torch.Tensor:
+        """`projected` is a result of `dense`."""
+        return self.LayerNorm(self.dropout(projected, residual))
 
 
 class UniterLayer(GradientCheckpointingLayer):
@@ -73,15 +35,32 @@ class UniterLayer(GradientCheckpointingLayer):
             {"self": UniterSelfAttention(config), "output": UniterResidualOutput(config, config.hidden_size)}
         )
         self.intermediate = nn.ModuleDict({"dense": nn.Linear(config.hidden_size, config.intermediate_size)})
-        self.activation = ACT2FN[config.hidden_act]
+        self.activation, self.is_gelu = ACT2FN[config.hidden_act], config.hidden_act == "gelu"
         self.output = UniterResidualOutput(config, config.intermediate_size)
 
     def forward(
-        self, states: torch.Tensor, packing: Packing, bias: torch.Tensor | None, output_attentions: bool
+        self, states: torch.Tensor, packing: Packing, wanted: Packing, output_attentions: bool
     ) -> StatesAndWeights:
-        mixed, weights = self.attention["self"](states, packing, bias, output_attentions)
-        states = self.attention["output"](mixed, states)
-        return self.output(self.activation(self.intermediate["dense"](states)), states), weights
+        """The next states of the tokens in `wanted`, which is `packing` or a part of it."""
+        asking = states if wanted is packing else wanted.pick(states)
+        mixed, weights = self.attention["self"](asking, wanted, states, packing, output_attentions)
+        merge: Any = self.attention["output"]
+        asking = merge(merge.dense(mixed), asking)
+        return self.output(self._feed_forward(asking), asking), weights
+
+    def _feed_forward(self, states: torch.Tensor) -> torch.Tensor:
+        widen = self.intermediate["dense"]
+        wide = widen(states)
+        # The activation is a layer's largest tensor, and these two ways avoid holding it twice.
+        if not torch.compiler.is_compiling() and wide.numel() >= LARGE_ACTIVATION:
+            if self.training and wide.requires_grad:  # the backward pass redoes it, and stops before the product
+                return checkpoint(self._narrow, wide, use_reentrant=False)
+            if self.is_gelu and not torch.is_grad_enabled() and not widen._forward_hooks:
+                return self.output.dense(torch.ops.aten.gelu_(wide))
+        return self._narrow(wide)
+
+    def _narrow(self, wide: torch.Tensor) -> torch.Tensor:
+        return self.output.dense(self.activation(wide))
 
 
 class UniterEncoder(nn.Module):
@@ -89,15 +68,24 @@ class UniterEncoder(nn.Module):
         super().__init__()
         self.layer = nn.ModuleList(UniterLayer(config) for _ in range(config.num_hidden_layers))
 
+    def compile(self, *args: Any, **options: Any) -> None:
+        """The layers share their graphs, for any lengths. Packing depends on the masks' values, and stays outside."""
+        for layer in self.layer:
+            layer.compile(*args, **({"dynamic": True} | options))
+
     def forward(
-        self, states: torch.Tensor, packing: Packing, output_hidden_states: bool, output_attentions: bool
+        self,
+        states: torch.Tensor,
+        packing: Packing,
+        wanted: Packing,
+        output_hidden_states: bool,
+        output_attentions: bool,
     ) -> tuple[torch.Tensor, tuple[torch.Tensor, ...] | None, tuple[torch.Tensor, ...] | None]:
-        """The last states, packed; then every layer's states and attention weights, in slots, where asked for."""
-        bias = packing.attention_bias(states.dtype)
+        """The last states of `wanted`, packed; then every layer's states and weights, in slots, where asked for."""
         all_states = [packing.to_slots(states)] if output_hidden_states else []
         all_weights = []
-        for layer in self.layer:
-            states, weights = layer(states, packing, bias, output_attentions)
+        for depth, layer in enumerate(self.layer, 1):
+            states, weights = layer(states, packing, wanted if depth == len(self.layer) else packing, output_attentions)
             if output_hidden_states:
                 all_states.append(packing.to_slots(states))
             if output_attentions:

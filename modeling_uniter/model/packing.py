@@ -7,44 +7,92 @@
 An exported graph cannot have sizes that depend on the masks, so there all three are the slots.
 """
 
+from collections.abc import Sequence
+from typing import NamedTuple, Self
+
 import torch
+from torch.nn import functional
 
 
 def tokens_of(slots: torch.Tensor, real: torch.Tensor) -> torch.Tensor:
     return slots if torch.compiler.is_exporting() else slots[real]
 
 
+class Embedded(NamedTuple):
+    """One modality's vectors, before the encoder."""
+
+    tokens: torch.Tensor  # packed
+    real: torch.Tensor  # B,slots
+
+    def mean(self) -> torch.Tensor:
+        """B,H, with zeros for an example that has none of this modality."""
+        if torch.compiler.is_exporting():
+            slots = self.tokens * self.real[..., None]
+        else:
+            slots = self.tokens.new_zeros(*self.real.shape, self.tokens.shape[1]).index_put((self.real,), self.tokens)
+        return slots.sum(1) / self.real.sum(1, keepdim=True).clamp(min=1)
+
+    def repeat(self, times: int) -> "Embedded":
+        return Embedded(self.tokens.repeat(times, 1), self.real.repeat(times, 1))
+
+
+def _attention_bias(row_mask: torch.Tensor) -> torch.Tensor:
+    """B,1,1,L."""
+    return torch.zeros_like(row_mask, dtype=torch.float32).masked_fill(~row_mask, -torch.inf)[:, None, None]
+
+
 class Packing:
+    token_in_whole: torch.Tensor
+
     def __init__(self, real: torch.Tensor) -> None:
         """`real` is B,T+K and true at the slots that hold a token."""
         lengths = real.sum(1)
         shortest, longest = torch.stack(lengths.aminmax()).tolist()
         if shortest == 0:
             raise ValueError("An example has neither words nor regions: its masks are all zero.")
-        self.real = real
-        self.rows_shape = (len(real), longest)
+        self.real, self.lengths, self.longest = real, lengths, longest
         self.slot_of_token = real.flatten().nonzero().squeeze(1)
         self.starts = lengths.cumsum(0) - lengths
+        self.bounds = functional.pad(lengths.cumsum(0), (1, 0)).int()
         self.row_mask: torch.Tensor | None = None
+        self.bias: torch.Tensor | None = None  # to add to attention scores; None when no row is padded
         if shortest < longest:
             places = torch.arange(longest, device=real.device)
             self.row_mask = places < lengths[:, None]
+            self.bias = _attention_bias(self.row_mask)
             # Row padding repeats the example's own first token, so that nothing of a batch mate can leak in.
             self.token_of_place = (self.starts[:, None] + places * self.row_mask).flatten()
             self.place_of_token = self.row_mask.flatten().nonzero().squeeze(1)
 
-    def join(self, parts: list[torch.Tensor], masks: list[torch.Tensor]) -> torch.Tensor:
+    @property
+    def mean_padding(self) -> float:
+        return self.longest - len(self.slot_of_token) / len(self.real)
+
+    def split(self, packed: torch.Tensor) -> Sequence[torch.Tensor]:
+        return packed.split(self.lengths.tolist())
+
+    def part(self, wanted: torch.Tensor | None) -> Self:
+        """The packing of each example's first token and the `wanted` slots. Its `pick` takes them from the whole."""
+        chosen = self.real.cumsum(1) == 1
+        part = type(self)(self.real & (chosen if wanted is None else chosen | wanted))
+        part.token_in_whole = torch.searchsorted(self.slot_of_token, part.slot_of_token)
+        return part
+
+    def pick(self, whole: torch.Tensor) -> torch.Tensor:
+        return whole.index_select(0, self.token_in_whole)
+
+    def join(self, parts: Sequence[Embedded]) -> torch.Tensor:
         """Words and regions are embedded apart; a stable sort by example interleaves them."""
-        order = torch.cat([mask.nonzero()[:, 0] for mask in masks]).argsort(stable=True)
-        return torch.cat(parts).index_select(0, order)
+        order = torch.cat([part.real.nonzero()[:, 0] for part in parts]).argsort(stable=True)
+        return torch.cat([part.tokens for part in parts]).index_select(0, order)
 
     def first_tokens(self, packed: torch.Tensor) -> torch.Tensor:
         return packed.index_select(0, self.starts)
 
     def to_rows(self, packed: torch.Tensor) -> torch.Tensor:
-        if self.row_mask is not None:
-            packed = packed.index_select(0, self.token_of_place)
-        return packed.unflatten(0, self.rows_shape)
+        if self.row_mask is None:
+            return packed.unflatten(0, (len(self.starts), -1))
+        return packed.index_select(0, self.token_of_place).unflatten(0, self.row_mask.shape)
 
     def from_rows(self, rows: torch.Tensor) -> torch.Tensor:
         flat = rows.flatten(0, 1)
@@ -61,20 +109,19 @@ class Packing:
         moved = weights.take_along_dim(place[:, None, :, None], 2).take_along_dim(place[:, None, None, :], 3)
         return moved * (self.real[:, None, :, None] & self.real[:, None, None, :])
 
-    def attention_bias(self, dtype: torch.dtype) -> torch.Tensor | None:
-        """B,1,1,L to add to attention scores, or None when no row is padded."""
-        if self.row_mask is None:
-            return None
-        bias = torch.zeros(self.rows_shape, dtype=dtype, device=self.real.device)
-        return bias.masked_fill_(~self.row_mask, -torch.inf)[:, None, None]
-
 
 class Unpacked(Packing):
     def __init__(self, real: torch.Tensor) -> None:
-        self.real, self.row_mask, self.rows_shape = real, real, (real.shape[0], real.shape[1])
+        self.real, self.row_mask, self.bias = real, real, _attention_bias(real)
 
-    def join(self, parts: list[torch.Tensor], masks: list[torch.Tensor]) -> torch.Tensor:
-        return torch.cat(parts, dim=1)
+    def part(self, wanted: torch.Tensor | None) -> Self:
+        return type(self)(self.real[:, :1]) if wanted is None else self
+
+    def pick(self, whole: torch.Tensor) -> torch.Tensor:
+        return whole[:, :1]
+
+    def join(self, parts: Sequence[Embedded]) -> torch.Tensor:
+        return torch.cat([part.tokens for part in parts], dim=1)
 
     def first_tokens(self, packed: torch.Tensor) -> torch.Tensor:
         return packed[:, 0]

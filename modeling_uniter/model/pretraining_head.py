@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -152,26 +153,30 @@ class UniterForPreTraining(UniterWithShortlist):
             texts, photos = (mean_state(self.uniter, part(inputs)) for part in (text_of, regions_of))
             logits = texts @ photos.T / CONTRASTIVE_TEMPERATURE
             return UniterPreTrainingOutput(None if labels is None else contrastive_loss(logits, labels), logits)
-        encoded = self.uniter(
-            **inputs, output_attentions=output_attentions, output_hidden_states=output_hidden_states, return_dict=True
-        )
+        asked = {"output_attentions": output_attentions, "output_hidden_states": output_hidden_states}
+        encode = partial(self.uniter, **inputs, **asked, return_dict=True)
         loss = distance = None
         if objective == "mlm":
             chosen = input_ids == self.config.mask_token_id if labels is None else labels != IGNORED
+            regions = 0 if region_features is None else region_features.shape[1]
+            encoded = encode(wanted_states=functional.pad(chosen, (0, regions)))
             logits = self.cls["predictions"](encoded.text_hidden_state[chosen])
             if labels is not None:
                 loss = mean_or_zero(functional.cross_entropy(logits.float(), labels[chosen], reduction="none"))
         elif objective == "itm":
+            aligns = labels is not None and words is not None and region_features is not None
+            encoded = encode(wanted_states=aligns and bool(self.config.wra_weight))
             logits = self.itm_output(encoded.pooler_output)
             if labels is not None:
                 loss = functional.cross_entropy(logits.float(), labels)
-                if self.config.wra_weight and words is not None and region_features is not None:
+                if aligns and self.config.wra_weight:
                     states = (encoded.text_hidden_state, encoded.region_hidden_state)
                     distance = word_region_alignment(*states, attention_mask, region_mask).distance
                     loss = loss + self.config.wra_weight * torch.where(labels == 1, distance, -distance).mean()
         else:
             assert masked_regions is not None and region_features is not None
             chosen = masked_regions.bool() & real_slots(region_mask, region_features)
+            encoded = encode(wanted_states=functional.pad(chosen, (0 if words is None else words.shape[1], 0)))
             targets = region_features if objective == "mrfr" else region_labels
             head = self.feat_regress if objective == "mrfr" else self.region_classifier["net"]
             logits = head(encoded.region_hidden_state[chosen])

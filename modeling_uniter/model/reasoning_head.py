@@ -54,12 +54,12 @@ class UniterForVisualReasoning(UniterTaskModel):
 
         if self.config.reasoning_head == "triplet":
             regions = {name: value.flatten(1, 2) for name, value in inputs.items() if is_region_input(name)}
-            encoded = self.uniter(**(inputs | regions))
+            encoded = self.uniter(**(inputs | regions), wanted_states=False)
             return self.nlvr2_output(encoded.pooler_output), encoded
 
         regions = {name: value.flatten(0, 1) for name, value in inputs.items() if is_region_input(name)}
         text = {name: value.repeat_interleave(2, dim=0) for name, value in inputs.items() if is_text_input(name)}
-        encoded = self.uniter(**(inputs | regions | text))
+        encoded = self.uniter(**(inputs | regions | text), wanted_states=self.config.reasoning_head != "pair")
         if self.config.reasoning_head == "pair":
             return self.nlvr2_output(encoded.pooler_output.unflatten(0, (-1, 2)).flatten(1)), encoded
         real = torch.cat([words, real_slots(regions.get("region_mask"), regions["region_features"])], dim=1)

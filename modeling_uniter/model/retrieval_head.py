@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from .configuration_uniter import UniterConfig
+from .packing import Embedded
 from .shortlist import UniterWithShortlist
 from .task_model import Inputs, UniterTaskModel, UniterTaskOutput, mean_or_zero
 from .uniter_model import UniterModelOutput
@@ -35,8 +36,17 @@ class UniterForImageTextRetrieval(UniterTaskModel, UniterWithShortlist):
             self.rank_output.bias.copy_(self.itm_output.bias[1:])
 
     def score(self, inputs: Inputs) -> tuple[torch.Tensor, UniterModelOutput]:
-        encoded = self.uniter(**inputs)
+        encoded = self.uniter(**inputs, wanted_states=False)
         return self.rank_output(encoded.pooler_output), encoded
+
+    def embed_alone(self, one_modality: Mapping[str, Any]) -> Any:
+        """Texts, or one photo, as `score_texts` takes them: embedded once, however many pairs they are in."""
+        text, regions = self.uniter.embed(**one_modality)
+        return regions if text is None else text
+
+    def score_texts(self, texts: Embedded, photo: Embedded) -> torch.Tensor:
+        """B: each text's logit with the one photo."""
+        return self.rank_output(self.uniter.encode(texts, photo.repeat(len(texts.real)), False).pooler_output)[:, 0]
 
     def task_loss(self, logits: torch.Tensor, labels: torch.Tensor, inputs: Inputs) -> torch.Tensor:
         scores, true = logits[:, 0].sigmoid(), labels == 1

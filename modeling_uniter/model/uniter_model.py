@@ -11,7 +11,7 @@ from transformers.utils import ModelOutput, can_return_tuple
 from .configuration_uniter import NO_SHORTLIST, UniterConfig
 from .embeddings import POSITION_SIZE, UniterImageEmbeddings, UniterTextEmbeddings
 from .encoder import UniterEncoder
-from .packing import Packing, Unpacked, tokens_of
+from .packing import Embedded, Packing, Unpacked, tokens_of
 
 REGION_TYPE = 1
 
@@ -99,6 +99,7 @@ class UniterModel(UniterPreTrainedModel):
         output_attentions: bool | None = None,
         output_hidden_states: bool | None = None,
         inputs_embeds: torch.Tensor | None = None,
+        wanted_states: torch.Tensor | bool = True,
     ) -> UniterModelOutput:
         """
         Args:
@@ -108,39 +109,79 @@ class UniterModel(UniterPreTrainedModel):
             region_positions: B,K,7: x1, y1, x2, y2, w, h, w·h in 0–1.
             region_mask, region_type_ids: B,K. 1 marks a real region; the type defaults to 1.
             masked_regions: B,K, true where the model must hide the feature.
+            wanted_states: B,T+K, true at the slots whose last states will be read, or False if only `pooler_output`
+                will be. The last layer then skips the others, which may come back as zeros.
         """
-        masks, tokens = [], []
+        embedded = self.embed(
+            input_ids,
+            attention_mask,
+            token_type_ids,
+            region_features,
+            region_positions,
+            region_mask,
+            region_type_ids,
+            masked_regions,
+            inputs_embeds,
+        )
+        return self.encode(*embedded, wanted_states, output_attentions, output_hidden_states)
+
+    def embed(
+        self,
+        input_ids: torch.Tensor | None = None,
+        attention_mask: torch.Tensor | None = None,
+        token_type_ids: torch.Tensor | None = None,
+        region_features: torch.Tensor | None = None,
+        region_positions: torch.Tensor | None = None,
+        region_mask: torch.Tensor | None = None,
+        region_type_ids: torch.Tensor | None = None,
+        masked_regions: torch.Tensor | None = None,
+        inputs_embeds: torch.Tensor | None = None,
+    ) -> tuple[Embedded | None, Embedded | None]:
+        """The first half of `forward`: the text and the regions, neither of which depends on the other."""
+        text = regions = None
         if (words := word_slots(input_ids, inputs_embeds)) is not None:
             if words.ndim != 2:
                 raise ValueError(f"The text must have shape (batch, tokens), not {tuple(words.shape)}.")
-            masks.append(real_slots(attention_mask, words))
-            tokens.append(
-                self._embed_text(words if inputs_embeds is None else inputs_embeds, token_type_ids, masks[-1])
+            real = real_slots(attention_mask, words)
+            text = Embedded(
+                self._embed_text(words if inputs_embeds is None else inputs_embeds, token_type_ids, real), real
             )
         if region_features is not None:
-            masks.append(real_slots(region_mask, region_features))
-            tokens.append(
-                self._embed_regions(region_features, region_positions, region_type_ids, masked_regions, masks[-1])
-            )
-        if not masks:
-            raise ValueError("Give `input_ids`, `region_features` or both.")
-        if masks[0].shape[0] != masks[-1].shape[0]:
-            raise ValueError(f"The batch has {len(masks[0])} texts but {len(masks[-1])} photos.")
+            real = real_slots(region_mask, region_features)
+            tokens = self._embed_regions(region_features, region_positions, region_type_ids, masked_regions, real)
+            regions = Embedded(tokens, real)
+        return text, regions
 
-        packing = (Unpacked if torch.compiler.is_exporting() else Packing)(torch.cat(masks, dim=1))
-        states, hidden_states, attentions = self.encoder(
-            packing.join(tokens, masks),
-            packing,
-            self.config.output_hidden_states if output_hidden_states is None else output_hidden_states,
-            self.config.output_attentions if output_attentions is None else output_attentions,
-        )
-        slots = packing.to_slots(states)
-        text_slots = 0 if words is None else words.shape[1]
+    def encode(
+        self,
+        text: Embedded | None,
+        regions: Embedded | None,
+        wanted_states: torch.Tensor | bool = True,
+        output_attentions: bool | None = None,
+        output_hidden_states: bool | None = None,
+    ) -> UniterModelOutput:
+        """The second half of `forward`."""
+        if not (parts := [part for part in (text, regions) if part is not None]):
+            raise ValueError("Give `input_ids`, `region_features` or both.")
+        if parts[0].real.shape[0] != parts[-1].real.shape[0]:
+            raise ValueError(f"The batch has {len(parts[0].real)} texts but {len(parts[-1].real)} photos.")
+        all_states = self.config.output_hidden_states if output_hidden_states is None else output_hidden_states
+        all_weights = self.config.output_attentions if output_attentions is None else output_attentions
+
+        packing = (Unpacked if torch.compiler.is_exporting() else Packing)(torch.cat([p.real for p in parts], dim=1))
+        wanted = packing
+        if wanted_states is not True and not all_states and not all_weights and self.config.num_hidden_layers:
+            wanted = packing.part(None if wanted_states is False else real_slots(wanted_states, packing.real))
+        states, hidden_states, attentions = self.encoder(packing.join(parts), packing, wanted, all_states, all_weights)
+        pooled = self.pooler(wanted.first_tokens(states))
+        if wanted_states is False:
+            return UniterModelOutput(pooler_output=pooled, hidden_states=hidden_states, attentions=attentions)
+        slots, text_slots = wanted.to_slots(states), 0 if text is None else text.real.shape[1]
         return UniterModelOutput(
             last_hidden_state=slots,
-            pooler_output=self.pooler(packing.first_tokens(states)),
-            text_hidden_state=None if words is None else slots[:, :text_slots],
-            region_hidden_state=None if region_features is None else slots[:, text_slots:],
+            pooler_output=pooled,
+            text_hidden_state=None if text is None else slots[:, :text_slots],
+            region_hidden_state=None if regions is None else slots[:, text_slots:],
             hidden_states=hidden_states,
             attentions=attentions,
         )

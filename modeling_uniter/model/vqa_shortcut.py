@@ -1,14 +1,11 @@
 """A short path from the embeddings to the answers, for training sets too small to teach the encoder."""
 
-from collections.abc import Mapping
-from typing import Any
-
 import torch
 from torch import nn
 
 from .configuration_uniter import UniterConfig
+from .packing import Embedded
 from .task_model import two_layer_head
-from .uniter_model import real_slots, word_slots
 
 DROPOUT = 0.3
 
@@ -43,10 +40,8 @@ class VqaShortcut(nn.Module):
         return self.answers(self.dropout(self.standardiser(means)))
 
 
-def modality_means(states: torch.Tensor, inputs: Mapping[str, Any]) -> torch.Tensor:
-    """B,T+K,H with zeros at padding to B,2H: the mean word, then the mean region. An absent modality gives zeros."""
-    words = word_slots(inputs.get("input_ids"), inputs.get("inputs_embeds"))
-    text_slots = 0 if words is None else words.shape[1]
-    parts = {"attention_mask": states[:, :text_slots], "region_mask": states[:, text_slots:]}
-    counts = {name: real_slots(inputs.get(name), part).sum(1, keepdim=True) for name, part in parts.items()}
-    return torch.cat([part.sum(1) / counts[name].clamp(min=1) for name, part in parts.items()], dim=1)
+def modality_means(text: Embedded | None, regions: Embedded | None) -> torch.Tensor:
+    """B,2H: the mean word, then the mean region. An absent modality gives zeros."""
+    means = [None if part is None else part.mean() for part in (text, regions)]
+    absent = torch.zeros_like(next(mean for mean in means if mean is not None))
+    return torch.cat([absent if mean is None else mean for mean in means], dim=1)

@@ -28,7 +28,7 @@ class Detector:
         """Every query's pixel box (Q,4) and class probabilities (Q,C; background first)."""
         fixed_size = self.preprocessing.size.get("height") is not None
         inputs = self.preprocessing(
-            images=image if fixed_size else self._resized(image), do_resize=fixed_size, return_tensors="pt"
+            images=image if fixed_size else self.resized(image), do_resize=fixed_size, return_tensors="pt"
         )
         pixels = inputs["pixel_values"].to(self.device, memory_format=torch.channels_last)
         output = self.model(pixel_values=pixels)
@@ -41,7 +41,7 @@ class Detector:
         corners = box_convert(output.pred_boxes[0].cpu(), "cxcywh", "xyxy").clamp(0, 1)
         return corners * corners.new_tensor(image.size * 2), probs
 
-    def _resized(self, image: Image.Image) -> Image.Image:
+    def resized(self, image: Image.Image) -> Image.Image:
         scale = self.short_side * min(1 / min(image.size), LONG_SIDE_RATIO / max(image.size))
         width, height = (max(SMALLEST_SIDE, round(side * scale)) for side in image.size)
         return image.resize((width, height), Image.Resampling.BILINEAR)

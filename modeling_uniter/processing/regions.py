@@ -1,7 +1,8 @@
 """The regions of one photo, and their padding into model inputs."""
 
+import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 # Annotation tools round and count pixels inclusively, so published boxes overshoot a little.
 BOX_SLACK_PIXELS = 2.0
 BOX_SLACK_SHARE = 0.01
+_OF_EACH_REGION = ("features", "boxes", "class_probs", "scores", "stored_positions", "objects", "attributes")
 
 
 @dataclass(eq=False)
@@ -68,10 +70,16 @@ class Regions:
         sides = corners[:, 2:] - corners[:, :2]
         return torch.cat([corners, sides, sides.prod(1, keepdim=True)], dim=1)
 
+    def first(self, count: int) -> "Regions":
+        """At most `count` regions. Extractors put the whole photo, and then the most confident boxes, first."""
+        parts = {name: getattr(self, name) for name in _OF_EACH_REGION}
+        return replace(self, **{name: part[:count] for name, part in parts.items() if part is not None})
+
     def check_finite(self, name: str) -> None:
         for field in ("features", "boxes", "class_probs"):
             values = getattr(self, field)
-            if values is not None and not values.isfinite().all():
+            # The extremes show any NaN or infinity, in a fraction of the time that testing each value takes.
+            if values is not None and values.numel() and not all(map(math.isfinite, values.detach().aminmax())):
                 raise ValueError(f"The {field} of {name} contain NaN or infinite values. Extract that photo again.")
 
 

@@ -16,6 +16,7 @@ from ..model.configuration_uniter import UniterConfig
 from .collator import Collator
 from .labels import label_indices, merge_spellings, plain_label
 from .settings import PROBLEM_TYPES, Settings
+from .soft_losses import sigmoid_divergence, softmax_divergence
 from .task import SHARED_COLUMNS, Metrics, Record, Task, label_fields, label_names
 
 logger = logging.getLogger(__name__)
@@ -114,7 +115,7 @@ class Classification(Task):
     collator_class = ClassificationCollator
     metric_class = "ClassificationMetric"
     settings = ("problem_type",)
-    labels_are_closed = True
+    labels_are_closed = names_its_logits = True
     purpose = "gives a photo, with or without a sentence, the labels or the number that it was trained on"
     reading = "dict(zip(model.config.id2label.values(), logits[0].tolist()))"
 
@@ -144,6 +145,15 @@ class Classification(Task):
     def probabilities(self, logits: torch.Tensor, config: UniterConfig) -> torch.Tensor:
         """For regression, the value itself."""
         return {SINGLE: logits.softmax(0), MULTIPLE: logits.sigmoid(), REGRESSION: logits}[_problem_of(config)]
+
+    def soft_loss(
+        self, student: torch.Tensor, teacher: torch.Tensor, temperature: float, objective: str, config: UniterConfig
+    ) -> torch.Tensor:
+        if _problem_of(config) == "regression":
+            return (student - teacher).square().mean()
+        if _problem_of(config) == "multi_label_classification":
+            return sigmoid_divergence(student, teacher, temperature) / student.shape[1]
+        return softmax_divergence(student, teacher, temperature)
 
     def decode(self, logits: torch.Tensor, examples: Examples, index: int, config: UniterConfig) -> Record:
         problem = _problem_of(config)

@@ -16,6 +16,7 @@ from ..model.configuration_uniter import UniterConfig
 from .collator import Collator
 from .labels import plain_label
 from .settings import Settings
+from .soft_losses import sigmoid_divergence
 from .task import PAIR_COLUMNS, Metrics, Record, Task, label_fields
 
 _INDICES = {spelling: index for index, name in enumerate(ENTAILMENT_LABELS) for spelling in (name, str(index))}
@@ -48,6 +49,11 @@ class Entailment(Task):
 
     def probabilities(self, logits: torch.Tensor, config: UniterConfig) -> torch.Tensor:
         return logits.sigmoid() / logits.sigmoid().sum()  # the three were trained as separate sigmoids
+
+    def soft_loss(
+        self, student: torch.Tensor, teacher: torch.Tensor, temperature: float, objective: str, config: UniterConfig
+    ) -> torch.Tensor:
+        return sigmoid_divergence(student, teacher, temperature)
 
     def decode(self, logits: torch.Tensor, examples: Examples, index: int, config: UniterConfig) -> Record:
         probabilities = dict(zip(ENTAILMENT_LABELS, self.probabilities(logits, config).tolist(), strict=True))

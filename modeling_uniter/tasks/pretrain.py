@@ -15,13 +15,14 @@ from ..data.sampler import Batch, cut_by_tokens
 from ..data.seeding import mix
 from ..model.configuration_uniter import UniterConfig
 from ..model.pretraining_head import UniterForPreTraining
-from ..model.task_model import IGNORED
+from ..model.task_model import IGNORED, mean_or_zero
 from ..model.transfer import REGION_PROJECTION
 from .anchoring import anchor_region_projection
 from .collator import Inputs
 from .pretraining_collator import PreTrainingCollator
 from .running import forward, run_batches
 from .settings import Settings
+from .soft_losses import softmax_divergence
 from .task import SHARED_COLUMNS, Metrics, Record, Task
 
 CAPTION_COLUMNS: tuple[Column, ...] = (IMAGE, replace(TEXT, one_example_each=True), *SHARED_COLUMNS)
@@ -55,6 +56,13 @@ class PreTraining(Task):
     def metric_names(self, collator: PreTrainingCollator, examples: Examples) -> list[str]:
         names = [f"{objective}_{figure}" for objective in collator.mix(examples) for figure in ("loss", "accuracy")]
         return [name for name in names if name != "mrfr_accuracy"]
+
+    def soft_loss(
+        self, student: torch.Tensor, teacher: torch.Tensor, temperature: float, objective: str, config: UniterConfig
+    ) -> torch.Tensor:
+        if objective == "mrfr":
+            return mean_or_zero((student - teacher).square())
+        return softmax_divergence(student, teacher, temperature) / (student.shape[1] if objective == "mrc_kl" else 1)
 
     def decode(self, logits: torch.Tensor, examples: Examples, index: int, config: UniterConfig) -> Record:
         return {"match_probability": float(logits.softmax(0)[1])}

@@ -33,6 +33,11 @@ def negatives_of(examples: Examples, collator: Collator) -> Negatives:
     return examples.memo(("negatives", id(tokens)), lambda: Negatives(examples.photos[:, 0], caption_numbers(tokens)))
 
 
+def share_negatives(examples: Examples, source: Collator, other: Collator) -> None:
+    """Make a collator with another tokenizer draw the same wrong pairs."""
+    examples.memo(("negatives", id(other.tokens(examples))), lambda: negatives_of(examples, source))
+
+
 def require_negatives(examples: Examples, collator: Collator) -> None:
     negatives = negatives_of(examples, collator)
     if len(negatives.true_pairs) == negatives.num_photos * (negatives.caption_of_row.max() + 1):

@@ -18,6 +18,7 @@ from ..model.referring_head import UniterForReferringExpression
 from ..model.task_model import IGNORED
 from ..processing.regions import checked_boxes
 from .collator import Collator
+from .soft_losses import softmax_divergence
 from .task import PAIR_COLUMNS, Metrics, Record, Task, best_first
 from .vqa import as_number
 
@@ -111,6 +112,11 @@ class Referring(Task):
         if len(halves := np.flatnonzero(has_width != has_height)):
             raise ValueError(f"{examples.where(halves[0])}: give both `width` and `height`, or neither.")
         return examples
+
+    def soft_loss(
+        self, student: torch.Tensor, teacher: torch.Tensor, temperature: float, objective: str, config: UniterConfig
+    ) -> torch.Tensor:
+        return softmax_divergence(student, teacher, temperature) * len(student)  # its own loss is a sum
 
     def decode(self, logits: torch.Tensor, examples: Examples, index: int, config: UniterConfig) -> Record:
         best = int(logits.argmax())

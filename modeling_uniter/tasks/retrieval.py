@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,8 @@ from .pretrain import CAPTION_COLUMNS
 from .pretraining_collator import MatchingCollator, negatives_of, require_negatives
 from .recall import RANKS, RECALL_NAMES, recalls
 from .reranking import DEPTH, Shortlists
-from .running import forward, run_batches
+from .running import on_device, run_batches
+from .soft_losses import sigmoid_divergence
 from .task import Metrics, Record, Task
 from .vectors import embed_photos, embed_texts
 
@@ -86,6 +88,11 @@ class Retrieval(Task):
         recall = {side: [metrics[f"{side}_r{rank}"] for rank in RANKS] for side in ("image", "text")}
         return {f"{side}_retrieval": float(np.mean(values)) for side, values in recall.items()}
 
+    def soft_loss(
+        self, student: torch.Tensor, teacher: torch.Tensor, temperature: float, objective: str, config: UniterConfig
+    ) -> torch.Tensor:
+        return sigmoid_divergence(student, teacher, temperature)
+
     def decode(self, logits: torch.Tensor, examples: Examples, index: int, config: UniterConfig) -> Record:
         (row,) = examples.rows([index])
         return {"image": row["image"], "text": row["text"], "score": float(logits[0])}
@@ -113,16 +120,17 @@ def score_all_pairs(model: Any, collator: Collator, examples: Examples, tokens: 
     """Every text against every photo, in float32: half precision would create ties."""
     logger.info("Scoring %d texts against %d photos.", len(examples), len(examples.keys))
     lengths = collator.text_lengths(examples) + int(examples.catalog["num_regions"].mean())
-    groups = [(rows, collator.text_inputs(examples, rows)) for rows in cut_by_tokens(lengths, tokens)]
+    groups = cut_by_tokens(lengths, tokens)
+
+    @cache  # filled inside `run_batches`, where dropout is off
+    def texts(group: int) -> Any:
+        return model.embed_alone(on_device(model, collator.text_inputs(examples, groups[group])))
 
     def work(photo: int) -> np.ndarray:
-        regions = pad_regions(collator.photos(examples, np.array([photo])))
+        regions = model.embed_alone(on_device(model, pad_regions(collator.photos(examples, np.array([photo])))))
         column = np.empty(len(examples), np.float32)
-        for rows, text in groups:
-            repeated = {
-                name: value.to(model.device).expand(len(rows), *value.shape[1:]) for name, value in regions.items()
-            }
-            column[rows] = forward(model, text | repeated).logits[:, 0].float().cpu().numpy()
+        for group, rows in enumerate(groups):
+            column[rows] = model.score_texts(texts(group), regions).float().cpu().numpy()
         return column
 
     return np.stack(run_batches(model, range(len(examples.keys)), work), axis=1)

@@ -16,6 +16,7 @@ from .collator import Collator
 from .prediction_files import write_records
 from .running import forward, run_batches
 from .settings import Settings
+from .soft_losses import softmax_divergence
 
 Record = dict[str, Any]
 Metrics = dict[str, Any]
@@ -34,6 +35,7 @@ class Task:
     settings: ClassVar[tuple[str, ...]] = ()  # the entries of `SETTINGS` that apply, beyond the common ones
     also_runs: ClassVar[tuple[str, ...]] = ()  # tasks whose checkpoints can do this one without training
     labels_are_closed: ClassVar[bool] = False  # every label must be known, so those set aside count too
+    names_its_logits: ClassVar[bool] = False  # by `config.id2label`, which comes from the data
     added_tokens: ClassVar[tuple[str, ...]] = ()
     submission_suffix: ClassVar[str] = ".json"  # the kind of file that `write` makes
     hub_task: ClassVar[str | None] = None  # its name on the Hub, where `pipeline()` knows it by that name too
@@ -58,6 +60,12 @@ class Task:
 
     def fit_first(self, model: Any, collator: Any, examples: Examples, settings: Settings) -> None:
         """Fit the parts of the head that training leaves alone."""
+
+    def soft_loss(
+        self, student: torch.Tensor, teacher: torch.Tensor, temperature: float, objective: str, config: UniterConfig
+    ) -> torch.Tensor:
+        """The loss against a teacher's logits, on the scale of the head's own loss."""
+        return softmax_divergence(student, teacher, temperature)
 
     def metric_names(self, collator: Any, examples: Examples) -> list[str]:
         """What `evaluate` reports that can pick the best checkpoint."""

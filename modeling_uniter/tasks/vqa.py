@@ -23,8 +23,9 @@ from ..model.vqa_shortcut import modality_means
 from .answer_fit import fit_answer_matcher
 from .collator import Collator
 from .labels import label_indices, merge_spellings, plain_label
-from .running import forward, run_batches
+from .running import on_device, run_batches
 from .settings import Settings
+from .soft_losses import sigmoid_divergence
 from .task import PAIR_COLUMNS, Metrics, Record, Task, best_first, label_fields, label_names
 from .vqa_scoring import agreement_score
 
@@ -114,9 +115,7 @@ def sample_rows(examples: Examples) -> np.ndarray:
 
 def _embedding_means(model: Any, collator: Collator, examples: Examples, rows: np.ndarray) -> torch.Tensor:
     def work(indices: np.ndarray) -> torch.Tensor:
-        inputs = collator.inputs(examples, indices)
-        states = forward(model.uniter, inputs | {"output_hidden_states": True}).hidden_states[0]
-        return modality_means(states.cpu(), inputs)
+        return modality_means(*model.uniter.embed(**on_device(model, collator.inputs(examples, indices)))).cpu()
 
     return torch.cat(run_batches(model, np.array_split(rows, len(rows) // 32 + 1), work))
 
@@ -133,6 +132,7 @@ class Vqa(Task):
     collator_class = VqaCollator
     metric_class = "VqaAccuracy"
     settings = ("answers", "max_answers", "min_answer_count", "vqa_shortcut", "answer_epochs", "anchored_start")
+    names_its_logits = True
     hub_task = "visual-question-answering"
     purpose = "answers a question about a photo, from a fixed list of answers"
     sample_text = 'text="What colour is it?"'
@@ -169,6 +169,11 @@ class Vqa(Task):
     def fit_first(self, model: Any, collator: Any, examples: Examples, settings: Settings) -> None:
         if model.config.answer_matcher:
             fit_answer_matcher(model, collator, examples, settings["answer_epochs"])
+
+    def soft_loss(
+        self, student: torch.Tensor, teacher: torch.Tensor, temperature: float, objective: str, config: UniterConfig
+    ) -> torch.Tensor:
+        return sigmoid_divergence(student, teacher, temperature)
 
     def decode(self, logits: torch.Tensor, examples: Examples, index: int, config: UniterConfig) -> Record:
         return {"answer": config.id2label[int(logits.argmax())], "score": float(logits.max().sigmoid())}

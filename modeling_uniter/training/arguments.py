@@ -27,6 +27,10 @@ class UniterTrainingArguments(TrainingArguments):
     )
     eval_batch_tokens: int = field(default=4096, metadata={"help": "Padded tokens in an evaluation batch."})
     head_lr_multiplier: float = field(default=1.0, metadata={"help": "Scales the learning rate outside the encoder."})
+    teacher_weight: float = field(
+        default=0.5, metadata={"help": "A teacher's share of the loss; labels have the rest."}
+    )
+    teacher_temperature: float = field(default=2.0, metadata={"help": "Softens the teacher's and student's logits."})
 
     # The original's optimiser.
     adam_beta2: float = field(default=0.98, metadata={"help": "AdamW's second beta."})
@@ -48,6 +52,8 @@ class UniterTrainingArguments(TrainingArguments):
         for name in ("head_lr_multiplier", "weight_decay"):
             if getattr(self, name) < 0:
                 raise ValueError(f"{name} cannot be negative.")
+        if not 0 <= self.teacher_weight <= 1 or not self.teacher_temperature > 0:
+            raise ValueError("teacher_weight must be between 0 and 1, and teacher_temperature above 0.")
         if self.neftune_noise_alpha:
             raise ValueError("NEFTune needs padded embeddings, and UNITER packs them. Leave out neftune_noise_alpha.")
         self.dataloader_pin_memory: bool = self.dataloader_pin_memory and torch.cuda.is_available()

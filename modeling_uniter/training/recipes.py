@@ -17,10 +17,19 @@ from .arguments import UniterTrainingArguments
 
 DEFAULT_RECIPE = "laptop"
 ARGUMENT_TYPES = {field.name: field.type for field in fields(UniterTrainingArguments) if field.init}
-RUN_OPTIONS = ("model", "model_config", "corpora", "validation_sets", "lora", "lora_rank", *SELECTION_OPTIONS)
+RUN_OPTIONS = (
+    "model",
+    "model_config",
+    "corpora",
+    "validation_sets",
+    "lora",
+    "lora_rank",
+    "teacher",
+    *SELECTION_OPTIONS,
+)
 # Setting one of a group cancels what an earlier set said about the others.
 _ALTERNATIVES = (("batch_size", "batch_tokens", "per_device_train_batch_size"), ("max_steps", "num_train_epochs"))
-_PATH_OPTIONS = ("table", "regions", "extra_regions", "model", "answers")
+_PATH_OPTIONS = ("table", "regions", "extra_regions", "model", "teacher", "answers")
 
 
 def named_recipes(task: str) -> dict[str, dict[str, Any]]:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from transformers import set_seed
 
 from ..data.combined import require_same_features
@@ -25,7 +26,7 @@ from ..tasks.task import label_names
 from ..tasks.vqa import read_answer_list
 from .arguments import UniterTrainingArguments
 from .inputs import PhotoExtraction, as_tables, open_regions, read_examples
-from .loading import Checkpoint, read_checkpoint
+from .loading import Checkpoint, load_model, read_checkpoint
 from .output_folder import MODEL_FILES, STATE_FOLDERS, check_output, remove_earlier
 from .recipes import ARGUMENT_TYPES, checked_options, override, read_recipe
 from .shortlisting import ShortlistFit
@@ -78,9 +79,10 @@ def train_model(
 ) -> dict[str, Any]:
     """Train, save the model in `output_dir`, and return the training and validation figures.
 
-    The data arguments are those of `load_examples`. `options` beat the recipe's: `model`, `lora`, `lora_rank`, the
-    task's settings, and the fields of `UniterTrainingArguments`. With one of the original's JSON configs as the recipe,
-    `remap` maps its folders to yours, and `original_gpus` is the GPU count, if its name does not give that.
+    The data arguments are those of `load_examples`. `options` beat the recipe's: `model`, `teacher`, `lora`,
+    `lora_rank`, the task's settings, and the fields of `UniterTrainingArguments`. With one of the original's JSON
+    configs as the recipe, `remap` maps its folders to yours, and `original_gpus` is the GPU count, if its name does
+    not give that.
     """
     entry = get_task(task)
     options = checked_options(options, "train_model")
@@ -108,6 +110,10 @@ def train_model(
     check_output(Path(output_dir), overwrite or bool(args.resume_from_checkpoint), plan.get("lora") and start_name)
 
     start = cache(lambda: read_checkpoint(start_name, plan.get("model_config")))
+
+    teacher = load_model(plan["teacher"], task) if "teacher" in plan else None
+    if teacher and "answers" in entry.settings and start().config.task != task:
+        settings.setdefault("answers", label_names(teacher[0].config))
 
     def answers() -> list[str] | None:
         if "answers" in settings:
@@ -148,7 +154,7 @@ def train_model(
         model = add_lora(model, **({"rank": plan["lora_rank"]} if "lora_rank" in plan else {}))
     train_sets = [Corpus(part, data.mix, data.ratio) for part, data in zip(parts_to_train, corpora, strict=True)]
     eval_sets = parts if len(parts) > 1 else next(iter(parts.values()), None)
-    trainer = UniterTrainer(model, args, collator, train_sets, eval_sets, processor)
+    trainer = UniterTrainer(model, args, collator, train_sets, eval_sets, processor, teacher=teacher)
     trainer.settings = settings
     batch = f"{args.batch_tokens} tokens" if args.batch_tokens else f"{args.examples_per_update} examples"
     parts_note = f", in {args.parts_per_update} parts" if args.parts_per_update > 1 else ""
@@ -200,6 +206,8 @@ def _arguments(
 ) -> UniterTrainingArguments:
     values = {name: value for name, value in plan.items() if name in ARGUMENT_TYPES}
     values["output_dir"] = str(output_dir)
+    if not values.get("fp16") and not values.get("use_cpu") and torch.cuda.is_available():
+        values.setdefault("bf16", torch.cuda.is_bf16_supported(including_emulation=False))
     if values.get("load_best_model_at_end"):
         values.setdefault("metric_for_best_model", "loss")  # Trainer's default; the trainer then names the real choices
     if not has_validation:

@@ -26,6 +26,9 @@ def describe_run(trainer: Any, results: Mapping[str, Metrics]) -> Origin:
     settings["precision"] = "bf16" if args.bf16 else "fp16" if args.fp16 else "fp32"
     if adapter := getattr(model, "active_peft_config", None):
         settings["lora_rank"] = getattr(adapter, "r", None)
+    if trainer.teacher is not None:
+        settings["teacher"] = public_name(trainer.teacher.name)
+        settings |= {name: getattr(args, name) for name in ("teacher_weight", "teacher_temperature")}
     shaping = {f.name: getattr(collator, f.name) for f in dataclasses.fields(collator)}
     known = model.config.to_dict() | shaping | trainer.settings
     names = (*trainer.task.settings, "hidden_dropout_prob", "attention_probs_dropout_prob")

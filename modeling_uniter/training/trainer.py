@@ -8,6 +8,7 @@ from operator import itemgetter
 from typing import Any
 
 import torch
+from accelerate.utils import TorchDynamoPlugin
 from torch.utils.data import DataLoader
 from transformers.trainer_utils import IntervalStrategy, SaveStrategy
 
@@ -15,6 +16,7 @@ from ..data.examples import Examples
 from ..tasks.registry import get_collator, get_task
 from ..tasks.task import Metrics, Record
 from .arguments import UniterTrainingArguments
+from .distillation import Teacher
 from .run_record import data_name
 from .sharing import SharingTrainer
 from .stream import Corpus, TrainingStream
@@ -32,6 +34,7 @@ class UniterTrainer(SharingTrainer):
         train_dataset: The result of `load_examples`, or a list of `Corpus`.
         eval_dataset: The result of `load_examples`, or a dictionary of them.
         data_collator: The task's collator; by default made from `processing_class`.
+        teacher: A checkpoint for the same task, or the pair that `load_model` returns, to distil from.
     """
 
     def __init__(
@@ -42,6 +45,8 @@ class UniterTrainer(SharingTrainer):
         train_dataset: Any = None,
         eval_dataset: Any = None,
         processing_class: Any = None,
+        *,
+        teacher: Any = None,
         **kwargs: Any,
     ) -> None:
         given = train_dataset if isinstance(train_dataset, list | tuple) else [train_dataset]
@@ -72,11 +77,21 @@ class UniterTrainer(SharingTrainer):
             collator.check_training(corpus.examples, collator.mix(corpus.examples, corpus.mix))
             collator.begin_training(self.model, corpus.examples)
         self._check_best_metric(eval_dataset)
+        self.teacher = None if teacher is None else Teacher(teacher, self.task, collator, args.device)
+        if self.teacher is not None:
+            for corpus in corpora:
+                self.teacher.check(corpus.examples, collator.mix(corpus.examples, corpus.mix))
+        if args.torch_compile:
+            self.model.uniter.encoder.compile(backend=args.torch_compile_backend, mode=args.torch_compile_mode)
         self.corpora = corpora
         self.stream = TrainingStream(corpora, collator, args) if corpora else None
         self._losses: dict[str, list[float]] = defaultdict(list)
         if self.stream is not None:
             self._count_epochs_in_updates(self.stream.updates_per_epoch)
+
+    def _build_accelerator_args(self, **kwargs: Any) -> dict[str, Any]:
+        """Only the layers are compiled. The whole model would break its graph, and recompile, at every mask."""
+        return super()._build_accelerator_args(**kwargs) | {"dynamo_plugin": TorchDynamoPlugin(backend="no")}
 
     def _check_best_metric(self, eval_dataset: Any) -> None:
         if (wanted := self.args.metric_for_best_model) is None or eval_dataset is None:
@@ -138,7 +153,14 @@ class UniterTrainer(SharingTrainer):
         key, weight = inputs.pop("batch_key"), inputs.pop("loss_weight")
         examples, objective, _ = self.stream.sources[key.source]
         outputs = model(**inputs)
-        loss = outputs.loss * weight
+        loss = outputs.loss
+        if self.teacher is not None:
+            with self.accelerator.autocast():
+                soft = self.teacher.loss(
+                    outputs.logits, inputs, (examples, key.batch, objective), self.args.teacher_temperature
+                )
+            loss = loss if soft is None else loss.lerp(soft, self.args.teacher_weight)
+        loss = loss * weight
         if not math.isfinite(value := loss.item()):
             raise ValueError(
                 f"The {objective} loss is {value} at update {self.state.global_step + 1}, in the batch that starts "

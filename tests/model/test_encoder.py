@@ -30,6 +30,9 @@ def test_linear_layers_see_real_tokens_only():
             module.register_forward_hook(lambda _, inputs, __: rows.append(inputs[0].shape[:-1].numel()))
     model(**random_inputs((5, 2, 7), (3, 6, 1)))
     assert rows == [24] * 12
+    rows.clear()
+    model(**random_inputs((5, 2, 7), (3, 6, 1)), wanted_states=False)
+    assert rows == [24] * 6 + [3, 24, 24, 3, 3, 3]
 
 
 def test_states_and_attentions_come_back_padded():

@@ -5,7 +5,7 @@ import pytest
 import torch
 from PIL import Image
 from safetensors.torch import load_file
-from support import PAPERS_OBJECTIVES, hub_model, random_regions, read_json, run_python, shared
+from support import PAPERS_OBJECTIVES, hub_model, random_regions, read_json, read_lines, run_python, shared, write_lines
 from torch.testing import assert_close
 from transformers import AutoConfig, AutoModel
 
@@ -224,3 +224,24 @@ def test_bad_input_is_refused_before_training(train, pretrained, tmp_path, fault
     with pytest.raises(ValueError, match=message):
         train("pretrain", tmp_path / "out", train=rows, train_split=None, regions=regions, **start)
     assert not list(tmp_path.glob("out/*"))
+
+
+def test_compiling_and_bfloat16_keep_the_loss(train, tmp_path):
+    torch.compiler.reset()
+    torch._dynamo.utils.counters.clear()
+    variants = {"plain": {}, "compiled": {"torch_compile_backend": "eager"}, "half": {"bf16": True}}
+    loss = {name: train("vqa", tmp_path / name, **PLAIN_STEPS, **more)["train_loss"] for name, more in variants.items()}
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] and not torch._dynamo.utils.counters["graph_break"]
+    assert loss["compiled"] == pytest.approx(loss["plain"], rel=1e-4)
+    assert loss["half"] == pytest.approx(loss["plain"], rel=0.05) and loss["half"] != loss["plain"]
+
+
+def test_a_cap_on_regions_equals_a_store_with_fewer(train, uniter, scenes, tmp_path):
+    train("vqa", tmp_path)
+    store, rows = mu.RegionStore(scenes.store), read_lines(scenes.table("vqa"))[:20]
+    fewer = {row["image"]: store[row["image"]] for row in rows}
+    fewer = {key: mu.Regions(photo.features[:2], photo.boxes[:2], photo.size) for key, photo in fewer.items()}
+    command = ("predict", tmp_path, "--data", write_lines(tmp_path / "t.jsonl", rows), "--regions", scenes.store)
+    assert uniter(*command, "--max-regions", 2) == mu.predict(tmp_path, rows, regions=fewer) != uniter(*command)
+    assert uniter(*command, "--max-regions", 99) == uniter(*command) != uniter(*command, "--bf16")
+    assert "at least 1" in uniter(*command, "--max-regions", 0, fails=True)

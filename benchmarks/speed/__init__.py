@@ -1,0 +1,1 @@
+"""UNITER beside its peer and the machine's limit."""

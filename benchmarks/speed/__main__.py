@@ -1,0 +1,58 @@
+"""UNITER beside Transformers' VisualBERT and the machine's limit, as a Markdown table. docs/speed.md has the method."""
+
+import argparse
+import importlib.util
+import platform
+from collections.abc import Callable, Iterator
+
+import torch
+import transformers
+
+from modeling_uniter import UniterConfig
+
+from .encoder_rows import MICRO_BATCH_TOKENS, Setup, all_pairs_rows, forward_rows, memory_rows, training_rows
+from .extraction_rows import bottom_up_rows, detr_rows
+from .loading_rows import loading_rows
+from .measuring import Row
+
+CPU_TOKENS = 1450  # 32 pairs
+WITH_STORES = ("loading", "detr", "bottom-up")
+
+
+def main() -> None:
+    parts: dict[str, Callable[[Setup], Iterator[Row]]] = {
+        "forward": forward_rows,
+        "all-pairs": all_pairs_rows,
+        "training": training_rows,
+        "memory": memory_rows,
+        "loading": loading_rows,
+        "detr": lambda setup: detr_rows(setup, options.photos),
+        "bottom-up": bottom_up_rows,
+    }
+    parser = argparse.ArgumentParser("python -m benchmarks.speed", description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=list(parts), default=list(parts))
+    parser.add_argument("--photos", help="a folder or archive, for the `detr` row: the only one that downloads models")
+    parser.add_argument("--rounds", type=int, default=3, help="each on another batch")
+    parser.add_argument("--tokens", type=int, help=f"in a batch: {CPU_TOKENS} on a CPU, {MICRO_BATCH_TOKENS} on a GPU")
+    parser.add_argument("--compile", action="store_true", help="compile the layers of both models")
+    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu", choices=["cpu", "cuda"])
+    options = parser.parse_args()
+    if options.rounds < 1 or (options.tokens is not None and options.tokens < 1):
+        parser.error("--rounds and --tokens must be at least 1")
+
+    transformers.logging.set_verbosity_error()
+    torch.manual_seed(0)
+    tokens = options.tokens or (MICRO_BATCH_TOKENS if options.device == "cuda" else CPU_TOKENS)
+    setup = Setup(UniterConfig(), torch.device(options.device), tokens, options.rounds, options.compile)
+    machine = f"{platform.machine()} ({torch.backends.cpu.get_cpu_capability()}), {torch.get_num_threads()} threads"
+    machine = f"{torch.cuda.get_device_name()}, bfloat16" if setup.on_gpu else f"{machine}, float32"
+    print(f"{machine}; torch {torch.__version__}; transformers {transformers.__version__}; {tokens:,} tokens a batch\n")
+    print(f"| | Median of {options.rounds} | Range | Target |\n|---|---|---|---|")
+    for name in options.only:
+        can_run = name not in WITH_STORES or importlib.util.find_spec("pyarrow")
+        for row in parts[name](setup) if can_run else [Row(f"{name} (needs pyarrow)", [])]:
+            print(row, flush=True)
+
+
+if __name__ == "__main__":
+    main()
