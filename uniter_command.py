@@ -7,7 +7,6 @@ import logging
 import os
 import sys
 from collections.abc import Sequence
-from contextlib import redirect_stdout
 
 COMMANDS = {
     "demo": "pre-train on drawn scenes and score retrieval, with no download",
@@ -26,6 +25,7 @@ COMMANDS = {
     "convert": "convert a checkpoint of the original release, VILLA or MMF",
     "import": "import the original's databases, npz files or bottom-up TSV files",
 }
+JOINING = ("extract", "evaluate", "predict", "index", "shortlist", "ablate")  # a launch; `train` does by its arguments
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -45,8 +45,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         module = importlib.import_module(f"modeling_uniter.cli.{command}_command")
         options = module.parse(argv[1:])
-        with redirect_stdout(sys.stderr):  # libraries print progress; standard output is for the result
-            result = module.run(options)
+        from modeling_uniter.cli.running import run_command
+
+        speaks, result = run_command(module.run, options, joins=command in JOINING)
     except KeyboardInterrupt:
         print(f"uniter {command}: interrupted", file=sys.stderr)
         return 130
@@ -55,7 +56,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             raise
         print(f"uniter {command}: error: {error}", file=sys.stderr)
         return 1
-    print(json.dumps(result, indent=2))
+    if speaks:
+        print(json.dumps(result, indent=2))
     return 0
 
 

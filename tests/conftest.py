@@ -1,6 +1,8 @@
 import json
+import os
 from types import SimpleNamespace
 
+import huggingface_hub
 import pytest
 import torch
 from hypothesis import settings
@@ -19,6 +21,11 @@ settings.load_profile("quick")
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_table_cache(tmp_path_factory):
+    huggingface_hub.constants.HF_ASSETS_CACHE = os.environ["HF_ASSETS_CACHE"] = str(tmp_path_factory.mktemp("assets"))
 
 
 @pytest.fixture(scope="session")

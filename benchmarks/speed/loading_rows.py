@@ -48,7 +48,7 @@ def loading_rows(setup: Setup) -> Iterator[Row]:
                 inputs: dict[str, Any] = {}
 
                 def load() -> None:
-                    batch = collator.collate(examples, next(batches), objective)  # noqa: B023
+                    batch = collator.collate(examples, next(batches)[0], objective)  # noqa: B023
                     inputs.update({k: v.to(setup.device) if torch.is_tensor(v) else v for k, v in batch.items()})  # noqa: B023
 
                 loading[turn] += ratio * seconds(load, setup.device)

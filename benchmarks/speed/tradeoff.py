@@ -1,4 +1,4 @@
-"""VQA accuracy against throughput: a teacher, its student, the same model trained alone, and cheaper ways to run them."""
+"""VQA accuracy against throughput: a teacher, its student, that model trained alone, and cheaper ways to run them."""
 
 import argparse
 import statistics
@@ -89,7 +89,9 @@ def main() -> None:
         speeds = ratios(times["peer"], times[name])
         accuracy = score(point.model, max_regions=point.max_regions, bf16=point.bf16)["accuracy"]
         results[name] = (statistics.median(speeds), accuracy)
-        print(f"| {name} | {accuracy:.1f} | {results[name][0]:.1f}× | {min(speeds):.1f}–{max(speeds):.1f} |", flush=True)
+        print(
+            f"| {name} | {accuracy:.1f} | {results[name][0]:.1f}× | {min(speeds):.1f}–{max(speeds):.1f} |", flush=True
+        )
     print(f"\nThe peer answers {TIMED_QUESTIONS / statistics.median(times['peer']):.0f} questions a second.")
     plot(results, options.plot)
 

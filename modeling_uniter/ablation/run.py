@@ -7,7 +7,6 @@ from typing import Any
 
 from accelerate import PartialState
 from transformers import AutoConfig, AutoModelForMaskedLM, AutoTokenizer, set_seed
-from transformers.trainer_utils import get_last_checkpoint
 
 from ..data.files import PathLike, read_json, write_json
 from ..tasks.registry import get_task
@@ -76,10 +75,7 @@ def _train_once(study: Study, stage: Stage, model: str, seed: int, folder: Path,
         raise ValueError(f"{folder} was run with other settings. Restore them, or remove that folder to run it again.")
     if (output / "results.json").exists():
         return read_json(output / "results.json")
-    saved = get_last_checkpoint(str(output)) if output.is_dir() else None
-    if saved and not Path(saved, "trainer_state.json").exists():  # stopped while saving
-        saved = None
-    start: dict[str, Any] = {"model": model, "seed": seed, "resume_from_checkpoint": saved, "overwrite": True}
+    start: dict[str, Any] = {"model": model, "seed": seed, "resume_from_checkpoint": True, "overwrite": True}
     PartialState().wait_for_everyone()
     if PartialState().is_main_process:
         write_json(folder / "recipe.json", record)

@@ -15,6 +15,7 @@ def parse(argv: list[str]) -> argparse.Namespace:
     parser.add_argument("photos", nargs="+", metavar="PHOTOS", help="folders or tar archives")
     parser.add_argument("--output-dir", required=True, metavar="STORE", help="a new store, or one to bring up to date")
     parser.add_argument("--boxes", metavar="TABLE", help="your own boxes: columns `image` and `boxes` (or `box`)")
+    parser.add_argument("--shard", metavar="I/N", help="take one of N parts of the photos, for a store of its own")
     parser.add_argument("--device", help="default: cuda where there is one, else cpu")
     add_column_option(parser)
     add_extractor_options(parser)
@@ -23,5 +24,7 @@ def parse(argv: list[str]) -> argparse.Namespace:
 
 def run(options: argparse.Namespace) -> dict[str, Any]:
     extractor = load_extractor(**extractor_settings(options), device=options.device)
-    report = extract_photos(options.photos, options.output_dir, extractor, options.boxes, options.columns)
+    report = extract_photos(
+        options.photos, options.output_dir, extractor, options.boxes, options.columns, options.shard, shared=True
+    )
     return {"store": options.output_dir, "photos": len(RegionStore(options.output_dir))} | asdict(report)

@@ -7,8 +7,9 @@ from typing import Any
 
 import pyarrow as pa
 
+from ..processing.regions import MOST_REGIONS
 from .columns import BOX, IMAGE, Column, list_of, parse_box
-from .examples import missing_image_advice
+from .keys import missing_image_advice, with_numbers_resolved
 from .tables import Table
 
 logger = logging.getLogger(__name__)
@@ -28,7 +29,9 @@ def read_boxes(source: Any, keys: Collection[str], columns: Mapping[str, str] | 
     """Each photo's boxes in the order written. Later rows add only the boxes that the photo does not have yet."""
     table = Table(source, columns=columns or {})
     given: dict[str, GivenBoxes] = {}
-    for batch in table.read([IMAGE, BOXES, BOX]).to_batches():
+    rows = table.read([IMAGE, BOXES, BOX])
+    named = with_numbers_resolved(rows["image"].combine_chunks(), pa.array(list(keys), pa.string()))
+    for batch in rows.set_column(rows.column_names.index("image"), "image", named).to_batches():
         for row in batch.to_pylist():
             key, where = row["image"], f"{table.name}, row {row['row']}"
             if key not in keys:
@@ -37,6 +40,8 @@ def read_boxes(source: Any, keys: Collection[str], columns: Mapping[str, str] | 
             if key in given:
                 given[key].corners += [box for box in corners if box not in given[key].corners]
                 given[key].origin = f"{table.name}, rows of {key}"
+                if len(given[key].corners) > MOST_REGIONS:
+                    raise ValueError(f"{where}: '{key}' has over the {MOST_REGIONS:,} boxes that a photo takes.")
             elif corners:
                 given[key] = GivenBoxes(corners, f"{where} ({key})")
     if not given:

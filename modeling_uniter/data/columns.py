@@ -115,7 +115,7 @@ def embedded_picture(cell: Any) -> bytes | None:
 def parse_image(cell: Any) -> str:
     if (picture := embedded_picture(cell)) is not None:
         return EMBEDDED_PREFIX + hashlib.sha256(picture).hexdigest()[:24]
-    return image_key(parse_text(cell))
+    return image_key(parse_text(int(cell) if isinstance(cell, float) and cell.is_integer() else cell))
 
 
 ID = Column("id", pa.string(), parse_id)

@@ -1,14 +1,18 @@
 """Region sources made of others: several stores as one, one store's regions after another's, a plain dictionary."""
 
+from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import accumulate
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import torch
 
 from ..processing.extractor_base import require_same_extractor
 from ..processing.regions import Regions
+from .digests import cell_hashes, regions_digest
 from .store import CATALOG_SCHEMA, RegionSource
 
 
@@ -25,13 +29,14 @@ class UnitedSources(RegionSource):
     """Several sources as one, without copying. A key may be in only one of them."""
 
     def __init__(self, sources: Sequence[RegionSource]) -> None:
-        self.sources, self.name = sources, " + ".join(source.name for source in sources)
+        names = [source.name for source in sources]
+        self.sources, self.name = sources, " + ".join(names if len(names) < 5 else [names[0], "…", names[-1]])
         described = next((source for source in sources if source.extractor), sources[0])
         self.extractor, self.feature_size = described.extractor, described.feature_size
         self.num_classes = next((source.num_classes for source in sources if source.num_classes), None)
         for source in sources:
             require_same_features(described, source)
-        self._owner = pa.concat_arrays([pa.repeat(place, len(source)) for place, source in enumerate(sources)])
+        self._starts = [0, *accumulate(map(len, sources))]
         counts = self.catalog["key"].value_counts()
         if len(repeated := counts.field("values").filter(pc.greater(counts.field("counts"), 1))):
             key = repeated[0].as_py()
@@ -41,8 +46,12 @@ class UnitedSources(RegionSource):
     def read_catalog(self) -> pa.Table:
         return pa.concat_tables(source.catalog for source in self.sources)
 
-    def read(self, key: str, class_probs: bool = True) -> Regions:
-        return self.sources[self._owner[self.row_of(key)].as_py()].read(key, class_probs)
+    def read_row(self, row: int, class_probs: bool = True) -> Regions:
+        place = bisect_right(self._starts, row) - 1
+        return self.sources[place].read_row(row - self._starts[place], class_probs)
+
+    def content_hashes(self) -> np.ndarray:
+        return np.concatenate([source.content_hashes() for source in self.sources])
 
 
 class CappedSource(RegionSource):
@@ -60,8 +69,8 @@ class CappedSource(RegionSource):
         capped = pc.if_else(catalog["annotated"], counts, pc.min_element_wise(counts, limit))
         return catalog.set_column(catalog.column_names.index("num_regions"), "num_regions", capped)
 
-    def read(self, key: str, class_probs: bool = True) -> Regions:
-        return self.source.read(key, class_probs).first(self.catalog["num_regions"][self.source.row_of(key)].as_py())
+    def read_row(self, row: int, class_probs: bool = True) -> Regions:
+        return self.source.read_row(row, class_probs).first(self.catalog["num_regions"][row].as_py())
 
 
 class DictionarySource(RegionSource):
@@ -85,8 +94,11 @@ class DictionarySource(RegionSource):
         ]
         return pa.table(list(map(list, zip(*rows, strict=True))), schema=CATALOG_SCHEMA)
 
-    def read(self, key: str, class_probs: bool = True) -> Regions:
-        return self.regions[key]
+    def read_row(self, row: int, class_probs: bool = True) -> Regions:
+        return self.regions[self.catalog["key"][row].as_py()]
+
+    def content_hashes(self) -> np.ndarray:
+        return cell_hashes(pa.chunked_array([list(map(regions_digest, self.regions.values()))]))
 
 
 def append_regions(first: Regions, second: Regions) -> Regions:

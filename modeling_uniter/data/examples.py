@@ -2,10 +2,9 @@
 
 import json
 import logging
-from collections import UserDict
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections import UserDict, defaultdict
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import cached_property
-from pathlib import PurePosixPath
 from typing import Any, Self, TypeVar
 
 import numpy as np
@@ -13,8 +12,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ..processing.regions import Regions
+from .arrow_files import cells_at, take_rows
 from .combined import append_regions, require_same_features
+from .digests import digest, table_digest
 from .holdout import held_out_photos
+from .keys import missing_image_advice, with_numbers_resolved
 from .store import RegionSource
 
 logger = logging.getLogger(__name__)
@@ -36,13 +38,29 @@ class Examples:
     def __init__(
         self, task: str, table: pa.Table, regions: RegionSource | None = None, extra: RegionSource | None = None
     ) -> None:
-        self.task, self.table = task, table.combine_chunks()
+        self.task, self.table = task, table
         self._regions, self.extra = regions, extra
         self._memo: dict[Hashable, Any] = {}
-        photos = pc.list_flatten(self.table["images"]) if "images" in table.column_names else self.table["image"]
-        encoded = photos.combine_chunks().dictionary_encode()
-        self.keys: pa.Array = encoded.dictionary  # each photo once
-        self.photos = encoded.indices.to_numpy().reshape(len(table), -1)  # N,photos of an example: places in `keys`
+        self._taken_from: tuple[dict[Hashable, Any], np.ndarray] | None = None
+
+    @cached_property
+    def _encoded(self) -> tuple[pa.Array, np.ndarray]:
+        has_pairs = "images" in self.table.column_names
+        encoded = (pc.list_flatten(self.table["images"]) if has_pairs else self.table["image"]).dictionary_encode()
+        if not len(self):
+            return pa.array([], pa.string()), np.empty((0, 1 + has_pairs), np.int32)
+        places = np.concatenate([chunk.indices for chunk in encoded.chunks])
+        return encoded.chunk(0).dictionary, places.reshape(len(self), -1)
+
+    @property
+    def keys(self) -> pa.Array:
+        """Each photo once."""
+        return self._encoded[0]
+
+    @property
+    def photos(self) -> np.ndarray:
+        """N,photos of an example: places in `keys`."""
+        return self._encoded[1]
 
     def __len__(self) -> int:
         return len(self.table)
@@ -70,13 +88,25 @@ class Examples:
         """The same rows, tied to regions. Every photo must be there."""
         if extra is not None:
             require_same_features(regions, extra)
-        table = self.table
-        if extra is None and self.keys[0].as_py() not in regions and self._extra_keys[0].as_py() in regions:
+        tied = type(self)(self.task, self.table, regions, extra)
+        tied._encoded = self._encoded
+        known = regions.catalog["key"]
+        if pc.index(known, self.keys[0]).as_py() < 0 <= pc.index(known, self._extra_keys[0]).as_py() and extra is None:
             # The rows know each photo under two keys, and this is the store of the second.
-            table = self.with_column("image", pc.coalesce(table["extra_image"], table["image"])).table
-        tied = type(self)(self.task, table, regions, extra)
+            tied = tied.with_column("image", pc.coalesce(self.table["extra_image"], self.table["image"]))
+        tied = tied.with_numbers_resolved(known)
         _ = tied.catalog
         return tied
+
+    def with_numbers_resolved(self, known: pa.Array | pa.ChunkedArray) -> Self:
+        """The same rows, with numeric image ids replaced by the keys among `known` that they stand for."""
+        if (keys := with_numbers_resolved(self.keys, known)).equals(self.keys):
+            return self
+        cells = keys.take(self.photos.ravel())
+        if "images" not in self.table.column_names:
+            return self.with_column("image", cells)
+        pairs = pa.FixedSizeListArray.from_arrays(cells, self.photos.shape[1])
+        return self.with_column("images", pairs.cast(self.table["images"].type))
 
     def with_column(self, name: str, values: pa.Array) -> Self:
         table = self.table.set_column(self.table.column_names.index(name), name, values)
@@ -84,7 +114,10 @@ class Examples:
 
     def select(self, indices: Any) -> Self:
         """The rows at these indices."""
-        return type(self)(self.task, self.table.take(np.asarray(indices, dtype=np.int64)), self._regions, self.extra)
+        indices = np.asarray(indices, dtype=np.int32)
+        part = type(self)(self.task, take_rows(self.table, indices), self._regions, self.extra)
+        part._taken_from = (self._memo, indices)
+        return part
 
     def split_by_photo(self, fraction: float, seed: int = 0) -> tuple[Self, Self]:
         """The examples to train on and those set aside, with no photo in both."""
@@ -107,7 +140,8 @@ class Examples:
         successor = np.empty_like(cycle)
         successor[cycle] = np.roll(cycle, 1)
         shuffled = type(self)(self.task, self.table, self._regions, self.extra)
-        shuffled.keys, shuffled._extra_keys = self.keys.take(successor), self._extra_keys.take(successor)
+        shuffled._encoded = (self.keys.take(successor), self.photos)
+        shuffled._extra_keys = self._extra_keys.take(successor)
         return shuffled
 
     @cached_property
@@ -117,17 +151,29 @@ class Examples:
         return None if place < 0 else place
 
     def rows(self, indices: Any) -> list[dict[str, Any]]:
-        rows = self.table.take(np.asarray(indices, dtype=np.int64)).to_pylist()
+        columns = [cells_at(column, indices) for column in self.table.columns]
+        rows = [dict(zip(self.table.column_names, cells, strict=True)) for cells in zip(*columns, strict=True)]
         for index, row in zip(indices, rows, strict=True):
             row["id"] = int(index) if row["id"] is None else json.loads(row["id"])
         return rows
 
     def values(self, column: str, indices: Any = None) -> list[Any]:
-        cells = self.table[column]
-        return (cells if indices is None else cells.take(np.asarray(indices, dtype=np.int64))).to_pylist()
+        return self.table[column].to_pylist() if indices is None else cells_at(self.table[column], indices)
+
+    def each(self, column: str) -> Iterator[Any]:
+        """The column's values, without holding them all."""
+        for batch in self.table.select([column]).to_batches(10_000):
+            yield from batch[column].to_pylist()
 
     def where(self, index: int) -> str:
         return f"{self.table['source'][int(index)].as_py()}, row {self.table['row'][int(index)].as_py()}"
+
+    def describe_rows(self, indices: np.ndarray, most: int = 64) -> str:
+        rows: dict[str, list[str]] = defaultdict(list)
+        for index in sorted(set(indices.tolist()))[:most]:
+            rows[self.table["source"][index].as_py()].append(str(self.table["row"][index].as_py()))
+        named = "; ".join(f"{source}, rows {', '.join(numbers)}" for source, numbers in rows.items())
+        return named + (f" and {len(indices) - most} more" if len(indices) > most else "")
 
     def memo(self, key: Hashable, compute: Callable[[], T]) -> T:
         """Keeps what collators derive from the whole table, such as its tokens."""
@@ -135,9 +181,28 @@ class Examples:
             self._memo[key] = compute()
         return self._memo[key]
 
+    def row_memo(self, key: Hashable, compute: Callable[[], pa.ChunkedArray]) -> pa.ChunkedArray:
+        """The same for a value of each row, which a selection takes from the table that it was made from."""
+        known, indices = self._taken_from or ({}, np.empty(0))
+        return self.memo(
+            key, (lambda: take_rows(pa.table([known[key]], ["v"]), indices)[0]) if key in known else compute
+        )
+
+    def digest(self) -> str:
+        """Changes with the rows or their regions, but not when files move or a store gains other photos."""
+        return self.memo("digest", self._digest)
+
+    def _digest(self) -> str:
+        sources = [(self.regions, "row"), *([] if self.extra is None else [(self.extra, "extra_row")])]
+        contents = [source.content_hashes()[self.catalog[rows]] for source, rows in sources]
+        cells = table_digest(self.table.drop_columns(["row", "source"]))
+        origin = sorted((self.regions.extractor or {}).items())
+        return digest(cells, origin, self.catalog["num_regions"], *contents)
+
     @cached_property
     def _extra_keys(self) -> pa.Array:
-        if "extra_image" not in self.table.column_names or self.photos.shape[1] > 1:
+        has_others = "extra_image" in self.table.column_names and self.table["extra_image"].null_count < len(self)
+        if not has_others or self.photos.shape[1] > 1:
             return self.keys
         first_rows = np.unique(self.photos[:, 0], return_index=True)[1]
         return pc.coalesce(self.table["extra_image"].take(first_rows).combine_chunks(), self.keys)
@@ -148,6 +213,7 @@ class Examples:
         catalog = self._look_up(self.keys, self.regions)
         if self.extra is not None:
             extra = self._look_up(self._extra_keys, self.extra)
+            catalog["extra_row"] = extra["row"]
             catalog["num_regions"] = catalog["num_regions"] + extra["num_regions"]
             catalog["has_class_probs"] = catalog["has_class_probs"] | extra["has_class_probs"]
             catalog["annotated"] = catalog["annotated"] & extra["annotated"]
@@ -163,26 +229,17 @@ class Examples:
                 f"the {len(keys)} photos are missing). {missing_image_advice(key, source)}"
             )
         found = source.catalog.drop_columns("key").take(places)
-        return {name: found[name].to_numpy() for name in found.column_names}
+        return {name: found[name].to_numpy() for name in found.column_names} | {"row": places.to_numpy()}
 
     def first_row_of(self, photo: int) -> int:
         return int((self.photos == photo).any(1).argmax())
 
     def read_photos(self, photos: Sequence[int] | np.ndarray, class_probs: bool = False) -> list[Regions]:
         """The regions of these places in `keys`."""
-        read = {}
+        read, catalog = {}, self.catalog
         for photo in set(map(int, photos)):
-            key = self.keys[photo].as_py()
-            read[photo] = self.regions.read(key, class_probs)
+            read[photo] = self.regions.read_row(int(catalog["row"][photo]), class_probs)
             if self.extra is not None:
-                read[photo] = append_regions(read[photo], self.extra.read(self._extra_keys[photo].as_py(), class_probs))
+                more = self.extra.read_row(int(catalog["extra_row"][photo]), class_probs)
+                read[photo] = append_regions(read[photo], more)
         return [read[int(photo)] for photo in photos]
-
-
-def missing_image_advice(key: str, keys: Collection[str]) -> str:
-    def essence(name: str) -> str:
-        return PurePosixPath(name).stem.casefold().lstrip("0")
-
-    if similar := next((known for known in keys if essence(known) == essence(key)), None):
-        return f"Did you mean '{similar}'? A key is the photo's path inside its folder or archive, exactly as there."
-    return f"Keys look like '{next(iter(keys), '')}'. Extract the missing photos, or remove their rows."

@@ -2,11 +2,14 @@
 
 import hashlib
 import logging
+import re
+import zlib
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any
 
 import torch
@@ -20,6 +23,7 @@ from ..processing.regions import Regions
 from .boxes_table import GivenBoxes, read_boxes
 from .files import PathLike
 from .photos import open_photos
+from .processes import gather, rank_and_count
 from .store import RegionStore
 from .store_writer import StoreWriter
 
@@ -34,6 +38,10 @@ class ExtractionReport:
     unchanged: int = 0
     skipped: list[str] = field(default_factory=list)
 
+    def __add__(self, other: "ExtractionReport") -> "ExtractionReport":
+        counts = (self.extracted + other.extracted, self.unchanged + other.unchanged)
+        return ExtractionReport(*counts, self.skipped + other.skipped)
+
 
 def extract_regions(
     photos: PathLike | Sequence[PathLike],
@@ -41,12 +49,17 @@ def extract_regions(
     extractor: str | Extractor = "detr",
     *,
     boxes: Any = None,
+    shard: str | None = None,
+    shared: bool = False,
 ) -> RegionStore:
     """Extract folders or tar archives into a store, adding new photos and refreshing changed ones.
 
     `boxes` is a table with the columns `image` and `boxes` (or `box`); only the photos that it names are extracted.
+    `shard`, such as "3/64", takes one of 64 parts of the photos, each for a store of its own.
+    With `shared`, every process of a launch makes this call, and they divide the photos.
     """
-    extract_photos(photos, output_dir, load_extractor(extractor) if isinstance(extractor, str) else extractor, boxes)
+    chosen = load_extractor(extractor) if isinstance(extractor, str) else extractor
+    extract_photos(photos, output_dir, chosen, boxes, shard=shard, shared=shared)
     return RegionStore(output_dir)
 
 
@@ -56,11 +69,27 @@ def extract_photos(
     extractor: Extractor,
     boxes: Any = None,
     columns: Mapping[str, str] | None = None,
+    shard: str | None = None,
+    shared: bool = False,
 ) -> ExtractionReport:
+    part, parts = parse_shard(shard or "1/1")
     with open_photos(photos) as readers:
         given = None if boxes is None else read_boxes(boxes, readers, columns)
         wanted = {key: read for key, read in readers.items() if given is None or key in given}
-        return fill_store(wanted.items(), len(wanted), output_dir, extractor, given)
+        # By the key alone, so that adding photos moves none to another shard.
+        wanted = {key: read for key, read in wanted.items() if zlib.crc32(key.encode()) % parts == part}
+        if not wanted:
+            raise ValueError(f"None of the {len(readers)} photos falls in shard {shard}. Use fewer shards.")
+        return fill_store(wanted.items(), len(wanted), output_dir, extractor, given, shared)
+
+
+def parse_shard(text: str) -> tuple[int, int]:
+    """Job arrays count from 0 or from 1. Either covers every photo, since N/N is 0/N."""
+    numbers = re.fullmatch(r"\s*(\d{1,9})\s*/\s*(\d{1,9})\s*", text)
+    part, parts = map(int, numbers.groups()) if numbers else (1, 0)
+    if not parts or part > parts:
+        raise ValueError(f"A shard is a job's number and the count of jobs, such as 3/64, not '{text}'.")
+    return part % parts, parts
 
 
 def fill_store(
@@ -69,7 +98,10 @@ def fill_store(
     output_dir: PathLike,
     extractor: Extractor,
     boxes: Mapping[str, GivenBoxes] | None = None,
+    shared: bool = False,
 ) -> ExtractionReport:
+    """With `shared`, every process of a launch calls it with the same photos, and takes its share of them."""
+    rank, processes = rank_and_count() if shared else (0, 1)
     report = ExtractionReport()
     running: deque[tuple[str, str, Future[Regions | Exception]]] = deque()
 
@@ -89,11 +121,13 @@ def fill_store(
             progress.update()
 
     with (
-        StoreWriter(output_dir, extractor.settings, extractor.class_names) as writer,
-        _pool(extractor) as (pool, size),
-        tqdm(total=count, desc="Extracting", unit="photo", mininterval=1) as progress,
+        _pool(extractor) as (pool, size),  # it ends last, so that a stop saves before it waits for any photo
+        StoreWriter(output_dir, extractor.settings, extractor.class_names, processes > 1) as writer,
+        tqdm(
+            total=-(-count // processes), desc="Extracting", unit="photo", mininterval=1, disable=rank > 0
+        ) as progress,
     ):
-        for key, read in photos:
+        for key, read in islice(photos, rank, None, processes):
             try:
                 content = read()
             except OSError as error:
@@ -111,6 +145,8 @@ def fill_store(
                 store_oldest()
         while running:
             store_oldest()
+    if processes > 1:
+        report = sum(gather(report), ExtractionReport())
     if not report.extracted + report.unchanged:
         raise ValueError(f"None of the {count} photos could be read.")
     return report
@@ -135,8 +171,9 @@ def _pool(extractor: Extractor) -> Iterator[tuple[ThreadPoolExecutor, int]]:
     threads = torch.get_num_threads()
     size = threads if extractor.device == "cpu" else GPU_THREADS
     torch.set_num_threads(1)
+    pool = ThreadPoolExecutor(size)
     try:
-        with ThreadPoolExecutor(size) as pool:
-            yield pool, size
+        yield pool, size
     finally:
+        pool.shutdown(cancel_futures=True)
         torch.set_num_threads(threads)

@@ -1,14 +1,22 @@
-"""Writing a file so that it is either whole or untouched."""
+"""Writing files so that each is either whole or untouched, by one writer at a time."""
 
 import json
 import os
+import re
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
+from filelock import FileLock, Timeout
+from safetensors import SafetensorError
+
 PathLike = str | os.PathLike[str]
+
+FULL_DISK_ADVICE = (
+    "If the disk is full, free some space and run the same command again: what was saved before is whole."
+)
 
 
 @contextmanager
@@ -25,6 +33,61 @@ def replacing(path: PathLike, binary: bool = False) -> Iterator[IO[Any]]:
         draft.replace(target)
     finally:
         draft.unlink(missing_ok=True)
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Torch and safetensors report a full disk as errors of their own, which name neither the file nor the cause."""
+    try:
+        yield
+    except (OSError, RuntimeError, SafetensorError) as error:
+        reason = str(error).partition("\n")[0]
+        if isinstance(error, RuntimeError) and not re.search(
+            "unexpected pos|write failed|failed writing|open file", reason
+        ):
+            raise
+        raise OSError(f"{path} could not be written ({reason}). {FULL_DISK_ADVICE}") from error
+
+
+def require_known_version(found: Any, newest: int, path: PathLike, kind: str) -> None:
+    if not isinstance(found, int):
+        raise ValueError(f"{path} is damaged: it has no format version. Copy it again.")
+    if found > newest:
+        raise ValueError(
+            f"{path} has {kind} format {found}, and this release reads up to {newest}. Upgrade modeling_uniter."
+        )
+
+
+def require_fields(content: Mapping[str, Any], kinds: Mapping[str, Any], path: Path) -> None:
+    for name, kind in kinds.items():
+        if name not in content or not isinstance(content[name], kind):
+            raise ValueError(f"{path} is damaged: it has no valid `{name}`. Copy it again.")
+
+
+def remove_drafts(folder: Path, name: str = "*") -> None:
+    """What `replacing` leaves when its process is killed. Call it only under the folder's lock."""
+    for draft in folder.glob(f".{name}.*.tmp"):
+        draft.unlink(missing_ok=True)
+
+
+def flush_to_disk(path: Path) -> None:
+    with path.open("r+b") as file:
+        os.fsync(file.fileno())
+
+
+@contextmanager
+def sole_writer(folder: Path) -> Iterator[None]:
+    """The system drops the lock when its process ends, however that happens."""
+    folder.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(folder / ".lock", timeout=0)
+    try:
+        lock.acquire()
+    except Timeout:
+        raise ValueError(f"Another process is writing to {folder}. Wait for it, or choose another folder.") from None
+    try:
+        yield
+    finally:
+        lock.release()
 
 
 @contextmanager
@@ -62,5 +125,5 @@ def write_json(path: PathLike, content: Any) -> None:
 def read_json(path: PathLike) -> Any:
     try:
         return json.loads(Path(path).read_text(encoding="utf-8-sig"))
-    except ValueError as error:
-        raise ValueError(f"{path} is not valid UTF-8 JSON: {error}") from error
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{path} is truncated, or is not valid UTF-8 JSON: {error}") from error

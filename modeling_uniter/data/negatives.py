@@ -8,6 +8,7 @@ from .seeding import mix, uniform
 
 NONE = -1
 _REDRAWS = 16
+LookAlikes = tuple[np.ndarray, np.ndarray]  # some photos in ascending order, and for each the k most like it
 
 
 class Negatives:
@@ -15,10 +16,11 @@ class Negatives:
 
     def __init__(self, photo_of_row: np.ndarray, caption_of_row: np.ndarray) -> None:
         """Rows with the same caption must have the same number in `caption_of_row`."""
-        self.photo_of_row, self.caption_of_row = photo_of_row.astype(np.int64), caption_of_row.astype(np.int64)
-        self.num_photos = int(photo_of_row.max()) + 1
-        self.true_pairs = np.unique(self.caption_of_row * self.num_photos + self.photo_of_row)
-        self.look_alikes: np.ndarray | None = None  # photos,k
+        self.photo_of_row, self.caption_of_row = photo_of_row, caption_of_row
+        self.num_photos = np.int64(photo_of_row.max()) + 1
+        pairs = np.sort(caption_of_row * self.num_photos + photo_of_row)
+        self.true_pairs = pairs[np.append(True, pairs[1:] != pairs[:-1])]
+        self.look_alikes: LookAlikes | None = None
 
     def is_true(self, rows: np.ndarray, photos: np.ndarray) -> np.ndarray:
         pairs = self.caption_of_row[rows] * self.num_photos + photos
@@ -29,12 +31,15 @@ class Negatives:
 
         It is drawn uniformly or, at `hard_rate`, from the look-alikes of the row's own photo.
         """
-        drawn = _draw(rows, mix(seeds, 0), self.num_photos, self.is_true)
+        drawn = _draw(rows, mix(seeds, 0), int(self.num_photos), self.is_true)
         if self.look_alikes is None or not hard_rate:
             return drawn
         chance, place = uniform(mix(seeds, 2), 0, 2).T
-        hard = self.look_alikes[self.photo_of_row[rows], (place * self.look_alikes.shape[1]).astype(int)]
-        return np.where((chance < hard_rate) & ~self.is_true(rows, hard), hard, drawn)
+        photos, nearest = self.look_alikes
+        found = photos.searchsorted(self.photo_of_row[rows]).clip(max=len(photos) - 1)
+        hard = nearest[found, (place * nearest.shape[1]).astype(int)]
+        is_hard = (chance < hard_rate) & (photos[found] == self.photo_of_row[rows])
+        return np.where(is_hard & ~self.is_true(rows, hard), hard, drawn)
 
     def wrong_captions(self, rows: np.ndarray, seeds: np.ndarray) -> np.ndarray:
         """For each row, a uniformly drawn row whose caption does not belong to its photo, or NONE."""

@@ -4,9 +4,11 @@ import os
 import posixpath
 import tarfile
 import unicodedata
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
+from itertools import islice
 from pathlib import Path, PurePosixPath
 
 from PIL import Image
@@ -15,6 +17,8 @@ from .files import PathLike
 
 PhotoReaders = dict[str, Callable[[], bytes]]
 
+MOST_MEMBERS = 5_000_000
+LARGEST_FILE = 2 << 30
 # Pillow knows these formats but decodes them only through another program, or not at all.
 _NOT_PHOTOS = {"BUFR", "EPS", "GRIB", "HDF5", "MPEG", "WMF"}
 # Pillow cannot decode these without a plugin. Trying them names them as skipped instead of passing over them.
@@ -62,17 +66,19 @@ def _list_source(path: Path, archives: ExitStack) -> Iterator[tuple[str, Callabl
     if path.is_dir():
         for file in _walk(path, frozenset()):
             if _is_photo(key := _printable_key(file.relative_to(path).as_posix())):
-                yield key, file.read_bytes
+                yield key, partial(_read_file, file)
     elif not path.exists():
         raise FileNotFoundError(f"{path} does not exist. Give a folder of photos or a tar archive.")
     elif path.suffix and _is_photo(path.name):
-        yield _printable_key(path.name), path.read_bytes
+        yield _printable_key(path.name), partial(_read_file, path)
     else:
         try:
             archive = archives.enter_context(tarfile.open(path))  # noqa: SIM115
-            members = archive.getmembers()
-        except (tarfile.TarError, EOFError) as error:
+            members = list(islice(archive, MOST_MEMBERS + 1))
+        except (tarfile.TarError, EOFError, zlib.error) as error:
             raise ValueError(f"{path} is neither a folder nor a complete tar archive.") from error
+        if len(members) > MOST_MEMBERS:
+            raise ValueError(f"{path} has over {MOST_MEMBERS:,} members. Split it into several archives.")
         for member in members:
             if (member.isfile() or member.islnk()) and _is_photo(key := _printable_key(member.name).lstrip("/")):
                 yield key, partial(_read_member, archive, member)
@@ -92,6 +98,20 @@ def _walk(folder: Path, ancestors: frozenset[Path]) -> Iterator[Path]:
             yield entry
 
 
+def _require_photo_size(size: int) -> None:
+    if size > LARGEST_FILE:
+        raise OSError(f"it has {size / 2**30:.1f} GB, and a photo's file may have {LARGEST_FILE >> 30}")
+
+
+def _read_file(file: Path) -> bytes:
+    _require_photo_size(file.stat().st_size)
+    return file.read_bytes()
+
+
 def _read_member(archive: tarfile.TarFile, member: tarfile.TarInfo) -> bytes:
-    stream = archive.extractfile(member)
+    _require_photo_size(member.size)
+    try:
+        stream = archive.extractfile(member)
+    except KeyError as error:
+        raise OSError("it is a link to a file that the archive lacks") from error
     return stream.read() if stream else b""

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Iterator
 from itertools import count
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from .seeding import mix
 
 BUCKET_SIZE = 8192
+Cursor = dict[str, Any]  # where a stream stands after a batch, as JSON: it goes on from there without being replayed
 
 
 class Batch(NamedTuple):
@@ -30,31 +31,56 @@ def cut_by_tokens(lengths: np.ndarray, budget: int) -> list[np.ndarray]:
     return batches
 
 
-def _epochs(size: int, seed: int) -> Iterator[tuple[Batch, np.random.Generator]]:
-    for epoch in count():
-        rng = np.random.default_rng([seed, epoch])
-        order = rng.permutation(size)
-        yield Batch(order, mix(mix(seed, epoch), order)), rng
+def count_batches(examples_of_length: np.ndarray, budget: int) -> int:
+    """How many batches `cut_by_tokens` makes, given how many examples have each length."""
+    batches = room = 0
+    for length in np.flatnonzero(examples_of_length)[::-1].tolist():
+        size, left = max(budget // max(length, 1), 1), int(examples_of_length[length]) - room
+        added = max(-(-left // size), 0)
+        batches, room = batches + added, added * size - left
+    return batches
 
 
-def token_batches(size: int, lengths: Callable[[Batch], np.ndarray], budget: int, seed: int) -> Iterator[Batch]:
+class _Epoch:
+    def __init__(self, size: int, seed: int, number: int) -> None:
+        self.rng, self.seed = np.random.default_rng([seed, number]), mix(seed, number)
+        self.order = np.arange(size, dtype=np.int32)
+        self.rng.shuffle(self.order)
+
+    def part(self, start: int, count: int) -> Batch:
+        indices = self.order[start : start + count].astype(np.int64)
+        return Batch(indices, mix(self.seed, indices))
+
+
+def token_batches(
+    size: int, lengths: Callable[[Batch], np.ndarray], budget: int, seed: int, after: Cursor | None = None
+) -> Iterator[tuple[Batch, Cursor]]:
     """Endless batches of similar lengths. `lengths` sees the seeds, so it can count the negatives that they draw."""
-    for epoch, rng in _epochs(size, seed):
-        for start in range(0, size, BUCKET_SIZE):
-            bucket = Batch(*(part[start : start + BUCKET_SIZE] for part in epoch))
-            batches = cut_by_tokens(lengths(bucket), budget)
-            for place in rng.permutation(len(batches)):
-                yield Batch(*(part[batches[place]] for part in bucket))
+    resumed = after or {}
+    for number in count(resumed.get("epoch", 0)):
+        epoch = _Epoch(size, seed, number)
+        epoch.rng.bit_generator.state = resumed.get("rng", epoch.rng.bit_generator.state)
+        for start in range(resumed.get("start", 0), size, BUCKET_SIZE):
+            bucket, cursor = epoch.part(start, BUCKET_SIZE), {"epoch": number, "start": start}
+            batches, state = cut_by_tokens(lengths(bucket), budget), epoch.rng.bit_generator.state
+            skipped, resumed = resumed.get("taken", 0), {}
+            for taken, place in enumerate(epoch.rng.permutation(len(batches))[skipped:], skipped + 1):
+                yield Batch(*(part[batches[place]] for part in bucket)), cursor | {"rng": state, "taken": taken}
+        resumed = {}
 
 
-def fixed_batches(size: int, batch_size: int, seed: int) -> Iterator[Batch]:
+def fixed_batches(size: int, batch_size: int, seed: int, after: Cursor | None = None) -> Iterator[tuple[Batch, Cursor]]:
     """Endless batches of exactly `batch_size` examples; one may span two epochs."""
-    left = Batch(np.empty(0, np.int64), np.empty(0, np.uint64))
-    for epoch, _ in _epochs(size, seed):
-        left = join_batches([left, epoch])
-        while len(left.indices) >= batch_size:
-            yield Batch(*(part[:batch_size] for part in left))
-            left = Batch(*(part[batch_size:] for part in left))
+    start, parts, missing = (after or {}).get("start", 0), [], batch_size
+    for number in count((after or {}).get("epoch", 0)):
+        epoch = _Epoch(size, seed, number)
+        while start < size:
+            parts.append(epoch.part(start, missing))
+            start, missing = start + len(parts[-1].indices), missing - len(parts[-1].indices)
+            if not missing:
+                yield join_batches(parts), {"epoch": number, "start": start}
+                parts, missing = [], batch_size
+        start = 0
 
 
 def join_batches(batches: list[Batch]) -> Batch:

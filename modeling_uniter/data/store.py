@@ -2,8 +2,10 @@
 
 import re
 from abc import abstractmethod
+from bisect import bisect_right
 from collections.abc import Iterator, Mapping
 from functools import cached_property
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +15,9 @@ import torch
 from huggingface_hub import hf_hub_download, snapshot_download
 
 from ..processing.regions import Regions
-from .files import PathLike, read_json
+from .arrow_files import read_shard
+from .digests import cell_hashes
+from .files import PathLike, read_json, require_fields, require_known_version
 
 FORMAT_VERSION = 1
 MANIFEST, STATE = "manifest.json", "state.json"
@@ -57,8 +61,16 @@ class RegionSource(Mapping[str, Regions]):
     def read_catalog(self) -> pa.Table: ...
 
     @abstractmethod
+    def read_row(self, row: int, class_probs: bool = True) -> Regions:
+        """The regions of a row of the catalog. Training reads so, since a dictionary of millions of keys is large."""
+
     def read(self, key: str, class_probs: bool = True) -> Regions:
         """One photo's regions. Class probabilities are nearly half of the bytes, so they can be left unread."""
+        return self.read_row(self.row_of(key), class_probs)
+
+    def content_hashes(self) -> np.ndarray:
+        """For each row, a number that changes when its regions do, where that is known without reading them."""
+        return np.zeros(len(self), np.uint64)
 
     @cached_property
     def _rows(self) -> dict[str, int]:
@@ -76,7 +88,8 @@ class RegionSource(Mapping[str, Regions]):
         return key in self._rows
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._rows)
+        for batch in self.catalog.select(["key"]).to_batches(10_000):
+            yield from batch["key"].to_pylist()
 
     def __len__(self) -> int:
         return len(self.catalog)
@@ -97,9 +110,10 @@ class RegionStore(RegionSource):
         manifest = read_manifest(folder)
         self.extractor, self.feature_size = manifest["extractor"], manifest["feature_size"]
         self.num_classes, self.class_names = manifest["num_classes"], manifest["class_names"]
-        shards = [read_shard(self.path / name) for name in shard_names(self.path)]
+        shards = [read_store_shard(self.path / name) for name in shard_names(self.path)]
         self._table = pa.concat_tables([SCHEMA.empty_table(), *shards], promote_options="default")
-        self._columns = {name: self._table[name] for name in SCHEMA.names}
+        self._batches = self._table.to_batches()
+        self._starts = [0, *accumulate(map(len, self._batches))]
 
     def __reduce__(self) -> tuple[type, tuple[Path]]:
         return type(self), (self.path,)  # loader workers map the files again instead of copying them
@@ -110,14 +124,18 @@ class RegionStore(RegionSource):
 
     def fingerprints(self) -> dict[str, str | None]:
         """For each key, a value that changes when its photo does."""
-        return dict(zip(self, self._columns["fingerprint"].to_pylist(), strict=True))
+        return dict(zip(self, self._table["fingerprint"].to_pylist(), strict=True))
 
-    def read(self, key: str, class_probs: bool = True) -> Regions:
-        row = self.row_of(key)
-        count, width, height = (self._columns[name][row].as_py() for name in ("num_regions", "width", "height"))
+    def content_hashes(self) -> np.ndarray:
+        return cell_hashes(self._table["fingerprint"])
+
+    def read_row(self, row: int, class_probs: bool = True) -> Regions:
+        place = bisect_right(self._starts, row) - 1
+        batch, row = self._batches[place], row - self._starts[place]
+        count, width, height = (batch[name][row].as_py() for name in ("num_regions", "width", "height"))
 
         def array(name: str, *shape: int) -> Any:
-            cell = self._columns[name][row]
+            cell = batch[name][row]
             if not cell.is_valid:
                 return None
             return torch.from_numpy(np.frombuffer(cell.as_buffer(), ARRAY_TYPES[name]).reshape(count, *shape).copy())
@@ -130,8 +148,8 @@ class RegionStore(RegionSource):
             scores=array("scores"),
             extractor=self.extractor,
             stored_positions=array("positions", 7),
-            objects=self._columns["objects"][row].as_py(),
-            attributes=self._columns["attributes"][row].as_py(),
+            objects=batch["objects"][row].as_py(),
+            attributes=batch["attributes"][row].as_py(),
         )
 
 
@@ -156,26 +174,25 @@ def read_manifest(folder: Path) -> dict[str, Any]:
     manifest = read_json(folder / MANIFEST)
     if not isinstance(manifest, dict) or manifest.get("format") != "uniter-regions":
         raise ValueError(f"{folder} is not a region store: its {MANIFEST} belongs to something else.")
-    if manifest["format_version"] > FORMAT_VERSION:
-        raise ValueError(
-            f"{folder} has store format {manifest['format_version']}, and this release reads up to {FORMAT_VERSION}. "
-            f"Upgrade modeling_uniter."
-        )
+    require_known_version(manifest.get("format_version"), FORMAT_VERSION, folder, "store")
+    kinds = {"extractor": dict | None, "feature_size": int, "num_classes": int | None, "class_names": list | None}
+    require_fields(manifest, kinds, folder / MANIFEST)
     return manifest
 
 
 def shard_names(folder: Path) -> list[str]:
-    if not (folder / STATE).exists():  # stopped before its first shard was complete
-        return []
-    return [Path(entry["filename"]).name for entry in read_json(folder / STATE)["_data_files"]]
-
-
-def read_shard(path: Path) -> pa.Table:
-    end_of_stream = b"\xff\xff\xff\xff\0\0\0\0"  # without it, Arrow would take a file cut between batches as whole
+    if not (folder / STATE).exists():
+        if len(list(folder.glob("regions-*.arrow"))) > 1:
+            raise ValueError(f"{folder} is truncated: it has shards, but no {STATE} to list them. Copy it again.")
+        return []  # stopped before its first shard was complete
     try:
-        content = pa.memory_map(str(path)).read_buffer()
-        if content[-len(end_of_stream) :].to_pybytes() != end_of_stream:
-            raise OSError("it ends early")
-        return pa.ipc.open_stream(content).read_all()
-    except (pa.ArrowException, OSError) as error:
-        raise ValueError(f"{path} is missing or truncated ({error}). Copy or extract the store again.") from error
+        return [Path(entry["filename"]).name for entry in read_json(folder / STATE)["_data_files"]]
+    except (KeyError, TypeError) as error:
+        raise ValueError(f"{folder / STATE} is damaged: it does not list the shards. Copy it again.") from error
+
+
+def read_store_shard(path: Path) -> pa.Table:
+    shard = read_shard(path)
+    if not all(SCHEMA.field(name) in shard.schema for name in (*_DESCRIPTION, "features", "boxes")):
+        raise ValueError(f"{path} is damaged: it lacks a store's columns. Copy it again.")
+    return shard

@@ -4,17 +4,22 @@ import os
 import time
 import uuid
 from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
 import pyarrow as pa
 import pyarrow.compute as pc
-from filelock import FileLock, Timeout
+from filelock import FileLock
 
 from ..processing.extractor_base import require_same_extractor
-from ..processing.regions import Regions
-from .files import PathLike, write_json
+from ..processing.regions import MOST_REGIONS, Regions
+from .arrow_files import read_shard
+from .digests import regions_digest
+from .files import PathLike, remove_drafts, sole_writer, write_json
+from .processes import on_every_process, on_main
+from .stopping import stops_deferred, termination_unwinds
 from .store import (
     ARRAY_TYPES,
     FORMAT_VERSION,
@@ -23,21 +28,22 @@ from .store import (
     STATE,
     RegionStore,
     read_manifest,
-    read_shard,
     shard_names,
 )
 
-BATCH_BYTES = 2 << 20
+BATCH_BYTES = 32 << 20  # each batch costs its readers some kilobytes of memory, and a terabyte has many
+BATCH_ROWS = 8192
 SHARD_BYTES = 512 << 20
 SHARD_SECONDS = 300
+DESCRIPTION = "UNITER region features"
 
 
 class _Shard:
     """One Arrow file in progress, written in small batches so that memory stays constant."""
 
-    def __init__(self, path: Path) -> None:
-        self.path, self.started = path, time.monotonic()
-        self.file = path.open("wb")
+    def __init__(self, folder: Path) -> None:
+        self.path, self.started = folder / f"regions-{uuid.uuid4().hex[:12]}.arrow", time.monotonic()
+        self.file = self.path.open("wb")
         self.stream = pa.ipc.new_stream(self.file, SCHEMA)
         self.rows: list[dict[str, Any]] = []
         self.pending_bytes = 0
@@ -45,7 +51,7 @@ class _Shard:
     def add(self, row: dict[str, Any]) -> None:
         self.rows.append(row)
         self.pending_bytes += sum(len(row[name] or b"") for name in ARRAY_TYPES)
-        if self.pending_bytes >= BATCH_BYTES:
+        if self.pending_bytes >= BATCH_BYTES or len(self.rows) >= BATCH_ROWS:
             self._write_rows()
 
     @property
@@ -57,6 +63,11 @@ class _Shard:
             self.stream.write_batch(pa.RecordBatch.from_pylist(self.rows, SCHEMA))
         self.rows, self.pending_bytes = [], 0
 
+    def discard(self) -> None:
+        with suppress(OSError):  # closing tries the failed write again
+            self.file.close()
+        self.path.unlink(missing_ok=True)
+
     def close(self) -> None:
         with self.file:
             self._write_rows()
@@ -66,10 +77,15 @@ class _Shard:
 
 
 class StoreWriter:
-    """Adds photos to a new or existing store. A key that is already there is replaced."""
+    """Adds photos to a new or existing store. A key that is already there is replaced.
 
-    def __init__(self, path: PathLike, extractor: Mapping[str, Any] | None, class_names: list[str] | None) -> None:
-        self.path = Path(path)
+    With `shared`, all processes of a launch open it together. Each writes its own shards, and they commit in turn.
+    """
+
+    def __init__(
+        self, path: PathLike, extractor: Mapping[str, Any] | None, class_names: list[str] | None, shared: bool = False
+    ) -> None:
+        self.path, self.shared = Path(path), shared
         self.manifest: dict[str, Any] = {
             "format": "uniter-regions",
             "format_version": FORMAT_VERSION,
@@ -84,60 +100,79 @@ class StoreWriter:
         self._replaced: list[str] = []
 
     def __enter__(self) -> Self:
-        self.path.mkdir(parents=True, exist_ok=True)
-        exists = (self.path / MANIFEST).exists()
-        if not exists and any(not entry.name.startswith(".") for entry in self.path.iterdir()):
-            raise ValueError(f"{self.path} holds other files and is not a region store. Choose an empty folder.")
-        self._lock = FileLock(self.path / ".lock", timeout=0)
-        try:
-            self._lock.acquire()
-        except Timeout:
-            raise ValueError(f"Another process is writing to {self.path}. Wait for it to finish.") from None
-        try:
-            self._names = shard_names(self.path)
-            if exists:
-                self._continue_existing()
-        except BaseException:
-            self._lock.release()
-            raise
+        with ExitStack() as held:
+            held.enter_context(termination_unwinds())
+            if self.shared:
+                on_main(lambda: self._claim(held))
+            else:
+                self._claim(held)
+            with self._turn():
+                self._adopt_stored_manifest()
+                for name in shard_names(self.path):
+                    shard = read_shard(self.path / name)
+                    self.fingerprints.update(
+                        zip(shard["key"].to_pylist(), shard["fingerprint"].to_pylist(), strict=True)
+                    )
+            self._held = held.pop_all()
         return self
 
-    def _continue_existing(self) -> None:
-        stored = read_manifest(self.path)
-        require_same_extractor(stored["extractor"], self.manifest["extractor"], f"The store {self.path}", "this run")
-        self.manifest = stored
-        for name in self._names:
-            shard = read_shard(self.path / name)
-            self.fingerprints.update(zip(shard["key"].to_pylist(), shard["fingerprint"].to_pylist(), strict=True))
+    def _turn(self) -> AbstractContextManager[Any]:
+        return FileLock(self.path / ".commit") if self.shared else nullcontext()
 
-    def __exit__(self, *exception: object) -> None:
-        try:
-            self._commit()
-        finally:
-            self._lock.release()
+    def _claim(self, held: ExitStack) -> None:
+        if not (self.path / MANIFEST).exists() and any(not entry.name.startswith(".") for entry in self.path.glob("*")):
+            raise ValueError(f"{self.path} holds other files and is not a region store. Choose an empty folder.")
+        held.enter_context(sole_writer(self.path))
+        self._adopt_stored_manifest()
+        remove_drafts(self.path)
+        for unfinished in {path.name for path in self.path.glob("regions-*.arrow")}.difference(shard_names(self.path)):
+            (self.path / unfinished).unlink()
+
+    def _adopt_stored_manifest(self) -> None:
+        if (self.path / MANIFEST).exists():
+            stored = read_manifest(self.path)
+            require_same_extractor(
+                stored["extractor"], self.manifest["extractor"], f"The store {self.path}", "this run"
+            )
+            widths = {name: self.manifest[name] for name in ("feature_size", "num_classes") if stored[name] is None}
+            self.manifest = stored | widths
+
+    def __exit__(self, kind: Any, *exception: object) -> None:
+        with self._held:
+            if self.shared and kind is None:  # the lock must outlast every process's last shard
+                on_every_process(self._commit)
+            else:
+                self._commit()
 
     def add(self, key: str, regions: Regions, fingerprint: str | None = None, annotated: bool = False) -> None:
-        if not len(regions):
-            raise ValueError(f"{key} has no regions.")
+        if not 0 < len(regions) <= MOST_REGIONS:
+            raise ValueError(f"{key} has {len(regions) or 'no'} regions. A photo must have 1 to {MOST_REGIONS:,}.")
         replace(regions, features=regions.features.half()).check_finite(key)
         self._fix_width("feature_size", regions.features.shape[1], key)
         if regions.class_probs is not None:
             self._fix_width("num_classes", regions.class_probs.shape[1], key)
         if key in self._added:  # only committed rows can be replaced
             self._commit()
-        if key in self.fingerprints:
-            self._replaced.append(key)
+        fingerprint = fingerprint or regions_digest(regions)
         row = {"key": key, "width": regions.size[0], "height": regions.size[1], "num_regions": len(regions)}
         row |= {"annotated": annotated, "fingerprint": fingerprint}
         row |= {"objects": regions.objects, "attributes": regions.attributes}
         for name, dtype in ARRAY_TYPES.items():
             values = getattr(regions, "stored_positions" if name == "positions" else name)
             row[name] = None if values is None else values.float().numpy(force=True).astype(dtype).tobytes()
-        self._shard = self._shard or self._new_shard()
-        self._shard.add(row)
-        self._added.add(key)
-        self.fingerprints[key] = fingerprint
-        if self._shard.due:
+        with stops_deferred():
+            shard, self._shard = self._shard or self._new_shard(), None  # after a failed write it must not be committed
+            try:
+                shard.add(row)
+            except BaseException:
+                shard.discard()
+                raise
+            self._shard = shard
+            if key in self.fingerprints:
+                self._replaced.append(key)
+            self._added.add(key)
+            self.fingerprints[key] = fingerprint
+        if shard.due:
             self._commit()
 
     def _fix_width(self, name: str, width: int, key: str) -> None:
@@ -147,21 +182,32 @@ class StoreWriter:
             raise ValueError(f"{key} has {name} {width}, but the store {self.path} has {self.manifest[name]}.")
 
     def _new_shard(self) -> _Shard:
-        write_json(self.path / MANIFEST, self.manifest)
-        return _Shard(self.path / f"regions-{uuid.uuid4().hex[:12]}.arrow")
+        with self._turn():
+            self._adopt_stored_manifest()
+            write_json(self.path / MANIFEST, self.manifest)
+            if not (self.path / STATE).exists():
+                write_dataset_state(self.path, [], DESCRIPTION)
+        return _Shard(self.path)
 
     def _commit(self) -> None:
-        shard, self._shard = self._shard, None
-        if shard is None:
-            return
-        shard.close()
-        kept = [self._without_replaced(name) for name in self._names] if self._replaced else self._names
-        self._names = [*filter(None, kept), shard.path.name]
-        self._added, self._replaced = set(), []
-        write_json(self.path / MANIFEST, self.manifest)
-        write_dataset_state(self.path, self._names, "UNITER region features")
-        for stale in {path.name for path in self.path.glob("regions-*.arrow")}.difference(self._names):
-            (self.path / stale).unlink()
+        with stops_deferred():
+            shard, self._shard = self._shard, None
+            if shard is None:
+                return
+            try:
+                shard.close()
+            except BaseException:
+                shard.discard()
+                raise
+            with self._turn():
+                earlier = shard_names(self.path)
+                kept = list(filter(None, map(self._without_replaced, earlier))) if self._replaced else earlier
+                self._adopt_stored_manifest()
+                write_json(self.path / MANIFEST, self.manifest)
+                write_dataset_state(self.path, [*kept, shard.path.name], DESCRIPTION)
+                for stale in set(earlier).difference(kept):
+                    (self.path / stale).unlink()
+            self._added, self._replaced = set(), []
 
     def _without_replaced(self, name: str) -> str | None:
         """The name of a shard that holds this one's rows except those replaced, or None if none is left."""
@@ -170,7 +216,7 @@ class StoreWriter:
         count = pc.sum(pc.is_in(table["key"], replaced)).as_py()
         if count in (0, len(table)):
             return None if count else name
-        shard = self._new_shard()
+        shard = _Shard(self.path)
         for batch in table.to_batches():
             shard.stream.write_batch(batch.filter(pc.invert(pc.is_in(batch["key"], replaced))))
         shard.close()

@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import islice
 from pathlib import Path
 from typing import IO, Any
@@ -16,6 +16,7 @@ NumberedRows = Iterator[tuple[int, Mapping[str, Any]]]
 DELIMITERS = ",;\t|"
 MOST_TITLE_LINES = 20
 LARGEST_CELL = 16 << 20
+LONGEST_LINE = 64 << 20
 SPLIT_COLUMN = "split"
 _VALIDATION_NAMES = {"validation", "valid", "val", "dev"}
 
@@ -87,24 +88,33 @@ class _TextRows:
         except UnicodeDecodeError as error:
             raise ValueError(f"{self.path} is not UTF-8 text. Save it as UTF-8 (in Excel: CSV UTF-8).") from error
 
+    def _lines(self, stream: IO[str]) -> Iterator[str]:
+        for number, line in enumerate(iter(partial(stream.readline, LONGEST_LINE + 1), ""), 1):
+            if len(line) > LONGEST_LINE:
+                raise ValueError(
+                    f"{self.path}, row {number}: the line is over {LONGEST_LINE >> 20} MB. Put one row on each line."
+                )
+            yield line
+
     def _json_lines(self, stream: IO[str]) -> NumberedRows:
-        for number, line in enumerate(stream, 1):
+        for number, line in enumerate(self._lines(stream), 1):
             if line.strip():
                 try:
-                    yield number, json.loads(line)
-                except (json.JSONDecodeError, RecursionError) as error:
+                    row = json.loads(line)
+                except (ValueError, RecursionError) as error:
                     raise ValueError(
                         f"{self.path}, row {number}: invalid JSON ({error}). Each line must be one JSON object."
                     ) from error
+                yield number, row
 
     def _delimited(self, stream: IO[str]) -> NumberedRows:
         csv.field_size_limit(LARGEST_CELL)
-        title_lines, delimiter = self._find_header(list(islice(stream, MOST_TITLE_LINES + 1)))
+        title_lines, delimiter = self._find_header(list(islice(self._lines(stream), MOST_TITLE_LINES + 1)))
 
         def rows(quoted: bool) -> Any:
             stream.seek(0)
             quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
-            lines = islice(stream, title_lines, None)
+            lines = islice(self._lines(stream), title_lines, None)
             return csv.reader(lines, delimiter=delimiter, quoting=quoting, skipinitialspace=True, strict=True)
 
         # Programs write tab-separated files both with CSV's quoting and with quotation marks as plain text.
@@ -163,6 +173,8 @@ def _open(path: Path, expected: Collection[str]) -> Any:
                     raise ValueError(f"{path}, row {error.lineno}: invalid JSON ({error.msg}).") from error
             except UnicodeDecodeError:
                 pass  # reported when the rows are read
+            except (ValueError, RecursionError) as error:
+                raise ValueError(f"{path}: invalid JSON ({error}).") from error
         return _TextRows(path, expected)
     looks_like_file = suffix in (".csv", ".tsv", ".txt", ".json", ".jsonl", ".parquet")
     if not path.exists() and (looks_like_file or path.is_absolute() or len(path.parts) > 2):

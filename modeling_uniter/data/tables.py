@@ -1,16 +1,22 @@
 """A user's table to checked Arrow columns."""
 
+import os
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
+from tqdm.auto import tqdm
 
+from .arrow_files import cached, collect
 from .columns import EMBEDDED_PREFIX, Column, as_list, embedded_picture, parse_image
+from .digests import digest, file_digest
 from .table_files import plain_name, read_rows, table_name
 
-ROWS_PER_BATCH = 10_000
+ROWS_PER_BATCH = 50_000
+CACHED_FROM_BYTES = 16 << 20
 
 
 @dataclass
@@ -34,15 +40,23 @@ class Table:
         schema = pa.schema(
             {column.name: column.type for column in columns} | {"row": pa.int64(), "has_targets": pa.bool_()}
         )
-        rows = (parsed for number, cells in self._cells(columns) for parsed in self._parse(number, cells, columns))
-        batches = []
-        while batch := list(islice(rows, ROWS_PER_BATCH)):
-            batches.append(pa.RecordBatch.from_pylist(batch, schema))
-        if not batches:
+
+        def batches() -> Iterator[pa.RecordBatch]:
+            rows = (parsed for number, cells in self._cells(columns) for parsed in self._parse(number, cells, columns))
+            rows = iter(tqdm(rows, f"Reading {self.name}", unit=" rows", delay=5, mininterval=1, leave=False))
+            while batch := list(islice(rows, ROWS_PER_BATCH)):
+                yield pa.RecordBatch.from_pylist(batch, schema)
+
+        if content := _large_content(self.source):
+            reading = (self.split, sorted(self.columns.items()), self.role, list(map(_describe, columns)))
+            table = cached(digest(content, reading), batches, schema)
+        else:
+            table = collect(batches(), schema)
+        if not len(table):
             raise ValueError(f"{self.name} is empty: it has no rows of data.")
-        table = pa.Table.from_batches(batches)
-        source = pa.DictionaryArray.from_arrays(pa.repeat(pa.scalar(0, pa.int32()), len(table)), [self.name])
-        return table.append_column("source", source)
+        sizes = [len(chunk) for chunk in table["row"].chunks]
+        source = pa.DictionaryArray.from_arrays(pa.repeat(pa.scalar(0, pa.int32()), max(sizes)), [self.name])
+        return table.append_column("source", pa.chunked_array([source[:size] for size in sizes]))
 
     def pictures(self, columns: Sequence[Column]) -> Iterator[tuple[str, bytes]]:
         """The pictures that the table itself holds, with their keys. A second pass, so that none stays in memory."""
@@ -55,7 +69,7 @@ class Table:
         ours = {plain_name(self.columns.get(column.name, column.name)): column.name for column in columns}
         ours |= {plain_name(theirs): name for name, theirs in self.columns.items()}  # a mapping beats a namesake
         for place, (number, row) in enumerate(read_rows(self.source, ours, self.split, self.role)):
-            cells = {ours[plain_name(key)]: value for key, value in row.items() if plain_name(key) in ours}
+            cells = {ours[name]: value for key, value in row.items() if (name := plain_name(key)) in ours}
             if place == 0:
                 self._require_columns(columns, cells, row)
             yield number, {name: cell for name, cell in cells.items() if not _is_empty(cell)}
@@ -90,6 +104,21 @@ class Table:
             row.get(column.name) is not None or column.stand_in in row for column in columns if column.target
         )
         return [row] if several is None else [row | item for item in several]
+
+
+def _large_content(source: Any) -> Any:
+    """What identifies a table that is too large to parse at every start, or None."""
+    if not isinstance(source, str | os.PathLike) or not (path := Path(source)).exists():
+        return None
+    if path.is_file():
+        return (path.suffix.lower(), file_digest(path)) if path.stat().st_size >= CACHED_FROM_BYTES else None
+    files = [(str(file.absolute()), file.stat()) for file in sorted(path.rglob("*")) if file.is_file()]
+    is_large = sum(status.st_size for _, status in files) >= CACHED_FROM_BYTES
+    return [(name, status.st_size, status.st_mtime_ns) for name, status in files] if is_large else None
+
+
+def _describe(column: Column) -> Any:
+    return replace(column, parse=f"{column.parse.__module__}.{column.parse.__qualname__}")  # type: ignore[arg-type]
 
 
 def _texts_in(cell: Any) -> list[Any] | None:

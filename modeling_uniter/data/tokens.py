@@ -1,14 +1,20 @@
 """A table's text as token ids, computed once and kept in Arrow."""
 
+import json
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from tqdm.auto import tqdm
 
+from .arrow_files import cached, collect
+from .digests import cell_hashes, digest, table_digest
 from .examples import Examples
 
-ROWS_PER_CALL = 10_000
+ROWS_PER_CALL = 25_000
+CACHED_FROM_ROWS = 100_000
 
 
 def column_tokens(examples: Examples, tokenizer: Any, text_column: str, ids_column: str) -> pa.ChunkedArray:
@@ -17,24 +23,40 @@ def column_tokens(examples: Examples, tokenizer: Any, text_column: str, ids_colu
     A row's text is tokenised if it has any; otherwise its ids are taken as given.
     """
 
-    def compute() -> pa.ChunkedArray:
-        table = examples.table.select([text_column, ids_column])
-        nested = pa.types.is_list(table[text_column].type)
-        chunks = []
-        for batch in table.to_batches(ROWS_PER_CALL):
-            texts, given = (column.to_pylist() for column in batch.columns)
-            flat = [text for cell in texts if cell is not None for text in (cell if nested else [cell])]
-            encoded = iter(tokenizer(flat, add_special_tokens=False, verbose=False)["input_ids"] if flat else [])
-            rows: list[Any] = []
-            for cell, ids in zip(texts, given, strict=True):
-                if cell is not None:
-                    rows.append([next(encoded) for _ in cell] if nested else next(encoded))
-                else:
-                    rows.append([_bare(row, tokenizer) for row in ids or []] if nested else _bare(ids or [], tokenizer))
-            chunks.append(pa.array(rows, table[ids_column].type))
-        return pa.chunked_array([pa.concat_arrays(chunks)])
+    key = ("tokens", text_column, tokenizer.name_or_path, len(tokenizer))
+    columns = [text_column, ids_column]
+    return examples.row_memo(key, lambda: _tokenise(examples.table.select(columns), tokenizer))
 
-    return examples.memo(("tokens", text_column, tokenizer.name_or_path, len(tokenizer)), compute)
+
+def _tokenise(table: pa.Table, tokenizer: Any) -> pa.ChunkedArray:
+    nested, schema = pa.types.is_list(table[0].type), pa.schema({"tokens": table[1].type})
+
+    def encode(texts: list[Any], given: list[Any]) -> Iterator[Any]:
+        flat = [text for cell in texts if cell is not None for text in (cell if nested else [cell])]
+        bare = {"add_special_tokens": False, "return_attention_mask": False, "return_token_type_ids": False}
+        encoded = iter(tokenizer(flat, **bare, verbose=False)["input_ids"] if flat else [])
+        for cell, ids in zip(texts, given, strict=True):
+            if cell is not None:
+                yield [next(encoded) for _ in cell] if nested else next(encoded)
+            else:
+                yield [_bare(row, tokenizer) for row in ids or []] if nested else _bare(ids or [], tokenizer)
+
+    def batches() -> Iterator[pa.RecordBatch]:
+        for batch in tqdm(table.to_batches(ROWS_PER_CALL), "Tokenising", unit="batch", delay=5, leave=False):
+            yield pa.record_batch([list(encode(*(column.to_pylist() for column in batch.columns)))], schema)
+
+    if len(table) < CACHED_FROM_ROWS:
+        return collect(batches(), schema)["tokens"]
+    return cached(digest(table_digest(table), _describe(tokenizer)), batches, schema)["tokens"]
+
+
+def _describe(tokenizer: Any) -> Any:
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    rules = tokenizer.init_kwargs if backend is None else json.loads(backend.to_str())
+    lasting = {
+        name: rule for name, rule in rules.items() if name not in ("truncation", "padding")
+    }  # each call sets them
+    return lasting, sorted(tokenizer.get_vocab().items()), tokenizer.cls_token_id, tokenizer.sep_token_id
 
 
 def _bare(ids: list[int], tokenizer: Any) -> list[int]:
@@ -45,8 +67,8 @@ def _bare(ids: list[int], tokenizer: Any) -> list[int]:
 def longest_text(tokens: pa.ChunkedArray) -> np.ndarray:
     """For each row, its text's length, or that of the longest of its texts."""
     if not pa.types.is_list(tokens.type.value_type):
-        return pc.list_value_length(tokens).to_numpy().astype(np.int64)
-    longest = np.zeros(len(tokens), np.int64)
+        return pc.list_value_length(tokens).to_numpy()
+    longest = np.zeros(len(tokens), np.int32)
     np.maximum.at(longest, pc.list_parent_indices(tokens).to_numpy(), longest_text(pc.list_flatten(tokens)))
     return longest
 
@@ -64,5 +86,9 @@ def first_id_beyond(tokens: pa.ChunkedArray, limit: int) -> tuple[int, int] | No
 
 def caption_numbers(tokens: pa.ChunkedArray) -> np.ndarray:
     """A number for each row, equal where the model would see the same caption."""
-    spelled = pc.binary_join(tokens.cast(pa.list_(pa.large_string())), pa.scalar(" ", pa.large_string()))
-    return spelled.combine_chunks().dictionary_encode().indices.to_numpy()
+    hashes = cell_hashes(tokens)
+    order = hashes.argsort()  # a hash table, or `np.unique`, would take several times the memory
+    hashes.sort()
+    numbers = np.zeros(len(order), np.int32)
+    numbers[order[1:]] = (hashes[1:] != hashes[:-1]).cumsum(dtype=np.int32)
+    return numbers

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from PIL import Image
 
-from ..data.examples import missing_image_advice
 from ..data.files import PathLike, replacing, require_other_file
+from ..data.keys import missing_image_advice
 from ..data.photos import image_key
 from ..model.transport import word_region_alignment
 from ..processing.photo import load_photo

@@ -12,8 +12,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import torch
 
-from ..data.files import read_json
-from ..data.store import read_shard
+from ..data.arrow_files import read_shard
+from ..data.files import read_json, require_fields, require_known_version
 from ..processing.regions import Regions
 from ..tasks.vectors import embed_regions, joint_scores, photo_inputs
 
@@ -29,11 +29,9 @@ def read_manifest(folder: Path) -> dict[str, Any]:
     manifest = read_json(folder / MANIFEST)
     if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
         raise ValueError(f"{folder} is not an index: its {MANIFEST} belongs to something else.")
-    if manifest["format_version"] > FORMAT_VERSION:
-        raise ValueError(
-            f"{folder} has index format {manifest['format_version']}, and this release reads up to {FORMAT_VERSION}. "
-            f"Upgrade modeling_uniter."
-        )
+    require_known_version(manifest.get("format_version"), FORMAT_VERSION, folder, "index")
+    kinds = {"model": str, "probe": dict, "sources": list, "photos": list, "texts": list}
+    require_fields(manifest, kinds, folder / MANIFEST)
     return manifest
 
 

@@ -6,16 +6,21 @@ import logging
 import os
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 import torch
-from filelock import FileLock, Timeout
 
-from ..data.examples import Examples, missing_image_advice
+from ..data.examples import Examples
 from ..data.extraction import extract_photos
-from ..data.files import PathLike, write_json
+from ..data.files import PathLike, remove_drafts, sole_writer, write_json
+from ..data.keys import missing_image_advice, with_numbers_resolved
+from ..data.processes import on_main
+from ..data.stopping import stops_deferred
 from ..data.store import RegionSource, RegionStore
 from ..data.store_writer import StoreWriter
 from ..data.tables import Table, is_embedded
@@ -72,31 +77,34 @@ def build_index(
     entries = [entry for table in tables for entry in read_entries(table)]
     source = open_regions(regions)
     writer = _IndexWriter(folder, model, can_fit=any("text" in entry for _, entry in entries))
-    folder.mkdir(parents=True, exist_ok=True)
-    try:
-        with FileLock(folder / ".lock", timeout=0):
-            writer.begin()
-            wanted = dict.fromkeys(entry["image"] for _, entry in entries) if split else None
-            if source is None:
-                writer.extract(images, tables, only_named=wanted is not None)
-            else:
-                _require_photos(entries, source, writer.photos.column("key"))
-                writer.copy(source, [key for key in wanted or source if key in source])
-            store = RegionStore(folder / REGIONS)
-            entries = [(place, entry) for place, entry in entries if entry["image"] not in writer.unreadable]
-            _require_photos(entries, store)
-            writer.use_shortlist(tables, store)
-            writer.embed(store, [entry for _, entry in entries])
-    except Timeout:
-        raise ValueError(f"Another process is writing to {folder}. Wait for it to finish.") from None
+    with ExitStack() as held:  # the processes of a launch share extracting and embedding; the main one writes the rest
+        on_main(lambda: held.enter_context(sole_writer(folder)))
+        writer.manifest = on_main(writer.begin)
+        indexed = on_main(lambda: writer.photos.column("key"))
+        if source is None:
+            writer.extract(images, tables, only_named=bool(split))
+        else:
+            entries = _with_photos(entries, source, indexed)
+            wanted = dict.fromkeys(entry["image"] for _, entry in entries) if split else source
+            on_main(lambda: writer.copy(source, [key for key in wanted if key in source]))
+        store = RegionStore(folder / REGIONS)
+        entries = _with_photos(entries, store, list(writer.unreadable))
+        writer.use_shortlist(tables, store)
+        writer.embed(store, [entry for _, entry in entries if entry["image"] not in writer.unreadable])
     return SearchIndex(folder, (writer.model, writer.processor))
 
 
-def _require_photos(entries: Sequence[tuple[str, Entry]], source: RegionSource, also: Sequence[str] = ()) -> None:
-    known = set(also)
-    for place, entry in entries:
-        if (key := entry["image"]) not in source and key not in known:
+def _with_photos(
+    entries: Sequence[tuple[str, Entry]], source: RegionSource, also: Sequence[str]
+) -> list[tuple[str, Entry]]:
+    """The entries, with numeric ids resolved. Each must name a photo of `source` or `also`."""
+    known = dict.fromkeys([*source, *also])
+    named = pa.array([entry["image"] for _, entry in entries], pa.string())
+    keys = with_numbers_resolved(named, pa.array(list(known), pa.string())).to_pylist()
+    for (place, _), key in zip(entries, keys, strict=True):
+        if key not in known:
             raise ValueError(f"{place}: there is no photo '{key}'. {missing_image_advice(key, source)}")
+    return [(place, entry | {"image": key}) for (place, entry), key in zip(entries, keys, strict=True)]
 
 
 def _digest(*parts: bytes) -> str:
@@ -116,7 +124,8 @@ class _IndexWriter:
         if not (self.model.has_shortlist or can_fit or (folder / FITTED_MODEL / "config.json").exists()):
             raise ValueError(f"{model} has no shortlist. Give --data, a table of `image` and `text` to fit one to.")
 
-    def begin(self) -> None:
+    def begin(self) -> dict[str, Any]:
+        remove_drafts(self.folder)
         new: dict[str, Any] = {
             "format": FORMAT,
             "format_version": FORMAT_VERSION,
@@ -138,6 +147,7 @@ class _IndexWriter:
         if self.model.has_shortlist or not stored:
             self.manifest |= {"model": self.name, "probe": found}
         self._commit()
+        return self.manifest
 
     def extract(self, images: Any, tables: Sequence[Table], only_named: bool) -> None:
         store = self.folder / REGIONS
@@ -145,12 +155,12 @@ class _IndexWriter:
             paths = [images] if isinstance(images, str | os.PathLike) else images
             self.manifest["sources"] = list(dict.fromkeys([*map(os.path.abspath, paths), *self.manifest["sources"]]))
         if images and not only_named:
-            self.unreadable.update(extract_photos(images, store, self.processor.get_extractor()).skipped)
+            self.unreadable.update(extract_photos(images, store, self.processor.get_extractor(), shared=True).skipped)
         for table in tables:
             examples = Examples("retrieval", table.read(COLUMNS))
             named = [is_embedded(key) or bool(images and only_named) for key in examples.values("image")]
             if any(named):
-                extraction = PhotoExtraction(images, store, self.processor.get_extractor)
+                extraction = PhotoExtraction(images, store, self.processor.get_extractor, shared=True)
                 extraction.run([examples.select(np.flatnonzero(named))], [table], COLUMNS)
                 self.unreadable.update(extraction.skipped)
         if not store.exists():
@@ -181,7 +191,7 @@ class _IndexWriter:
         rows_of: dict[str, list[Entry]] = defaultdict(list)
         for entry in entries:
             rows_of[entry["image"]].append(entry)
-        earlier = dict(zip(self.photos.column("key"), self.photos.column("fields"), strict=True))
+        earlier = on_main(lambda: dict(zip(self.photos.column("key"), self.photos.column("fields"), strict=True)))
         photos = {
             key: json.dumps(rows_of[key][0])
             if key in rows_of
@@ -194,15 +204,17 @@ class _IndexWriter:
             lengths = counts[[store.row_of(key) for key in keys]]
             return in_order(self.model, lengths, lambda part: embed_regions(self.model, [store[keys[p]] for p in part]))
 
-        self._update(self.photos, photos, photo_vectors, store.fingerprints())
+        self._update("photos", photos, photo_vectors, store.fingerprints())
 
         # The table's rows replace the earlier texts of the photos that it names.
         texts = {
             json.dumps([key, place]): row for key in rows_of for place, row in enumerate(rows_of[key]) if "text" in row
         }
-        self.texts.remove(
-            [key for key in self.texts.column("key") if key not in texts and json.loads(key)[0] in rows_of]
-        )
+
+        def is_outdated(key: str) -> bool:
+            return key not in texts and json.loads(key)[0] in rows_of
+
+        on_main(lambda: self.texts.remove(list(filter(is_outdated, self.texts.column("key")))))
 
         def text_vectors(keys: list[str]) -> torch.Tensor:
             def work(part: np.ndarray) -> torch.Tensor:
@@ -212,24 +224,31 @@ class _IndexWriter:
             limit = self.model.config.max_position_embeddings
             return in_order(self.model, np.array([len(texts[key]["text"]) // 4 + 2 for key in keys]), work)
 
-        self._update(self.texts, {key: json.dumps(row) for key, row in texts.items()}, text_vectors, {})
-        self._commit()
+        self._update("texts", {key: json.dumps(row) for key, row in texts.items()}, text_vectors, {})
+        on_main(self._commit)
 
     def _update(
         self,
-        shelf: Shelf,
+        kind: str,
         fields: dict[str, str],
         embed: Callable[[list[str]], torch.Tensor],
         contents: Mapping[str, str | None],
     ) -> None:
-        known = dict(zip(shelf.column("key"), shelf.column("fingerprint"), strict=True))
+        def find_stale() -> list[str]:
+            known = dict(zip(*map(getattr(self, kind).column, ("key", "fingerprint")), strict=True))
+            return [key for key in fields if known.get(key) != prints[key]]
+
+        def add(keys: list[str], vectors: torch.Tensor) -> None:
+            getattr(self, kind).add(keys, [prints[key] for key in keys], [fields[key] for key in keys], vectors)
+            self._commit()
+
         prints = {key: _digest(row.encode(), str(contents.get(key)).encode()) for key, row in fields.items()}
-        stale = [key for key in fields if known.get(key) != prints[key]]
-        logger.info("Embedding %d %s; %d are unchanged.", len(stale), shelf.kind, len(fields) - len(stale))
+        stale = on_main(find_stale)
+        logger.info("Embedding %d %s; %d are unchanged.", len(stale), kind, len(fields) - len(stale))
         for start in range(0, len(stale), SHARD_ROWS):
             keys = stale[start : start + SHARD_ROWS]
-            shelf.add(keys, [prints[key] for key in keys], [fields[key] for key in keys], embed(keys))
-            self._commit()
+            with stops_deferred():
+                on_main(partial(add, keys, embed(keys)))
 
     def _commit(self) -> None:
         shelves = (self.photos, self.texts)

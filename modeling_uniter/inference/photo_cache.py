@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ..data.columns import embedded_picture
-from ..data.examples import missing_image_advice
+from ..data.keys import missing_image_advice
 from ..data.photos import image_key
 from ..data.store import RegionSource
 from ..processing.photo import load_photo

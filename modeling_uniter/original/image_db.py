@@ -112,6 +112,6 @@ class ImageDatabase(RegionSource):
         ]
         return pa.table(columns, schema=CATALOG_SCHEMA)
 
-    def read(self, key: str, class_probs: bool = True) -> Regions:
-        self.row_of(key)
+    def read_row(self, row: int, class_probs: bool = True) -> Regions:
+        key = self.catalog["key"][row].as_py()
         return record_regions(self.records.record(key), self._counts[key], class_probs)

@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import pyarrow as pa
-from filelock import FileLock, Timeout
 from tqdm.auto import tqdm
 
-from ..data.files import PathLike, read_json, write_json
+from ..data.files import PathLike, read_json, remove_drafts, replacing, sole_writer, write_json
 from ..data.photos import image_key
+from ..data.stopping import stops_deferred
 from ..data.store_writer import StoreWriter, write_dataset_state
 from ..processing.bottom_up import CLASS_NAMES
 from ..processing.regions import Regions
@@ -131,33 +131,30 @@ def _import_texts(texts: TextDatabase, folder: Path, answers: list[str] | None) 
     is_ours = (folder / ORIGIN).exists() and read_json(folder / ORIGIN) == origin
     if not is_ours and any(not entry.name.startswith(".") for entry in folder.glob("*")):
         raise ValueError(f"{folder} holds other files, or another import. Choose an empty folder.")
-    folder.mkdir(parents=True, exist_ok=True)
     starts = {f"rows-{start // ROWS_PER_SHARD:05d}.arrow": start for start in range(0, len(texts.ids), ROWS_PER_SHARD)}
     imported = 0
-    try:
-        with FileLock(folder / ".lock", timeout=0):
-            for stale in [] if is_ours else folder.glob(".rows-*"):
-                stale.unlink()
-            write_json(folder / ORIGIN, origin)
-            for name, start in tqdm(starts.items(), "Importing", unit="shard", delay=3):
-                if not (folder / name).exists() and not (folder / f".{name}").exists():
+    with sole_writer(folder):
+        for stale in [] if is_ours else folder.glob(".rows-*"):
+            stale.unlink()
+        remove_drafts(folder)
+        write_json(folder / ORIGIN, origin)
+        for name, start in tqdm(starts.items(), "Importing", unit="shard", delay=3):
+            if not (folder / name).exists() and not (folder / f".{name}").exists():
+                with stops_deferred():
                     imported += _write_shard(
                         texts.rows(start, start + ROWS_PER_SHARD), texts.schema, folder / f".{name}"
                     )
-            write_dataset_state(folder, list(starts), f"Token ids for {texts.task}")
-            for name in starts:
-                if not (folder / name).exists():
-                    (folder / f".{name}").rename(folder / name)
-    except Timeout:
-        raise ValueError(f"Another process is writing to {folder}. Wait for it to finish.") from None
+        write_dataset_state(folder, list(starts), f"Token ids for {texts.task}")
+        for name in starts:
+            if not (folder / name).exists():
+                (folder / f".{name}").rename(folder / name)
     return {"table": str(folder), "task": texts.task, "rows": len(texts.ids), "imported": imported}
 
 
 def _write_shard(rows: Iterator[dict[str, Any]], schema: pa.Schema, path: Path) -> int:
-    count, draft = 0, path.with_suffix(".tmp")
-    with pa.ipc.new_stream(str(draft), schema) as stream:
+    count = 0
+    with replacing(path, binary=True) as file, pa.ipc.new_stream(file, schema) as stream:
         while batch := list(islice(rows, ROWS_PER_VISIT)):
             stream.write_batch(pa.RecordBatch.from_pylist(batch, schema))
             count += len(batch)
-    draft.rename(path)
     return count

@@ -13,11 +13,13 @@ from .backbone import Backbone, pool_boxes, unit_scale
 from .bottom_up import BottomUpExtractor
 from .detector import Detector
 from .extractor_base import Extractor, pin_model
-from .regions import Regions
+from .regions import MOST_REGIONS, Regions
 
 
 def grid_boxes(size: tuple[int, int], cells: int) -> torch.Tensor:
     """The cells × cells boxes that tile a photo, row by row."""
+    if cells**2 > MOST_REGIONS:
+        raise ValueError(f"{cells} × {cells} cells are more than the {MOST_REGIONS:,} regions that a photo takes.")
     corners = [[x, y, x + 1, y + 1] for y in range(cells) for x in range(cells)]
     return torch.tensor(corners) * torch.tensor(size * 2) / cells
 
@@ -148,7 +150,7 @@ def load_extractor(name: str = "detr", *, device: str | None = None, **settings:
     known = [field.name for field in fields(EXTRACTORS[name]) if field.name != "device"]
     if unknown := sorted(set(settings) - set(known)):
         raise ValueError(f"The {name} extractor has no setting {', '.join(unknown)}. It has: {', '.join(known)}.")
-    device = device or ("cuda" if torch.cuda.is_available() else "cpu")
+    device = device or (f"cuda:{torch.cuda.current_device()}" if torch.cuda.is_available() else "cpu")
     try:
         torch.empty(0, device=device)
     except (RuntimeError, AssertionError) as error:

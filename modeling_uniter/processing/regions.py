@@ -11,6 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 # Annotation tools round and count pixels inclusively, so published boxes overshoot a little.
 BOX_SLACK_PIXELS = 2.0
 BOX_SLACK_SHARE = 0.01
+MOST_REGIONS = 4096  # of one photo: attention grows with their square
 _OF_EACH_REGION = ("features", "boxes", "class_probs", "scores", "stored_positions", "objects", "attributes")
 
 
@@ -91,6 +92,8 @@ def checked_boxes(boxes: Any, size: tuple[int, int]) -> torch.Tensor:
         corners = torch.empty(0)
     if corners.ndim != 2 or corners.shape[1] != 4 or not len(corners):
         raise ValueError(f"Boxes must be a non-empty list of [x1, y1, x2, y2] in pixels, not {boxes!r:.80}.")
+    if len(corners) > MOST_REGIONS:
+        raise ValueError(f"There are {len(corners):,} boxes, and a photo takes at most {MOST_REGIONS:,}.")
     limits = corners.new_tensor(size * 2)
     slack = (limits * BOX_SLACK_SHARE).clamp(min=BOX_SLACK_PIXELS)
     ordered = (corners[:, 2:] >= corners[:, :2]).all(1)

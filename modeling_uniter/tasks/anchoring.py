@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..data.arrow_files import cells_at
 from ..data.examples import Examples
 from .collator import Collator
 
@@ -59,9 +60,7 @@ def _caption_vectors(
 ) -> torch.Tensor:
     words: dict[int, list[int]] = {photo: [] for photo in photos.tolist()}
     rows = np.flatnonzero(np.isin(examples.photos[:, 0], photos))
-    for photo, ids in zip(
-        examples.photos[rows, 0].tolist(), collator.tokens(examples).take(rows).to_pylist(), strict=True
-    ):
+    for photo, ids in zip(examples.photos[rows, 0].tolist(), cells_at(collator.tokens(examples), rows), strict=True):
         words[photo] += ids
     documents = torch.tensor([word for ids in words.values() for word in set(ids)], dtype=torch.long)
     rarity = ((len(photos) + 1) / (documents.bincount(minlength=len(embeddings)) + 0.5)).log()

@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import torch
 
+from ..data.arrow_files import cells_at
 from ..data.columns import INPUT_IDS, Column, list_of, parse_text
 from ..data.examples import Examples
 from ..model.choice_head import UniterForMultipleChoice
@@ -75,7 +76,7 @@ class MultipleChoiceCollator(Collator):
     segments: ClassVar[tuple[tuple[str, str], ...]] = (("text", "input_ids"), ("choices", "choice_ids"))
 
     def segment_tokens(self, examples: Examples, indices: np.ndarray) -> list[tuple[Any, ...]]:
-        columns = (self.tokens(examples, place).take(indices).to_pylist() for place in range(len(self.segments)))
+        columns = (cells_at(self.tokens(examples, place), indices) for place in range(len(self.segments)))
         return list(zip(*columns, strict=True))
 
     def choice_inputs(self, examples: Examples, indices: np.ndarray, rows: list[list[TextRow]]) -> Inputs:

@@ -82,7 +82,7 @@ def encoded_labels(examples: Examples, config: UniterConfig) -> np.ndarray:
 
     def compute() -> np.ndarray:
         rows = []
-        for index, label in enumerate(examples.values("label")):
+        for index, label in enumerate(examples.each("label")):
             try:
                 rows.append(encode(label))
             except ValueError as error:
@@ -123,7 +123,7 @@ class Classification(Task):
         problem = settings.get("problem_type") or _infer_problem(examples)
         if problem == REGRESSION:
             return {"problem_type": problem} | label_fields(["value"])
-        found = merge_spellings(name for label in examples.values("label") for name in _names(label, problem))
+        found = merge_spellings(name for label in examples.each("label") for name in _names(label, problem))
         numeric = all(re.fullmatch(_NUMBER, name) for name in found)
         names = sorted(map(plain_label, found), key=float) if numeric else sorted(found, key=str.casefold)
         if (

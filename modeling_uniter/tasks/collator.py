@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 import torch
 
+from ..data.arrow_files import cells_at
 from ..data.examples import Example, Examples
 from ..data.sampler import Batch
 from ..data.tokens import column_tokens, first_id_beyond, longest_text
@@ -21,7 +22,7 @@ from ..processing.text_layout import TextRow, join_segments, pad_text
 logger = logging.getLogger(__name__)
 
 Inputs = dict[str, Any]
-SCANNED_VALUES = 200_000_000  # features checked for NaN before a run; every batch is checked as well
+SCANNED_PHOTOS, SCANNED_VALUES = 10_000, 200_000_000  # checked for NaN before a run; every batch is checked as well
 
 
 @dataclass
@@ -80,7 +81,7 @@ class Collator:
         """The tokens of each example's longest text, before truncation and without special tokens."""
         return examples.memo(
             ("word counts", self.segments, self.processor.tokenizer.name_or_path, len(self.processor.tokenizer)),
-            lambda: np.sum([longest_text(self.tokens(examples, place)) for place in range(len(self.segments))], axis=0),
+            lambda: sum(longest_text(self.tokens(examples, place)) for place in range(len(self.segments))),
         )
 
     def text_lengths(self, examples: Examples) -> np.ndarray:
@@ -95,7 +96,7 @@ class Collator:
 
     def text_inputs(self, examples: Examples, indices: np.ndarray, seeds: np.ndarray | None = None) -> Inputs:
         """`seeds` are given in training, for collators that vary the text."""
-        rows = [self.text_row(ids) for ids in self.tokens(examples).take(indices).to_pylist()]
+        rows = [self.text_row(ids) for ids in cells_at(self.tokens(examples), indices)]
         return pad_text(rows, self.processor.tokenizer.pad_token_id)
 
     def photos(self, examples: Examples, photos: np.ndarray, class_probs: bool = False) -> list[Regions]:
@@ -126,7 +127,8 @@ class Collator:
                 f"{source.name} has features of width {source.feature_size}, but the model takes width {width}. "
                 f"Extract the photos with the extractor that the model was trained with."
             )
-        scanned = int(np.searchsorted(examples.catalog["num_regions"].cumsum() * width, SCANNED_VALUES, side="right"))
+        values = examples.catalog["num_regions"][:SCANNED_PHOTOS].cumsum() * width
+        scanned = int(np.searchsorted(values, SCANNED_VALUES, side="right"))
         for start in range(0, scanned, 256):
             self.photos(examples, np.arange(start, min(start + 256, scanned)))
 

@@ -71,7 +71,9 @@ class ReferringCollator(Collator):
 
     def check(self, examples: Examples) -> None:
         super().check(examples)
-        for index, (box, size) in enumerate(zip(examples.values("box"), photo_sizes(examples).tolist(), strict=True)):
+        for index, (box, size) in enumerate(
+            zip(examples.each("box"), map(np.ndarray.tolist, photo_sizes(examples)), strict=True)
+        ):
             if tuple(size) == UNKNOWN_SIZE:
                 raise ValueError(
                     f"{examples.where(index)}: {examples.regions.name} does not know this photo's size. "

@@ -5,8 +5,9 @@ from itertools import chain
 from typing import Any, TypeVar
 
 import torch
-from torch import distributed
 from tqdm.auto import tqdm
+
+from ..data.processes import gather, rank_and_count
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -14,8 +15,7 @@ R = TypeVar("R")
 
 def run_batches(model: Any, batches: Sequence[T], work: Callable[[T], R]) -> list[R]:
     """`work` of every batch, in order. Processes share the batches, and each gets every result once."""
-    shared = distributed.is_available() and distributed.is_initialized()
-    rank, processes = (distributed.get_rank(), distributed.get_world_size()) if shared else (0, 1)
+    rank, processes = rank_and_count()
     was_training = model.training
     model.eval()
     try:
@@ -24,11 +24,7 @@ def run_batches(model: Any, batches: Sequence[T], work: Callable[[T], R]) -> lis
             results = [(place, work(batches[place])) for place in places]
     finally:
         model.train(was_training)
-    if shared:
-        gathered: list[Any] = [None] * processes
-        distributed.all_gather_object(gathered, results)
-        results = sorted(chain.from_iterable(gathered), key=lambda pair: pair[0])
-    return [result for _, result in results]
+    return [result for _, result in sorted(chain.from_iterable(gather(results)), key=lambda pair: pair[0])]
 
 
 def forward(model: Any, inputs: Mapping[str, Any]) -> Any:

@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 import torch
 
+from ..data.arrow_files import cells_at
 from ..data.columns import IMAGE, TEXT, Column, as_list, list_of, parse_count, parse_text
 from ..data.examples import Examples
 from ..data.sampler import Batch
@@ -198,7 +199,7 @@ class VcrPreTrainingCollator(PreTrainingCollator):
     def text_inputs(self, examples: Examples, indices: np.ndarray, seeds: np.ndarray | None = None) -> Inputs:
         if (missing := examples.targets_missing_at) is not None:
             raise ValueError(f"{examples.where(missing)}: the second stage needs `label` and `rationale_label`.")
-        questions, answers, rationales = (self.tokens(examples, place).take(indices).to_pylist() for place in range(3))
+        questions, answers, rationales = (cells_at(self.tokens(examples, place), indices) for place in range(3))
         rows = []
         for place, row in enumerate(examples.rows(indices)):
             segments = [questions[place], answers[place][row["label"]], rationales[place][row["rationale_label"]]]

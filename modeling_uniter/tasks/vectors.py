@@ -42,13 +42,16 @@ def embed_texts(model: Any, collator: Collator, examples: Examples, embed: Embed
     return in_order(model, collator.text_lengths(examples), work)
 
 
-def embed_photos(model: Any, collator: Collator, examples: Examples, embed: Embed | None = None) -> torch.Tensor:
-    """A row for each of `examples.keys`: by default, its shortlist vector."""
+def embed_photos(
+    model: Any, collator: Collator, examples: Examples, embed: Embed | None = None, photos: np.ndarray | None = None
+) -> torch.Tensor:
+    """A row for each of `examples.keys`, or for its places `photos`: by default, the shortlist vector."""
+    chosen = np.arange(len(examples.keys)) if photos is None else photos
 
-    def work(photos: np.ndarray) -> torch.Tensor:
-        return embed_regions(model, collator.photos(examples, photos, class_probs=True), embed)
+    def work(places: np.ndarray) -> torch.Tensor:
+        return embed_regions(model, collator.photos(examples, chosen[places], class_probs=True), embed)
 
-    return in_order(model, examples.catalog["num_regions"], work)
+    return in_order(model, examples.catalog["num_regions"][chosen], work)
 
 
 def embed_regions(model: Any, photos: Sequence[Regions], embed: Embed | None = None) -> torch.Tensor:

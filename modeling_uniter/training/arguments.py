@@ -2,6 +2,7 @@
 
 import logging
 import math
+import os
 from dataclasses import dataclass, field
 
 import torch
@@ -57,8 +58,9 @@ class UniterTrainingArguments(TrainingArguments):
         if self.neftune_noise_alpha:
             raise ValueError("NEFTune needs padded embeddings, and UNITER packs them. Leave out neftune_noise_alpha.")
         self.dataloader_pin_memory: bool = self.dataloader_pin_memory and torch.cuda.is_available()
-        # Transformers allows bf16 on a CPU only when told that there is nothing else.
-        self.use_cpu: bool = self.use_cpu or (self.bf16 and not torch.accelerator.is_available())
+        # Transformers allows bf16, or several processes, on a CPU only when told that there is nothing else.
+        needs_telling = self.bf16 or int(os.environ.get("WORLD_SIZE", 1)) > 1
+        self.use_cpu: bool = self.use_cpu or (needs_telling and not torch.accelerator.is_available())
         super().__post_init__()
         if self.report_to and (absent := set(self.report_to) - set(get_available_reporting_integrations())):
             raise ValueError(f"report_to names {', '.join(sorted(absent))}. Install that package, or correct the name.")

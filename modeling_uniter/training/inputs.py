@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,11 +13,12 @@ import pyarrow as pa
 
 from ..data.columns import Column
 from ..data.combined import DictionarySource, UnitedSources
-from ..data.examples import Examples, missing_image_advice
+from ..data.examples import Examples
 from ..data.extraction import fill_store
 from ..data.files import PathLike
+from ..data.keys import missing_image_advice
 from ..data.photos import open_photos
-from ..data.store import RegionSource, RegionStore
+from ..data.store import MANIFEST, RegionSource, RegionStore
 from ..data.tables import Table, is_embedded
 from ..original.image_db import ImageDatabase, is_image_database
 from ..original.region_records import Selection
@@ -29,11 +31,14 @@ logger = logging.getLogger(__name__)
 
 
 def open_regions(regions: Any, selection: Selection | None = None) -> RegionSource | None:
-    """A store, one of the original's image databases, a dictionary of `Regions`, or a list of any of them."""
+    """A store, a folder of stores, an image database of the original, a dictionary of `Regions`, or a list of them."""
     if regions is None or isinstance(regions, RegionSource):
         return regions
     if isinstance(regions, str | os.PathLike):
-        return ImageDatabase(regions, selection) if is_image_database(regions) else RegionStore(regions)
+        if is_image_database(regions):
+            return ImageDatabase(regions, selection)
+        inside = [] if Path(regions, MANIFEST).exists() else sorted(Path(regions).glob(f"*/{MANIFEST}"))
+        return open_regions([manifest.parent for manifest in inside]) if inside else RegionStore(regions)
     if isinstance(regions, Mapping):
         return DictionarySource(regions)
     sources = [source for part in regions if (source := open_regions(part, selection)) is not None]
@@ -65,13 +70,14 @@ class PhotoExtraction:
     images: Any
     store: PathLike
     make_extractor: Callable[[], Extractor]
+    shared: bool = False  # the processes of a launch divide the photos
     skipped: list[str] = field(default_factory=list)
 
     def run(self, parts: Sequence[Examples], tables: Sequence[Table], columns: Sequence[Column] = ()) -> RegionStore:
         with ExitStack() as stack:
             readers = stack.enter_context(open_photos(self.images)) if self.images else {}
-            wanted = set()
-            for examples in parts:
+            wanted, self._known = set(), pa.array(list(readers), pa.string())
+            for examples in (part.with_numbers_resolved(self._known) for part in parts):
                 for photo, key in enumerate(examples.keys.to_pylist()):
                     if key not in readers and not is_embedded(key):
                         problem = f"there is no photo '{key}'. {missing_image_advice(key, readers)}"
@@ -89,10 +95,13 @@ class PhotoExtraction:
                                 pending.remove(key)
                                 yield key, picture.__bytes__
 
-            self.skipped = fill_store(photos(), len(wanted), self.store, self.make_extractor()).skipped
+            self.skipped = fill_store(
+                photos(), len(wanted), self.store, self.make_extractor(), None, self.shared
+            ).skipped
         return RegionStore(self.store)
 
     def without_skipped(self, examples: Examples) -> Examples:
+        examples = examples.with_numbers_resolved(self._known)
         unreadable = np.isin(examples.keys.to_numpy(zero_copy_only=False), self.skipped)[examples.photos].any(1)
         if unreadable.all():
             raise ValueError(f"{examples.where(0)} and on: none of these photos can be read.")

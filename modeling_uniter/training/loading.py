@@ -15,7 +15,7 @@ from safetensors import SafetensorError
 from transformers import AutoConfig, AutoTokenizer
 from transformers.utils import logging as transformers_logging
 
-from ..data.files import PathLike
+from ..data.files import PathLike, read_json
 from ..model.configuration_uniter import UniterConfig
 from ..model.transfer import REGION_PROJECTION, SENTENCES, summarise_weights, transfer_weights
 from ..model.uniter_model import UniterModel
@@ -24,6 +24,7 @@ from ..processing.processing_uniter import UniterProcessor
 from ..tasks.registry import TASKS, get_task
 from ..tasks.task import Task
 from .hub_files import ADAPTER_CONFIG, has_file, is_export, is_hub_name
+from .output_folder import RUN
 from .text_models import read_text_model
 
 logger = logging.getLogger(__name__)
@@ -77,6 +78,10 @@ def quiet_loading(name: str) -> Iterator[None]:
         yield
     except SafetensorError as error:
         raise ValueError(f"The weights of {name} are truncated or damaged ({error}). Copy them again.") from error
+    except Exception:  # a cut JSON file raises errors of several kinds, and few of them name it
+        for file in Path(name).glob("*.json"):
+            read_json(file)
+        raise
     finally:
         transformers_logging.set_verbosity(verbosity)
         if bars:
@@ -91,6 +96,8 @@ def read_checkpoint(source: PathLike, original_config: PathLike | None = None) -
     name = os.path.abspath(source) if os.path.exists(source) else str(source)
     if not os.path.exists(name) and not is_hub_name(name):
         raise FileNotFoundError(f"The model {name} does not exist.")
+    if Path(name, RUN).exists() and not Path(name, "config.json").exists():
+        raise ValueError(f"The run in {name} is unfinished. Run its command again, or name one of its checkpoints.")
     if is_original(name):
         return _read_original(name, original_config)
     with quiet_loading(name):

@@ -1,7 +1,7 @@
 """`uniter train` as a function."""
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache, partial
 from pathlib import Path
@@ -13,8 +13,9 @@ from transformers import set_seed
 
 from ..data.combined import require_same_features
 from ..data.examples import Examples
-from ..data.files import PathLike, write_json
+from ..data.files import PathLike
 from ..data.holdout import held_out_photos
+from ..data.processes import on_main
 from ..data.tables import Table
 from ..original.region_records import Selection
 from ..processing.extractor_base import Extractor, require_same_extractor
@@ -25,9 +26,11 @@ from ..tasks.settings import SETTINGS, parse_setting
 from ..tasks.task import label_names
 from ..tasks.vqa import read_answer_list
 from .arguments import UniterTrainingArguments
+from .finishing import Finish, run_to_the_end
 from .inputs import PhotoExtraction, as_tables, open_regions, read_examples
 from .loading import Checkpoint, load_model, read_checkpoint
-from .output_folder import MODEL_FILES, STATE_FOLDERS, check_output, remove_earlier
+from .output_folder import RunFolder, check_output, identity_of
+from .publishing import push_to_hub
 from .recipes import ARGUMENT_TYPES, checked_options, override, read_recipe
 from .shortlisting import ShortlistFit
 from .starting import DEFAULT_MODEL, start_model
@@ -39,6 +42,7 @@ logger = logging.getLogger(__name__)
 LORA_LEARNING_RATE = 1e-3
 EVALUATIONS_FOR_BEST = 0.1  # as a share of the run
 FEWEST_LOGS = 10
+_INPUT_OPTIONS = ("model", "model_config", "teacher", "corpora", "validation_sets")  # known by content, not by path
 
 
 @dataclass
@@ -79,6 +83,8 @@ def train_model(
 ) -> dict[str, Any]:
     """Train, save the model in `output_dir`, and return the training and validation figures.
 
+    Calling it again goes on from the last saved state or, if the run is finished, returns its figures.
+
     The data arguments are those of `load_examples`. `options` beat the recipe's: `model`, `teacher`, `lora`,
     `lora_rank`, the task's settings, and the fields of `UniterTrainingArguments`. With one of the original's JSON
     configs as the recipe, `remap` maps its folders to yours, and `original_gpus` is the GPU count, if its name does
@@ -107,7 +113,11 @@ def train_model(
         raise ValueError("Give --regions or --images, not both.")
     args = _arguments(plan, options, output_dir, has_validation=bool(held_out or validation_fraction))
     start_name = plan.get("model", DEFAULT_MODEL)
-    check_output(Path(output_dir), overwrite or bool(args.resume_from_checkpoint), plan.get("lora") and start_name)
+    check_output(Path(output_dir), True, plan.get("lora") and start_name)
+    shaping = {name: value for name, value in (plan | settings).items() if name not in _INPUT_OPTIONS}
+    shaping |= {"validation_fraction": validation_fraction, "the batch": args.batch_tokens or args.examples_per_update}
+    folder = RunFolder(Path(output_dir), identity_of(shaping), overwrite, _resume_option(args.resume_from_checkpoint))
+    on_main(folder.stored_result)  # other options are refused before any data is read
 
     start = cache(lambda: read_checkpoint(start_name, plan.get("model_config")))
 
@@ -125,9 +135,21 @@ def train_model(
             data.tables = as_tables(data.table, data.split, data.columns, role)
             data.examples = read_examples(task, data.tables, answers)
             entry.require_targets(data.examples)
-    with args.main_process_first(local=False):
-        _extract_photos([*corpora, *held_out], images, extractor, start(), Path(output_dir) / "regions")
+    _extract_photos([*corpora, *held_out], images, extractor, start(), Path(output_dir) / "regions")
     _attach_regions([*corpora, *held_out], Selection.from_options(plan))
+    inputs = {
+        "the training data": [(data.examples.digest(), data.mix, data.ratio) for data in corpora],
+        "the validation data": [(data.examples.digest(), data.name) for data in held_out],
+        "the starting model": start().digest(),
+        "the teacher": teacher and teacher[0].start_digest,
+    }
+    folder.inputs = identity_of(inputs)
+    if result := on_main(folder.stored_result):
+        logger.info("%s already holds this run, finished. To train it again, add --overwrite.", output_dir)
+        if args.push_to_hub:
+            name = args.hub_model_id or Path(output_dir).absolute().name
+            on_main(lambda: push_to_hub(output_dir, name, private=args.hub_private_repo, token=args.hub_token))
+        return result
 
     parts = {data.name or f"set{place + 1}": data.examples for place, data in enumerate(held_out)}
     whole = [data.examples for data in corpora]
@@ -142,7 +164,7 @@ def train_model(
     collator = get_collator(task, processor, model.config, **settings)
     parts_to_train = [_short_enough(data.examples, collator, settings.get("max_train_tokens")) for data in corpora]
     contrasts = any("itc" in collator.mix(data.examples, data.mix) for data in corpora)
-    finish: Callable[[Any], dict[str, float]] | None = None
+    finish: Finish | None = None
     if settings.get("linear_steps") or (contrasts and "linear_steps" in entry.settings):
         shortlist = ShortlistFit(model.to(args.device), collator, parts_to_train, settings.get("linear_steps", 0))
         parts_to_train = shortlist.kept
@@ -159,29 +181,12 @@ def train_model(
     batch = f"{args.batch_tokens} tokens" if args.batch_tokens else f"{args.examples_per_update} examples"
     parts_note = f", in {args.parts_per_update} parts" if args.parts_per_update > 1 else ""
     logger.info("Training for %d updates. Effective batch: %s%s.", args.max_steps, batch, parts_note)
-    return _run(trainer, finish)
+    return run_to_the_end(trainer, folder, finish)
 
 
-def _run(trainer: UniterTrainer, finish: Callable[[Any], dict[str, float]] | None) -> dict[str, Any]:
-    args = trainer.args
-    if not args.resume_from_checkpoint:  # Trainer would take an earlier run's states for this one's
-        remove_earlier(args, STATE_FOLDERS)
-    figures = trainer.train(resume_from_checkpoint=args.resume_from_checkpoint).metrics
-    fitted = finish(trainer.model) if finish else {}
-    remove_earlier(args, MODEL_FILES)  # only now, so that a run that fails leaves the earlier model
-    trainer.save_model(_internal_call=True)  # not yet pushed: the card still lacks the results
-    result = {"output_dir": args.output_dir, "task": trainer.task.name, "steps": trainer.state.global_step}
-    result |= {name: figures[name] for name in ("train_loss", "train_runtime")} | fitted
-    if trainer.eval_dataset is not None:
-        result |= {name.removeprefix("eval_"): value for name, value in trainer.evaluate().items()}
-    trainer.save_state()
-    if args.should_save:
-        write_json(Path(args.output_dir) / "results.json", result)
-    if args.push_to_hub:
-        trainer.push_to_hub()
-    elif trainer.eval_dataset is not None:
-        trainer.create_model_card()
-    return result
+def _resume_option(value: Any) -> str | bool | None:
+    switches = {"true": True, "false": None, "none": None, "": None}
+    return switches.get(str(value).lower(), str(value))
 
 
 def _data_sets(listed: Any, table: Any, split: str | None, shared: dict[str, Any]) -> list[_DataSet]:
@@ -244,7 +249,7 @@ def _extract_photos(
         return chosen
 
     if unextracted := [data for data in data_sets if data.regions is None]:
-        extraction = PhotoExtraction(images, store, make_extractor)
+        extraction = PhotoExtraction(images, store, make_extractor, shared=True)
         tables = [table for data in unextracted for table in data.tables]
         extracted = extraction.run([data.examples for data in unextracted], tables)
         for data in unextracted:

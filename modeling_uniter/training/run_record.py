@@ -4,8 +4,6 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import pyarrow as pa
-
 from ..data.examples import Examples
 from ..tasks.task import Metrics
 from .card_text import code, public_name
@@ -49,7 +47,8 @@ def describe_run(trainer: Any, results: Mapping[str, Metrics]) -> Origin:
 
 
 def data_name(examples: Examples) -> str:
-    sources = examples.table["source"].cast(pa.string()).unique().to_pylist()
+    chunks = examples.table["source"].chunks
+    sources = dict.fromkeys(name for chunk in chunks for name in chunk.unique().to_pylist())
     return " + ".join(" ".join(public_name(source).split()) for source in sources)
 
 

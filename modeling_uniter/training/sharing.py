@@ -18,6 +18,7 @@ from .cards import write_card
 from .curves import plot_curves
 from .publishing import hub_errors, stage, upload
 from .run_record import describe_run
+from .states import DRAFTS
 
 logger = logging.getLogger(__name__)
 
@@ -42,10 +43,11 @@ class SharingTrainer(Trainer):
             self._describe(Path(output_dir or self.args.output_dir))
 
     def _describe(self, folder: Path, **metadata: Any) -> None:
-        if folder.resolve() == Path(self.args.output_dir).resolve():
+        destination = Path(*(part for part in folder.absolute().parts if part != DRAFTS))
+        if destination.resolve() == Path(self.args.output_dir).resolve():
             plot_curves(self.state.log_history, folder)
         origin = describe_run(self, self._results.get(self.state.global_step, {}))
-        write_card(folder, origin, os.path.abspath(folder), **metadata)
+        write_card(folder, origin, os.path.abspath(destination), **metadata)
 
     def create_model_card(
         self, language: Any = None, license: str | None = None, tags: Any = None, model_name: Any = None, **more: Any
@@ -84,6 +86,12 @@ class SharingTrainer(Trainer):
             self.create_model_card(**card)
         job = self._publish(Path(self.args.output_dir), commit_message, token, revision)
         return job.result() if blocking else job
+
+    def publish_saved(self) -> None:
+        """As `push_to_hub`, for the model that is already in the output folder."""
+        self.callback_handler.on_push_begin(self.args, self.state, self.control)
+        if self.is_world_process_zero():
+            self._publish(Path(self.args.output_dir), "End of training").result()
 
     def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
         args, is_busy = self.args, self._last_upload is not None and not self._last_upload.done()

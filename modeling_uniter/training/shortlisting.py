@@ -39,7 +39,7 @@ class ShortlistFit:
         for examples in corpora:
             collator.check_once(examples)
         keys = pa.array(photos_to_set_aside(corpora[0]), pa.string())
-        masks = [pc.is_in(examples.table["image"], keys).to_numpy() for examples in corpora]
+        masks = [np.asarray(pc.is_in(examples.keys, keys))[examples.photos[:, 0]] for examples in corpora]
         self.aside = corpora[0].select(np.flatnonzero(masks[0])) if len(keys) else None
         self.kept = [
             examples.select(np.flatnonzero(~mask)) if mask.any() and not mask.all() else examples

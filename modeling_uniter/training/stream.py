@@ -4,16 +4,18 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import islice
+from itertools import islice, repeat
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..data.examples import Examples
-from ..data.sampler import Batch, cut_by_tokens, fixed_batches, regroup, token_batches
+from ..data.sampler import Batch, Cursor, count_batches, fixed_batches, regroup, token_batches
 from ..data.seeding import mix
 from ..tasks.collator import Collator
 from .arguments import UniterTrainingArguments
+
+ROWS_AT_ONCE = 1 << 20
 
 
 @dataclass
@@ -40,6 +42,7 @@ class BatchKey(NamedTuple):
     source: int
     batch: Batch
     filler: bool  # the update has fewer examples than parts; this part only keeps the processes in step
+    cursor: Cursor  # of the source, after this update
 
 
 class TrainingStream:
@@ -55,6 +58,7 @@ class TrainingStream:
         ]
         if min(source.ratio for source in self.sources) < 0 or not any(source.ratio for source in self.sources):
             raise ValueError("A corpus's ratio cannot be negative, and at least one must be above 0.")
+        self.start: tuple[int, Mapping[int, Cursor]] = (0, {})  # updates to pass over, and each source's cursor then
         self.num_examples = sum(len(corpus.examples) for corpus in corpora)
         self.updates_per_epoch = max(math.ceil(sum(self._updates_in(corpus.examples) for corpus in corpora)), 1)
 
@@ -66,20 +70,25 @@ class TrainingStream:
     def _updates_in(self, examples: Examples) -> float:
         if self.args.batch_tokens is None:
             return len(examples) / self.args.examples_per_update
-        indices = np.arange(len(examples))
-        lengths = self.collator.training_lengths(examples, Batch(indices, mix(0, indices)), examples.task)
-        return len(cut_by_tokens(lengths, self._part_tokens)) / self.args.micro_batches
+        counts = np.zeros(self._part_tokens + 2, np.int64)  # whatever is over the budget is a batch of its own
+        for start in range(0, len(examples), ROWS_AT_ONCE):
+            indices = np.arange(start, min(start + ROWS_AT_ONCE, len(examples)))
+            lengths = self.collator.training_lengths(examples, Batch(indices, mix(0, indices)), examples.task)
+            counts += np.bincount(lengths.clip(max=len(counts) - 1), minlength=len(counts))
+        return count_batches(counts, self._part_tokens) / self.args.micro_batches
 
-    def _updates(self, place: int) -> Iterator[list[Batch]]:
+    def _updates(self, place: int) -> Iterator[tuple[list[Batch], Cursor]]:
         examples, objective, _ = self.sources[place]
-        seed = int(mix(self.seed, place)[0])
+        seed, after = int(mix(self.seed, place)[0]), self.start[1].get(place)
         if self.args.batch_tokens is None:
-            batches, count = fixed_batches(len(examples), self.args.examples_per_update, seed), 1
+            batches, count = fixed_batches(len(examples), self.args.examples_per_update, seed, after), 1
         else:
             lengths = partial(self.collator.training_lengths, examples, objective=objective)
-            batches, count = token_batches(len(examples), lengths, self._part_tokens, seed), self.args.micro_batches
+            batches = token_batches(len(examples), lengths, self._part_tokens, seed, after)
+            count = self.args.micro_batches
         while True:
-            yield list(islice(batches, count))
+            parts, cursors = zip(*islice(batches, count), strict=True)
+            yield list(parts), cursors[-1]
 
     def __len__(self) -> int:
         return self.args.max_steps * self.args.gradient_accumulation_steps
@@ -88,11 +97,14 @@ class TrainingStream:
         ratios = np.array([source.ratio for source in self.sources])
         updates = [self._updates(place) for place in range(len(self.sources))]
         shares = ratios / ratios.sum()
-        for place in np.random.default_rng(self.seed).choice(len(ratios), int(self.args.max_steps), p=shares):
-            parts = regroup(next(updates[place]), self.args.parts_per_update)
+        places = np.random.default_rng(self.seed).choice(len(ratios), int(self.args.max_steps), p=shares)
+        yield from repeat([], self.start[0] * self.args.gradient_accumulation_steps)  # Trainer skips these unread
+        for place in places[self.start[0] :]:
+            batches, cursor = next(updates[place])
+            parts = regroup(batches, self.args.parts_per_update)
             for part in parts[self.args.process_index :: self.args.world_size]:
                 filler = not len(part.indices)
-                yield [BatchKey(int(place), parts[0] if filler else part, filler)]
+                yield [BatchKey(int(place), parts[0] if filler else part, filler, cursor)]
 
     def __getitem__(self, key: BatchKey) -> dict[str, Any]:
         examples, objective, _ = self.sources[key.source]

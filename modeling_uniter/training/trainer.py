@@ -13,12 +13,13 @@ from torch.utils.data import DataLoader
 from transformers.trainer_utils import IntervalStrategy, SaveStrategy
 
 from ..data.examples import Examples
+from ..data.stopping import ignore_stops
 from ..tasks.registry import get_collator, get_task
 from ..tasks.task import Metrics, Record
 from .arguments import UniterTrainingArguments
 from .distillation import Teacher
 from .run_record import data_name
-from .sharing import SharingTrainer
+from .sharding import ShardingTrainer
 from .stream import Corpus, TrainingStream
 
 logger = logging.getLogger(__name__)
@@ -27,7 +28,7 @@ logger = logging.getLogger(__name__)
 UNUSED_OPTIONS = ("label_smoothing_factor", "compute_loss_func", "compute_metrics", "auto_find_batch_size")
 
 
-class UniterTrainer(SharingTrainer):
+class UniterTrainer(ShardingTrainer):
     """`Trainer` with one sampled objective for each update, mixed corpora, token budgets and the task's own metrics.
 
     Args:
@@ -127,6 +128,7 @@ class UniterTrainer(SharingTrainer):
             prefetch_factor=self.args.dataloader_prefetch_factor,
             pin_memory=self.args.dataloader_pin_memory,
             generator=torch.Generator(),
+            worker_init_fn=ignore_stops,
         )
 
     def get_total_train_batch_size(self, args: UniterTrainingArguments) -> int:
@@ -163,8 +165,8 @@ class UniterTrainer(SharingTrainer):
         loss = loss * weight
         if not math.isfinite(value := loss.item()):
             raise ValueError(
-                f"The {objective} loss is {value} at update {self.state.global_step + 1}, in the batch that starts "
-                f"with {examples.where(key.batch.indices[0])}. Lower the learning rate, or train without fp16."
+                f"The {objective} loss is {value} at update {self.state.global_step + 1}, in the batch of "
+                f"{examples.describe_rows(key.batch.indices)}. Lower the learning rate, or train without fp16."
             )
         self._losses[objective].append(value)
         return (loss, outputs) if return_outputs else loss
@@ -199,11 +201,11 @@ class UniterTrainer(SharingTrainer):
         if dataset is None:
             raise ValueError("Evaluation needs an `eval_dataset`.")
         metrics: Metrics = {}
-        by_data = {}
+        by_data, model = {}, self._whole_model()
         for name, examples in dataset.items() if isinstance(dataset, Mapping) else [(None, dataset)]:
             self.task.check(self.data_collator, examples, targets=True)
             with self.accelerator.autocast():
-                figures = self.task.evaluate(self.model, self.data_collator, examples, self.args.eval_batch_tokens)
+                figures = self.task.evaluate(model, self.data_collator, examples, self.args.eval_batch_tokens)
             prefix = metric_key_prefix if name is None else f"{metric_key_prefix}_{name}"
             by_data[data_name(examples) + (f" ({name})" if name else "")] = figures
             metrics |= {f"{prefix}_{figure}": value for figure, value in figures.items()}
@@ -217,4 +219,4 @@ class UniterTrainer(SharingTrainer):
         """One record for each example, as `modeling_uniter.predict` gives."""
         self.task.check(self.data_collator, test_dataset, targets=False)
         with self.accelerator.autocast():
-            return self.task.predict(self.model, self.data_collator, test_dataset, self.args.eval_batch_tokens)
+            return self.task.predict(self._whole_model(), self.data_collator, test_dataset, self.args.eval_batch_tokens)

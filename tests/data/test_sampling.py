@@ -17,7 +17,7 @@ def test_token_batches_keep_the_budget_and_drop_nothing(lengths, budget, seed):
     count = len(cut_by_tokens(lengths, budget))
     stream = token_batches(len(lengths), lambda batch: lengths[batch.indices], budget, seed)
     for _ in range(2):
-        epoch = [batch.indices for batch in islice(stream, count)]
+        epoch = [batch.indices for batch, _ in islice(stream, count)]
         assert sorted(np.concatenate(epoch)) == list(range(len(lengths)))
         assert all(len(batch) == 1 or lengths[batch].max() * len(batch) <= budget for batch in epoch)
         assert sum(lengths[batch].max() * (len(batch) + 1) <= budget for batch in epoch) <= 1  # the rest are full
@@ -25,7 +25,7 @@ def test_token_batches_keep_the_budget_and_drop_nothing(lengths, budget, seed):
 
 @given(st.integers(1, 40), st.integers(1, 50))
 def test_fixed_batches_use_every_example_equally(size, batch_size):
-    batches = list(islice(fixed_batches(size, batch_size, 0), size))
+    batches = [batch for batch, _ in islice(fixed_batches(size, batch_size, 0), size)]
     assert np.bincount(np.concatenate([batch.indices for batch in batches])).tolist() == [batch_size] * size
     assert len({seed for batch in batches for seed in batch.seeds}) == size * batch_size
 

@@ -56,10 +56,11 @@ def test_a_hard_negative_is_a_look_alike_and_never_a_true_pair(pairs, seed):
     negatives, rows = Negatives(photos, captions), np.arange(len(pairs))
     seeds = rows.astype(np.uint64) + np.uint64(100 * seed)
     uniform = negatives.wrong_photos(rows, seeds)
-    negatives.look_alikes = (np.arange(negatives.num_photos)[:, None] + 1) % negatives.num_photos
+    nearest = (np.arange(negatives.num_photos)[:, None] + 1) % negatives.num_photos
+    negatives.look_alikes = (np.arange(negatives.num_photos), nearest)
     assert (negatives.wrong_photos(rows, seeds, 0) == uniform).all()
     for row, drawn in enumerate(negatives.wrong_photos(rows, seeds, 1)):
-        (alike,) = negatives.look_alikes[photos[row]]
+        (alike,) = nearest[photos[row]]
         assert drawn == (uniform[row] if (alike, captions[row]) in pairs else alike)
         assert drawn == NONE or (drawn, captions[row]) not in pairs
 

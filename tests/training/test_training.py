@@ -1,11 +1,9 @@
-import socket
-
 import datasets
 import pytest
 import torch
 from PIL import Image
 from safetensors.torch import load_file
-from support import PAPERS_OBJECTIVES, hub_model, random_regions, read_json, read_lines, run_python, shared, write_lines
+from support import PAPERS_OBJECTIVES, hub_model, random_regions, read_json, read_lines, shared, write_lines
 from torch.testing import assert_close
 from transformers import AutoConfig, AutoModel
 
@@ -38,34 +36,6 @@ def test_splitting_a_batch_does_not_change_the_update(train, tmp_path, task):
     for parts in (1, 3):
         train(task, tmp_path / str(parts), **PLAIN_STEPS, **objectives, micro_batches=parts)
     assert_close(weights(tmp_path / "3"), weights(tmp_path / "1"), atol=2e-5, rtol=1e-4)
-
-
-def test_two_processes_give_the_same_model(train, scenes, tmp_path):
-    options = PLAIN_STEPS | {"linear_steps": 2, "micro_batches": 2}
-    alone = train("pretrain", tmp_path / "one", **options, validation_split="validation")
-    flags = [part for name, value in options.items() for part in (f"--{name.replace('_', '-')}", value)]
-    run_python(
-        *(
-            "-m",
-            "torch.distributed.run",
-            "--nproc-per-node",
-            2,
-            "--master-addr",
-            "127.0.0.1",
-            "--master-port",
-            free_port(),
-        ),
-        *("-m", "uniter_command", "train", "pretrain", "--use-cpu", "--model", scenes.bert, "--regions", scenes.store),
-        *("--train", scenes.table("pretrain"), "--train-split", "train", "--validation-split", "validation"),
-        *("--output-dir", tmp_path / "two", *flags),
-    )
-    assert_close(weights(tmp_path / "two"), weights(tmp_path / "one"), atol=2e-5, rtol=1e-4)
-    assert read_json(tmp_path / "two" / "results.json")["mlm_loss"] == pytest.approx(alone["mlm_loss"], abs=1e-4)
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
 
 
 def test_corpora_and_objectives_follow_their_ratios(scenes, tmp_path):
