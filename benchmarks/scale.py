@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+import torch
 from transformers import AutoTokenizer
 
 from modeling_uniter import Regions, save_regions
@@ -28,10 +29,10 @@ def key_of(photo: int) -> str:
 
 def write_store(folder: Path, photos: int) -> None:
     """One batch of tiny photos, written as usual and then repeated under other keys."""
-    rng = np.random.default_rng(0)
+    torch.manual_seed(0)
+    counts = torch.randint(2, 6, [BATCH_ROWS]).tolist()
     tiny = (
-        Regions(rng.normal(size=(n, 8)), [[0, 0, 9, 9]] * n, (9, 9), np.full((n, 4), 0.25))
-        for n in rng.integers(2, 6, BATCH_ROWS)
+        Regions(torch.randn(n, 8), torch.tensor([[0, 0, 9, 9]] * n), (9, 9), torch.full((n, 4), 0.25)) for n in counts
     )
     save_regions(((key_of(place), regions) for place, regions in enumerate(tiny)), folder)
     (first,) = (folder / name for name in shard_names(folder))

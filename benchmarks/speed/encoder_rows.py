@@ -137,6 +137,8 @@ def training_rows(setup: Setup) -> Iterator[Row]:
         learners[name].step(batches[objective][turn])
 
     contenders = {f"{name} {key}": partial(step, name, key) for key in MIX for name in learners}
+    for name in learners:  # memory is slow at its first use
+        step(name, "itm", 0)
     times = setup.race(contenders, warm_up=False)
     for name in learners:
         times[name] = np.average([times[f"{name} {key}"] for key in MIX], 0, list(MIX.values())).tolist()

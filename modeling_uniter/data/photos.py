@@ -1,5 +1,6 @@
 """Listing the photos in folders and tar archives."""
 
+import gzip
 import os
 import posixpath
 import tarfile
@@ -19,6 +20,7 @@ PhotoReaders = dict[str, Callable[[], bytes]]
 
 MOST_MEMBERS = 5_000_000
 LARGEST_FILE = 2 << 30
+_ARCHIVE_ERRORS = (tarfile.TarError, EOFError, zlib.error, gzip.BadGzipFile)
 # Pillow knows these formats but decodes them only through another program, or not at all.
 _NOT_PHOTOS = {"BUFR", "EPS", "GRIB", "HDF5", "MPEG", "WMF"}
 # Pillow cannot decode these without a plugin. Trying them names them as skipped instead of passing over them.
@@ -75,7 +77,7 @@ def _list_source(path: Path, archives: ExitStack) -> Iterator[tuple[str, Callabl
         try:
             archive = archives.enter_context(tarfile.open(path))  # noqa: SIM115
             members = list(islice(archive, MOST_MEMBERS + 1))
-        except (tarfile.TarError, EOFError, zlib.error) as error:
+        except _ARCHIVE_ERRORS as error:
             raise ValueError(f"{path} is neither a folder nor a complete tar archive.") from error
         if len(members) > MOST_MEMBERS:
             raise ValueError(f"{path} has over {MOST_MEMBERS:,} members. Split it into several archives.")
@@ -112,6 +114,8 @@ def _read_member(archive: tarfile.TarFile, member: tarfile.TarInfo) -> bytes:
     _require_photo_size(member.size)
     try:
         stream = archive.extractfile(member)
+        return stream.read() if stream else b""
+    except _ARCHIVE_ERRORS as error:
+        raise OSError(f"its archive is damaged there ({error})") from error
     except KeyError as error:
         raise OSError("it is a link to a file that the archive lacks") from error
-    return stream.read() if stream else b""

@@ -9,6 +9,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from .configuration_uniter import UniterConfig
 from .dropout import dropout as drop
+from .linear import project
 from .packing import Packing
 
 StatesAndWeights = tuple[torch.Tensor, torch.Tensor | None]
@@ -46,9 +47,8 @@ def attend_one_by_one(
 ) -> torch.Tensor:
     """N,heads,size in and out, with no padding: a CPU has no variable-length kernel."""
     examples = zip(queries.split(query), keys.split(key), keys.split(value), strict=True)
-    mixed = (
-        nn.functional.scaled_dot_product_attention(*(part[None].transpose(1, 2) for part in one)) for one in examples
-    )
+    heads_first = ([part[None].transpose(1, 2) for part in one] for one in examples)
+    mixed = (nn.functional.scaled_dot_product_attention(asks, labels, values) for asks, labels, values in heads_first)
     return torch.cat([rows[0].transpose(0, 1) for rows in mixed])
 
 
@@ -69,7 +69,7 @@ class UniterSelfAttention(nn.Module):
         """The tokens `asking`, packed as `queries`, attend to all `states`, packed as `keys`."""
         query, key, value = (
             projected.unflatten(-1, (-1, self.head_size))
-            for projected in (self.query(asking), self.key(states), self.value(states))
+            for projected in (project(self.query, asking), project(self.key, states), project(self.value, states))
         )
         rate = self.config.attention_probs_dropout_prob if self.training else 0.0
         kernel = "eager" if output_attentions else self.config._attn_implementation  # only eager has weights

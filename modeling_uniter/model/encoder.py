@@ -11,6 +11,7 @@ from transformers.activations import ACT2FN
 from .attention import StatesAndWeights, UniterSelfAttention
 from .configuration_uniter import UniterConfig
 from .dropout import Dropout
+from .linear import project
 from .packing import Packing
 
 LARGE_ACTIVATION = 1 << 20  # values; below, the bookkeeping costs more than the memory is worth
@@ -45,18 +46,21 @@ class UniterLayer(GradientCheckpointingLayer):
         asking = states if wanted is packing else wanted.pick(states)
         mixed, weights = self.attention["self"](asking, wanted, states, packing, output_attentions)
         merge: Any = self.attention["output"]
-        asking = merge(merge.dense(mixed), asking)
+        asking = merge(project(merge.dense, mixed), asking)
         return self.output(self._feed_forward(asking), asking), weights
 
     def _feed_forward(self, states: torch.Tensor) -> torch.Tensor:
-        widen = self.intermediate["dense"]
-        wide = widen(states)
-        # The activation is a layer's largest tensor, and these two ways avoid holding it twice.
-        if not torch.compiler.is_compiling() and wide.numel() >= LARGE_ACTIVATION:
-            if self.training and wide.requires_grad:  # the backward pass redoes it, and stops before the product
-                return checkpoint(self._narrow, wide, use_reentrant=False)
-            if self.is_gelu and not torch.is_grad_enabled() and not widen._forward_hooks:
-                return self.output.dense(torch.ops.aten.gelu_(wide))
+        # The activation is a layer's largest tensor, and both ways avoid holding it twice.
+        if self.is_gelu and not torch.is_grad_enabled():
+            return project(self.output.dense, project(self.intermediate["dense"], states, gelu=True))
+        wide = self.intermediate["dense"](states)
+        if (
+            self.training
+            and not torch.compiler.is_compiling()
+            and wide.requires_grad
+            and wide.numel() >= LARGE_ACTIVATION
+        ):
+            return checkpoint(self._narrow, wide, use_reentrant=False)  # the backward pass redoes it, up to the product
         return self._narrow(wide)
 
     def _narrow(self, wide: torch.Tensor) -> torch.Tensor:

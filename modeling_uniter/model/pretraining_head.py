@@ -154,10 +154,10 @@ class UniterForPreTraining(UniterWithShortlist):
             logits = texts @ photos.T / CONTRASTIVE_TEMPERATURE
             return UniterPreTrainingOutput(None if labels is None else contrastive_loss(logits, labels), logits)
         asked = {"output_attentions": output_attentions, "output_hidden_states": output_hidden_states}
-        encode = partial(self.uniter, **inputs, **asked, return_dict=True)
+        encode: Any = partial(self.uniter.__call__, **inputs, **asked, return_dict=True)
         loss = distance = None
         if objective == "mlm":
-            chosen = input_ids == self.config.mask_token_id if labels is None else labels != IGNORED
+            chosen: Any = input_ids == self.config.mask_token_id if labels is None else labels != IGNORED
             regions = 0 if region_features is None else region_features.shape[1]
             encoded = encode(wanted_states=functional.pad(chosen, (0, regions)))
             logits = self.cls["predictions"](encoded.text_hidden_state[chosen])

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any, ClassVar
 
 import numpy as np
@@ -81,7 +82,7 @@ class Collator:
         """The tokens of each example's longest text, before truncation and without special tokens."""
         return examples.memo(
             ("word counts", self.segments, self.processor.tokenizer.name_or_path, len(self.processor.tokenizer)),
-            lambda: sum(longest_text(self.tokens(examples, place)) for place in range(len(self.segments))),
+            lambda: reduce(np.add, (longest_text(self.tokens(examples, place)) for place in range(len(self.segments)))),
         )
 
     def text_lengths(self, examples: Examples) -> np.ndarray:

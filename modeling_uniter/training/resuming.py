@@ -128,7 +128,7 @@ class ResumingTrainer(SharingTrainer):
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         folder, name = Path(self._get_output_dir(trial)), f"checkpoint-{self.state.global_step}"
-        record = {"run": self.run_id, "data": self._data_digest, "cursors": self._cursors}
+        record: dict[str, Any] = {"run": self.run_id, "data": self._data_digest, "cursors": self._cursors}
         record["loss"] = self._loss_so_far(self._total_loss_scalar)
 
         def clear_drafts() -> None:

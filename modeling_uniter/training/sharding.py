@@ -9,6 +9,9 @@ from .resuming import ResumingTrainer
 
 
 class ShardingTrainer(ResumingTrainer):
+    model: Any
+    is_fsdp_enabled: bool
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         if self.is_fsdp_enabled:

@@ -11,7 +11,7 @@ from torch._dynamo.testing import CompileCounter
 from torch.testing import assert_close
 
 from modeling_uniter import UniterForImageTextRetrieval, UniterForPreTraining, UniterModel
-from modeling_uniter.model import attention, encoder
+from modeling_uniter.model import attention, encoder, linear
 from modeling_uniter.model.dropout import dropout
 from modeling_uniter.model.shortlist import regions_of, text_of
 
@@ -54,10 +54,12 @@ def test_shortcuts_keep_the_gradients(objective, monkeypatch):
     assert_close(gradients(model, **inputs), plain, **CLOSE)
 
 
-def test_the_activation_is_overwritten_only_where_nobody_sees_it(monkeypatch):
+@pytest.mark.parametrize("onednn", [False, torch.backends.mkldnn.is_available()])
+def test_inference_kernels_keep_results_and_leave_watched_layers_alone(monkeypatch, onednn):
     model, inputs, seen = UniterModel(tiny_config()).eval(), random_inputs(), []
     expected = model(**inputs).last_hidden_state
-    monkeypatch.setattr(encoder, "LARGE_ACTIVATION", 0)
+    monkeypatch.setattr(linear, "FEWEST_VALUES", 0)
+    monkeypatch.setattr(linear, "prefers_onednn", lambda: onednn)
     model.encoder.layer[0].intermediate["dense"].register_forward_hook(lambda _, __, output: seen.append(output))
     with torch.no_grad():
         assert_close(model(**inputs).last_hidden_state, expected, **CLOSE)
