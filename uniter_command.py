@@ -19,13 +19,22 @@ COMMANDS = {
     "search": "find photos by a text, or texts by a photo",
     "shortlist": "fit a shortlist to a checkpoint that has none",
     "ablate": "run rows of the paper's ablations through to a table and a plot",
+    "probe": "compare frozen vision backbones: semantics against localization",
     "export": "write a model as ONNX",
     "push": "publish a model or a region store on the Hub",
     "filter": "drop evaluation photos from a pre-training table",
     "convert": "convert a checkpoint of the original release, VILLA or MMF",
     "import": "import the original's databases, npz files or bottom-up TSV files",
 }
-JOINING = ("extract", "evaluate", "predict", "index", "shortlist", "ablate")  # a launch; `train` does by its arguments
+JOINING = (
+    "extract",
+    "evaluate",
+    "predict",
+    "index",
+    "shortlist",
+    "ablate",
+    "probe",
+)  # a launch; `train` does by its arguments
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -75,9 +75,16 @@ def tables(sample: Path) -> dict[str, list[Row]]:
         photo = photos[row["image_id"]]
         boxes = [stored_box(box, photo) for box in row["boxes_xyxy"]]
         add("boxes", row["image_id"], boxes=boxes, names=row["names"])
+        for box, name in zip(boxes, row["names"], strict=True):
+            add("objects", row["image_id"], box=box, label=name)
         if len(boxes) > 1:  # one box leaves nothing to choose
             for text, box in list(expressions(boxes, row["names"], photo["width"]))[:MOST_EXPRESSIONS]:
                 add("generated_referring", row["image_id"], text=text, box=box)
+    full_size = json.loads((sample.parent / "coco_fullsize" / "instances.json").read_text(encoding="utf-8"))
+    names = {category["id"]: category["name"] for category in full_size["categories"]}
+    for row in full_size["annotations"]:
+        (x, y, width, height), shape = row["bbox"], {"mask": row["segmentation"], "crowd": row["iscrowd"]}
+        add("segments", row["image_id"], box=[x, y, x + width, y + height], label=names[row["category_id"]], **shape)
     return made
 
 

@@ -8,7 +8,7 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
-from modeling_uniter.data.files import replacing, require_other_file
+from modeling_uniter.data.files import read_json, replacing, require_other_file
 from modeling_uniter.data.photos import open_photos
 
 Row = dict[str, Any]
@@ -30,6 +30,15 @@ def json_lines(path: Path) -> Iterator[Row]:
 
 def corners(x: float, y: float, width: float, height: float) -> list[float]:
     return [x, y, round(x + width, 3), round(y + height, 3)]
+
+
+def clipped(box: list[float], photo: Row) -> list[float]:
+    return [min(max(value, 0), limit) for value, limit in zip(box, [photo["width"], photo["height"]] * 2, strict=True)]
+
+
+def photo_records(image_data: Path) -> dict[int, Row]:
+    """Visual Genome's, by their ids."""
+    return {photo.get("image_id", photo.get("id")): photo for photo in read_json(image_data)}
 
 
 def argument_parser(description: str | None) -> argparse.ArgumentParser:

@@ -8,23 +8,22 @@ As in the paper, a description is paired with the whole photo. Its box is kept, 
 from collections.abc import Iterator
 from pathlib import Path
 
-from conversion import Row, argument_parser, convert, corners
+from conversion import Row, argument_parser, clipped, convert, corners, photo_records
 
 from modeling_uniter.data.files import read_json
 
 
 def rows(descriptions: Path, image_data: Path) -> Iterator[Row]:
-    photos = {photo.get("image_id", photo.get("id")): photo for photo in read_json(image_data)}
+    photos = photo_records(image_data)
     for entry in read_json(descriptions):
         for region in entry["regions"]:
             photo = photos[region["image_id"]]
             box = corners(region["x"], region["y"], max(region["width"], 0), max(region["height"], 0))
-            limits = [photo["width"], photo["height"]] * 2
             yield {
                 "id": region["region_id"],
                 "image": f"{region['image_id']}.jpg",
                 "text": region["phrase"],
-                "box": [min(max(value, 0), limit) for value, limit in zip(box, limits, strict=True)],
+                "box": clipped(box, photo),
             } | {name: photo[name] for name in ("width", "height", "coco_id", "flickr_id")}
 
 

@@ -58,6 +58,8 @@ _LAZY_MODULES = {
     "inference.indexing": ["build_index"],
     "inference.search": ["SearchIndex"],
     "inference.tables": ["evaluate_model", "predict"],
+    "probing.run": ["run_probe"],
+    "probing.scenes": ["draw_probe_scenes"],
     "ablation.run": ["run_ablation"],
 }
 _LAZY = {name: module for module, names in _LAZY_MODULES.items() for name in names}

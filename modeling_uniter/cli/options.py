@@ -4,6 +4,8 @@ import argparse
 from dataclasses import fields
 from typing import Any
 
+from transformers import HfArgumentParser
+
 from ..inference.opening import on_device
 from ..original.region_records import Selection
 from ..processing.extractors import EXTRACTORS
@@ -13,7 +15,7 @@ from ..training.inputs import open_regions
 
 REPEATABLE: dict[str, Any] = {"action": "extend", "nargs": "+"}
 _EXTRACTOR_SETTINGS: dict[str, tuple[type, str]] = {
-    "backbone": (str, "vision model whose patches are pooled"),
+    "backbone": (str, "vision model whose patches are pooled: [untrained:]MODEL[:LAYER]"),
     "backbone_revision": (str, "its Hub revision; the newest by default"),
     "backbone_size": (int, "side of the square that the backbone sees"),
     "detector": (str, "Transformers object detector"),
@@ -119,3 +121,21 @@ def model_for(options: argparse.Namespace) -> tuple[Any, Any]:
             raise ValueError("--weights applies to checkpoints that use the bottom-up extractor.")
         processor.extractor = processor.extractor | {"weights": options.weights, "weights_revision": None}
     return model, processor
+
+
+def add_table_options(parser: argparse.ArgumentParser, required: bool = False) -> None:
+    parser.add_argument(
+        "--train", required=required, action="extend", nargs="+", metavar="TABLE", help="training tables; they unite"
+    )
+    parser.add_argument("--validation", action="extend", nargs="+", metavar="TABLE")
+    parser.add_argument("--validation-fraction", type=float, metavar="F", help="share of photos to set aside instead")
+    parser.add_argument("--train-split", help="a dataset's split, or the value of the `split` column to keep")
+    parser.add_argument("--validation-split", help="the same for validation; without --validation, taken from --train")
+
+
+def add_training_arguments(parser: argparse.ArgumentParser, kind: type) -> None:
+    group = parser.add_argument_group("training arguments")
+    for action in HfArgumentParser(kind, add_help=False)._actions:
+        # Without defaults, only the flags that were given override the recipe.
+        action.default, action.required = argparse.SUPPRESS, action.dest == "output_dir"
+        group._add_action(action)

@@ -3,8 +3,6 @@
 import argparse
 from typing import Any
 
-from transformers import HfArgumentParser
-
 from ..processing.extractors import load_extractor
 from ..tasks.registry import TASKS
 from ..tasks.settings import SETTINGS, parse_switch
@@ -18,6 +16,8 @@ from .options import (
     add_extractor_options,
     add_region_options,
     add_selection_options,
+    add_table_options,
+    add_training_arguments,
     extractor_settings,
 )
 
@@ -36,11 +36,7 @@ def parse(argv: list[str]) -> argparse.Namespace:
     )
     parser.add_argument("task", choices=list(TASKS))
     parser.add_argument("--model", help=f"a UNITER checkpoint or a BERT-style text model; default: {DEFAULT_MODEL}")
-    parser.add_argument("--train", action="extend", nargs="+", metavar="TABLE", help="training tables; they unite")
-    parser.add_argument("--validation", action="extend", nargs="+", metavar="TABLE")
-    parser.add_argument("--validation-fraction", type=float, metavar="F", help="share of photos to set aside instead")
-    parser.add_argument("--train-split", help="a dataset's split, or the value of the `split` column to keep")
-    parser.add_argument("--validation-split", help="the same for validation; without --validation, taken from --train")
+    add_table_options(parser)
     parser.add_argument(
         "--recipe", metavar="NAME_OR_FILE", help="laptop (default), base, large, or a YAML or JSON file"
     )
@@ -66,11 +62,7 @@ def parse(argv: list[str]) -> argparse.Namespace:
         tasks = ", ".join(task.name for task in TASKS.values() if name in task.settings) or "every task"
         group.add_argument(f"--{name.replace('_', '-')}", help=f"{setting.help} ({tasks})", **switch)
 
-    group = parser.add_argument_group("training arguments")
-    for action in HfArgumentParser(UniterTrainingArguments, add_help=False)._actions:
-        # Without defaults, only the flags that were given override the recipe.
-        action.default, action.required = argparse.SUPPRESS, action.dest == "output_dir"
-        group._add_action(action)
+    add_training_arguments(parser, UniterTrainingArguments)
     return parser.parse_args(argv)
 
 

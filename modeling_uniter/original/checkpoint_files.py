@@ -2,21 +2,19 @@
 
 import json
 import os
-import pickle
 import re
 import shutil
 import tarfile
 import tempfile
-import zipfile
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 import torch
-from safetensors.torch import load_file
 
 from ..data.files import PathLike
+from ..processing.weights_file import named_tensors, read_weights
 
 WEIGHT_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".safetensors")
 # Where a run keeps each description, seen from its weights.
@@ -25,11 +23,6 @@ _DESCRIPTIONS = {
     "options": ("../log/hps.json",),
     "answers": ("ans2label.json",),
 }
-_WRAPPERS = ("model_state", "model", "state_dict", "model_state_dict")
-# Training frameworks save their settings beside the weights, as objects of these.
-_SETTINGS_TYPES = re.compile(
-    r"(omegaconf|mmf|argparse|typing|collections|numpy)\..*|builtins\.(dict|list|int|float|str)"
-)
 
 
 @dataclass
@@ -41,7 +34,7 @@ class CheckpointFiles:
 
 def read_checkpoint_files(source: PathLike | Mapping[str, Any]) -> CheckpointFiles:
     if isinstance(source, Mapping):
-        return CheckpointFiles("the state dictionary", _tensors(source, "The state dictionary"))
+        return CheckpointFiles("the state dictionary", named_tensors(source, "The state dictionary"))
     name = str(source)
     with tempfile.TemporaryDirectory() as scratch:
         path = Path(source)
@@ -60,7 +53,7 @@ def read_checkpoint_files(source: PathLike | Mapping[str, Any]) -> CheckpointFil
         elif tarfile.is_tarfile(path):
             return _read_archive(path, name, Path(scratch))
         described = _descriptions(path.absolute().as_posix(), lambda file: _bytes_if_there(Path(file)))
-        return CheckpointFiles(name, _read_weights(path, name), described)
+        return CheckpointFiles(name, read_weights(path, name), described)
 
 
 def choose_weights(files: list[str], name: str) -> str:
@@ -98,7 +91,7 @@ def _read_archive(path: Path, name: str, scratch: Path) -> CheckpointFiles:
     except (tarfile.TarError, EOFError) as error:
         raise ValueError(f"{name} is not a complete tar archive ({error}). Download it again.") from error
     name = f"{chosen} in {name}"
-    return CheckpointFiles(name, _read_weights(copy, name), described)
+    return CheckpointFiles(name, read_weights(copy, name), described)
 
 
 def _bytes_if_there(path: Path) -> bytes | None:
@@ -115,42 +108,3 @@ def _descriptions(weights: str, read: Callable[[str], bytes | None]) -> dict[str
                 except ValueError as error:
                     raise ValueError(f"{file} is not valid JSON: {error}") from error
     return found
-
-
-class _Inert:
-    """Stands in for a pickled settings object, so that none of its code is imported or run."""
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        pass
-
-    def __setstate__(self, state: Any) -> None:
-        pass
-
-
-def _read_weights(path: Path, name: str) -> dict[str, torch.Tensor]:
-    try:
-        if path.suffix == ".safetensors":
-            return load_file(path)
-        named = torch.serialization.get_unsafe_globals_in_checkpoint(path) if zipfile.is_zipfile(path) else []
-        stand_ins: list[Any] = [(_Inert, kind) for kind in named if _SETTINGS_TYPES.fullmatch(kind)]
-        with torch.serialization.safe_globals(stand_ins):
-            content = torch.load(path, map_location="cpu", weights_only=True)
-    except pickle.UnpicklingError as error:
-        raise ValueError(
-            f"{name} is not a plain PyTorch file of tensors, and opening anything else could run code. "
-            f"If you trust it, load it yourself and save only its state dictionary."
-        ) from error
-    except Exception as error:  # a damaged file fails anywhere inside the readers
-        raise ValueError(f"{name} is truncated or is not a checkpoint ({error!r:.120}). Download it again.") from error
-    return _tensors(content, name)
-
-
-def _tensors(content: Any, name: str) -> dict[str, torch.Tensor]:
-    while isinstance(content, Mapping) and (
-        inner := [content[key] for key in _WRAPPERS if isinstance(content.get(key), Mapping)]
-    ):
-        content = inner[0]
-    items = content.items() if isinstance(content, Mapping) else []
-    if not (state := {str(key): value for key, value in items if isinstance(value, torch.Tensor)}):
-        raise ValueError(f"{name} holds no named tensors, so it is not a UNITER checkpoint.")
-    return state

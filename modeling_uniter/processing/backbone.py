@@ -1,41 +1,91 @@
 """A frozen vision model as a grid of patch features, and pooling of that grid over boxes."""
 
-import math
+import os
+import re
+from pathlib import Path
+from typing import NamedTuple, Self
 
 import torch
 from PIL import Image
 from torch.nn import functional
 from torchvision.transforms.functional import normalize, to_tensor
-from transformers import AutoImageProcessor, AutoModel
+from transformers import PreTrainedConfig
+from transformers.utils import cached_file
+
+from .ofa_encoder import LARGEST_SIDE, MARK, OfaEncoder
+from .patch_encoders import GridAndWhole, PatchEncoder, PlainVit, TransformersEncoder
+from .weights_file import read_weights
+
+UNTRAINED = "untrained:"
+
+
+class BackboneName(NamedTuple):
+    """`[untrained:]MODEL[:LAYER]`. One text says all, so that what was probed can be given to an extractor."""
+
+    model: str
+    layer: int | None = None
+    untrained: bool = False
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        if os.path.exists(text):
+            return cls(text)
+        model, layer = text.removeprefix(UNTRAINED), None
+        if not os.path.exists(model) and (parts := re.fullmatch(r"(.+):(-?\d+)", model)):
+            model, layer = parts[1], int(parts[2])
+        return cls(model, layer, text.startswith(UNTRAINED))
+
+    def __str__(self) -> str:
+        return UNTRAINED * self.untrained + self.model + ("" if self.layer is None else f":{self.layer}")
+
+
+def model_type(model: str, revision: str | None = None) -> str | None:
+    """None for a bare file of weights."""
+    return (
+        None
+        if os.path.isfile(model)
+        else PreTrainedConfig.get_config_dict(model, revision=revision)[0].get("model_type", "")
+    )
+
+
+def open_encoder(name: BackboneName, revision: str | None, size: int) -> PatchEncoder:
+    kind, file = model_type(name.model, revision), name.model
+    if kind == "uniter":
+        raise ValueError(
+            f"{name.model} is a UNITER checkpoint, which has no patches. It takes the two box probes only."
+        )
+    if kind not in (None, "ofa"):
+        return TransformersEncoder(name.model, revision, size, name.untrained)
+    if name.untrained:
+        raise ValueError(f"Only a Transformers or timm model can be built untrained, and {name.model} is neither.")
+    if kind == "ofa":
+        file = cached_file(
+            name.model, "model.safetensors", revision=revision, _raise_exceptions_for_missing_entries=False
+        )
+        file = file or cached_file(name.model, "pytorch_model.bin", revision=revision)
+    state = read_weights(Path(file), name.model)
+    if any(f"{prefix}cls_token" in state for prefix in PlainVit.PREFIXES):
+        return PlainVit(state)
+    if MARK not in state:
+        raise ValueError(f"{file} holds neither OFA nor a ViT of MoCo v3 or MAE. Give other models by their folder.")
+    if size > LARGEST_SIDE:
+        raise ValueError(f"OFA has positions for up to {LARGEST_SIDE} pixels, not {size}. Lower --backbone-size.")
+    return OfaEncoder(state)
 
 
 class Backbone:
-    """A Transformers vision model that sees the whole photo, squeezed to a square: a crop would shift the boxes."""
+    """A vision model that sees the whole photo, squeezed to a square: a crop would shift the boxes."""
 
     def __init__(self, name: str, revision: str | None, size: int, device: str) -> None:
-        self.size, self.device = size, device
-        model = AutoModel.from_pretrained(name, revision=revision, dtype=torch.float32, trust_remote_code=False)
-        self.model = getattr(model, "vision_model", model).eval().to(device)
-        preprocessing = AutoImageProcessor.from_pretrained(name, revision=revision, trust_remote_code=False)
-        timm_settings = getattr(preprocessing, "data_config", None)
-        self.mean = timm_settings["mean"] if timm_settings else preprocessing.image_mean
-        self.std = timm_settings["std"] if timm_settings else preprocessing.image_std
-        self.options: dict[str, torch.Tensor] = {}
-        if model.config.model_type == "vit_mae":  # it hides and shuffles patches unless told otherwise
-            model.config.mask_ratio = 0.0
-            patches = (size // model.config.patch_size) ** 2
-            self.options["noise"] = torch.arange(patches, dtype=torch.float32, device=device)[None]
+        self.name, self.size, self.device = BackboneName.parse(name), size, device
+        self.model = open_encoder(self.name, revision, size).eval().requires_grad_(False).to(device)
 
-    def __call__(self, image: Image.Image) -> tuple[torch.Tensor, torch.Tensor]:
+    def __call__(self, image: Image.Image) -> GridAndWhole:
         """The patch grid (rows, columns, D) and one vector for the whole photo (D)."""
         square = image.resize((self.size, self.size), Image.Resampling.BICUBIC)
-        pixels = normalize(to_tensor(square), self.mean, self.std)[None].to(self.device)
-        states = self.model(pixel_values=pixels, **self.options).last_hidden_state[0].cpu()
-        if states.ndim == 3:  # convolutional: D,rows,columns
-            return states.permute(1, 2, 0), states.mean((1, 2))
-        side = math.isqrt(len(states))
-        patches = states[-side * side :]  # class and register tokens come first
-        return patches.view(side, side, -1), states[0] if len(states) > len(patches) else patches.mean(0)
+        pixels = normalize(to_tensor(square), self.model.mean, self.model.std)[None].to(self.device)
+        grid, whole = self.model(pixels, self.name.layer)
+        return grid.float().cpu(), whole.float().cpu()
 
 
 def pool_boxes(grid: torch.Tensor, boxes: torch.Tensor, size: tuple[int, int]) -> torch.Tensor:

@@ -1,5 +1,6 @@
 """The `detr`, `grid` and `pixels` extractors, and the table that finds an extractor by name."""
 
+import os
 from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import Any
@@ -9,7 +10,7 @@ from PIL import Image
 from torchvision.transforms.functional import to_tensor
 from transformers import AutoConfig
 
-from .backbone import Backbone, pool_boxes, unit_scale
+from .backbone import Backbone, BackboneName, pool_boxes, unit_scale
 from .bottom_up import BottomUpExtractor
 from .detector import Detector
 from .extractor_base import Extractor, pin_model
@@ -57,7 +58,9 @@ class BackboneExtractor(Extractor):
 
     def __post_init__(self) -> None:
         self.require_positive("backbone_size")
-        self.backbone, self.backbone_revision = pin_model(self.backbone, self.backbone_revision)
+        name = BackboneName.parse(os.fspath(self.backbone))
+        model, self.backbone_revision = pin_model(name.model, self.backbone_revision)
+        self.backbone = str(name._replace(model=model))
 
     @cached_property
     def backbone_model(self) -> Backbone:

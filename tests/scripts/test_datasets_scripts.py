@@ -3,10 +3,15 @@ import pickle
 import runpy
 import sys
 
+import numpy as np
 import pytest
-from support import ROOT, read_lines, shared
+from PIL import Image
+from support import ROOT, read_json, read_lines, shared
 
 from modeling_uniter import load_examples
+from modeling_uniter.data.tables import Table
+from modeling_uniter.probing.masks import draw_mask
+from modeling_uniter.probing.run import PROBES
 
 FORMATS, LAYOUTS = "data/formats", "reference/scorers/layouts"
 REFCOCO = [f"{LAYOUTS}/refs(unc).p", f"{LAYOUTS}/instances.json"]
@@ -152,3 +157,52 @@ def test_a_converter_does_not_write_over_its_input(convert, tmp_path):
     with pytest.raises(SystemExit, match="would replace the input"):
         convert("snli_ve", tmp_path / "table.jsonl")
     assert (tmp_path / "table.jsonl").read_text() == "{}\n"
+
+
+def probe_rows(probe, table):
+    return Table(table).read(PROBES[probe].columns).to_pylist()
+
+
+def test_coco_instances_keep_their_masks(convert):
+    rows = probe_rows("instances", convert("coco_instances", "data/coco_fullsize/instances.json"))
+    assert (sum(row["mask"] is not None for row in rows), sum(bool(row["crowd"]) for row in rows)) == (3372, 37)
+    assert (rows[0]["label"], rows[0]["box"]) == ("potted plant", [236.98, 142.51, 261.68, 212.01])
+    assert draw_mask(json.loads(rows[0]["mask"]), (640, 426), (640, 426)).sum() == pytest.approx(532, rel=0.05)
+
+
+def test_vaw_and_its_eight_groups(convert, tmp_path):
+    options = ("--types", f"{FORMATS}/vaw", "--groups", tmp_path / "groups.json")
+    (row,) = probe_rows("attributes", convert("vaw", f"{FORMATS}/vaw/one_record.json", *options))
+    assert (row["image"], row["box"]) == ("2373241.jpg", [0, 182.5, 500.167, 331])
+    assert "gray" in row["positive_attributes"] and "maroon" in row["negative_attributes"]
+    found, wanted = map(read_json, (tmp_path / "groups.json", shared("reference/probing/vaw_groups.json")))
+    assert {name: set(part) for name, part in found.items()} == {name: set(part) for name, part in wanted.items()}
+
+
+def test_visual_genome_objects_have_vg150s_classes(convert, tmp_path):
+    files = [f"{FORMATS}/visual_genome/{name}.json" for name in ("objects", "image_data")]
+    (tmp_path / "object_alias.txt").write_text("sneakers,sneaker\n")
+    for aliases in ("reference/probing/vg_aliases.json", tmp_path / "object_alias.txt"):
+        rows = read_lines(convert("visual_genome_objects", *files, "--aliases", aliases))
+        assert rows[0] == {
+            "image": "1.jpg",
+            "id": 1058498,
+            "box": [421, 91, 500, 430],
+            "label": "clock",
+            "split": "train",
+        }
+        assert {row["id"]: row["label"] for row in rows}[5048] == "sneaker" and rows[-1]["split"] == "test"
+    classes = runpy.run_path(str(ROOT / "datasets_scripts" / "visual_genome_objects.py"))["CLASSES"]
+    assert classes == set(shared("reference/probing/vg_objects.txt").read_text().split()[1:])
+
+
+def test_partimagenet_in_both_layouts(convert, tmp_path):
+    Image.fromarray(np.array([[*range(41)], [40] * 41], np.uint8)).save(tmp_path / "n01_1.png")
+    rows = probe_rows("parts", convert("partimagenet", tmp_path))
+    assert [row["label"] for row in rows] == shared("reference/probing/partimagenet_parts.txt").read_text().splitlines()
+    assert np.argwhere(draw_mask(json.loads(rows[7]["mask"]), (41, 2), (41, 2))).tolist() == [[0, 7]]
+    content = {"images": [{"id": 0, "file_name": "n01440764_1.JPEG"}], "categories": [{"id": 0, "name": "Fish Head"}]}
+    content["annotations"] = [{"image_id": 0, "category_id": 0, "segmentation": [[0, 0, 1, 1], [0, 0, 4, 0, 4, 4]]}]
+    (tmp_path / "train.json").write_text(json.dumps(content))
+    (row,) = probe_rows("parts", convert("partimagenet", tmp_path / "train.json"))
+    assert (row["image"], json.loads(row["mask"])) == ("n01440764/n01440764_1.JPEG", [[0, 0, 4, 0, 4, 4]])

@@ -1,0 +1,95 @@
+"""A backbone's features, computed once. The cache is a region store, so it resumes and follows changed photos."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from PIL import Image
+
+from ..data.boxes_table import GivenBoxes
+from ..data.extraction import fill_store
+from ..data.photos import PhotoReaders
+from ..data.store import RegionStore
+from ..model.uniter_model import UniterModel
+from ..processing.backbone import BackboneName, model_type, unit_scale
+from ..processing.extractor_base import Extractor
+from ..processing.extractors import BackboneExtractor, grid_boxes
+from ..processing.patch_encoders import pick_layer
+from ..processing.regions import Regions
+from ..tasks.running import forward
+from ..training.loading import read_checkpoint
+
+
+@dataclass
+class PatchFeatures(BackboneExtractor):
+    """Every patch as a region or, given boxes, what `detr` and `grid` would give for them."""
+
+    name = "patches"
+    bf16: bool = False
+
+    def __call__(self, photo: Any, boxes: Any = None) -> Regions:
+        with torch.autocast(torch.device(self.device).type, torch.bfloat16, enabled=self.bf16):
+            return super().__call__(photo, boxes)
+
+    def find(self, image: Image.Image) -> Regions:
+        grid, _ = self.backbone_model(image)
+        return Regions(unit_scale(grid.flatten(0, 1)), grid_boxes(image.size, len(grid)), image.size)
+
+
+@dataclass
+class UniterFeatures(Extractor):
+    """The states that UNITER gives a photo's boxes, seen together beside an empty text."""
+
+    name = "uniter"
+    checkpoint: str = ""
+    weights: str = field(init=False)  # their digest
+
+    def __post_init__(self) -> None:
+        self.parsed = BackboneName.parse(self.checkpoint)
+        self.start = read_checkpoint(self.parsed.model)
+        self.weights = self.start.digest()
+        if self.start.processor.extractor is None:
+            raise ValueError(f"{self.checkpoint} records no extractor, so it cannot be given photos.")
+
+    @cached_property
+    def encoder(self) -> Any:
+        if not self.parsed.untrained:
+            return self.start.whole().base_model.eval().to(self.device)
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(0)
+            return UniterModel(self.start.config).eval().to(self.device)
+
+    def load(self, detect: bool) -> None:
+        _ = self.encoder
+        self.start.processor.get_extractor().load(detect=False)
+
+    def describe(self, image: Image.Image, boxes: torch.Tensor) -> Regions:
+        processor = self.start.processor
+        inputs = processor(text="", regions=processor.get_extractor()(image, boxes))
+        layers = forward(self.encoder, dict(inputs) | {"output_hidden_states": True}).hidden_states
+        states = pick_layer(layers, -1 if self.parsed.layer is None else self.parsed.layer)
+        return Regions(unit_scale(states[0, -len(boxes) :].cpu()), boxes, image.size)
+
+
+def open_features(backbone: str, size: int, bf16: bool, of_boxes: bool, device: str) -> Extractor:
+    model = BackboneName.parse(backbone).model
+    extractor = PatchFeatures(backbone, backbone_size=size, bf16=bf16, device=device)
+    if model_type(model, extractor.backbone_revision) != "uniter":
+        return extractor
+    if not of_boxes:
+        raise ValueError(f"{model} is a UNITER checkpoint, which has no patches. It takes `objects` and `attributes`.")
+    return UniterFeatures(extractor.backbone, device=device)
+
+
+def cache_features(
+    extractor: Extractor, photos: PhotoReaders, boxes: Mapping[str, GivenBoxes] | None, folder: Path
+) -> RegionStore:
+    report = fill_store(photos.items(), len(photos), folder, extractor, boxes, shared=True)
+    if report.skipped:  # leaving them out would change the score
+        raise ValueError(
+            f"These photos cannot be read: {', '.join(report.skipped):.300}. Replace them, or remove their rows."
+        )
+    return RegionStore(folder)

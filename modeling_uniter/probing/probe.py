@@ -1,0 +1,77 @@
+"""What every probe has: a table's columns, a head, the head's data, and scores."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+
+from ..data.boxes_table import GivenBoxes
+from ..data.columns import Column
+from ..data.examples import Examples
+from ..data.store import RegionStore
+from ..processing.regions import checked_boxes
+from ..tasks.labels import label_indices, merge_spellings, plain_label
+
+Scores = dict[str, float]
+LabelMap = np.ndarray  # rows by columns, with 0 for the background
+
+
+@dataclass
+class Probe:
+    train: Examples
+    validation: Examples
+    backbone_size: int
+    head_width: int = 0
+    groups: Mapping[str, Sequence[str]] = field(default_factory=dict)
+
+    name: ClassVar[str]
+    columns: ClassVar[tuple[Column, ...]]
+    recipes: ClassVar[dict[str, dict[str, Any]]]
+    of_boxes: ClassVar[bool]
+
+    def __post_init__(self) -> None:
+        self.prepare()
+
+    def prepare(self) -> None:
+        """Check the tables as a whole, and name the classes."""
+        raise NotImplementedError
+
+    def boxes(self) -> Mapping[str, GivenBoxes] | None:
+        """Those to pool over, or None for every patch."""
+        return None
+
+    def check(self, sizes: Mapping[str, tuple[int, int]]) -> None:
+        """Refuse annotations that cannot belong to photos of these sizes."""
+
+    def dataset(self, examples: Examples, store: RegionStore) -> Any:
+        """A map-style dataset whose `__getitems__` gives the head's arguments."""
+        raise NotImplementedError
+
+    def head(self, train: Any) -> torch.nn.Module:
+        raise NotImplementedError
+
+    def score(self, head: Any, validation: Any) -> tuple[Scores, dict[str, tuple[LabelMap, LabelMap]]]:
+        """The scores, and for a few photos the predicted and the true segmentation."""
+        raise NotImplementedError
+
+    def name_classes(self, labels: Sequence[str], first: int = 0) -> None:
+        self.classes = sorted(merge_spellings(labels), key=plain_label)
+        self._indices = label_indices(dict(enumerate(self.classes, first)))
+
+    def index_of(self, label: str) -> int:
+        return self._indices[plain_label(label)]
+
+
+def rows_by_photo(examples: Examples) -> dict[str, np.ndarray]:
+    order = examples.photos[:, 0].argsort(kind="stable")
+    parts = np.split(order, np.bincount(examples.photos[:, 0]).cumsum()[:-1])
+    return dict(zip(examples.keys.to_pylist(), parts, strict=True))
+
+
+def require_box(box: list[float], size: tuple[int, int], where: str) -> None:
+    try:
+        checked_boxes([box], size)
+    except ValueError as error:
+        raise ValueError(f"{where}: {error}") from error

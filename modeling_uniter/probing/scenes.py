@@ -1,0 +1,64 @@
+"""Drawn scenes with a table for each probe: data that needs no download."""
+
+import random
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageDraw
+
+from ..data.files import PathLike, write_json
+from ..tasks.prediction_files import write_records
+from ..tasks.scenes import COLOURS, FORMS, VALIDATION_SHARE
+
+CELL = 64
+SIZES = {"small": (28, 36), "large": (50, 60)}
+
+
+def draw_probe_scenes(output_dir: PathLike, count: int = 200, seed: int = 0) -> Path:
+    """Write `photos/`, `groups.json`, and `PROBE.jsonl` for each probe with a `split` column of train and validation.
+
+    A scene has one to three shapes. Each has a name, a colour and a size, and two parts: a top and a darker bottom.
+    """
+    if count < 10:
+        raise ValueError(f"Draw at least 10 scenes, not {count}.")
+    folder, rng = Path(output_dir), random.Random(seed)
+    (folder / "photos").mkdir(parents=True, exist_ok=True)
+    tables: dict[str, list[dict[str, Any]]] = defaultdict(list)
+    for index in range(count):
+        pixels = np.zeros((2 * CELL, 2 * CELL, 3), np.uint8)
+        photo = {"image": f"{index:05d}.png", "split": "validation" if index < count * VALIDATION_SHARE else "train"}
+        for cell in rng.sample(range(4), rng.randint(1, 3)):
+            form, colour, size = (rng.choice(list(kinds)) for kinds in (FORMS, COLOURS, SIZES))
+            side = rng.randint(*SIZES[size])
+            x, y = (corner * CELL + rng.randint(0, CELL - side) for corner in divmod(cell, 2))
+            mask, located = _shape(form, x, y, side), photo | {"box": [x, y, x + side, y + side]}
+            is_top = np.arange(2 * CELL)[:, None] < y + side / 2
+            for part, area, light in (("top", mask & is_top, 1), ("bottom", mask & ~is_top, 0.6)):
+                pixels[area] = np.multiply(COLOURS[colour], light)
+                tables["parts"].append(photo | {"label": f"{form} {part}", "mask": _runs(area)})
+            tables["objects"].append(located | {"label": form})
+            tables["instances"].append(located | {"label": form, "mask": _runs(mask)})
+            wrong = [*rng.sample([other for other in COLOURS if other != colour], 3), *(set(SIZES) - {size})]
+            tables["attributes"].append(located | {"positive_attributes": [colour, size], "negative_attributes": wrong})
+        Image.fromarray(pixels).save(folder / "photos" / photo["image"])
+    for probe, rows in tables.items():
+        write_records(rows, folder / f"{probe}.jsonl")
+    write_json(folder / "groups.json", {"color": list(COLOURS), "size": list(SIZES)})
+    return folder
+
+
+def _shape(form: str, x: int, y: int, side: int) -> np.ndarray:
+    image = Image.new("1", (2 * CELL, 2 * CELL))
+    canvas, right, bottom = ImageDraw.Draw(image), x + side - 1, y + side - 1
+    if form == "triangle":
+        canvas.polygon([(x, bottom), (right, bottom), ((x + right) / 2, y)], 1)
+    else:
+        (canvas.ellipse if form == "circle" else canvas.rectangle)((x, y, right, bottom), 1)
+    return np.array(image, np.uint8) > 0
+
+
+def _runs(mask: np.ndarray) -> dict[str, Any]:
+    changes = np.flatnonzero(np.diff(mask.T.ravel(), prepend=False))
+    return {"size": list(mask.shape), "counts": np.diff([0, *changes, mask.size]).tolist()}

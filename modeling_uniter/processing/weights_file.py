@@ -1,0 +1,60 @@
+"""The tensors of a PyTorch or safetensors file, read without running anything in it."""
+
+import pickle
+import re
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file
+
+_WRAPPERS = ("model_state", "model", "state_dict", "model_state_dict")
+# Training frameworks save their settings beside the weights, as objects of these.
+_SETTINGS_TYPES = re.compile(
+    r"(omegaconf|mmf|fairseq|argparse|typing|collections|numpy)\..*|builtins\.(dict|list|int|float|str)"
+)
+
+
+class _Inert:
+    """Stands in for a pickled settings object, so that none of its code is imported or run."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    def __setstate__(self, state: Any) -> None:
+        pass
+
+
+def read_weights(path: Path, name: str) -> dict[str, torch.Tensor]:
+    try:
+        if path.suffix == ".safetensors":
+            return load_file(path)
+        named = (
+            torch.serialization.get_unsafe_globals_in_checkpoint(path)
+            if zipfile.is_zipfile(path)
+            else ["argparse.Namespace"]
+        )
+        stand_ins: list[Any] = [(_Inert, kind) for kind in named if _SETTINGS_TYPES.fullmatch(kind)]
+        with torch.serialization.safe_globals(stand_ins):
+            content = torch.load(path, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError as error:
+        raise ValueError(
+            f"{name} is not a plain PyTorch file of tensors, and opening anything else could run code. "
+            f"If you trust it, load it yourself and save only its state dictionary."
+        ) from error
+    except Exception as error:  # a damaged file fails anywhere inside the readers
+        raise ValueError(f"{name} is truncated or is not a checkpoint ({error!r:.120}). Download it again.") from error
+    return named_tensors(content, name)
+
+
+def named_tensors(content: Any, name: str) -> dict[str, torch.Tensor]:
+    while isinstance(content, Mapping) and (
+        inner := [content[key] for key in _WRAPPERS if isinstance(content.get(key), Mapping)]
+    ):
+        content = inner[0]
+    items = content.items() if isinstance(content, Mapping) else []
+    if not (state := {str(key): value for key, value in items if isinstance(value, torch.Tensor)}):
+        raise ValueError(f"{name} holds no named tensors, so it is not a checkpoint.")
+    return state
