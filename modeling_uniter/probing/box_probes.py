@@ -17,7 +17,7 @@ from ..data.examples import Examples
 from ..data.store import RegionStore
 from ..processing.regions import checked_boxes
 from .metrics import NEGATIVE, POSITIVE, UNKNOWN, attribute_scores, object_scores
-from .probe import Probe, Scores, require_box, rows_by_photo
+from .probe import Probe, Scores, Standardise, require_box, rows_by_photo
 
 logger = logging.getLogger(__name__)
 
@@ -39,29 +39,25 @@ class BoxRows:
 
 
 class LinearHead(nn.Module):
-    """Standardising first leaves it linear, and lets one learning rate suit every backbone."""
-
-    centre: torch.Tensor
-    spread: torch.Tensor
-
     def __init__(self, train: BoxRows, outputs: int) -> None:
         super().__init__()
         sample = train.__getitems__(np.random.default_rng(0).permutation(len(train))[:ROWS_AT_ONCE])["features"]
-        self.register_buffer("centre", sample.mean(0))
-        self.register_buffer("spread", sample.std(0, correction=0) + 1e-3)
+        self.standardise = Standardise(sample)
         self.linear = nn.Linear(sample.shape[1], outputs)
         for weight in self.linear.parameters():
             nn.init.zeros_(weight)
 
     def logits(self, features: torch.Tensor) -> torch.Tensor:
-        return self.linear((features - self.centre) / self.spread)
+        return self.linear(self.standardise(features))
 
     def forward(self, features: torch.Tensor, labels: torch.Tensor) -> dict[str, torch.Tensor]:
         return {"loss": functional.cross_entropy(self.logits(features), labels)}
 
     def predict(self, rows: BoxRows) -> np.ndarray:
         parts = (rows.__getitems__(slice(start, start + ROWS_AT_ONCE)) for start in range(0, len(rows), ROWS_AT_ONCE))
-        return np.concatenate([self.logits(part["features"].to(self.centre.device)).cpu().numpy() for part in parts])
+        return np.concatenate(
+            [self.logits(part["features"].to(self.linear.weight.device)).cpu().numpy() for part in parts]
+        )
 
 
 def attribute_weights(labels: np.ndarray) -> torch.Tensor:

@@ -1,4 +1,4 @@
-"""The two segmentation heads. Each takes a batch of patch grids, B,rows,columns,D."""
+"""The two segmentation heads. Each takes patch grids, B,rows,columns,D, and is built from a sample of patches."""
 
 from typing import Any
 
@@ -13,6 +13,8 @@ from torchvision.models.detection.mask_rcnn import MaskRCNN, MaskRCNNHeads, Mask
 from torchvision.models.detection.rpn import RPNHead
 from torchvision.ops import MultiScaleRoIAlign
 
+from .probe import Standardise
+
 STRIDE = 16
 LEVELS = ["4", "8", "16", "32"]
 ANCHOR_SHARES = (1 / 16, 1 / 8, 1 / 4, 1 / 2, 1)  # of the side; ViTDet's sizes assume 1024 pixels
@@ -22,9 +24,9 @@ VITDET_WIDTH = 256
 class MaskTransformer(nn.Module):
     """Segmenter's decoder (Strudel et al., 2021), after a linear layer that gives every backbone the same width."""
 
-    def __init__(self, features: int, width: int, classes: int) -> None:
+    def __init__(self, sample: torch.Tensor, width: int, classes: int) -> None:
         super().__init__()
-        self.match = nn.Linear(features, width)
+        self.match = nn.Sequential(Standardise(sample), nn.Linear(sample.shape[1], width))
         self.class_vectors = nn.Parameter(torch.empty(classes, width))
         heads = width // 64 if width % 64 == 0 else 1
         options: dict[str, Any] = {"activation": "gelu", "batch_first": True, "norm_first": True}
@@ -95,13 +97,14 @@ class SimplePyramid(nn.Module):
 class InstanceHead(nn.Module):
     """Mask R-CNN on a square of `side` pixels. A narrower head than ViTDet's also samples fewer boxes."""
 
-    def __init__(self, features: int, width: int, classes: int, side: int) -> None:
+    def __init__(self, sample: torch.Tensor, width: int, classes: int, side: int) -> None:
         super().__init__()
+        self.standardise = Standardise(sample)
         self.side, share = side, min(width / VITDET_WIDTH, 1) ** 1.5
         samples, proposals = max(round(512 * share), 32), max(round(1000 * share), 100)
         pools = [MultiScaleRoIAlign(LEVELS, size, 2, canonical_scale=side // 2) for size in (7, 14)]
         self.detector = MaskRCNN(
-            SimplePyramid(features, width),
+            SimplePyramid(sample.shape[1], width),
             rpn_anchor_generator=AnchorGenerator([[side * part] for part in ANCHOR_SHARES], [[0.5, 1, 2]] * 5),
             rpn_head=RPNHead(width, 3, conv_depth=2),
             rpn_pre_nms_top_n_train=2 * proposals,
@@ -118,7 +121,9 @@ class InstanceHead(nn.Module):
         )
 
     def _run(self, grids: torch.Tensor, targets: Any) -> tuple[Any, dict[str, torch.Tensor]]:
-        maps = functional.interpolate(grids.permute(0, 3, 1, 2), (self.side // STRIDE,) * 2, mode="bilinear")
+        maps = functional.interpolate(
+            self.standardise(grids).permute(0, 3, 1, 2), (self.side // STRIDE,) * 2, mode="bilinear"
+        )
         levels, sizes = self.detector.backbone(maps), [(self.side, self.side)] * len(grids)
         canvas = ImageList(grids.new_empty(len(grids), 0, self.side, self.side), sizes)  # only its shape is read
         with torch.autocast(grids.device.type, enabled=False):  # bfloat16 is too coarse for box coordinates

@@ -20,7 +20,8 @@ from .masks import Size, coco_masks, draw_mask, encode_mask, parse_mask, require
 from .metrics import BACKGROUND, Overlap, SplitScore, average_precision, coco_map
 from .probe import LabelMap, Probe, Scores, require_box, rows_by_photo
 
-SAMPLES = 4
+SAMPLES = 4  # on the page
+SAMPLED_PHOTOS = 64  # to standardise by
 LONGEST_SCORED_SIDE = 1024
 SHOWN_SCORE = 0.3  # detections from here up make an instance head's segmentation map
 
@@ -49,6 +50,10 @@ class Photos:
 
     def __len__(self) -> int:
         return len(self.photos)
+
+    def sample(self) -> torch.Tensor:
+        places = np.random.default_rng(0).permutation(len(self))[:SAMPLED_PHOTOS]
+        return torch.cat([self.store[self.photos[place][0]].features.float() for place in places])
 
     def read(self, place: int, canvas_for: Callable[[Size], Size]) -> tuple[torch.Tensor, list[Segment], Size]:
         key, rows = self.photos[place]
@@ -136,7 +141,7 @@ class PartProbe(DenseProbe):
         return torch.from_numpy(label_map(segments, canvas))
 
     def head(self, train: Photos) -> torch.nn.Module:
-        return MaskTransformer(train.store.feature_size, self.head_width, len(self.classes) + 1)
+        return MaskTransformer(train.sample(), self.head_width, len(self.classes) + 1)
 
     def score(self, head: MaskTransformer, validation: Photos) -> tuple[Scores, dict[str, Any]]:
         overlap, split = Overlap(len(self.classes) + 1), SplitScore(len(self.classes) + 1)
@@ -171,7 +176,7 @@ class InstanceProbe(DenseProbe):
         }
 
     def head(self, train: Photos) -> torch.nn.Module:
-        return InstanceHead(train.store.feature_size, self.head_width, len(self.classes) + 1, self.side)
+        return InstanceHead(train.sample(), self.head_width, len(self.classes) + 1, self.side)
 
     def score(self, head: InstanceHead, validation: Photos) -> tuple[Scores, dict[str, Any]]:
         found: list[dict[str, Any]] = []

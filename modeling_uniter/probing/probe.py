@@ -75,3 +75,18 @@ def require_box(box: list[float], size: tuple[int, int], where: str) -> None:
         checked_boxes([box], size)
     except ValueError as error:
         raise ValueError(f"{where}: {error}") from error
+
+
+class Standardise(torch.nn.Module):
+    """By a sample's mean and spread. It adds no power to a head, but lets one learning rate suit any backbone."""
+
+    centre: torch.Tensor
+    spread: torch.Tensor
+
+    def __init__(self, sample: torch.Tensor) -> None:
+        super().__init__()
+        self.register_buffer("centre", sample.mean(0))
+        self.register_buffer("spread", sample.std(0, correction=0) + 1e-3)
+
+    def forward(self, features: torch.Tensor) -> torch.Tensor:
+        return (features - self.centre) / self.spread

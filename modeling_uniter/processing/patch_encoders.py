@@ -42,12 +42,14 @@ class TransformersEncoder(PatchEncoder):
     def __init__(self, name: str, revision: str | None, size: int, untrained: bool) -> None:
         super().__init__()
         options = {"revision": revision, "trust_remote_code": False}
+        whole = AutoConfig.from_pretrained(name, **options)
+        (getattr(whole, "model_args", None) or {}).pop("num_classes", None)  # timm saves it, and the wrapper sets it
         if untrained:
             with torch.random.fork_rng(devices=[]):
                 torch.manual_seed(0)
-                model = AutoModel.from_config(AutoConfig.from_pretrained(name, **options), dtype=torch.float32)
+                model = AutoModel.from_config(whole, dtype=torch.float32)
         else:
-            model = AutoModel.from_pretrained(name, dtype=torch.float32, **options)
+            model = AutoModel.from_pretrained(name, config=whole, dtype=torch.float32, **options)
         self.model: Any = getattr(model, "vision_model", getattr(model, "image_model", model))
         parameters, config = inspect.signature(self.model.forward).parameters, self.model.config
         if "pixel_values" not in parameters:

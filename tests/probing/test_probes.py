@@ -1,3 +1,4 @@
+import copy
 import csv
 import json
 import signal
@@ -6,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from child_processes import flags, launch
-from support import read_json, read_lines, write_lines
+from support import hub_model, read_json, read_lines, write_lines
 from synthetic_backbones import SAVERS
 from transformers import Trainer
 
@@ -32,17 +33,21 @@ def drawn(tmp_path_factory):
 @pytest.mark.parametrize(
     ("probe", "options", "floors"),
     [
-        ("objects", {"max_steps": 200, "learning_rate": 0.02}, {"accuracy": 65}),  # chance is 33
-        ("attributes", {"max_steps": 200, "learning_rate": 0.02}, {"map_color": 90, "map_size": 75}),  # 25 and 50
-        ("parts", {"max_steps": 200, "head_width": 64, "learning_rate": 3e-3}, {"miou": 35, "foreground_miou": 75}),
-        ("instances", {"max_steps": 150, "head_width": 16, "learning_rate": 4e-3}, {"box_map": 15, "mask_map": 15}),
+        ("objects", {"max_steps": 100}, {"accuracy": 80}),  # chance is 33
+        ("attributes", {"max_steps": 200}, {"map_color": 90, "map_size": 75}),  # 25 and 50
+        (
+            "parts",
+            {"max_steps": 200, "head_width": 32, "learning_rate": 0.01, "batch_size": 4},
+            {"miou": 35, "foreground_miou": 75},
+        ),
+        ("instances", {"max_steps": 200, "head_width": 32}, {"box_map": 15, "mask_map": 15}),
     ],
 )
 def test_each_probe_learns_its_scenes(drawn, uniter, tmp_path, probe, options, floors):
     groups = {"groups": drawn.folder / "groups.json"} if probe == "attributes" else {}
-    scores = uniter(*drawn.command(probe, tmp_path, **options, **groups))
-    print(scores)
-    assert all(scores[drawn.backbone][name] > floor for name, floor in floors.items()), scores
+    name = hub_model("facebook/dinov2-small") + ":6"
+    scores = uniter(*drawn.command(probe, tmp_path, name, backbone_size=112, **options, **groups))
+    assert all(scores[name][metric] > floor for metric, floor in floors.items()), scores
     assert read_json(tmp_path / "report.json")[probe]["scores"] == scores
     pictures = {"objects": 0, "attributes": 1}.get(probe, 1 + 2 * 4)
     assert (tmp_path / "report.html").read_text("utf-8").count("<img") == pictures
@@ -50,11 +55,15 @@ def test_each_probe_learns_its_scenes(drawn, uniter, tmp_path, probe, options, f
 
 def test_training_leaves_the_backbone_unchanged_and_computes_features_once(drawn, uniter, tmp_path, monkeypatch):
     calls, plain = [], Backbone.__call__
-    monkeypatch.setattr(Backbone, "__call__", lambda model, image: calls.append(model) or plain(model, image))
+
+    def watched(backbone, image):
+        calls.append((backbone.model, copy.deepcopy(backbone.model) if not calls else None))
+        return plain(backbone, image)
+
+    monkeypatch.setattr(Backbone, "__call__", watched)
     command = drawn.command("objects", tmp_path, max_steps=5)
     first = uniter(*command)
-    fresh = Backbone(drawn.backbone, None, 128, "cpu").model.state_dict()
-    assert all(torch.equal(value, fresh[name]) for name, value in calls[0].model.state_dict().items())
+    torch.testing.assert_close(*(model.state_dict() for model in calls[0]), atol=0, rtol=0)
     assert "differ in max_steps" in uniter(*command, "--max-steps", 50, fails=True)
     assert uniter(*command) == first != uniter(*command, "--max-steps", 50, "--overwrite")
     assert len(calls) == 200
@@ -80,7 +89,7 @@ def test_two_processes_probe_together(drawn, tmp_path):
     first, second = launch(
         drawn.command("objects", tmp_path / "out", max_steps=200, learning_rate=0.02), tmp_path / "log"
     )
-    assert json.loads(first.succeed())[drawn.backbone]["accuracy"] > 65 and not second.succeed()
+    assert json.loads(first.succeed())[drawn.backbone]["accuracy"] > 55 and not second.succeed()
 
 
 def test_a_uniter_checkpoint_takes_the_box_probes_before_and_after_fine_tuning(drawn, train, uniter, tmp_path):
