@@ -11,7 +11,7 @@ FEWEST_VALUES = 1 << 16  # of the input; for less, choosing a kernel costs more 
 @cache
 def prefers_onednn() -> bool:
     """MKL's kernels are tuned for Intel. This goes by the processor's name, not by timing, so that results repeat."""
-    name = getattr(torch.cpu, "get_capabilities", dict)().get("cpu_name", "")
+    name = torch.cpu.get_capabilities().get("cpu_name", "") if hasattr(torch.cpu, "get_capabilities") else ""
     return "AMD" in name and torch.backends.mkldnn.is_available()
 
 

@@ -73,7 +73,8 @@ def run_probe(
         raise ValueError(f"The probes are {', '.join(PROBES)}, and the recipes laptop and paper.")
     kind, folder = PROBES[probe], Path(output_dir) / probe
     plan = _plan(kind, recipe, options, groups)
-    names = list(dict.fromkeys(map(os.fspath, [backbones] if isinstance(backbones, str | os.PathLike) else backbones)))
+    given = [backbones] if isinstance(backbones, str | os.PathLike) else backbones
+    names = list(dict.fromkeys(str(name) for name in given))
     width = plan.pop("head_width", 0)
     args = head_arguments(plan, folder)
     extractors = [open_features(name, backbone_size, args.bf16, kind.of_boxes, str(args.device)) for name in names]

@@ -9,6 +9,7 @@ from typing import Any
 
 from ..data.digests import digest
 from ..data.files import PathLike, flush_to_disk, read_json, require_fields, require_known_version, write_json
+from .card_text import CARD
 from .states import latest_state
 
 MODEL_FILES = ("config.json", "model*.safetensors*", "adapter_*")
@@ -44,6 +45,7 @@ def check_output(folder: Path, may_replace: bool, adapter_base: PathLike | None)
 
 def install_model(draft: Path, folder: Path) -> None:
     """Move a saved model over any earlier one. `config.json` marks a model, so it goes first and comes last."""
+    (draft / CARD).unlink(missing_ok=True)  # it is written in place, where a user's own README is seen and kept
     files = sorted(draft.iterdir(), key=lambda file: file.name == "config.json")
     for file in files:
         flush_to_disk(file)

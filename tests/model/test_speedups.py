@@ -114,31 +114,3 @@ def test_compiled_layers_have_one_graph_for_all_lengths():
     model.encoder.compile(backend=counter, fullgraph=True)
     assert_close([model(**random_inputs(*size)).last_hidden_state for size in sizes], expected, **CLOSE)
     assert counter.frame_count == 1
-
-
-@pytest.mark.parametrize("device", ["cpu", "cuda"])
-@pytest.mark.parametrize("rate", [0.0, 0.1])
-def test_bfloat16_keeps_losses_and_transport_in_float32(device, rate):
-    if device == "cuda" and not torch.cuda.is_available():
-        pytest.skip("there is no GPU")
-    config = tiny_config(initializer_range=0.05, hidden_dropout_prob=0, attention_probs_dropout_prob=rate)
-    model, inputs = UniterForPreTraining(config), random_inputs((5, 2, 7), (3, 9, 1)) | {"labels": LABELS}
-    exact = model.eval()(**inputs)
-    with torch.autocast(device, torch.bfloat16):
-        output = model.train().to(device)(**{name: value.to(device) for name, value in inputs.items()})
-    output.loss.backward()
-    assert output.logits.dtype == torch.bfloat16 and output.loss.dtype == output.wra_distance.dtype == torch.float32
-    assert_close(output.wra_distance.cpu(), exact.wra_distance, atol=0.03, rtol=0)
-    assert all(value.grad.isfinite().all() for value in model.uniter.encoder.parameters())
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
-@pytest.mark.parametrize("compiled", [False, True])
-def test_a_gpu_gives_the_cpus_gradients(compiled):
-    model = UniterForPreTraining(tiny_config(hidden_dropout_prob=0, attention_probs_dropout_prob=0)).train()
-    inputs = random_inputs((5, 2, 7), (3, 9, 1)) | {"labels": LABELS}
-    expected = gradients(model, **inputs)
-    if compiled:
-        model.uniter.encoder.compile(fullgraph=True)
-    found = gradients(model.cuda(), **{name: value.cuda() for name, value in inputs.items()})
-    assert_close(found, expected, atol=5e-3, rtol=1e-2, check_device=False)

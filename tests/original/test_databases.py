@@ -245,7 +245,8 @@ def test_a_damaged_row_is_named_and_the_rest_is_kept(real_rows, tmp_path):
     assert [mu.import_original(whole, tmp_path / "store")[name] for name in ("photos", "unchanged")] == [10, 10]
 
 
-def test_ten_times_the_rows_take_the_same_memory(real_rows, tmp_path):
+def test_ten_times_the_rows_take_the_same_memory(real_rows, tmp_path, monkeypatch):
+    monkeypatch.setattr("modeling_uniter.data.store_writer.BATCH_BYTES", 4 << 20)  # so that 30 rows fill a batch
     peaks = []
     for count in (30, 300):
         path = write_tsv(tmp_path / "rows.tsv", ([b"%d" % n, *real_rows[n % 10][1:]] for n in range(count)))
