@@ -19,6 +19,7 @@ from ..processing.photo import load_photo
 from .photos import image_key
 
 EMBEDDED_PREFIX = "embedded/"
+_VALUE_AND_GAP = re.compile(r"""('(?:\\.|[^'\\])*+'?|"(?:\\.|[^"\\])*+"?|[\d.\])])(\s++(?=['"\d\[(-]))?|\xa0""")
 
 
 @dataclass(frozen=True)
@@ -34,14 +35,19 @@ class Column:
     one_example_each: bool = False  # a list in this cell makes several examples
 
 
+def _with_commas(text: str) -> str:
+    """Pandas writes an array as `['red' 'blue']`, which Python would read as one text."""
+    return _VALUE_AND_GAP.sub(lambda found: (found[1] or " ") + ("," if found[2] else ""), text)
+
+
 def as_list(cell: Any) -> list[Any] | None:
-    """The cell's items if it is a list, or text that spells one in JSON or Python, as lists in CSV files do."""
+    """The cell's items if it is a list, or text that spells one as JSON, Python or NumPy does."""
     if hasattr(cell, "tolist"):
         cell = cell.tolist()
     if isinstance(cell, str) and cell.lstrip()[:1] in ("[", "(") and cell.rstrip()[-1:] in ("]", ")"):
-        for read in (json.loads, ast.literal_eval):
+        for tidy, read in ((str, json.loads), (_with_commas, json.loads), (_with_commas, ast.literal_eval)):
             try:
-                cell = read(cell.strip())
+                cell = read(tidy(cell.strip()))
                 break
             except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
                 continue

@@ -14,7 +14,7 @@ from ..data.extraction import fill_store
 from ..data.photos import PhotoReaders
 from ..data.store import RegionStore
 from ..model.uniter_model import UniterModel
-from ..processing.backbone import BackboneName, model_type, unit_scale
+from ..processing.backbone import Backbone, BackboneName, model_type, unit_scale
 from ..processing.extractor_base import Extractor
 from ..processing.extractors import BackboneExtractor, grid_boxes
 from ..processing.patch_encoders import pick_layer
@@ -29,6 +29,14 @@ class PatchFeatures(BackboneExtractor):
 
     name = "patches"
     bf16: bool = False
+
+    @cached_property
+    def backbone_model(self) -> Backbone:
+        backbone = super().backbone_model
+        for layer in backbone.model.modules() if self.bf16 else []:  # or autocast would convert them for every photo
+            if isinstance(layer, torch.nn.Linear):
+                layer.bfloat16()
+        return backbone
 
     def __call__(self, photo: Any, boxes: Any = None) -> Regions:
         with torch.autocast(torch.device(self.device).type, torch.bfloat16, enabled=self.bf16):

@@ -171,7 +171,8 @@ def _begin(folder: Path, task: Probe, settings: dict[str, str], overwrite: bool)
 def _probe_one(task: Probe, name: str, extractor: Extractor, photos: PhotoReaders, plan: Any, parent: Path) -> Scores:
     logger.info("Probing %s for %s.", name, task.name)
     folder = parent / f"{re.sub(r'[^A-Za-z0-9]+', '-', name).strip('-')[-60:]}-{digest(name)[:6]}"
-    features = folder / f"features-{digest(extractor.settings, _file_times(extractor))[:8]}"
+    owner = folder if task.of_boxes else parent.with_name("patches") / folder.name  # both segmentation probes share it
+    features = owner / f"features-{digest(extractor.settings, _file_times(extractor))[:8]}"
     store = cache_features(extractor, photos, task.boxes(), features)
     prints = store.fingerprints()
     run = digest(read_json(parent / STUDY)["settings"], features.name, [prints[key] for key in sorted(photos)])

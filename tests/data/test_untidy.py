@@ -17,6 +17,7 @@ from support import random_regions, read_lines, write_lines
 
 import modeling_uniter as mu
 from modeling_uniter.data import arrow_files, photos, table_files, tables, tokens
+from modeling_uniter.data.columns import as_list
 from modeling_uniter.data.digests import table_digest
 from modeling_uniter.original.feature_tsv import tsv_lines, tsv_regions
 from modeling_uniter.tasks.registry import TASKS
@@ -55,6 +56,8 @@ FORMS = {
     "header case": lambda rows: as_csv(rows, header=lambda name: name.replace("_", " ").title()),
     "label case": lambda rows: as_csv(shouted_labels(rows)),
     "python lists": lambda rows: as_csv(rows, cell=repr),
+    "numpy lists": lambda rows: as_csv(rows, cell=lambda items: str(np.array(items))),
+    "no-break spaces": lambda rows: as_csv(rows, cell=lambda items: json.dumps(items, separators=(",\xa0", ":"))),
     "numeric ids": lambda rows: as_csv(with_photos(rows, lambda key: int(key[-9:-4]))),
     "backslashes": lambda rows: as_csv(with_photos(rows, lambda key: ".\\" + key.replace("/", "\\"))),
 }
@@ -78,6 +81,14 @@ def test_every_form_of_every_table_gives_the_same_batch(scenes, tmp_path, task):
     for name, form in FORMS.items():
         (tmp_path / "table.csv").write_bytes(form(rows))
         assert batch(mu.load_examples(task, tmp_path / "table.csv", regions)) == batch(clean), name
+
+
+@given(
+    st.lists(st.text(st.characters(exclude_categories=["Cs", "Cc"])), max_size=9)
+    | st.lists(st.lists(st.integers(-9, 99), min_size=2, max_size=2))
+)
+def test_a_list_cell_keeps_its_items_however_it_is_spelt(items):
+    assert [as_list(spell(items)) for spell in (json.dumps, repr, lambda cell: str(np.array(cell)))] == [items] * 3
 
 
 def test_a_number_that_two_photos_share_is_refused_and_a_key_beats_a_number():
