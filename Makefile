@@ -5,9 +5,11 @@ INSTALLED := .venv/.installed
 
 install: $(INSTALLED)
 
+# Only what is imported gets compiled: all of it would take minutes, and none would slow every start.
 $(INSTALLED): setup.cfg constraints.txt
 	$(PYTHON) -m venv .venv
 	.venv/bin/python -m pip install --quiet --no-compile --disable-pip-version-check -c constraints.txt -e '.[dev]'
+	PYTHONDONTWRITEBYTECODE= .venv/bin/python -c 'import modeling_uniter.cli.train_command, peft, datasets'
 	touch $@
 
 demo: $(INSTALLED)
@@ -15,7 +17,7 @@ demo: $(INSTALLED)
 
 # The tests' models are too small to gain from threads, so files run side by side instead.
 test: $(INSTALLED)
-	OMP_NUM_THREADS=1 .venv/bin/python -m pytest -n auto --maxprocesses 4 --dist loadfile
+	OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= .venv/bin/python -m pytest -n auto --maxprocesses 4 --dist loadfile
 
 lint: $(INSTALLED)
 	.venv/bin/ruff check .

@@ -92,6 +92,12 @@ class ResumingTrainer(SharingTrainer):
             self._cursors = {key.source: key.cursor for (key,) in passed}
         self.stream.start = (self._first_step, dict(self._cursors))
 
+    def _issue_warnings_after_load(self, load_result: Any) -> None:
+        """A tied weight is saved once, so it is not missing."""
+        tied = getattr(self.model, "all_tied_weights_keys", {})
+        missing = [name for name in load_result.missing_keys if name not in tied]
+        super()._issue_warnings_after_load(load_result._replace(missing_keys=missing))
+
     def get_batch_samples(self, epoch_iterator: Any, num_batches: int, device: Any) -> Any:
         self._batches = epoch_iterator
         batches, count = super().get_batch_samples(epoch_iterator, num_batches, device)
