@@ -42,7 +42,14 @@ def parse_mix(value: Any) -> dict[str, float]:
     return {name: ratio for name, ratio in ratios.items() if ratio}
 
 
-parse_switch = _one_of(True, False)
+def parse_switch(value: Any) -> bool:
+    """COCO writes 0 and 1, which pandas makes 0.0 and 1.0 in a column with a gap."""
+    word = str(value).strip().casefold().removesuffix(".0")
+    if word not in ("true", "yes", "1", "false", "no", "0"):
+        raise ValueError("it must be true or false, yes or no, or 1 or 0")
+    return word in ("true", "yes", "1")
+
+
 _share = _bounded(float, 0, 1)
 
 

@@ -19,6 +19,7 @@ from modeling_uniter.probing.metrics import (
     coco_map,
     object_scores,
 )
+from modeling_uniter.tasks.settings import parse_switch
 
 
 def test_vaws_golden_case():
@@ -102,6 +103,14 @@ def test_any_runs_are_drawn_or_refused(counts):
         assert "expected" in str(error) or "do not cover" in str(error)
     else:
         assert draw_mask(mask, (3, 2), (6, 4)).shape == (4, 6)
+
+
+def test_a_crowd_is_marked_as_people_write_it():
+    assert all(parse_switch(cell) is True for cell in (True, 1, 1.0, "1", "TRUE", " Yes"))
+    assert all(parse_switch(cell) is False for cell in (False, 0, 0.0, "0.0", "False", "no"))
+    for cell in (2, 0.5, "10", "maybe"):
+        with pytest.raises(ValueError, match="true or false"):
+            parse_switch(cell)
 
 
 def test_polygons_are_scaled_and_slivers_dropped():
