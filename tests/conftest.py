@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 from types import SimpleNamespace
@@ -5,6 +6,7 @@ from types import SimpleNamespace
 import huggingface_hub
 import pytest
 import torch
+from filelock import FileLock
 from hypothesis import settings
 from support import PAPERS_OBJECTIVES, read_json, shared
 from synthetic_detector import synthetic_weight
@@ -16,6 +18,12 @@ from modeling_uniter.inference.demo import RECIPE, save_tiny_bert
 
 settings.register_profile("quick", max_examples=30, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
+
+
+def pytest_collection_finish():
+    """The imports leave a million objects, which every full collection would walk again."""
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 @pytest.fixture(autouse=True)
@@ -58,10 +66,13 @@ def train(scenes):
 
 
 @pytest.fixture(scope="session")
-def pretrained(train, tmp_path_factory):
-    """Like a converted checkpoint, it has no shortlist."""
-    folder = tmp_path_factory.mktemp("pretrained")
-    train("pretrain", folder, **RECIPE, objectives=PAPERS_OBJECTIVES, hard_negative_rate=0, max_steps=700)
+def pretrained(train, tmp_path_factory, worker_id):
+    """Like a converted checkpoint, it has no shortlist. The first worker to need it trains it for all."""
+    own = tmp_path_factory.getbasetemp()
+    folder = (own if worker_id == "master" else own.parent) / "pretrained"
+    with FileLock(folder.with_suffix(".lock")):
+        if not (folder / "results.json").exists():
+            train("pretrain", folder, **RECIPE, objectives=PAPERS_OBJECTIVES, hard_negative_rate=0, max_steps=700)
     return folder
 
 

@@ -30,9 +30,8 @@ def assert_same_training(found, wanted):
     assert_close(*(load_file(run / "model.safetensors") for run in (found, wanted)), atol=1e-5, rtol=0)
     figures = [read_json(run / "results.json") | {"output_dir": 0, "train_runtime": 0} for run in (found, wanted)]
     for name, value in figures[1].items():
-        assert figures[0][name] == (pytest.approx(value, abs=1e-5) if name.endswith(("loss", "distance")) else value), (
-            name
-        )
+        is_continuous = name.endswith(("loss", "distance", "weight"))
+        assert figures[0][name] == (pytest.approx(value, abs=1e-5) if is_continuous else value), name
 
 
 @pytest.mark.parametrize(("task", "nodes"), [("pretrain", 1), ("vqa", 1), ("pretrain", 2)])

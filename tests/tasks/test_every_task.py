@@ -128,7 +128,7 @@ def test_lora(task, start, scenes, pretrained, tmp_path):
     model, processor = mu.start_model(examples, base, **unmet_margin)
     fresh = {name: value.clone() for name, value in model.named_parameters() if name in model.new_weights}
     adapted = mu.add_lora(model, rank=2)
-    arguments = mu.UniterTrainingArguments(tmp_path, max_steps=20, learning_rate=3e-3, save_strategy="no", use_cpu=True)
+    arguments = mu.UniterTrainingArguments(tmp_path, max_steps=20, learning_rate=1e-2, save_strategy="no", use_cpu=True)
     trainer = mu.UniterTrainer(adapted, arguments, train_dataset=examples, processing_class=processor)
     trainer.train()
     trainer.save_model()
