@@ -18,15 +18,21 @@ from .probe import Standardise
 STRIDE = 16
 LEVELS = ["4", "8", "16", "32"]
 ANCHOR_SHARES = (1 / 16, 1 / 8, 1 / 4, 1 / 2, 1)  # of the side; ViTDet's sizes assume 1024 pixels
-VITDET_WIDTH = 256
+VITDET_WIDTH, SEGMENTER_WIDTH = 256, 768
+SPARSE_STEP = 4  # pixels; it divides STRIDE
 
 
 class MaskTransformer(nn.Module):
-    """Segmenter's decoder (Strudel et al., 2021), after a linear layer that gives every backbone the same width."""
+    """Segmenter's decoder (Strudel et al., 2021), after a linear layer that gives every backbone the same width.
+
+    A narrower head than Segmenter's takes its loss on a randomly shifted lattice of pixels. On average that is the same
+    loss, and upsampling every class to every pixel would cost several times as much as the head.
+    """
 
     def __init__(self, sample: torch.Tensor, width: int, classes: int) -> None:
         super().__init__()
         self.match = nn.Sequential(Standardise(sample), nn.Linear(sample.shape[1], width))
+        self.step = SPARSE_STEP if width < SEGMENTER_WIDTH else 1
         self.class_vectors = nn.Parameter(torch.empty(classes, width))
         heads = width // 64 if width % 64 == 0 else 1
         options: dict[str, Any] = {"activation": "gelu", "batch_first": True, "norm_first": True}
@@ -40,18 +46,28 @@ class MaskTransformer(nn.Module):
         self.for_patches, self.for_classes = (nn.Parameter(torch.randn(width, width) * width**-0.5) for _ in range(2))
         self.across_classes = nn.LayerNorm(classes)
 
-    def logits(self, grids: torch.Tensor, shape: Any) -> torch.Tensor:
-        """B,classes,rows,columns of `shape`."""
+    def _patch_logits(self, grids: torch.Tensor) -> torch.Tensor:
         tokens = torch.cat([self.match(grids.flatten(1, 2)), self.class_vectors.expand(len(grids), -1, -1)], 1)
         patches, classes = self.blocks(tokens).tensor_split([-len(self.class_vectors)], 1)
         patches, classes = (
             functional.normalize(part, dim=2) for part in (patches @ self.for_patches, classes @ self.for_classes)
         )
         maps = self.across_classes(patches @ classes.transpose(1, 2)).unflatten(1, grids.shape[1:3])
-        return functional.interpolate(maps.permute(0, 3, 1, 2).float().contiguous(), shape, mode="bilinear")
+        return maps.permute(0, 3, 1, 2).float().contiguous()
+
+    def logits(self, grids: torch.Tensor, shape: Any) -> torch.Tensor:
+        """B,classes,rows,columns of `shape`."""
+        return functional.interpolate(self._patch_logits(grids), shape, mode="bilinear")
 
     def forward(self, grids: torch.Tensor, labels: list[torch.Tensor]) -> dict[str, torch.Tensor]:
-        return {"loss": functional.cross_entropy(self.logits(grids, labels[0].shape), torch.stack(labels))}
+        maps, truth = self._patch_logits(grids), torch.stack(labels)
+        rows, columns = (slice(start, None, self.step) for start in torch.randint(self.step, (2,)).tolist())
+        down, across = (
+            functional.interpolate(torch.eye(cells, device=maps.device)[None], pixels, mode="linear")[0]
+            for cells, pixels in zip(maps.shape[2:], truth.shape[1:], strict=True)
+        )
+        logits = down[:, rows].T @ maps @ across[:, columns]
+        return {"loss": functional.cross_entropy(logits, truth[:, rows, columns])}
 
 
 def _norm(channels: int) -> nn.Module:

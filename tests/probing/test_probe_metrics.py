@@ -2,6 +2,7 @@ import json
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
@@ -9,6 +10,7 @@ from sklearn.metrics import average_precision_score
 from support import read_json, shared
 
 from modeling_uniter.probing.box_probes import attribute_weights
+from modeling_uniter.probing.dense_heads import MaskTransformer
 from modeling_uniter.probing.dense_probes import Segment, _extent, _record
 from modeling_uniter.probing.masks import draw_mask, encode_mask, parse_mask
 from modeling_uniter.probing.metrics import (
@@ -103,6 +105,15 @@ def test_any_runs_are_drawn_or_refused(counts):
         assert "expected" in str(error) or "do not cover" in str(error)
     else:
         assert draw_mask(mask, (3, 2), (6, 4)).shape == (4, 6)
+
+
+def test_the_lattices_losses_average_to_the_loss_on_every_pixel(monkeypatch):
+    grids, labels = torch.randn(2, 3, 2, 6), torch.randint(5, (2, 32, 48))
+    head = MaskTransformer(grids.flatten(0, 2), 8, 5).eval()
+    shifts = iter(torch.cartesian_prod(torch.arange(4), torch.arange(4)))
+    monkeypatch.setattr(torch, "randint", lambda *_: next(shifts))
+    losses = torch.stack([head(grids, list(labels))["loss"] for _ in range(16)])
+    torch.testing.assert_close(losses.mean(), torch.nn.functional.cross_entropy(head.logits(grids, (32, 48)), labels))
 
 
 def test_a_crowd_is_marked_as_people_write_it():
