@@ -78,9 +78,11 @@ def first_id_beyond(tokens: pa.ChunkedArray, limit: int) -> tuple[int, int] | No
     inner = pc.list_flatten(tokens)
     if pa.types.is_list(inner.type):
         found = first_id_beyond(inner, limit)
+    elif (pc.max(inner).as_py() or 0) < limit:  # a comparison would widen every id to 64 bits
+        found = None
     else:
         place = pc.index(pc.greater_equal(inner, limit), True).as_py()
-        found = None if place < 0 else (place, inner[place].as_py())
+        found = (place, inner[place].as_py())
     return None if found is None else (pc.list_parent_indices(tokens)[found[0]].as_py(), found[1])
 
 
