@@ -80,6 +80,7 @@ def test_a_stopped_probe_resumes_to_the_same_scores(drawn, uniter, tmp_path, mon
         return plain(trainer, *arguments)
 
     monkeypatch.setattr(Trainer, "training_step", interrupted)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs ignore it
     command = drawn.command(probe, tmp_path / "broken", max_steps=8)
     assert uniter_command.main(list(map(str, command))) == 130
     assert uniter(*command) == whole and steps == list(range(8))
