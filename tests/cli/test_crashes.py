@@ -131,6 +131,7 @@ def test_resuming_keeps_the_best_state_and_adapters(train, tmp_path, monkeypatch
             signal.raise_signal(signal.SIGINT)
         return plain(trainer, *arguments)
 
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs ignore it
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(mu.UniterTrainer, "training_step", interrupted)
         train("vqa", tmp_path / "broken", **options)
