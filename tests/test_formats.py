@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import datasets
 import pytest
@@ -14,6 +15,37 @@ import modeling_uniter as mu
 def stored(tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(ROOT / "tests" / "formats" / "v1", tmp_path / "v1"))
     return read_json("expected.json")
+
+
+@pytest.fixture
+def answered(stored):
+    """The VQA models' training calls and predictions. They were made in a folder called /project."""
+    adapter = Path("adapter/adapter_config.json")
+    adapter.write_text(json.dumps(read_json(adapter) | {"base_model_name_or_path": str(Path("vqa").absolute())}))
+    return read_json("expected_vqa.json")
+
+
+def require_predictions(model, answered):
+    records = mu.predict(model, "questions.jsonl", regions="store")
+    answers, scores = zip(*answered["predictions"][model], strict=True)
+    assert tuple(record["answer"] for record in records) == answers
+    assert [record["score"] for record in records] == pytest.approx(scores, abs=1e-4)
+
+
+@pytest.mark.parametrize("model", ["vqa", "adapter", "export"])
+def test_a_vqa_model_answers_as_it_did(answered, model):
+    require_predictions(model, answered)
+
+
+def test_an_unfinished_run_ends_as_it_would_have(answered):
+    result = mu.train_model(output_dir="unfinished", **answered["calls"]["unfinished"])
+    assert result["accuracy"] == answered["unfinished_accuracy"]
+    require_predictions("unfinished", answered)
+
+
+def test_a_finished_run_is_recognised(answered):
+    assert mu.train_model(output_dir="vqa", **answered["calls"]["vqa"]) == read_json("vqa/results.json")
+    require_predictions("vqa", answered)
 
 
 def test_a_store_opens_whole(stored):
