@@ -17,7 +17,7 @@ from modeling_uniter import Regions, save_regions
 from modeling_uniter.data.arrow_files import read_shard
 from modeling_uniter.data.store import shard_names
 from modeling_uniter.data.store_writer import BATCH_ROWS, DESCRIPTION, write_dataset_state
-from modeling_uniter.training.starting import DEFAULT_MODEL
+from modeling_uniter.fitting.starting import DEFAULT_MODEL
 
 PHOTOS_PER_PAIR, WORDS = 0.4, 11
 BATCHES_PER_SHARD = 16

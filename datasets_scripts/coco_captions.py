@@ -10,7 +10,7 @@ from pathlib import Path, PurePosixPath
 
 from conversion import Row, argument_parser, convert, json_lines, text_lines
 
-from modeling_uniter.data.files import read_json
+from modeling_uniter.runtime.files import read_json
 
 
 def karpathy_splits(paths: list[Path]) -> dict[int, str]:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from conversion import Row, argument_parser, convert, corners
 
-from modeling_uniter.data.files import read_json
+from modeling_uniter.runtime.files import read_json
 
 
 def rows(annotations: Path, without_empty: bool = False) -> Iterator[Row]:

@@ -8,8 +8,8 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
-from modeling_uniter.data.files import read_json, replacing, require_other_file
 from modeling_uniter.data.photos import open_photos
+from modeling_uniter.runtime.files import read_json, replacing, require_other_file
 
 Row = dict[str, Any]
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from conversion import Row, argument_parser, convert, text_lines
 
-from modeling_uniter.data.files import read_json
+from modeling_uniter.runtime.files import read_json
 
 # `name.jpg#0<tab>caption` or `name.jpg| 0| caption`. One line of each published file strays from that a little.
 CAPTION_LINE = re.compile(r"(?P<image>[^#|\t]+?\.jpg)(?:\.\d)?\s*[#|]\s*(?P<number>\d+)\s*\|?(?P<text>.*)")

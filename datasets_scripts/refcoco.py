@@ -15,7 +15,7 @@ from typing import Any
 
 from conversion import Row, argument_parser, convert, corners
 
-from modeling_uniter.data.files import read_json
+from modeling_uniter.runtime.files import read_json
 
 
 class PlainUnpickler(pickle.Unpickler):

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from conversion import Row, argument_parser, clipped, convert, corners, photo_records
 
-from modeling_uniter.data.files import read_json, write_json
+from modeling_uniter.runtime.files import read_json, write_json
 
 
 def attribute_groups(folder: Path) -> dict[str, list[str]]:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from conversion import Row, argument_parser, convert, json_lines
 
-from modeling_uniter.data.files import read_json
+from modeling_uniter.runtime.files import read_json
 
 
 @lru_cache(maxsize=16)

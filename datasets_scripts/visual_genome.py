@@ -10,7 +10,7 @@ from pathlib import Path
 
 from conversion import Row, argument_parser, clipped, convert, corners, photo_records
 
-from modeling_uniter.data.files import read_json
+from modeling_uniter.runtime.files import read_json
 
 
 def rows(descriptions: Path, image_data: Path) -> Iterator[Row]:

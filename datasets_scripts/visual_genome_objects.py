@@ -14,7 +14,7 @@ import torch
 from conversion import Row, argument_parser, clipped, convert, corners, photo_records, text_lines
 from torchvision.ops import box_iou
 
-from modeling_uniter.data.files import read_json
+from modeling_uniter.runtime.files import read_json
 
 CLASSES = frozenset(
     """

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from conversion import Row, argument_parser, convert
 
-from modeling_uniter.data.files import read_json
+from modeling_uniter.runtime.files import read_json
 
 
 def rows(questions: Path, annotations: Path | None, subset: str | None) -> Iterator[Row]:

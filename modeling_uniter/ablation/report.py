@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from scipy import stats
 
-from ..data.files import replacing, write_json
+from ..runtime.files import replacing, write_json
 from .rows import FINDINGS, META_SUM, ROWS
 
 Scores = dict[str, list[dict[str, float]]]  # for each row, each seed's scores

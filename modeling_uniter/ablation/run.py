@@ -8,7 +8,7 @@ from typing import Any
 from accelerate import PartialState
 from transformers import AutoConfig, AutoModelForMaskedLM, AutoTokenizer, set_seed
 
-from ..data.files import PathLike, read_json, write_json
+from ..runtime.files import PathLike, read_json, write_json
 from ..tasks.registry import get_task
 from ..training.run import train_model
 from .report import Scores, summarise, write_report

@@ -9,12 +9,12 @@ from pathlib import Path
 import torch
 from transformers import AutoModelForMaskedLM, AutoTokenizer, DataCollatorForLanguageModeling, Trainer
 
-from ..data.files import replacing
 from ..data.store_writer import save_regions
 from ..inference.demo import save_tiny_bert
 from ..processing.extractors import load_extractor
 from ..processing.regions import Regions
-from ..tasks.scenes import FORMS, Row, draw_scenes
+from ..runtime.files import replacing
+from ..sentences.scenes import FORMS, Row, draw_scenes
 from ..training.arguments import UniterTrainingArguments
 
 SCENES, TEXT_STEPS = 1000, 300

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from ..data.files import PathLike
+from ..fitting.starting import DEFAULT_MODEL
+from ..runtime.files import PathLike
 from ..tasks.registry import TASKS
 from ..training.recipes import read_options_file, read_recipe
-from ..training.starting import DEFAULT_MODEL
 from .rows import ROWS, Row, Stage
 
 CORPORA = ("in_domain", "out_of_domain")

@@ -3,8 +3,8 @@
 import argparse
 from typing import Any
 
+from ..checkpoints.converting import convert_checkpoint
 from ..original.conversion import CASED_TOKENIZER
-from ..training.converting import convert_checkpoint
 
 
 def parse(argv: list[str]) -> argparse.Namespace:

@@ -3,7 +3,7 @@
 import argparse
 from typing import Any
 
-from ..inference.indexing import build_index
+from ..search.indexing import build_index
 from .options import REPEATABLE, add_column_option
 
 

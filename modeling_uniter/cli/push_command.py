@@ -3,7 +3,7 @@
 import argparse
 from typing import Any
 
-from ..training.publishing import push_to_hub
+from ..checkpoints.publishing import push_to_hub
 
 
 def parse(argv: list[str]) -> argparse.Namespace:

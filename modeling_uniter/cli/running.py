@@ -12,9 +12,9 @@ import torch
 from accelerate import PartialState
 from PIL import Image
 
-from ..data.files import FULL_DISK_ADVICE
-from ..data.processes import is_main
-from ..data.stopping import termination_unwinds
+from ..runtime.files import FULL_DISK_ADVICE
+from ..runtime.processes import is_main
+from ..runtime.stopping import termination_unwinds
 
 MOST_PIXELS = 500_000_000  # Pillow's own limit would refuse a 200-megapixel phone photo
 

@@ -3,7 +3,7 @@
 import argparse
 from typing import Any
 
-from ..inference.search import SearchIndex
+from ..search.querying import SearchIndex
 from .options import REPEATABLE
 
 

@@ -3,13 +3,13 @@
 import argparse
 from typing import Any
 
+from ..fitting.starting import DEFAULT_MODEL
 from ..processing.extractors import load_extractor
 from ..tasks.registry import TASKS
 from ..tasks.settings import SETTINGS, parse_switch
 from ..training.arguments import UniterTrainingArguments
 from ..training.recipes import ARGUMENT_TYPES, RUN_OPTIONS
 from ..training.run import train_model
-from ..training.starting import DEFAULT_MODEL
 from .options import (
     NameMapping,
     add_column_option,

@@ -12,7 +12,7 @@ import pyarrow as pa
 from filelock import FileLock
 from huggingface_hub import cached_assets_path
 
-from .files import remove_drafts, replacing
+from ..runtime.files import remove_drafts, replacing
 
 logger = logging.getLogger(__name__)
 

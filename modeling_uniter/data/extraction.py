@@ -20,10 +20,10 @@ from ..processing.extractor_base import Extractor
 from ..processing.extractors import load_extractor
 from ..processing.photo import load_photo
 from ..processing.regions import Regions
+from ..runtime.files import PathLike
+from ..runtime.processes import gather, rank_and_count
 from .boxes_table import GivenBoxes, read_boxes
-from .files import PathLike
 from .photos import open_photos
-from .processes import gather, rank_and_count
 from .store import RegionStore
 from .store_writer import StoreWriter
 

@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 from tqdm.auto import tqdm
 
+from ..runtime.files import PathLike, replacing, require_other_file
 from .columns import as_list, parse_image, parse_text
 from .examples import missing_image_advice
-from .files import PathLike, replacing, require_other_file
 from .near_duplicates import have_near_duplicate, picture_hash
 from .photos import open_photos
 from .table_files import plain_name, read_rows, table_name

@@ -14,7 +14,7 @@ from pathlib import Path, PurePosixPath
 
 from PIL import Image
 
-from .files import PathLike
+from ..runtime.files import PathLike
 
 PhotoReaders = dict[str, Callable[[], bytes]]
 

@@ -15,9 +15,9 @@ import torch
 from huggingface_hub import hf_hub_download, snapshot_download
 
 from ..processing.regions import Regions
+from ..runtime.files import PathLike, read_json, require_fields, require_known_version
 from .arrow_files import read_shard
 from .digests import cell_hashes
-from .files import PathLike, read_json, require_fields, require_known_version
 
 FORMAT_VERSION = 1
 MANIFEST, STATE = "manifest.json", "state.json"

@@ -15,11 +15,11 @@ from filelock import FileLock
 
 from ..processing.extractor_base import require_same_extractor
 from ..processing.regions import MOST_REGIONS, Regions
+from ..runtime.files import PathLike, remove_drafts, sole_writer, write_json
+from ..runtime.processes import on_every_process, on_main
+from ..runtime.stopping import stops_deferred, termination_unwinds
 from .arrow_files import read_shard
 from .digests import regions_digest
-from .files import PathLike, remove_drafts, sole_writer, write_json
-from .processes import on_every_process, on_main
-from .stopping import stops_deferred, termination_unwinds
 from .store import (
     ARRAY_TYPES,
     FORMAT_VERSION,

@@ -9,10 +9,10 @@ import torch
 from transformers import BertConfig, BertForMaskedLM, BertTokenizer
 
 from ..data.extraction import extract_regions
-from ..data.files import PathLike
 from ..processing.extractors import load_extractor
+from ..runtime.files import PathLike
+from ..sentences.scenes import VALIDATION_SHARE, draw_scenes
 from ..tasks.recall import RANKS
-from ..tasks.scenes import VALIDATION_SHARE, draw_scenes
 from ..training.run import train_model
 from .tables import evaluate_model
 

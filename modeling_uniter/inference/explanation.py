@@ -11,12 +11,12 @@ from typing import Any
 import torch
 from PIL import Image
 
-from ..data.files import PathLike, replacing, require_other_file
 from ..data.keys import missing_image_advice
 from ..data.photos import image_key
 from ..model.transport import word_region_alignment
 from ..processing.photo import load_photo
 from ..processing.regions import Regions
+from ..runtime.files import PathLike, replacing, require_other_file
 from ..tasks.running import forward
 from ..training.inputs import open_regions
 from .explanation_page import page_of

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from .gallery import data_url
+from .thumbnails import data_url
 
 if TYPE_CHECKING:
     from .explanation import Explanation

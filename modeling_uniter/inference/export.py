@@ -10,14 +10,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..data.extras import extra_module
-from ..data.files import PathLike, new_folder
+from ..checkpoints.cards import derive_card
+from ..checkpoints.hub_files import GRAPH
+from ..checkpoints.loading import load_model
 from ..model.embeddings import POSITION_SIZE
 from ..model.shortlist import regions_of, text_of
+from ..runtime.extras import extra_module
+from ..runtime.files import PathLike, new_folder
 from ..tasks.registry import get_task
-from ..training.cards import derive_card
-from ..training.hub_files import GRAPH
-from ..training.loading import load_model
 from .onnx_model import PHOTO_GRAPH, TEXT_GRAPH, OnnxModel
 
 Inputs = dict[str, torch.Tensor]

@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..data.extras import extra_module
+from ..checkpoints.hub_files import GRAPH
+from ..checkpoints.loading import task_to_run
 from ..model.configuration_uniter import UniterConfig
 from ..model.task_model import UniterTaskOutput
 from ..processing.processing_uniter import UniterProcessor
+from ..runtime.extras import extra_module
 from ..tasks.registry import get_task
-from ..training.hub_files import GRAPH
-from ..training.loading import task_to_run
 
 TEXT_GRAPH, PHOTO_GRAPH = "text_vectors.onnx", "photo_vectors.onnx"
 PROVIDERS = ("CUDAExecutionProvider", "CPUExecutionProvider")

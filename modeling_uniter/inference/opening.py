@@ -5,10 +5,10 @@ from typing import Any
 
 from accelerate import PartialState
 
-from ..data.files import PathLike
+from ..checkpoints.hub_files import is_export, local_folder
+from ..checkpoints.loading import load_model
 from ..processing.processing_uniter import UniterProcessor
-from ..training.hub_files import is_export, local_folder
-from ..training.loading import load_model
+from ..runtime.files import PathLike
 from .onnx_model import load_export
 
 Model = PathLike | tuple[Any, UniterProcessor]

@@ -36,7 +36,7 @@ class _NamedModel:
         return cls(name, options)
 
     def load(self, task: str) -> tuple[Any, UniterProcessor]:
-        from ..training.hub_files import local_folder
+        from ..checkpoints.hub_files import local_folder
         from .opening import open_model
 
         if self.options.get("device_map") is not None:

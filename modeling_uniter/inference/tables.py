@@ -11,8 +11,8 @@ from accelerate import PartialState
 
 from ..data.combined import CappedSource
 from ..data.examples import Examples
-from ..data.files import PathLike, require_other_file
 from ..processing.processing_uniter import UniterProcessor
+from ..runtime.files import PathLike, require_other_file
 from ..tasks.prediction_files import RECORD_SUFFIXES, write_records
 from ..tasks.registry import get_collator, get_task
 from ..tasks.task import EVALUATION_TOKENS, Metrics, Record, label_names

@@ -13,8 +13,8 @@ from typing import Any
 
 import torch
 
-from ..data.files import PathLike
 from ..processing.weights_file import named_tensors, read_weights
+from ..runtime.files import PathLike
 
 WEIGHT_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".safetensors")
 # Where a run keeps each description, seen from its weights.

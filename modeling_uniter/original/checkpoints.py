@@ -9,12 +9,12 @@ from typing import Any
 
 import torch
 
-from ..data.files import PathLike, read_json
 from ..model.classification_heads import ENTAILMENT_LABELS
 from ..model.configuration_uniter import UniterConfig
 from ..model.task_model import TYPE_TABLE
 from ..model.transfer import summarise_weights, transfer_weights
 from ..model.uniter_model import UniterModel
+from ..runtime.files import PathLike, read_json
 from ..tasks.registry import get_task
 from ..tasks.task import label_fields
 from ..tasks.vqa import read_answer_list

@@ -4,8 +4,8 @@ from typing import Any
 
 from transformers import AddedToken, AutoTokenizer
 
-from ..data.files import PathLike
 from ..processing.processing_uniter import UniterProcessor
+from ..runtime.files import PathLike
 from ..tasks.registry import get_task
 from .checkpoint_files import read_checkpoint_files
 from .checkpoints import Config, KeyReport, build_original

@@ -6,7 +6,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from ..data.extras import extra_module
+from ..runtime.extras import extra_module
 
 # The lmdb package refuses to open an environment twice in one process.
 _open_environments: weakref.WeakValueDictionary[Path, Any] = weakref.WeakValueDictionary()

@@ -9,9 +9,9 @@ from typing import Any
 import pyarrow as pa
 from tqdm.auto import tqdm
 
-from ..data.files import PathLike, read_json
 from ..data.store import CATALOG_SCHEMA, RegionSource
 from ..processing.regions import Regions
+from ..runtime.files import PathLike, read_json
 from ..tasks.referring import UNKNOWN_SIZE
 from .databases import DATA_FILE, open_environment, read_value, stored_keys
 from .region_records import (

@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 from tqdm.auto import tqdm
 
-from ..data.files import PathLike, read_json, remove_drafts, replacing, sole_writer, write_json
 from ..data.photos import image_key
-from ..data.stopping import stops_deferred
 from ..data.store_writer import StoreWriter, write_dataset_state
 from ..processing.bottom_up import CLASS_NAMES
 from ..processing.regions import Regions
+from ..runtime.files import PathLike, read_json, remove_drafts, replacing, sole_writer, write_json
+from ..runtime.stopping import stops_deferred
 from ..tasks.vqa import read_answer_list
 from .databases import DATA_FILE
 from .feature_tsv import tsv_lines, tsv_regions

@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..data.extras import extra_module
 from ..processing.faster_rcnn import FEATURE_SIZE
 from ..processing.regions import Regions
+from ..runtime.extras import extra_module
 from ..tasks.referring import UNKNOWN_SIZE
 
 # The detector's weights stay unstated: the Hub's may not be the very ones that made the original's features.

@@ -9,9 +9,9 @@ from typing import Any
 
 import pyarrow as pa
 
-from ..data.extras import extra_module
-from ..data.files import PathLike, read_json
 from ..model.classification_heads import ENTAILMENT_LABELS
+from ..runtime.extras import extra_module
+from ..runtime.files import PathLike, read_json
 from .databases import DATA_FILE, open_environment, read_value
 
 Row = dict[str, Any]

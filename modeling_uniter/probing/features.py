@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from PIL import Image
 
+from ..checkpoints.loading import read_checkpoint
 from ..data.boxes_table import GivenBoxes
 from ..data.extraction import fill_store
 from ..data.photos import PhotoReaders
@@ -20,7 +21,6 @@ from ..processing.extractors import BackboneExtractor, grid_boxes
 from ..processing.patch_encoders import pick_layer
 from ..processing.regions import Regions
 from ..tasks.running import forward
-from ..training.loading import read_checkpoint
 
 
 @dataclass

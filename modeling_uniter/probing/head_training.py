@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from transformers import Trainer, TrainerCallback, TrainingArguments
 
-from ..data.files import writing
-from ..data.processes import gather, on_main, rank_and_count
-from ..data.stopping import stops_deferred
+from ..runtime.files import writing
+from ..runtime.processes import gather, on_main, rank_and_count
+from ..runtime.stopping import stops_deferred
 from ..training.states import latest_state
 
 SGD_MOMENTUM = 0.9  # Segmenter's, with Nesterov's rule

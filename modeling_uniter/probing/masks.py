@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image
 
 from ..data.columns import as_list, parse_count, parse_number
-from ..data.extras import extra_module
+from ..runtime.extras import extra_module
 
 Size = tuple[int, int]  # width, height
 LONGEST_SIDE = 100_000

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ..data.extras import extra_module
+from ..runtime.extras import extra_module
 
 NEGATIVE, POSITIVE, UNKNOWN = 0, 1, 2
 BACKGROUND = 0

@@ -12,10 +12,10 @@ import numpy as np
 from matplotlib.figure import Figure
 from PIL import Image
 
-from ..data.files import read_json, replacing, write_json
 from ..data.photos import PhotoReaders
-from ..inference.gallery import data_url
 from ..processing.photo import load_photo
+from ..runtime.files import read_json, replacing, write_json
+from ..search.gallery import data_url
 from .probe import LabelMap
 
 STUDY, RESULT = "study.json", "result.json"

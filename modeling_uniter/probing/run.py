@@ -18,12 +18,12 @@ from transformers import TrainingArguments, set_seed
 
 from ..data.digests import digest, table_digest
 from ..data.examples import Examples
-from ..data.files import PathLike, read_json, sole_writer, write_json
 from ..data.keys import missing_image_advice
 from ..data.photos import PhotoReaders, open_photos
-from ..data.processes import on_main
 from ..processing.backbone import BackboneName
 from ..processing.extractor_base import Extractor
+from ..runtime.files import PathLike, read_json, sole_writer, write_json
+from ..runtime.processes import on_main
 from ..training.inputs import as_tables
 from ..training.output_folder import identity_of
 from ..training.recipes import override

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageDraw
 
-from ..data.files import PathLike, write_json
+from ..runtime.files import PathLike, write_json
+from ..sentences.scenes import COLOURS, FORMS, VALIDATION_SHARE
 from ..tasks.prediction_files import write_records
-from ..tasks.scenes import COLOURS, FORMS, VALIDATION_SHARE
 
 CELL = 64
 SIZES = {"small": (28, 36), "large": (50, 60)}

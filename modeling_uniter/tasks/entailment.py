@@ -10,9 +10,9 @@ import torch
 
 from ..data.columns import Column, parse_text
 from ..data.examples import Examples
-from ..data.files import write_json
 from ..model.classification_heads import ENTAILMENT_LABELS, UniterForVisualEntailment
 from ..model.configuration_uniter import UniterConfig
+from ..runtime.files import write_json
 from .collator import Collator
 from .labels import plain_label
 from .settings import Settings

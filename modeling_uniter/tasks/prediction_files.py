@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ..data.files import replacing, write_json
+from ..runtime.files import replacing, write_json
 
 RECORD_SUFFIXES = {".json", ".jsonl", ".csv", ".tsv"}
 

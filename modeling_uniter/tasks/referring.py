@@ -12,11 +12,11 @@ import torch
 
 from ..data.columns import BOX, Column, parse_count
 from ..data.examples import Examples
-from ..data.files import write_json
 from ..model.configuration_uniter import UniterConfig
 from ..model.referring_head import UniterForReferringExpression
 from ..model.task_model import IGNORED
 from ..processing.regions import checked_boxes
+from ..runtime.files import write_json
 from .collator import Collator
 from .soft_losses import softmax_divergence
 from .task import PAIR_COLUMNS, Metrics, Record, Task, best_first

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import torch
 from tqdm.auto import tqdm
 
-from ..data.processes import gather, rank_and_count
+from ..runtime.processes import gather, rank_and_count
 
 T = TypeVar("T")
 R = TypeVar("R")

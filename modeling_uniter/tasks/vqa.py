@@ -16,10 +16,10 @@ import torch
 
 from ..data.columns import Column, as_list, parse_number, parse_text
 from ..data.examples import Examples
-from ..data.files import read_json, write_json
 from ..model.classification_heads import UniterForVisualQuestionAnswering
 from ..model.configuration_uniter import UniterConfig
 from ..model.vqa_shortcut import modality_means
+from ..runtime.files import read_json, write_json
 from .answer_fit import fit_answer_matcher
 from .collator import Collator
 from .labels import label_indices, merge_spellings, plain_label

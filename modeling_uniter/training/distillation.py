@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from ..checkpoints.loading import load_model
 from ..data.examples import Examples
 from ..data.sampler import Batch
 from ..tasks.collator import Collator, Inputs
@@ -15,7 +16,6 @@ from ..tasks.labels import label_indices, plain_label
 from ..tasks.pretraining_collator import MatchingCollator, share_negatives
 from ..tasks.running import forward
 from ..tasks.task import Task, label_names
-from .loading import load_model
 
 logger = logging.getLogger(__name__)
 

@@ -6,9 +6,9 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from ..data.files import remove_drafts, sole_writer, writing
-from ..data.processes import on_every_process, on_main
-from ..data.stopping import stops_deferred
+from ..runtime.files import remove_drafts, sole_writer, writing
+from ..runtime.processes import on_every_process, on_main
+from ..runtime.stopping import stops_deferred
 from .output_folder import RunFolder, install_model
 from .states import DRAFTS
 from .trainer import UniterTrainer

@@ -15,7 +15,6 @@ from ..data.columns import Column
 from ..data.combined import DictionarySource, UnitedSources
 from ..data.examples import Examples
 from ..data.extraction import fill_store
-from ..data.files import PathLike
 from ..data.keys import missing_image_advice
 from ..data.photos import open_photos
 from ..data.store import MANIFEST, RegionSource, RegionStore
@@ -25,6 +24,7 @@ from ..original.region_records import Selection
 from ..original.text_db import TextDatabase, is_text_database
 from ..processing.extractor_base import Extractor
 from ..processing.extractors import load_extractor
+from ..runtime.files import PathLike
 from ..tasks.registry import get_task
 
 logger = logging.getLogger(__name__)

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ..checkpoints.card_text import CARD
 from ..data.digests import digest
-from ..data.files import PathLike, flush_to_disk, read_json, require_fields, require_known_version, write_json
-from .card_text import CARD
+from ..runtime.files import PathLike, flush_to_disk, read_json, require_fields, require_known_version, write_json
 from .states import latest_state
 
 MODEL_FILES = ("config.json", "model*.safetensors*", "adapter_*")

@@ -9,9 +9,9 @@ from typing import Any
 
 import yaml
 
-from ..data.files import PathLike, read_json
 from ..original.configs import is_original_config, translate_config
 from ..original.region_records import SELECTION_OPTIONS
+from ..runtime.files import PathLike, read_json
 from ..tasks.settings import SETTINGS
 from .arguments import UniterTrainingArguments
 

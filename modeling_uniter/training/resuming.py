@@ -11,10 +11,10 @@ import torch
 from transformers.trainer_utils import TrainOutput, rotate_checkpoints
 
 from ..data.digests import digest
-from ..data.files import writing
-from ..data.processes import gather, on_every_process
 from ..data.sampler import Cursor
-from ..data.stopping import stops_deferred
+from ..runtime.files import writing
+from ..runtime.processes import gather, on_every_process
+from ..runtime.stopping import stops_deferred
 from .sharing import SharingTrainer
 from .states import DRAFTS, TRAINER_STATE, commit_state, latest_state, read_record, require_whole
 from .stream import Corpus, TrainingStream

@@ -11,15 +11,18 @@ import numpy as np
 import torch
 from transformers import set_seed
 
+from ..checkpoints.loading import Checkpoint, load_model, read_checkpoint
+from ..checkpoints.publishing import push_to_hub
 from ..data.combined import require_same_features
 from ..data.examples import Examples
-from ..data.files import PathLike
 from ..data.holdout import held_out_photos
-from ..data.processes import on_main
 from ..data.tables import Table
+from ..fitting.starting import DEFAULT_MODEL, start_model
 from ..original.region_records import Selection
 from ..processing.extractor_base import Extractor, require_same_extractor
 from ..processing.extractors import load_extractor
+from ..runtime.files import PathLike
+from ..runtime.processes import on_main
 from ..tasks.collator import Collator
 from ..tasks.registry import checked_settings, get_collator, get_task
 from ..tasks.settings import SETTINGS, parse_setting
@@ -28,12 +31,9 @@ from ..tasks.vqa import read_answer_list
 from .arguments import UniterTrainingArguments
 from .finishing import Finish, run_to_the_end
 from .inputs import PhotoExtraction, as_tables, open_regions, read_examples
-from .loading import Checkpoint, load_model, read_checkpoint
 from .output_folder import RunFolder, check_output, identity_of
-from .publishing import push_to_hub
 from .recipes import ARGUMENT_TYPES, checked_options, override, read_recipe
 from .shortlisting import ShortlistFit
-from .starting import DEFAULT_MODEL, start_model
 from .stream import Corpus
 from .trainer import UniterTrainer
 
@@ -171,7 +171,7 @@ def train_model(
         finish = partial(shortlist.finish, with_encoder=contrasts or bool(start().config.encoder_weight))
     start.cache_clear()
     if plan.get("lora"):
-        from .adapters import add_lora
+        from ..checkpoints.adapters import add_lora
 
         model = add_lora(model, **({"rank": plan["lora_rank"]} if "lora_rank" in plan else {}))
     train_sets = [Corpus(part, data.mix, data.ratio) for part, data in zip(parts_to_train, corpora, strict=True)]

@@ -4,10 +4,10 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from ..checkpoints.card_text import code, public_name
+from ..checkpoints.cards import Origin
 from ..data.examples import Examples
 from ..tasks.task import Metrics
-from .card_text import code, public_name
-from .cards import Origin
 from .stream import Corpus
 
 ARGUMENTS = (

@@ -12,11 +12,11 @@ from huggingface_hub import HfApi
 from transformers import Trainer
 from transformers.trainer_utils import HubStrategy
 
+from ..checkpoints.card_text import CARD
+from ..checkpoints.cards import write_card
+from ..checkpoints.curves import plot_curves
+from ..checkpoints.publishing import hub_errors, stage, upload
 from ..tasks.task import Metrics
-from .card_text import CARD
-from .cards import write_card
-from .curves import plot_curves
-from .publishing import hub_errors, stage, upload
 from .run_record import describe_run
 from .states import DRAFTS
 

@@ -11,20 +11,20 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from accelerate import PartialState
 
+from ..checkpoints.card_text import code
+from ..checkpoints.cards import derive_card
+from ..checkpoints.loading import read_checkpoint
 from ..data.examples import Examples
-from ..data.files import PathLike, require_other_file
-from ..tasks.calibration import FEWEST_PHOTOS, calibrate, photos_to_set_aside, shortlist_recall
+from ..fitting.calibration import FEWEST_PHOTOS, calibrate, photos_to_set_aside, shortlist_recall
+from ..fitting.linear_fit import PairFeatures, fit_linear_path
+from ..fitting.starting import shortlist_fields
+from ..runtime.files import PathLike, require_other_file
 from ..tasks.collator import Collator
-from ..tasks.linear_fit import PairFeatures, fit_linear_path
 from ..tasks.pretraining_collator import require_negatives
 from ..tasks.registry import get_collator, get_task
-from .card_text import code
-from .cards import derive_card
 from .inputs import as_tables, load_examples
-from .loading import read_checkpoint
 from .output_folder import check_output
 from .run_record import data_name
-from .starting import shortlist_fields
 
 logger = logging.getLogger(__name__)
 

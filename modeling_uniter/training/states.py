@@ -8,7 +8,7 @@ from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
-from ..data.files import flush_to_disk, read_json, require_known_version, write_json
+from ..runtime.files import flush_to_disk, read_json, require_known_version, write_json
 
 logger = logging.getLogger(__name__)
 

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader
 from transformers.trainer_utils import IntervalStrategy, SaveStrategy
 
 from ..data.examples import Examples
-from ..data.stopping import ignore_stops
+from ..runtime.stopping import ignore_stops
 from ..tasks.registry import get_collator, get_task
 from ..tasks.task import Metrics, Record
 from .arguments import UniterTrainingArguments

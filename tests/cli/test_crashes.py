@@ -13,8 +13,8 @@ from support import read_json, read_lines, write_lines
 
 import modeling_uniter as mu
 from modeling_uniter.data import store_writer
-from modeling_uniter.data.files import sole_writer
-from modeling_uniter.inference import index_files, indexing
+from modeling_uniter.runtime.files import sole_writer
+from modeling_uniter.search import index_files, indexing
 
 KILLS = int(os.environ.get("UNITER_TEST_KILLS", 3))
 RUN = {"max_steps": 24, "batch_tokens": 200, "micro_batches": 2, "save_steps": 4, "save_total_limit": 1}

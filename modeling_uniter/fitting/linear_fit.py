@@ -10,9 +10,9 @@ from torch.nn import functional
 
 from ..data.examples import Examples
 from ..model.shortlist import contrastive_loss, mean_state
-from .collator import Collator
-from .fitting import block_scale, drop, minimise
-from .vectors import embed_photos, embed_texts
+from ..tasks.collator import Collator
+from ..tasks.fitting import block_scale, drop, minimise
+from ..tasks.vectors import embed_photos, embed_texts
 
 MOST_PHOTOS, MOST_TEXTS = 32_768, 131_072  # of a table; beyond them, a sample
 BATCH, TEMPERATURE = 512, 0.06

@@ -15,10 +15,10 @@ from huggingface_hub import CommitInfo, CommitOperationAdd, CommitOperationDelet
 from huggingface_hub.errors import HfHubHTTPError
 from huggingface_hub.utils import httpx, validate_repo_id
 
-from ..data.files import PathLike, read_json
 from ..data.store import MANIFEST
 from ..model.configuration_uniter import UniterConfig
 from ..processing.processing_uniter import UniterProcessor
+from ..runtime.files import PathLike, read_json
 from .cards import derive_card
 from .converting import convert_checkpoint
 from .curves import CURVES

@@ -15,16 +15,16 @@ from safetensors import SafetensorError
 from transformers import AutoConfig, AutoTokenizer
 from transformers.utils import logging as transformers_logging
 
-from ..data.files import PathLike, read_json
 from ..model.configuration_uniter import UniterConfig
 from ..model.transfer import REGION_PROJECTION, SENTENCES, summarise_weights, transfer_weights
 from ..model.uniter_model import UniterModel
 from ..original.conversion import open_original
 from ..processing.processing_uniter import UniterProcessor
+from ..runtime.files import PathLike, read_json
 from ..tasks.registry import TASKS, get_task
 from ..tasks.task import Task
+from ..training.output_folder import RUN
 from .hub_files import ADAPTER_CONFIG, has_file, is_export, is_hub_name
-from .output_folder import RUN
 from .text_models import read_text_model
 
 logger = logging.getLogger(__name__)

@@ -13,8 +13,8 @@ import pyarrow.compute as pc
 import torch
 
 from ..data.arrow_files import read_shard
-from ..data.files import read_json, require_fields, require_known_version
 from ..processing.regions import Regions
+from ..runtime.files import read_json, require_fields, require_known_version
 from ..tasks.vectors import embed_regions, joint_scores, photo_inputs
 
 FORMAT, FORMAT_VERSION = "uniter-index", 1

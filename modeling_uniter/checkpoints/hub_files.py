@@ -7,7 +7,7 @@ from typing import Any
 from huggingface_hub import snapshot_download
 from transformers.utils import cached_file
 
-from ..data.files import PathLike
+from ..runtime.files import PathLike
 
 ADAPTER_CONFIG, GRAPH = "adapter_config.json", "model.onnx"
 NOT_NEEDED = ["checkpoint-*", "last-checkpoint/*", "*.bin", "*.pt", "*.pth", "regions/*"]

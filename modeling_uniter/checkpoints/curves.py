@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from ..data.files import replacing
+from ..runtime.files import replacing
 
 CURVES = "curves.png"
 COLUMNS = 3

@@ -8,7 +8,7 @@ from typing import Any
 
 from huggingface_hub import CardData
 
-from ..data.files import PathLike, replacing
+from ..runtime.files import PathLike, replacing
 
 CARD = "README.md"
 MARK = "<!-- Written by modeling_uniter, which replaces this card when it replaces the files beside it. -->"

@@ -6,16 +6,16 @@ from typing import Any
 
 import torch
 
-from ..data.files import PathLike
 from ..data.photos import image_key
 from ..data.store import RegionStore
+from ..inference.opening import Model, on_device
 from ..processing.regions import Regions
+from ..runtime.files import PathLike
 from ..tasks.reranking import DEPTH
 from ..tasks.running import on_device as inputs_on_device
 from ..tasks.vectors import embed_regions, joint_scores
 from .gallery import write_gallery
 from .index_files import FITTED_MODEL, REGIONS, Shelf, probe, read_manifest, same_answers
-from .opening import Model, on_device
 
 Hit = dict[str, Any]
 MOST_HITS = 1000

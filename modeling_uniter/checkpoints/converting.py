@@ -3,11 +3,11 @@
 from pathlib import Path
 from typing import Any
 
-from ..data.files import PathLike, new_folder
 from ..model.transfer import summarise_weights
 from ..original.checkpoints import Config
 from ..original.conversion import CASED_TOKENIZER, open_original
 from ..original.region_records import UNITER_FEATURES
+from ..runtime.files import PathLike, new_folder
 from .card_text import code, public_name
 from .cards import Origin, write_card
 

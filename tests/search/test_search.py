@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from support import random_regions, read_json, read_lines
 
 import modeling_uniter as mu
-from modeling_uniter.inference import indexing
-from modeling_uniter.inference.index_files import Shelf
+from modeling_uniter.search import indexing
+from modeling_uniter.search.index_files import Shelf
 
 QUERY = "a red circle and a blue square"
 

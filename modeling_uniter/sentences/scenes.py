@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from PIL import Image, ImageDraw
 
-from ..data.files import PathLike, replacing
+from ..runtime.files import PathLike, replacing
 
 CELL = 32
 COLOURS = {

@@ -17,14 +17,15 @@ import torch
 
 from ..data.examples import Examples
 from ..data.extraction import extract_photos
-from ..data.files import PathLike, remove_drafts, sole_writer, write_json
 from ..data.keys import missing_image_advice, with_numbers_resolved
-from ..data.processes import on_main
-from ..data.stopping import stops_deferred
 from ..data.store import RegionSource, RegionStore
 from ..data.store_writer import StoreWriter
 from ..data.tables import Table, is_embedded
+from ..inference.opening import on_device
 from ..processing.extractor_base import require_same_extractor
+from ..runtime.files import PathLike, remove_drafts, sole_writer, write_json
+from ..runtime.processes import on_main
+from ..runtime.stopping import stops_deferred
 from ..tasks.running import on_device as inputs_on_device
 from ..tasks.vectors import embed_regions, in_order
 from ..training.inputs import PhotoExtraction, as_tables, open_regions
@@ -42,8 +43,7 @@ from .index_files import (
     same_answers,
 )
 from .index_rows import COLUMNS, read_entries
-from .opening import on_device
-from .search import SearchIndex
+from .querying import SearchIndex
 
 logger = logging.getLogger(__name__)
 

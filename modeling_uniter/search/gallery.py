@@ -1,7 +1,5 @@
 """Search hits as one self-contained page."""
 
-import base64
-import io
 import logging
 import os
 from collections.abc import Mapping, Sequence
@@ -10,10 +8,10 @@ from html import escape
 from pathlib import Path
 from typing import Any
 
-from ..data.files import PathLike, replacing
 from ..data.photos import open_photos
-from ..processing.photo import load_photo
+from ..inference.thumbnails import data_url
 from ..processing.regions import Regions
+from ..runtime.files import PathLike, replacing
 
 logger = logging.getLogger(__name__)
 
@@ -69,13 +67,6 @@ def write_gallery(
 
 def _picture(photo: Any, name: str) -> str:
     return f'<img alt="{escape(name)}" src="{data_url(photo, THUMBNAIL)}">'
-
-
-def data_url(photo: Any, largest: tuple[int, int]) -> str:
-    image, buffer = load_photo(photo), io.BytesIO()
-    image.thumbnail(largest)
-    image.save(buffer, "JPEG", quality=90, subsampling=0)
-    return f"data:image/jpeg;base64,{base64.b64encode(buffer.getvalue()).decode()}"
 
 
 def _item(rank: int, hit: Mapping[str, Any], picture: str) -> str:

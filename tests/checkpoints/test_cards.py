@@ -9,8 +9,8 @@ from PIL import Image
 from support import random_regions, read_json, read_lines, write_lines
 
 import modeling_uniter as mu
+from modeling_uniter.checkpoints.card_text import code, table
 from modeling_uniter.tasks.registry import TASKS
-from modeling_uniter.training.card_text import code, table
 
 
 def run_snippet(folder):

@@ -10,9 +10,9 @@ from typing import Any
 from huggingface_hub import EvalResult, ModelCard, ModelCardData
 from transformers.utils import cached_file
 
-from ..data.files import PathLike
 from ..model.configuration_uniter import UniterConfig
 from ..processing.processing_uniter import UniterProcessor
+from ..runtime.files import PathLike
 from ..tasks.registry import get_task
 from .card_text import CARD, CITATION, MARK, code, describe_extractor, public_name, table, write_markdown
 from .card_usage import usage_section

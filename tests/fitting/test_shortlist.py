@@ -11,9 +11,9 @@ from torch.testing import assert_close
 
 import modeling_uniter as mu
 from modeling_uniter.data.negatives import NONE, Negatives
+from modeling_uniter.fitting.calibration import fit_weight, photos_to_set_aside
 from modeling_uniter.model.answer_matcher import log_odds
 from modeling_uniter.model.shortlist import contrastive_loss
-from modeling_uniter.tasks.calibration import fit_weight, photos_to_set_aside
 from modeling_uniter.tasks.reranking import Shortlists
 from modeling_uniter.tasks.vectors import embed_photos, embed_texts
 from modeling_uniter.training.recipes import named_recipes

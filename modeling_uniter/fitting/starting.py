@@ -9,17 +9,17 @@ from typing import Any
 import pyarrow as pa
 from transformers import AddedToken
 
+from ..checkpoints.loading import Checkpoint, read_checkpoint
 from ..data.examples import Examples
-from ..data.files import PathLike
 from ..model.configuration_uniter import NO_SHORTLIST, UniterConfig
 from ..model.transfer import REGION_PROJECTION, summarise_weights
 from ..processing.extractor_base import require_same_extractor
 from ..processing.processing_uniter import UniterProcessor
+from ..runtime.files import PathLike
 from ..tasks.anchoring import centre_box_term
 from ..tasks.registry import checked_settings, get_collator, get_task
 from ..tasks.settings import Settings
 from ..tasks.task import label_fields
-from .loading import Checkpoint, read_checkpoint
 
 logger = logging.getLogger(__name__)
 

@@ -9,11 +9,11 @@ import torch
 
 from ..data.examples import Examples
 from ..model.shortlist import mean_state, regions_of
-from .collator import Collator
-from .recall import recalls
-from .reranking import Shortlists
-from .task import EVALUATION_TOKENS
-from .vectors import embed_photos, embed_texts
+from ..tasks.collator import Collator
+from ..tasks.recall import recalls
+from ..tasks.reranking import Shortlists
+from ..tasks.task import EVALUATION_TOKENS
+from ..tasks.vectors import embed_photos, embed_texts
 
 ASIDE_SHARE, FEWEST_ASIDE, MOST_ASIDE, MOST_TEXTS = 0.1, 8, 256, 1280
 FEWEST_PHOTOS = 4 * FEWEST_ASIDE

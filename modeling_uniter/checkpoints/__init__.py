@@ -1,0 +1,1 @@
+"""Loading and starting models, adapters, cards and publishing."""

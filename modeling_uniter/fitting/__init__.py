@@ -1,0 +1,1 @@
+"""What is fitted outside the training loop."""

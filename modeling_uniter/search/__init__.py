@@ -1,0 +1,1 @@
+"""Index files, building, querying and galleries."""

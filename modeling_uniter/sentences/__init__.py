@@ -1,0 +1,1 @@
+"""Tables made without annotators."""
