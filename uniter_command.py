@@ -51,6 +51,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     logging.basicConfig(format="%(message)s")
     logging.getLogger("modeling_uniter").setLevel(logging.INFO)
+    from modeling_uniter.runtime.errors import MISTAKES
+
     try:
         module = importlib.import_module(f"modeling_uniter.cli.{command}_command")
         options = module.parse(argv[1:])
@@ -60,7 +62,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print(f"uniter {command}: interrupted", file=sys.stderr)
         return 130
-    except (ValueError, OSError, ImportError) as error:
+    except MISTAKES as error:
         if os.environ.get("UNITER_DEBUG"):
             raise
         print(f"uniter {command}: error: {error}", file=sys.stderr)

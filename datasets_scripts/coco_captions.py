@@ -10,6 +10,7 @@ from pathlib import Path, PurePosixPath
 
 from conversion import Row, argument_parser, convert, json_lines, text_lines
 
+from modeling_uniter.runtime.errors import UserError
 from modeling_uniter.runtime.files import read_json
 
 
@@ -22,7 +23,7 @@ def karpathy_splits(paths: list[Path]) -> dict[int, str]:
             continue
         names = [name for name in ("train", "val", "test") if name in path.stem.lower()]
         if len(names) != 1:
-            raise ValueError(f"The name of {path} must contain one of train, val and test.")
+            raise UserError(f"The name of {path} must contain one of train, val and test.")
         splits |= {int(line.split()[-1]): names[0] for _, line in text_lines(path)}
     return splits
 

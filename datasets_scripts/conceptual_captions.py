@@ -11,6 +11,8 @@ from pathlib import Path
 
 from conversion import Row, argument_parser, convert, text_lines
 
+from modeling_uniter.runtime.errors import UserError
+
 
 def rows(captions: Path, digits: int) -> Iterator[Row]:
     index = 0
@@ -19,7 +21,7 @@ def rows(captions: Path, digits: int) -> Iterator[Row]:
         if index == 0 and "://" not in url:  # the header that download tools need
             continue
         if not tab:
-            raise ValueError(f"{captions}, row {number}: expected a caption, a tab and a URL.")
+            raise UserError(f"{captions}, row {number}: expected a caption, a tab and a URL.")
         yield {"id": index, "image": f"{index:0{digits}d}.jpg", "text": text, "url": url}
         index += 1
 

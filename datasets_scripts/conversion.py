@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from modeling_uniter.data.photos import open_photos
+from modeling_uniter.runtime.errors import UserError
 from modeling_uniter.runtime.files import read_json, replacing, require_other_file
 
 Row = dict[str, Any]
@@ -25,7 +26,7 @@ def json_lines(path: Path) -> Iterator[Row]:
         try:
             yield json.loads(line)
         except json.JSONDecodeError as error:
-            raise ValueError(f"{path}, row {number}: invalid JSON ({error.msg}).") from error
+            raise UserError(f"{path}, row {number}: invalid JSON ({error.msg}).") from error
 
 
 def corners(x: float, y: float, width: float, height: float) -> list[float]:
@@ -70,7 +71,7 @@ def convert(parser: argparse.ArgumentParser, rows: Callable[..., Iterable[Row]])
                     stream.write(json.dumps({name: value for name, value in row.items() if value is not None}) + "\n")
                     counts["rows"] += 1
             if not counts["rows"]:
-                raise ValueError("No rows were found. Check the input files, the split and the photos' names.")
+                raise UserError("No rows were found. Check the input files, the split and the photos' names.")
     except (KeyError, IndexError, TypeError, AttributeError) as error:
         record = sum(counts.values()) + 1
         sys.exit(f"{parser.prog}: error: record {record} is not in the published layout ({error!r}). See --help.")

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from conversion import Row, argument_parser, convert, text_lines
 
+from modeling_uniter.runtime.errors import UserError
 from modeling_uniter.runtime.files import read_json
 
 # `name.jpg#0<tab>caption` or `name.jpg| 0| caption`. One line of each published file strays from that a little.
@@ -31,7 +32,7 @@ def read_captions(path: Path) -> Iterator[Row]:
         elif ENTITY.search(line) or path.stem.isdecimal():
             yield {"image": f"{path.stem.rpartition('_')[2]}.jpg", "number": place, "text": ENTITY.sub(r"\1", line)}
         elif not line.lower().startswith("image_name"):
-            raise ValueError(f"{path}, row {number}: expected `photo.jpg#0`, a tab and a caption.")
+            raise UserError(f"{path}, row {number}: expected `photo.jpg#0`, a tab and a caption.")
 
 
 def rows(captions: list[Path], photos: Path | None, split: str | None) -> Iterator[Row]:

@@ -13,6 +13,7 @@ from conversion import Row, argument_parser, convert
 from PIL import Image
 
 from modeling_uniter.probing.masks import encode_mask
+from modeling_uniter.runtime.errors import UserError
 
 PARTS = {
     "Quadruped": ["Head", "Body", "Foot", "Tail"],
@@ -39,7 +40,7 @@ def rows(annotations: Path) -> Iterator[Row]:
     for file in sorted(annotations.glob("*.png")):
         values, photo = np.array(Image.open(file)), {"image": f"{file.stem}.JPEG"}
         if values.ndim != 2 or values.max() > len(NAMES):
-            raise ValueError(f"{file} is not a mask of parts. Give annotations/SPLIT, not SPLIT_whole.")
+            raise UserError(f"{file} is not a mask of parts. Give annotations/SPLIT, not SPLIT_whole.")
         if not (present := np.unique(values[values < len(NAMES)]).tolist()):
             yield photo
         for value in present:

@@ -15,6 +15,7 @@ from typing import Any
 
 from conversion import Row, argument_parser, convert, corners
 
+from modeling_uniter.runtime.errors import UserError
 from modeling_uniter.runtime.files import read_json
 
 
@@ -30,7 +31,7 @@ def read_refs(path: Path) -> list[Row]:
         try:
             return PlainUnpickler(stream, encoding="utf-8").load()
         except (pickle.UnpicklingError, EOFError, ValueError) as error:
-            raise ValueError(f"{path} was not read: {error}. Download it again.") from error
+            raise UserError(f"{path} was not read: {error}. Download it again.") from error
 
 
 def rows(refs: Path, instances: Path, split: str | None, boxes: bool, detections: Path | None) -> Iterator[Row]:

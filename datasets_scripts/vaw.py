@@ -10,6 +10,7 @@ from pathlib import Path
 
 from conversion import Row, argument_parser, clipped, convert, corners, photo_records
 
+from modeling_uniter.runtime.errors import UserError
 from modeling_uniter.runtime.files import read_json, write_json
 
 
@@ -27,7 +28,7 @@ def attribute_groups(folder: Path) -> dict[str, list[str]]:
 
 def rows(annotations: list[Path], image_data: Path | None, types: Path | None, groups: Path | None) -> Iterator[Row]:
     if (types is None) != (groups is None):
-        raise ValueError("--types and --groups go together.")
+        raise UserError("--types and --groups go together.")
     members = attribute_groups(types) if types else {}
     known, photos = (
         {name for group in members.values() for name in group},

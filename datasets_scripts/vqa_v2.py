@@ -10,6 +10,7 @@ from pathlib import Path
 
 from conversion import Row, argument_parser, convert
 
+from modeling_uniter.runtime.errors import UserError
 from modeling_uniter.runtime.files import read_json
 
 
@@ -23,7 +24,7 @@ def rows(questions: Path, annotations: Path | None, subset: str | None) -> Itera
         row = {"id": identifier, "image": f"{stem}{image_id:012d}.jpg", "text": question["question"]}
         if answers is not None:
             if identifier not in answers:
-                raise ValueError(f"{annotations} has no question {identifier}. Give the two files of one split.")
+                raise UserError(f"{annotations} has no question {identifier}. Give the two files of one split.")
             row["answers"] = [answer["answer"] for answer in answers[identifier]["answers"]]
             row["answer_type"] = answers[identifier].get("answer_type")
         yield row | {"coco_id": image_id}

@@ -6,7 +6,8 @@ import pytest
 from support import ROOT, run_python
 
 PACKAGE = ROOT / "modeling_uniter"
-LAYERS = ["cli", "ablation", "probing", "inference", "training", "original", "tasks", "data"]
+LAYERS = ["cli", "ablation", "probing", "search", "inference", "training", "fitting", "checkpoints", "original"]
+LAYERS += ["tasks", "sentences", "data", "runtime"]
 TRAVELLING = {"model": {"torch", "transformers", "huggingface_hub"}}
 TRAVELLING["processing"] = TRAVELLING["model"] | {"numpy", "PIL", "safetensors", "torchvision"}
 

@@ -8,6 +8,7 @@ from typing import Any
 from accelerate import PartialState
 from transformers import AutoConfig, AutoModelForMaskedLM, AutoTokenizer, set_seed
 
+from ..runtime.errors import UserError
 from ..runtime.files import PathLike, read_json, write_json
 from ..tasks.registry import get_task
 from ..training.run import train_model
@@ -31,7 +32,7 @@ def run_ablation(
         rows: By default, all that the study has data for.
     """
     if not seeds or min(seeds) < 0 or len(set(seeds)) < len(seeds):
-        raise ValueError("Give one or more different seeds, none below 0.")
+        raise UserError("Give one or more different seeds, none below 0.")
     folder = Path(output_dir).absolute()
     with PartialState().main_process_first():
         plan = Study.read(prepare_scene_study(folder / "scenes") if study == "scenes" else study)
@@ -72,7 +73,7 @@ def _train_once(study: Study, stage: Stage, model: str, seed: int, folder: Path,
     recipe, output = study.recipe(stage, scored), folder / "model"
     record = {"text_model": study.model, "regions": study.entries.get("regions"), "recipe": recipe}
     if (folder / "recipe.json").exists() and read_json(folder / "recipe.json") != record:
-        raise ValueError(f"{folder} was run with other settings. Restore them, or remove that folder to run it again.")
+        raise UserError(f"{folder} was run with other settings. Restore them, or remove that folder to run it again.")
     if (output / "results.json").exists():
         return read_json(output / "results.json")
     start: dict[str, Any] = {"model": model, "seed": seed, "resume_from_checkpoint": True, "overwrite": True}

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from ..fitting.starting import DEFAULT_MODEL
+from ..runtime.errors import UserError
 from ..runtime.files import PathLike
 from ..tasks.registry import TASKS
 from ..training.recipes import read_options_file, read_recipe
@@ -27,11 +28,11 @@ class Study:
         entries = {}
         for key, value in written.items():
             if (name := known.get(str(key).lower().replace("-", "_"))) is None:
-                raise ValueError(f"{path}: there is no entry `{key}`. A study has: {', '.join(known.values())}.")
+                raise UserError(f"{path}: there is no entry `{key}`. A study has: {', '.join(known.values())}.")
             if name in TASKS and not isinstance(value, dict):
-                raise ValueError(f"{path}: `{key}` must be a recipe, which maps option names to values.")
+                raise UserError(f"{path}: `{key}` must be a recipe, which maps option names to values.")
             if name in CORPORA and not isinstance(value, list):
-                raise ValueError(f"{path}: `{key}` must be a list of corpora, such as `- table: captions.jsonl`.")
+                raise UserError(f"{path}: `{key}` must be a list of corpora, such as `- table: captions.jsonl`.")
             entries[name] = value
         return cls(str(path), entries)
 
@@ -54,9 +55,9 @@ class Study:
         wanted = [name.lower().replace("_", "-") for name in names or possible or ROWS]
         for name in wanted:
             if name not in ROWS:
-                raise ValueError(f"There is no row '{name}'. Choose from {', '.join(ROWS)}.")
+                raise UserError(f"There is no row '{name}'. Choose from {', '.join(ROWS)}.")
             if lacking := self.lacking(ROWS[name]):
-                raise ValueError(f"{self.origin}: the row {name} needs an entry for {' and '.join(lacking)}.")
+                raise UserError(f"{self.origin}: the row {name} needs an entry for {' and '.join(lacking)}.")
         return [name for name in ROWS if name in wanted]
 
     def recipe(self, stage: Stage, scored: bool) -> dict[str, Any]:
@@ -64,12 +65,12 @@ class Study:
         try:
             recipe = read_recipe(stage.task, {"extends": "base"} | self.entries.get(stage.task, {}))
         except ValueError as error:
-            raise ValueError(f"{self.origin}, under `{stage.task}`: {error}") from error
+            raise UserError(f"{self.origin}, under `{stage.task}`: {error}") from error
         if stage.corpora:
             recipe["corpora"] = [corpus for name in stage.corpora for corpus in self.entries[name]]
         for needed in ("corpora", "validation_sets")[: 1 + scored]:
             if not recipe.get(needed):
-                raise ValueError(f"{self.origin}: `{stage.task}` needs `{needed}`, a list of tables with their splits.")
+                raise UserError(f"{self.origin}: `{stage.task}` needs `{needed}`, a list of tables with their splits.")
         if scored and len(recipe["validation_sets"]) > 1:
-            raise ValueError(f"{self.origin}: `{stage.task}` must have one entry in `validation_sets`.")
+            raise UserError(f"{self.origin}: `{stage.task}` must have one entry in `validation_sets`.")
         return recipe | dict(stage.options) | {"extends": None}

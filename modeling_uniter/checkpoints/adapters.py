@@ -8,6 +8,7 @@ from peft import LoraConfig, PeftModel
 from torch import nn
 
 from ..model.transfer import SENTENCES
+from ..runtime.errors import UserError
 from .hub_files import is_hub_name
 from .loading import merged_weights
 
@@ -45,7 +46,7 @@ def add_lora(model: Any, rank: int = 16, **options: Any) -> PeftModel:
     The head trains in full, as do the weights that `start_model` initialised: region embeddings and grown tables.
     """
     if rank < 1:
-        raise ValueError(f"The LoRA rank must be at least 1, not {rank}.")
+        raise UserError(f"The LoRA rank must be at least 1, not {rank}.")
     heads = [name for name, _ in model.named_parameters() if not name.startswith(("uniter.", SENTENCES))]
     owners = {name.rpartition(".")[0] for name in [*heads, *getattr(model, "new_weights", [])]}
     outermost = [name for name in owners if not any(name.startswith(f"{other}.") for other in owners)]

@@ -12,6 +12,7 @@ from transformers.utils import cached_file
 
 from ..model.configuration_uniter import UniterConfig
 from ..processing.processing_uniter import UniterProcessor
+from ..runtime.errors import UserError
 from ..runtime.files import PathLike
 from ..tasks.registry import get_task
 from .card_text import CARD, CITATION, MARK, code, describe_extractor, public_name, table, write_markdown
@@ -100,7 +101,7 @@ def derive_card(
     try:
         card: Any = ModelCard(Path(cached_file(str(source), CARD)).read_text("utf-8-sig"))
     except Exception as error:  # YAML's, the codec's and the card's own
-        raise ValueError(f"{source}/{CARD} cannot be read as a model card ({error}). Correct or remove it.") from error
+        raise UserError(f"{source}/{CARD} cannot be read as a model card ({error}). Correct or remove it.") from error
     config, processor = _describing(folder)
     text = card.text
     if MARK in text:

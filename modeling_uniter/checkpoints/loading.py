@@ -20,6 +20,7 @@ from ..model.transfer import REGION_PROJECTION, SENTENCES, summarise_weights, tr
 from ..model.uniter_model import UniterModel
 from ..original.conversion import open_original
 from ..processing.processing_uniter import UniterProcessor
+from ..runtime.errors import UserError
 from ..runtime.files import PathLike, read_json
 from ..tasks.registry import TASKS, get_task
 from ..tasks.task import Task
@@ -77,7 +78,7 @@ def quiet_loading(name: str) -> Iterator[None]:
     try:
         yield
     except SafetensorError as error:
-        raise ValueError(f"The weights of {name} are truncated or damaged ({error}). Copy them again.") from error
+        raise UserError(f"The weights of {name} are truncated or damaged ({error}). Copy them again.") from error
     except Exception:  # a cut JSON file raises errors of several kinds, and few of them name it
         for file in Path(name).glob("*.json"):
             read_json(file)
@@ -97,7 +98,7 @@ def read_checkpoint(source: PathLike, original_config: PathLike | None = None) -
     if not os.path.exists(name) and not is_hub_name(name):
         raise FileNotFoundError(f"The model {name} does not exist.")
     if Path(name, RUN).exists() and not Path(name, "config.json").exists():
-        raise ValueError(f"The run in {name} is unfinished. Run its command again, or name one of its checkpoints.")
+        raise UserError(f"The run in {name} is unfinished. Run its command again, or name one of its checkpoints.")
     if is_original(name):
         return _read_original(name, original_config)
     with quiet_loading(name):
@@ -108,9 +109,9 @@ def read_checkpoint(source: PathLike, original_config: PathLike | None = None) -
             config.mask_token_id, tokenizer.model_max_length = tokenizer.mask_token_id, config.max_position_embeddings
             return Checkpoint(name, config, state, UniterProcessor(tokenizer))
         if is_export(name):
-            raise ValueError(f"{name} is an ONNX export, which only predicts. Give the checkpoint that it came from.")
+            raise UserError(f"{name} is an ONNX export, which only predicts. Give the checkpoint that it came from.")
         if not has_file(name, "processor_config.json"):
-            raise ValueError(f"{name} has no processor. Save one beside the weights: `processor.save_pretrained(...)`.")
+            raise UserError(f"{name} has no processor. Save one beside the weights: `processor.save_pretrained(...)`.")
         processor = UniterProcessor.from_pretrained(name, trust_remote_code=False)
         if has_file(name, ADAPTER_CONFIG):
             return Checkpoint(name, config, merged_weights(name, config), processor)
@@ -139,12 +140,12 @@ def merged_weights(name: str, config: UniterConfig) -> dict[str, torch.Tensor]:
     try:
         base = read_checkpoint(base_name or "")
     except OSError as error:
-        raise ValueError(
+        raise UserError(
             f"{name} is an adapter for '{base_name}', which cannot be opened. If that model has moved, correct "
             f"`base_model_name_or_path` in {ADAPTER_CONFIG}."
         ) from error
     if getattr(config, "base_digest", base.digest()) != base.digest():
-        raise ValueError(f"{name} is an adapter for other weights than those now in {base_name}. Restore that model.")
+        raise UserError(f"{name} is an adapter for other weights than those now in {base_name}. Restore that model.")
     model = base.build(get_task(str(config.task)).model_class, copy.deepcopy(config))
     model.config.tie_word_embeddings = False  # merging unties the saved copies; the model built from them ties again
     return PeftModel.from_pretrained(model, name).merge_and_unload().state_dict()
@@ -154,7 +155,7 @@ def task_to_run(model: PathLike, trained_for: str | None, wanted: str | None) ->
     entry = get_task(wanted or trained_for or "pretrain")
     if trained_for not in (entry.name, *entry.also_runs):
         state = "has no task head" if trained_for is None else f"was trained for {trained_for}, not {entry.name}"
-        raise ValueError(f"{model} {state}. Fine-tune it first: uniter train {wanted or 'TASK'} --model {model} …")
+        raise UserError(f"{model} {state}. Fine-tune it first: uniter train {wanted or 'TASK'} --model {model} …")
     return entry
 
 

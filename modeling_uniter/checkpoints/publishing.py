@@ -18,6 +18,7 @@ from huggingface_hub.utils import httpx, validate_repo_id
 from ..data.store import MANIFEST
 from ..model.configuration_uniter import UniterConfig
 from ..processing.processing_uniter import UniterProcessor
+from ..runtime.errors import UserError
 from ..runtime.files import PathLike, read_json
 from .cards import derive_card
 from .converting import convert_checkpoint
@@ -68,7 +69,7 @@ def push_to_hub(
         files = (stage_store if is_store else stage)(Path(source), staged, repo_id, license=license)
         url = api.create_repo(repo_id, repo_type=kind, private=private, exist_ok=True)
         if private and not api.repo_info(repo_id, repo_type=kind).private:
-            raise ValueError(f"{repo_id} exists and is public. Make it private, or choose another name.")
+            raise UserError(f"{repo_id} exists and is public. Make it private, or choose another name.")
         commit = upload(api, files, repo_id, revision, commit_message, kind)
     return {"repo_id": repo_id, "repo_type": kind, "url": str(url), "commit": commit.oid}
 
@@ -82,7 +83,7 @@ def stage(source: Path, folder: Path, repo_id: str, **metadata: Any) -> Files:
         with torch.random.fork_rng(devices=[]):  # a run that pushes must draw the same numbers as one that does not
             checkpoint = read_checkpoint(source)
             if read_json(source / "config.json").get("model_type") != UniterConfig.model_type:
-                raise ValueError(f"{source} is not a UNITER checkpoint. Publish it with `hf upload`.")
+                raise UserError(f"{source} is not a UNITER checkpoint. Publish it with `hf upload`.")
             processor, copied = checkpoint.processor, []
             if is_adapter and is_hub_name(read_json(source / ADAPTER_CONFIG)["base_model_name_or_path"]):
                 copied = [ADAPTER_CONFIG, "adapter_model.safetensors", "config.json"]

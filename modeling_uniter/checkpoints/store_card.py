@@ -6,6 +6,7 @@ from pathlib import Path
 from huggingface_hub import DatasetCardData
 
 from ..data.store import MANIFEST, STATE, RegionStore, shard_names
+from ..runtime.errors import UserError
 from .card_text import CARD, MARK, describe_extractor, write_markdown
 
 TEXT = """{mark}
@@ -32,7 +33,7 @@ def stage_store(source: Path, folder: Path, repo_id: str, license: str | None) -
     """The store's files where they are, and its card: a README that the user put there, or ours in `folder`."""
     store, shards = RegionStore(source), shard_names(source)
     if not len(store):
-        raise ValueError(f"{source} holds no photos yet. Run `uniter extract` again.")
+        raise UserError(f"{source} holds no photos yet. Run `uniter extract` again.")
     files = {name: source / name for name in (MANIFEST, STATE, "dataset_info.json", CARD, *shards)}
     if not files[CARD].exists():
         files[CARD] = folder / CARD

@@ -6,6 +6,7 @@ import torch
 from transformers import AutoModel, AutoModelForMaskedLM
 
 from ..model.configuration_uniter import UniterConfig
+from ..runtime.errors import UserError
 
 _ROBERTAS = ("roberta", "xlm-roberta", "camembert")
 TEXT_MODEL_TYPES = ("bert", "distilbert", *_ROBERTAS)
@@ -33,12 +34,12 @@ _POSITIONS, _TYPES = (f"uniter.embeddings.{table}_embeddings.weight" for table i
 def read_text_model(name: str, text_config: Any) -> tuple[UniterConfig, dict[str, torch.Tensor]]:
     """Only weights that the checkpoint really has: it may lack a pooler or a language-model head."""
     if text_config.model_type not in TEXT_MODEL_TYPES:
-        raise ValueError(
+        raise UserError(
             f"{name} is a {text_config.model_type} model. Start from a UNITER checkpoint, or from a text model of "
             f"BERT's architecture ({', '.join(TEXT_MODEL_TYPES)})."
         )
     if getattr(text_config, "position_embedding_type", None) not in (None, "absolute"):
-        raise ValueError(f"{name} has relative position embeddings. UNITER needs BERT's absolute ones.")
+        raise UserError(f"{name} has relative position embeddings. UNITER needs BERT's absolute ones.")
     weights = {f"uniter.{key}": value for key, value in _stored_weights(AutoModel, name).items()}
     weights |= _stored_weights(AutoModelForMaskedLM, name)
     state = {}

@@ -9,6 +9,7 @@ from transformers import HfArgumentParser
 from ..inference.opening import on_device
 from ..original.region_records import Selection
 from ..processing.extractors import EXTRACTORS
+from ..runtime.errors import UserError
 from ..tasks.registry import TASKS
 from ..tasks.task import EVALUATION_TOKENS
 from ..training.inputs import open_regions
@@ -118,7 +119,7 @@ def model_for(options: argparse.Namespace) -> tuple[Any, Any]:
     model, processor = on_device(options.model, options.task)
     if options.weights:
         if processor.extractor is None or processor.extractor["name"] != "bottom-up":
-            raise ValueError("--weights applies to checkpoints that use the bottom-up extractor.")
+            raise UserError("--weights applies to checkpoints that use the bottom-up extractor.")
         processor.extractor = processor.extractor | {"weights": options.weights, "weights_revision": None}
     return model, processor
 

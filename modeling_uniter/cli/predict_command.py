@@ -6,6 +6,7 @@ from typing import Any
 
 from ..inference.tables import predict
 from ..processing.photo import load_photo
+from ..runtime.errors import UserError
 from ..tasks.registry import get_task
 from .options import add_inference_options, inference_arguments, model_for
 
@@ -27,7 +28,7 @@ def parse(argv: list[str]) -> argparse.Namespace:
 
 def run(options: argparse.Namespace) -> Any:
     if options.data and (options.text or options.choices or options.rationales):
-        raise ValueError("--text, --choices and --rationales go with --image, not with --data.")
+        raise UserError("--text, --choices and --rationales go with --image, not with --data.")
     data = options.data or [_one_row(options)]
     model = model_for(options)
     if options.image:
@@ -55,4 +56,4 @@ def _require_flags(row: dict[str, Any], task: str) -> None:
     flags = {"image": "one --image", "images": "two photos after --image"}
     for column in get_task(task).columns:
         if column.required and column.name not in row:
-            raise ValueError(f"A {task} model needs {flags.get(column.name, f'--{column.name}')}.")
+            raise UserError(f"A {task} model needs {flags.get(column.name, f'--{column.name}')}.")

@@ -5,6 +5,7 @@ from typing import Any
 
 from ..fitting.starting import DEFAULT_MODEL
 from ..processing.extractors import load_extractor
+from ..runtime.errors import UserError
 from ..tasks.registry import TASKS
 from ..tasks.settings import SETTINGS, parse_switch
 from ..training.arguments import UniterTrainingArguments
@@ -71,6 +72,6 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
     given = {name: value for name, value in vars(options).items() if name in names and value is not None}
     if extractor := extractor_settings(options):
         if options.regions:
-            raise ValueError("Extractor options go with --images. A store's regions are already extracted.")
+            raise UserError("Extractor options go with --images. A store's regions are already extracted.")
         given["extractor"] = load_extractor(**extractor)
     return train_model(options.task, options.train, **given)

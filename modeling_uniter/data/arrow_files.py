@@ -12,6 +12,7 @@ import pyarrow as pa
 from filelock import FileLock
 from huggingface_hub import cached_assets_path
 
+from ..runtime.errors import UserError
 from ..runtime.files import remove_drafts, replacing
 
 logger = logging.getLogger(__name__)
@@ -31,7 +32,7 @@ def read_shard(path: Path) -> pa.Table:
         table.validate(full=True)  # Arrow would follow a damaged offset out of the file
         return table
     except (pa.ArrowException, OSError, ValueError) as error:
-        raise ValueError(f"{path} is missing, truncated or damaged ({error}). Copy it, or make it again.") from error
+        raise UserError(f"{path} is missing, truncated or damaged ({error}). Copy it, or make it again.") from error
 
 
 def _write(batches: Iterable[pa.RecordBatch], schema: pa.Schema, file: IO[bytes]) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 import pyarrow as pa
 
 from ..processing.regions import MOST_REGIONS
+from ..runtime.errors import UserError
 from .columns import BOX, IMAGE, Column, list_of, parse_box
 from .keys import missing_image_advice, with_numbers_resolved
 from .tables import Table
@@ -35,17 +36,17 @@ def read_boxes(source: Any, keys: Collection[str], columns: Mapping[str, str] | 
         for row in batch.to_pylist():
             key, where = row["image"], f"{table.name}, row {row['row']}"
             if key not in keys:
-                raise ValueError(f"{where}: there is no photo '{key}'. {missing_image_advice(key, keys)}")
+                raise UserError(f"{where}: there is no photo '{key}'. {missing_image_advice(key, keys)}")
             corners = [row["box"]] if row["boxes"] is None else row["boxes"]
             if key in given:
                 given[key].corners += [box for box in corners if box not in given[key].corners]
                 given[key].origin = f"{table.name}, rows of {key}"
                 if len(given[key].corners) > MOST_REGIONS:
-                    raise ValueError(f"{where}: '{key}' has over the {MOST_REGIONS:,} boxes that a photo takes.")
+                    raise UserError(f"{where}: '{key}' has over the {MOST_REGIONS:,} boxes that a photo takes.")
             elif corners:
                 given[key] = GivenBoxes(corners, f"{where} ({key})")
     if not given:
-        raise ValueError(f"{table.name} holds no boxes.")
+        raise UserError(f"{table.name} holds no boxes.")
     if len(given) < len(keys):
         logger.warning("%d photos have no box in %s and are left out.", len(keys) - len(given), table.name)
     return given

@@ -16,6 +16,7 @@ import pyarrow as pa
 from PIL import Image
 
 from ..processing.photo import load_photo
+from ..runtime.errors import UserError
 from .photos import image_key
 
 EMBEDDED_PREFIX = "embedded/"
@@ -57,7 +58,7 @@ def as_list(cell: Any) -> list[Any] | None:
 def list_of(parse: Callable[[Any], Any]) -> Callable[[Any], list[Any]]:
     def parse_list(cell: Any) -> list[Any]:
         if (items := as_list(cell)) is None:
-            raise ValueError('expected a list, such as ["first", "second"]')
+            raise UserError('expected a list, such as ["first", "second"]')
         return [parse(item) for item in items]
 
     return parse_list
@@ -65,7 +66,7 @@ def list_of(parse: Callable[[Any], Any]) -> Callable[[Any], list[Any]]:
 
 def parse_text(cell: Any) -> str:
     if not isinstance(cell, str | int | float) or (isinstance(cell, float) and math.isnan(cell)):
-        raise ValueError("expected text")
+        raise UserError("expected text")
     text = unicodedata.normalize("NFC", str(cell).strip())  # macOS splits accents off, and tokenizers mind
     text.encode()  # a lone surrogate from a JSON escape raises here, where the row is known
     return text
@@ -75,16 +76,16 @@ def parse_number(cell: Any) -> float:
     try:
         number = float(cell)
     except (TypeError, ValueError, OverflowError):
-        raise ValueError("expected a number, with a point for decimals") from None
+        raise UserError("expected a number, with a point for decimals") from None
     if not math.isfinite(number):
-        raise ValueError("expected a finite number")
+        raise UserError("expected a finite number")
     return number
 
 
 def parse_count(cell: Any) -> int:
     number = parse_number(cell)
     if not number.is_integer() or not 0 <= number < 2**31:
-        raise ValueError("expected a whole number from 0 up")
+        raise UserError("expected a whole number from 0 up")
     return int(number)
 
 
@@ -98,10 +99,10 @@ def parse_id(cell: Any) -> str:
 def parse_box(cell: Any) -> list[float]:
     items = as_list(cell) or (re.split(r"[\s,;]+", cell.strip("[]() \t")) if isinstance(cell, str) else [])
     if len(items) != 4:
-        raise ValueError("expected four numbers: x1, y1, x2, y2 in pixels")
+        raise UserError("expected four numbers: x1, y1, x2, y2 in pixels")
     x1, y1, x2, y2 = box = [parse_number(item) for item in items]
     if x2 < x1 or y2 < y1:
-        raise ValueError("the box ends before it starts; give x1, y1, x2, y2, not a width and height")
+        raise UserError("the box ends before it starts; give x1, y1, x2, y2, not a width and height")
     return box
 
 
@@ -109,7 +110,7 @@ def embedded_picture(cell: Any) -> bytes | None:
     """The encoded picture, if the cell holds one rather than naming one."""
     if isinstance(cell, Mapping) and (cell.get("bytes") or cell.get("path")):
         if not isinstance(content := cell.get("bytes") or Path(str(cell["path"])).read_bytes(), bytes):
-            raise ValueError("expected a photo's path, or a picture as the `datasets` library stores it")
+            raise UserError("expected a photo's path, or a picture as the `datasets` library stores it")
         return content
     if isinstance(cell, Image.Image):
         buffer = io.BytesIO()

@@ -12,6 +12,7 @@ import torch
 
 from ..processing.extractor_base import require_same_extractor
 from ..processing.regions import Regions
+from ..runtime.errors import UserError
 from .digests import cell_hashes, regions_digest
 from .store import CATALOG_SCHEMA, RegionSource
 
@@ -19,7 +20,7 @@ from .store import CATALOG_SCHEMA, RegionSource
 def require_same_features(first: RegionSource, second: RegionSource) -> None:
     require_same_extractor(first.extractor, second.extractor, first.name, second.name)
     if first.feature_size != second.feature_size:
-        raise ValueError(
+        raise UserError(
             f"{first.name} has features of width {first.feature_size}, but {second.name} has {second.feature_size}. "
             f"Use stores from one extractor."
         )
@@ -41,7 +42,7 @@ class UnitedSources(RegionSource):
         if len(repeated := counts.field("values").filter(pc.greater(counts.field("counts"), 1))):
             key = repeated[0].as_py()
             owners = " and ".join(source.name for source in sources if key in source)
-            raise ValueError(f"The image '{key}' is in both {owners}. Each key may be in only one store.")
+            raise UserError(f"The image '{key}' is in both {owners}. Each key may be in only one store.")
 
     def read_catalog(self) -> pa.Table:
         return pa.concat_tables(source.catalog for source in self.sources)
@@ -59,7 +60,7 @@ class CappedSource(RegionSource):
 
     def __init__(self, source: RegionSource, count: int) -> None:
         if count < 1:
-            raise ValueError(f"max_regions must be at least 1, not {count}.")
+            raise UserError(f"max_regions must be at least 1, not {count}.")
         self.source, self.count, self.name = source, count, source.name
         self.extractor, self.feature_size, self.num_classes = source.extractor, source.feature_size, source.num_classes
 
@@ -78,7 +79,7 @@ class DictionarySource(RegionSource):
 
     def __init__(self, regions: Mapping[str, Regions]) -> None:
         if not regions:
-            raise ValueError("The dictionary of regions is empty.")
+            raise UserError("The dictionary of regions is empty.")
         self.regions, self.name = {str(key): photo for key, photo in regions.items()}, "the given regions"
         first_key, first = next(iter(self.regions.items()))
         self.extractor, self.feature_size = first.extractor, first.features.shape[1]
@@ -86,7 +87,7 @@ class DictionarySource(RegionSource):
         for key, photo in self.regions.items():
             require_same_extractor(first.extractor, photo.extractor, first_key, key)
             if (width := photo.features.shape[1]) != self.feature_size:
-                raise ValueError(f"{key} has features of width {width}, but {first_key} has {self.feature_size}.")
+                raise UserError(f"{key} has features of width {width}, but {first_key} has {self.feature_size}.")
 
     def read_catalog(self) -> pa.Table:
         rows = [

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,29 +10,14 @@ import pyarrow.compute as pc
 import xxhash
 
 from ..processing.regions import Regions
+from ..runtime.identity import digest
 from .seeding import mix
 
 _ROWS_AT_ONCE = 1 << 15
 
 
-def digest(*parts: Any) -> str:
-    """Of arrays, by their bytes, and of anything else by its `repr`."""
-    hashed = (
-        np.ascontiguousarray(part).data if isinstance(part, np.ndarray) else repr(part).encode() for part in parts
-    )
-    return xxhash.xxh3_128_hexdigest(b"".join(map(xxhash.xxh3_128_digest, hashed)))
-
-
 def regions_digest(regions: Regions) -> str:
     return digest(*(part.float().numpy(force=True) for part in (regions.features, regions.boxes)))
-
-
-def file_digest(path: Path) -> str:
-    content = xxhash.xxh3_128()
-    with path.open("rb") as file:
-        while block := file.read(1 << 20):
-            content.update(block)
-    return content.hexdigest()
 
 
 def table_digest(table: pa.Table) -> str:

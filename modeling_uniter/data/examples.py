@@ -12,9 +12,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ..processing.regions import Regions
+from ..runtime.errors import UserError
+from ..runtime.identity import digest
 from .arrow_files import cells_at, take_rows
 from .combined import append_regions, require_same_features
-from .digests import digest, table_digest
+from .digests import table_digest
 from .holdout import held_out_photos
 from .keys import missing_image_advice, with_numbers_resolved
 from .store import RegionSource
@@ -76,7 +78,7 @@ class Examples:
     @property
     def regions(self) -> RegionSource:
         if self._regions is None:
-            raise ValueError("These examples have no regions. Give a region store or the folder of photos.")
+            raise UserError("These examples have no regions. Give a region store or the folder of photos.")
         return self._regions
 
     @property
@@ -127,7 +129,7 @@ class Examples:
         """The same, given which of each example's photos are set aside."""
         kept, held_out = np.flatnonzero(~aside.any(1)), np.flatnonzero(aside.all(1))
         if not len(kept) or not len(held_out):
-            raise ValueError(f"{self.where(0)} and on: there are too few photos to set some aside. Give --validation.")
+            raise UserError(f"{self.where(0)} and on: there are too few photos to set some aside. Give --validation.")
         if lost := len(self) - len(kept) - len(held_out):
             logger.warning("Left out %d examples that pair a training photo with one set aside.", lost)
         return self.select(kept), self.select(held_out)
@@ -135,7 +137,7 @@ class Examples:
     def with_shuffled_photos(self, seed: int = 0) -> Self:
         """Every photo replaced by another: the control that shows how much a score owes to the photos."""
         if len(self.keys) < 2:
-            raise ValueError("Shuffling needs at least two photos.")
+            raise UserError("Shuffling needs at least two photos.")
         cycle = np.random.default_rng(seed).permutation(len(self.keys))
         successor = np.empty_like(cycle)
         successor[cycle] = np.roll(cycle, 1)
@@ -224,7 +226,7 @@ class Examples:
         if places.null_count:
             photo = pc.index(places.is_null(), True).as_py()
             key = keys[photo].as_py()
-            raise ValueError(
+            raise UserError(
                 f"{self.where(self.first_row_of(photo))}: {source.name} has no image '{key}' ({places.null_count} of "
                 f"the {len(keys)} photos are missing). {missing_image_advice(key, source)}"
             )

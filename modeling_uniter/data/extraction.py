@@ -20,6 +20,7 @@ from ..processing.extractor_base import Extractor
 from ..processing.extractors import load_extractor
 from ..processing.photo import load_photo
 from ..processing.regions import Regions
+from ..runtime.errors import UserError
 from ..runtime.files import PathLike
 from ..runtime.processes import gather, rank_and_count
 from .boxes_table import GivenBoxes, read_boxes
@@ -79,7 +80,7 @@ def extract_photos(
         # By the key alone, so that adding photos moves none to another shard.
         wanted = {key: read for key, read in wanted.items() if zlib.crc32(key.encode()) % parts == part}
         if not wanted:
-            raise ValueError(f"None of the {len(readers)} photos falls in shard {shard}. Use fewer shards.")
+            raise UserError(f"None of the {len(readers)} photos falls in shard {shard}. Use fewer shards.")
         return fill_store(wanted.items(), len(wanted), output_dir, extractor, given, shared)
 
 
@@ -88,7 +89,7 @@ def parse_shard(text: str) -> tuple[int, int]:
     numbers = re.fullmatch(r"\s*(\d{1,9})\s*/\s*(\d{1,9})\s*", text)
     part, parts = map(int, numbers.groups()) if numbers else (1, 0)
     if not parts or part > parts:
-        raise ValueError(f"A shard is a job's number and the count of jobs, such as 3/64, not '{text}'.")
+        raise UserError(f"A shard is a job's number and the count of jobs, such as 3/64, not '{text}'.")
     return part % parts, parts
 
 
@@ -148,7 +149,7 @@ def fill_store(
     if processes > 1:
         report = sum(gather(report), ExtractionReport())
     if not report.extracted + report.unchanged:
-        raise ValueError(f"None of the {count} photos could be read.")
+        raise UserError(f"None of the {count} photos could be read.")
     return report
 
 
@@ -162,7 +163,7 @@ def _extract_one(extractor: Extractor, content: bytes, given: GivenBoxes | None)
     try:
         return extractor(image, given.corners)
     except ValueError as error:
-        raise ValueError(f"{given.origin}: {error}") from error
+        raise UserError(f"{given.origin}: {error}") from error
 
 
 @contextmanager

@@ -8,11 +8,13 @@ import pyarrow as pa
 from scipy.sparse import csr_array
 from scipy.sparse.csgraph import connected_components, reverse_cuthill_mckee
 
+from ..runtime.errors import UserError
+
 
 def held_out_photos(corpora: Sequence[Any], fraction: float, seed: int = 0) -> list[np.ndarray]:
     """For each `Examples`, a mask like its `photos`. A photo that corpora share is set aside in all of them or none."""
     if not 0 < fraction < 1:
-        raise ValueError(f"The share of photos to set aside must be between 0 and 1, not {fraction}.")
+        raise UserError(f"The share of photos to set aside must be between 0 and 1, not {fraction}.")
     united = pa.concat_arrays([corpus.keys for corpus in corpora]).dictionary_encode()
     places = np.split(united.indices.to_numpy(), np.cumsum([len(corpus.keys) for corpus in corpora])[:-1])
     photos = [its_places[corpus.photos] for its_places, corpus in zip(places, corpora, strict=True)]

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from tqdm.auto import tqdm
 
+from ..runtime.errors import UserError
 from ..runtime.files import PathLike, replacing, require_other_file
 from .columns import as_list, parse_image, parse_text
 from .examples import missing_image_advice
@@ -53,10 +54,10 @@ def remove_overlap(
         columns: Our column names to those of `data`.
     """
     if Path(output).suffix.lower() != ".jsonl":
-        raise ValueError(f"The filtered table is JSON Lines, so {output} must end in .jsonl.")
+        raise UserError(f"The filtered table is JSON Lines, so {output} must end in .jsonl.")
     require_other_file(output, [data, evaluation])
     if evaluation_images and not images:
-        raise ValueError("Comparing pictures needs the pre-training photos too: give --images.")
+        raise UserError("Comparing pictures needs the pre-training photos too: give --images.")
     is_several = isinstance(evaluation, list | tuple) and not any(isinstance(row, Mapping) for row in evaluation)
     held_out: set[Mark] = set()
     held_out_keys: set[str] = set()
@@ -108,12 +109,12 @@ def _photo_rows(
         try:
             keys = [parse_image(cell) for cell in cells.get("image") or cells.get("images") or []]
             if not keys or any(map(is_embedded, keys)):
-                raise ValueError("`image` must name a photo; map another column with --column image=NAME")
+                raise UserError("`image` must name a photo; map another column with --column image=NAME")
             yield row, keys, set(_marks(keys, cells))
         except ValueError as error:
-            raise ValueError(f"{table_name(source)}, row {number}: {error}.") from error
+            raise UserError(f"{table_name(source)}, row {number}: {error}.") from error
     if number is None:
-        raise ValueError(f"{table_name(source)} is empty: it has no rows of data.")
+        raise UserError(f"{table_name(source)} is empty: it has no rows of data.")
 
 
 def _marks(keys: list[str], cells: Mapping[str, list[Any]]) -> Iterator[Mark]:
@@ -133,9 +134,7 @@ def _hashes(keys: Collection[str], photos: PathLike | Sequence[PathLike]) -> Ite
     with open_photos(photos) as readers:
         if missing := sorted(key for key in keys if key not in readers):
             advice = missing_image_advice(missing[0], readers)
-            raise ValueError(
-                f"{photos} lacks {len(missing)} of the photos to compare, such as '{missing[0]}'. {advice}"
-            )
+            raise UserError(f"{photos} lacks {len(missing)} of the photos to compare, such as '{missing[0]}'. {advice}")
         for key in tqdm([key for key in readers if key in keys], "Comparing", unit="photo", delay=3):
             try:
                 yield key, picture_hash(readers[key]())

@@ -14,6 +14,7 @@ from pathlib import Path, PurePosixPath
 
 from PIL import Image
 
+from ..runtime.errors import UserError
 from ..runtime.files import PathLike
 
 PhotoReaders = dict[str, Callable[[], bytes]]
@@ -54,13 +55,13 @@ def open_photos(sources: PathLike | Sequence[PathLike]) -> Iterator[PhotoReaders
         for path in paths:
             for key, reader in _list_source(path, archives):
                 if origins.setdefault(key, path) != path and reader() != readers[key]():
-                    raise ValueError(
+                    raise UserError(
                         f"{origins[key]} and {path} hold different photos under the key '{key}'. "
                         f"Give their common parent folder, or extract them into separate stores."
                     )
                 readers[key] = reader
         if not readers:
-            raise ValueError(f"There are no photos in {', '.join(map(str, paths))}.")
+            raise UserError(f"There are no photos in {', '.join(map(str, paths))}.")
         yield readers
 
 
@@ -78,9 +79,9 @@ def _list_source(path: Path, archives: ExitStack) -> Iterator[tuple[str, Callabl
             archive = archives.enter_context(tarfile.open(path))  # noqa: SIM115
             members = list(islice(archive, MOST_MEMBERS + 1))
         except _ARCHIVE_ERRORS as error:
-            raise ValueError(f"{path} is neither a folder nor a complete tar archive.") from error
+            raise UserError(f"{path} is neither a folder nor a complete tar archive.") from error
         if len(members) > MOST_MEMBERS:
-            raise ValueError(f"{path} has over {MOST_MEMBERS:,} members. Split it into several archives.")
+            raise UserError(f"{path} has over {MOST_MEMBERS:,} members. Split it into several archives.")
         for member in members:
             if (member.isfile() or member.islnk()) and _is_photo(key := _printable_key(member.name).lstrip("/")):
                 yield key, partial(_read_member, archive, member)

@@ -15,6 +15,7 @@ import torch
 from huggingface_hub import hf_hub_download, snapshot_download
 
 from ..processing.regions import Regions
+from ..runtime.errors import UserError
 from ..runtime.files import PathLike, read_json, require_fields, require_known_version
 from .arrow_files import read_shard
 from .digests import cell_hashes
@@ -173,7 +174,7 @@ def read_manifest(folder: Path) -> dict[str, Any]:
         )
     manifest = read_json(folder / MANIFEST)
     if not isinstance(manifest, dict) or manifest.get("format") != "uniter-regions":
-        raise ValueError(f"{folder} is not a region store: its {MANIFEST} belongs to something else.")
+        raise UserError(f"{folder} is not a region store: its {MANIFEST} belongs to something else.")
     require_known_version(manifest.get("format_version"), FORMAT_VERSION, folder, "store")
     kinds = {"extractor": dict | None, "feature_size": int, "num_classes": int | None, "class_names": list | None}
     require_fields(manifest, kinds, folder / MANIFEST)
@@ -183,16 +184,16 @@ def read_manifest(folder: Path) -> dict[str, Any]:
 def shard_names(folder: Path) -> list[str]:
     if not (folder / STATE).exists():
         if len(list(folder.glob("regions-*.arrow"))) > 1:
-            raise ValueError(f"{folder} is truncated: it has shards, but no {STATE} to list them. Copy it again.")
+            raise UserError(f"{folder} is truncated: it has shards, but no {STATE} to list them. Copy it again.")
         return []  # stopped before its first shard was complete
     try:
         return [Path(entry["filename"]).name for entry in read_json(folder / STATE)["_data_files"]]
     except (KeyError, TypeError) as error:
-        raise ValueError(f"{folder / STATE} is damaged: it does not list the shards. Copy it again.") from error
+        raise UserError(f"{folder / STATE} is damaged: it does not list the shards. Copy it again.") from error
 
 
 def read_store_shard(path: Path) -> pa.Table:
     shard = read_shard(path)
     if not all(SCHEMA.field(name) in shard.schema for name in (*_DESCRIPTION, "features", "boxes")):
-        raise ValueError(f"{path} is damaged: it lacks a store's columns. Copy it again.")
+        raise UserError(f"{path} is damaged: it lacks a store's columns. Copy it again.")
     return shard

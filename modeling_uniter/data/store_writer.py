@@ -15,6 +15,7 @@ from filelock import FileLock
 
 from ..processing.extractor_base import require_same_extractor
 from ..processing.regions import MOST_REGIONS, Regions
+from ..runtime.errors import UserError
 from ..runtime.files import PathLike, remove_drafts, sole_writer, write_json
 from ..runtime.processes import on_every_process, on_main
 from ..runtime.stopping import stops_deferred, termination_unwinds
@@ -121,7 +122,7 @@ class StoreWriter:
 
     def _claim(self, held: ExitStack) -> None:
         if not (self.path / MANIFEST).exists() and any(not entry.name.startswith(".") for entry in self.path.glob("*")):
-            raise ValueError(f"{self.path} holds other files and is not a region store. Choose an empty folder.")
+            raise UserError(f"{self.path} holds other files and is not a region store. Choose an empty folder.")
         held.enter_context(sole_writer(self.path))
         self._adopt_stored_manifest()
         remove_drafts(self.path)
@@ -146,7 +147,7 @@ class StoreWriter:
 
     def add(self, key: str, regions: Regions, fingerprint: str | None = None, annotated: bool = False) -> None:
         if not 0 < len(regions) <= MOST_REGIONS:
-            raise ValueError(f"{key} has {len(regions) or 'no'} regions. A photo must have 1 to {MOST_REGIONS:,}.")
+            raise UserError(f"{key} has {len(regions) or 'no'} regions. A photo must have 1 to {MOST_REGIONS:,}.")
         replace(regions, features=regions.features.half()).check_finite(key)
         self._fix_width("feature_size", regions.features.shape[1], key)
         if regions.class_probs is not None:
@@ -179,7 +180,7 @@ class StoreWriter:
         if self.manifest[name] is None:
             self.manifest[name] = width
         if self.manifest[name] != width:
-            raise ValueError(f"{key} has {name} {width}, but the store {self.path} has {self.manifest[name]}.")
+            raise UserError(f"{key} has {name} {width}, but the store {self.path} has {self.manifest[name]}.")
 
     def _new_shard(self) -> _Shard:
         with self._turn():
@@ -242,7 +243,7 @@ def save_regions(
     pairs = iter(regions.items() if isinstance(regions, Mapping) else regions)
     first = next(pairs, None)
     if first is None:
-        raise ValueError("There are no regions to save.")
+        raise UserError("There are no regions to save.")
     with StoreWriter(output_dir, first[1].extractor, class_names) as writer:
         writer.add(*first, annotated=annotated)
         for key, photo in pairs:

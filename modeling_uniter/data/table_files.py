@@ -11,6 +11,8 @@ from itertools import islice
 from pathlib import Path
 from typing import IO, Any
 
+from ..runtime.errors import UserError
+
 NumberedRows = Iterator[tuple[int, Mapping[str, Any]]]
 
 DELIMITERS = ",;\t|"
@@ -59,19 +61,19 @@ def read_rows(source: Any, expected: Collection[str], split: str | None, role: s
         table if isinstance(table, _TextRows | NumberedTable) else enumerate(_records(table, expected), 1)
     ):
         if not isinstance(row, Mapping):
-            raise ValueError(f"{name}, row {number}: expected an object with named fields, not {row!r:.60}.")
+            raise UserError(f"{name}, row {number}: expected an object with named fields, not {row!r:.60}.")
         if all(value is None or (isinstance(value, str) and not value.strip()) for value in row.values()):
             continue
         if split is not None:
             found = next((value for key, value in row.items() if plain_name(key) == SPLIT_COLUMN), None)
             if found is None or not str(found).strip():
-                raise ValueError(f"{name}, row {number}: there is no `split` column or value to select '{split}' by.")
+                raise UserError(f"{name}, row {number}: there is no `split` column or value to select '{split}' by.")
             seen.add(str(found))
             if not _same_split(str(found), split):
                 continue
         yield number, row
     if split is not None and seen and not any(_same_split(found, split) for found in seen):
-        raise ValueError(f"{name} has no split '{split}'. It has: {', '.join(sorted(seen)[:10])}.")
+        raise UserError(f"{name} has no split '{split}'. It has: {', '.join(sorted(seen)[:10])}.")
 
 
 class _TextRows:
@@ -86,12 +88,12 @@ class _TextRows:
             with self.path.open(encoding="utf-8-sig", newline="") as stream:
                 yield from self._json_lines(stream) if is_json else self._delimited(stream)
         except UnicodeDecodeError as error:
-            raise ValueError(f"{self.path} is not UTF-8 text. Save it as UTF-8 (in Excel: CSV UTF-8).") from error
+            raise UserError(f"{self.path} is not UTF-8 text. Save it as UTF-8 (in Excel: CSV UTF-8).") from error
 
     def _lines(self, stream: IO[str]) -> Iterator[str]:
         for number, line in enumerate(iter(partial(stream.readline, LONGEST_LINE + 1), ""), 1):
             if len(line) > LONGEST_LINE:
-                raise ValueError(
+                raise UserError(
                     f"{self.path}, row {number}: the line is over {LONGEST_LINE >> 20} MB. Put one row on each line."
                 )
             yield line
@@ -102,7 +104,7 @@ class _TextRows:
                 try:
                     row = json.loads(line)
                 except (ValueError, RecursionError) as error:
-                    raise ValueError(
+                    raise UserError(
                         f"{self.path}, row {number}: invalid JSON ({error}). Each line must be one JSON object."
                     ) from error
                 yield number, row
@@ -124,12 +126,12 @@ class _TextRows:
             header: list[str] = next(reader, [])
             names = [plain_name(name) for name in header]
             if repeated := [name for name in self.expected if names.count(name) > 1]:
-                raise ValueError(f"{self.path} has two columns called `{repeated[0]}`. Rename one.")
+                raise UserError(f"{self.path} has two columns called `{repeated[0]}`. Rename one.")
             width = max((place + 1 for place, name in enumerate(names) if name), default=0)
             number = title_lines + reader.line_num + 1
             for cells in reader:
                 if any(cell.strip() for cell in cells[width:]):
-                    raise ValueError(
+                    raise UserError(
                         f"{self.path}, row {number}: more cells than the header's {width}. "
                         f"Put quotation marks around text that contains {delimiter!r}."
                     )
@@ -137,7 +139,7 @@ class _TextRows:
                     yield number, dict.fromkeys(header) | dict(zip(header, cells, strict=False))
                 number = title_lines + reader.line_num + 1
         except csv.Error as error:
-            raise ValueError(f"{self.path}, row {number}: {error}. Check its quotation marks.") from error
+            raise UserError(f"{self.path}, row {number}: {error}. Check its quotation marks.") from error
 
     def _find_header(self, lines: list[str]) -> tuple[int, str]:
         """The first line, and the delimiter, that give the most expected column names; failing that, the most cells."""
@@ -164,17 +166,17 @@ def _open(path: Path, expected: Collection[str]) -> Any:
     suffix = path.suffix.lower()
     if path.is_file() and suffix != ".parquet":
         if suffix in (".xlsx", ".xls", ".ods", ".numbers", ".gz", ".zip", ".tar"):
-            raise ValueError(f"{path} cannot be read as a table. Save it as CSV UTF-8, TSV, JSON Lines or Parquet.")
+            raise UserError(f"{path} cannot be read as a table. Save it as CSV UTF-8, TSV, JSON Lines or Parquet.")
         if suffix == ".json":
             try:
                 return json.loads(path.read_text(encoding="utf-8-sig"))
             except json.JSONDecodeError as error:
                 if error.msg != "Extra data" and error.doc.strip():  # JSON Lines are often named .json
-                    raise ValueError(f"{path}, row {error.lineno}: invalid JSON ({error.msg}).") from error
+                    raise UserError(f"{path}, row {error.lineno}: invalid JSON ({error.msg}).") from error
             except UnicodeDecodeError:
                 pass  # reported when the rows are read
             except (ValueError, RecursionError) as error:
-                raise ValueError(f"{path}: invalid JSON ({error}).") from error
+                raise UserError(f"{path}: invalid JSON ({error}).") from error
         return _TextRows(path, expected)
     looks_like_file = suffix in (".csv", ".tsv", ".txt", ".json", ".jsonl", ".parquet")
     if not path.exists() and (looks_like_file or path.is_absolute() or len(path.parts) > 2):
@@ -189,7 +191,7 @@ def _open(path: Path, expected: Collection[str]) -> Any:
             return datasets.load_from_disk(str(path))
         return datasets.load_dataset(path.as_posix())
     except Exception as error:  # network, Hub and Arrow errors share no base class
-        raise ValueError(f"{path} could not be opened as a file, a dataset folder or a Hub dataset: {error}") from error
+        raise UserError(f"{path} could not be opened as a file, a dataset folder or a Hub dataset: {error}") from error
 
 
 def _holds_splits(table: Mapping[str, Any]) -> bool:
@@ -207,7 +209,7 @@ def _choose_split(splits: Mapping[str, Any], split: str | None, role: str | None
     wanted = split or role or ""
     matches = [wanted] if wanted in splits else [key for key in splits if _same_split(key, wanted)]
     if len(matches) != 1:
-        raise ValueError(f"{name} has the splits {', '.join(splits)}. Name one of them with the split option.")
+        raise UserError(f"{name} has the splits {', '.join(splits)}. Name one of them with the split option.")
     return splits[matches[0]]
 
 

@@ -10,9 +10,10 @@ from typing import Any
 import pyarrow as pa
 from tqdm.auto import tqdm
 
+from ..runtime.errors import UserError
+from ..runtime.identity import digest, file_digest
 from .arrow_files import cached, collect
 from .columns import EMBEDDED_PREFIX, Column, as_list, embedded_picture, parse_image
-from .digests import digest, file_digest
 from .table_files import plain_name, read_rows, table_name
 
 ROWS_PER_BATCH = 50_000
@@ -36,7 +37,7 @@ class Table:
         """The parsed columns, with `has_targets`, and each row's `source` and `row` number for later messages."""
         names = [column.name for column in columns]
         if unknown := sorted(set(self.columns) - set(names)):
-            raise ValueError(f"There is no column `{unknown[0]}` to map. The columns are: {', '.join(names)}.")
+            raise UserError(f"There is no column `{unknown[0]}` to map. The columns are: {', '.join(names)}.")
         schema = pa.schema(
             {column.name: column.type for column in columns} | {"row": pa.int64(), "has_targets": pa.bool_()}
         )
@@ -53,7 +54,7 @@ class Table:
         else:
             table = collect(batches(), schema)
         if not len(table):
-            raise ValueError(f"{self.name} is empty: it has no rows of data.")
+            raise UserError(f"{self.name} is empty: it has no rows of data.")
         sizes = [len(chunk) for chunk in table["row"].chunks]
         source = pa.DictionaryArray.from_arrays(pa.repeat(pa.scalar(0, pa.int32()), max(sizes)), [self.name])
         return table.append_column("source", pa.chunked_array([source[:size] for size in sizes]))
@@ -78,7 +79,7 @@ class Table:
         for column in columns:
             wanted = column.name in self.columns or (column.required and column.stand_in not in cells)
             if wanted and column.name not in cells:
-                raise ValueError(
+                raise UserError(
                     f"{self.name} has no column `{self.columns.get(column.name, column.name)}`. Its columns are: "
                     f"{', '.join(map(str, row)):.300}. Map one of them with --column {column.name}=NAME."
                 )
@@ -91,7 +92,7 @@ class Table:
             items = _texts_in(cell) if column.one_example_each else None
             if cell is None or items == []:
                 if column.required and column.stand_in not in cells:
-                    raise ValueError(f"{self.name}, row {number}: `{column.name}` is empty. Fill it or drop the row.")
+                    raise UserError(f"{self.name}, row {number}: `{column.name}` is empty. Fill it or drop the row.")
                 continue
             try:
                 if items is None:
@@ -99,7 +100,7 @@ class Table:
                 else:
                     several = [{column.name: column.parse(item)} for item in items]
             except (ValueError, OSError) as error:
-                raise ValueError(f"{self.name}, row {number}: `{column.name}` is {cell!r:.80}: {error}.") from error
+                raise UserError(f"{self.name}, row {number}: `{column.name}` is {cell!r:.80}: {error}.") from error
         row["has_targets"] = all(
             row.get(column.name) is not None or column.stand_in in row for column in columns if column.target
         )

@@ -9,8 +9,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from tqdm.auto import tqdm
 
+from ..runtime.identity import digest
 from .arrow_files import cached, collect
-from .digests import cell_hashes, digest, table_digest
+from .digests import cell_hashes, table_digest
 from .examples import Examples
 
 ROWS_PER_CALL = 25_000

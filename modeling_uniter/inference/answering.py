@@ -15,6 +15,7 @@ from ..data.tables import Table
 from ..model.shortlist import CONTRASTIVE_TEMPERATURE
 from ..processing.processing_uniter import UniterProcessor
 from ..processing.regions import Regions
+from ..runtime.errors import UserError
 from ..tasks.registry import get_collator, get_task
 from ..tasks.running import forward
 from ..tasks.task import EVALUATION_TOKENS, Record, best_first
@@ -50,11 +51,11 @@ class Answering:
         for number, row in rows.items():
             needed = [c.name for c in self.task.columns if c.required and c.name in self.fields and c.name != "image"]
             if absent := [name for name in ("image", *needed) if name not in row and CANDIDATES not in row]:
-                raise ValueError(f"Example {number} needs `{absent[0]}`. The inputs are: {', '.join(self.fields)}.")
+                raise UserError(f"Example {number} needs `{absent[0]}`. The inputs are: {', '.join(self.fields)}.")
             if CANDIDATES in row and ("text" in row or "image" not in row):
-                raise ValueError(f"Example {number}: give `image` with either `text` or `{CANDIDATES}`.")
+                raise UserError(f"Example {number}: give `image` with either `text` or `{CANDIDATES}`.")
             if self.paired and not (isinstance(row["image"], list | tuple | np.ndarray) and len(row["image"]) == 2):
-                raise ValueError(f"Example {number}: this task takes two photos, as `images=[left, right]`.")
+                raise UserError(f"Example {number}: this task takes two photos, as `images=[left, right]`.")
             photos = row["image"] if self.paired else [row["image"]]
             keys = [f"photo {place} of example {number}" for place in range(1, len(photos) + 1)]
             for key, photo in zip(keys, photos, strict=True):
@@ -91,7 +92,7 @@ class Answering:
         labels = row[CANDIDATES]
         labels = [label.strip() for label in labels.split(",")] if isinstance(labels, str) else list(labels)
         if not labels or "{}" not in template:
-            raise ValueError(f"Give at least one of `{CANDIDATES}`, and a `hypothesis_template` that holds {{}}.")
+            raise UserError(f"Give at least one of `{CANDIDATES}`, and a `hypothesis_template` that holds {{}}.")
         pairs = [(number, {"image": row["image"], "text": template.replace("{}", str(label))}) for label in labels]
         model, collator, examples = self.model, self.collator, self._examples(pairs, batch)
         weight, scores = 1.0, torch.zeros(len(labels))
@@ -110,7 +111,7 @@ class Answering:
         masks = inputs["input_ids"] == tokenizer.mask_token_id
         if not masks.any(1).all():
             number = examples.values("row")[int(masks.any(1).int().argmin())]
-            raise ValueError(f"Example {number}: the text has no {tokenizer.mask_token} to fill.")
+            raise UserError(f"Example {number}: the text has no {tokenizer.mask_token} to fill.")
         shares = forward(self.model, inputs | {"objective": "mlm"}).logits.float().softmax(1).cpu()
         results: list[list[Any]] = [[] for _ in range(len(examples))]
         for (index, place), row in zip(masks.nonzero().tolist(), shares[:, : len(tokenizer)], strict=True):

@@ -16,6 +16,7 @@ from ..data.photos import image_key
 from ..model.transport import word_region_alignment
 from ..processing.photo import load_photo
 from ..processing.regions import Regions
+from ..runtime.errors import UserError
 from ..runtime.files import PathLike, replacing, require_other_file
 from ..tasks.running import forward
 from ..training.inputs import open_regions
@@ -92,21 +93,21 @@ def explain(
         _check_format(output)
         require_other_file(output, [image])
     if not isinstance(text, str) or not text.strip():
-        raise ValueError("Give one sentence as the text.")
+        raise UserError("Give one sentence as the text.")
     if regions is not None and boxes is not None:
-        raise ValueError("Give `regions` or `boxes`, not both: the features of stored regions are already fixed.")
+        raise UserError("Give `regions` or `boxes`, not both: the features of stored regions are already fixed.")
     photo, text = load_photo(image), unicodedata.normalize("NFC", text)
     network, processor = on_device(model, None)
     if not hasattr(network, "uniter"):
-        raise ValueError("Explaining needs a task's checkpoint. An export keeps neither states nor attention.")
+        raise UserError("Explaining needs a task's checkpoint. An export keeps neither states nor attention.")
     config = network.config
     for name, chosen, count in (("layer", layer, config.num_hidden_layers), ("head", head, config.num_attention_heads)):
         if chosen is not None and not 1 <= chosen <= count:
-            raise ValueError(f"The {name} must be between 1 and {count}, not {chosen}.")
+            raise UserError(f"The {name} must be between 1 and {count}, not {chosen}.")
     words, pieces = _words_of(text, processor.tokenizer, min(MOST_TOKENS, config.max_position_embeddings))
     found = processor.get_extractor()(photo, boxes) if regions is None else _stored_regions(regions, image)
     if len(found) > MOST_REGIONS:
-        raise ValueError(f"The photo has {len(found)} regions, and an explanation takes at most {MOST_REGIONS}.")
+        raise UserError(f"The photo has {len(found)} regions, and an explanation takes at most {MOST_REGIONS}.")
 
     encoder, was_training = network.uniter, network.uniter.training
     try:
@@ -133,17 +134,17 @@ def explain(
 
 def _check_format(path: PathLike) -> None:
     if Path(path).suffix.lower() not in FORMATS:
-        raise ValueError(f"The explanation {path} must end in .html or .png.")
+        raise UserError(f"The explanation {path} must end in .html or .png.")
 
 
 def _words_of(text: str, tokenizer: Any, limit: int) -> tuple[list[str], torch.Tensor]:
     """The words as they were typed, and W,T with ones at each word's tokens."""
     encoded = tokenizer(text, verbose=False)
     if (count := len(encoded["input_ids"])) > limit:
-        raise ValueError(f"The text has {count} tokens, and an explanation takes at most {limit}. Shorten it.")
+        raise UserError(f"The text has {count} tokens, and an explanation takes at most {limit}. Shorten it.")
     owners = encoded.word_ids()
     if not (numbers := list(dict.fromkeys(owner for owner in owners if owner is not None))):
-        raise ValueError("The text has no words that the tokenizer keeps.")
+        raise UserError("The text has no words that the tokenizer keeps.")
     words = [text[slice(*encoded.word_to_chars(number))].strip() for number in numbers]
     return words, torch.tensor([[float(owner == number) for owner in owners] for number in numbers])
 
@@ -154,9 +155,9 @@ def _stored_regions(regions: Any, image: Any) -> Regions:
         return regions
     store = open_regions(regions)
     if store is None or not isinstance(image, str | os.PathLike):
-        raise ValueError("With a store as `regions`, give the photo by its path.")
+        raise UserError("With a store as `regions`, give the photo by its path.")
     parts = Path(os.path.abspath(image)).parts
     keys = [image_key("/".join(parts[start:])) for start in range(1, len(parts))]
     if (key := next((key for key in keys if key in store), None)) is None:
-        raise ValueError(f"{store.name} has no image '{keys[-1]}'. {missing_image_advice(keys[-1], store)}")
+        raise UserError(f"{store.name} has no image '{keys[-1]}'. {missing_image_advice(keys[-1], store)}")
     return store[key]

@@ -13,6 +13,7 @@ from ..checkpoints.loading import task_to_run
 from ..model.configuration_uniter import UniterConfig
 from ..model.task_model import UniterTaskOutput
 from ..processing.processing_uniter import UniterProcessor
+from ..runtime.errors import UserError
 from ..runtime.extras import extra_module
 from ..tasks.registry import get_task
 
@@ -42,7 +43,7 @@ class OnnxModel(nn.Module):
 
     def forward(self, objective: str = "itm", labels: Any = None, **inputs: Any) -> UniterTaskOutput:
         if objective not in self.objectives:
-            raise ValueError(f"An export has no head for '{objective}'. Use the checkpoint that it was made from.")
+            raise UserError(f"An export has no head for '{objective}'. Use the checkpoint that it was made from.")
         logits = self._run(GRAPH, inputs)
         return UniterTaskOutput(logits=logits[:, -1:] if self._is_borrowed else logits)
 
@@ -66,7 +67,7 @@ class OnnxModel(nn.Module):
         return False
 
     def save_pretrained(self, *args: Any, **kwargs: Any) -> None:
-        raise ValueError(f"An export cannot be saved again. Copy {self.name_or_path}, or use `uniter push`.")
+        raise UserError(f"An export cannot be saved again. Copy {self.name_or_path}, or use `uniter push`.")
 
     def _run(self, graph: str, inputs: Mapping[str, Any]) -> torch.Tensor:
         session = self._session(graph)
@@ -85,4 +86,4 @@ def _open_session(path: Path) -> Any:
     try:
         return runtime.InferenceSession(path, options, providers)
     except Exception as error:  # its errors share no other base class
-        raise ValueError(f"{path} is missing, truncated or damaged ({error}). Export the model again.") from error
+        raise UserError(f"{path} is missing, truncated or damaged ({error}). Export the model again.") from error

@@ -8,6 +8,7 @@ from accelerate import PartialState
 from ..checkpoints.hub_files import is_export, local_folder
 from ..checkpoints.loading import load_model
 from ..processing.processing_uniter import UniterProcessor
+from ..runtime.errors import UserError
 from ..runtime.files import PathLike
 from .onnx_model import load_export
 
@@ -23,5 +24,5 @@ def on_device(model: Model, task: str | None) -> tuple[Any, UniterProcessor]:
         network, processor = open_model(model, task)
         return network.to(PartialState().device), processor
     if task not in (None, model[0].task):
-        raise ValueError(f"This model is loaded for {model[0].task}. Use `load_model(checkpoint, task='{task}')`.")
+        raise UserError(f"This model is loaded for {model[0].task}. Use `load_model(checkpoint, task='{task}')`.")
     return model

@@ -15,6 +15,7 @@ from ..data.store import RegionSource
 from ..processing.photo import load_photo
 from ..processing.processing_uniter import UniterProcessor
 from ..processing.regions import Regions
+from ..runtime.errors import UserError
 
 KEPT_PHOTOS = 512
 
@@ -29,7 +30,7 @@ class PhotoCache:
         is_name = isinstance(photo, str | os.PathLike)
         if isinstance(photo, Regions) or (is_name and store is not None):
             if boxes is not None:
-                raise ValueError("`boxes` need the photo itself: the features of stored regions are already fixed.")
+                raise UserError("`boxes` need the photo itself: the features of stored regions are already fixed.")
             return photo if store is None or not is_name else _stored(store, image_key(str(photo)))
         if is_name:
             status = os.stat(photo)
@@ -48,5 +49,5 @@ class PhotoCache:
 
 def _stored(store: RegionSource, key: str) -> Regions:
     if key not in store:
-        raise ValueError(f"{store.name} has no image '{key}'. {missing_image_advice(key, store)}")
+        raise UserError(f"{store.name} has no image '{key}'. {missing_image_advice(key, store)}")
     return store[key]

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..data.store import RegionSource
+from ..runtime.errors import UserError
 from ..training.inputs import open_regions
 
 Row = dict[str, Any]
@@ -39,7 +40,7 @@ def read_call(fields: Mapping[str, int], first: Any, text: Any, arguments: Row) 
     counts = {name: len(values) for name, values in lists.items()}
     if len(set(counts.values())) > 1:
         found = " but ".join(f"{count} of `{name}`" for name, count in counts.items())
-        raise ValueError(f"There are {found}. Give as many of each, or just one.")
+        raise UserError(f"There are {found}. Give as many of each, or just one.")
     rows = (shared | dict(zip(lists, values, strict=True)) for values in zip(*lists.values(), strict=True))
     return Call(rows, store, list) if lists else Call([shared], store, next)
 
@@ -54,7 +55,7 @@ def _call_with_rows(rows: Any, shared: Row, fields: Mapping[str, int], store: Re
 
     if isinstance(rows, Mapping):
         if all(hasattr(part, "features") and hasattr(part, "column_names") for part in rows.values()) and rows:
-            raise ValueError(f"Give one split of this dataset: {', '.join(map(str, rows))}.")
+            raise UserError(f"Give one split of this dataset: {', '.join(map(str, rows))}.")
         return Call([read(rows)], store, next)
     return Call(map(read, rows), store, list if isinstance(rows, list | tuple) else iter)
 
@@ -63,11 +64,11 @@ def _named(pairs: Iterable[tuple[str, Any]], fields: Collection[str], strict: bo
     row = {}
     for given, value in pairs:
         if (name := ALIASES.get(given, given)) in row:
-            raise ValueError(f"`{name}` is given twice, once as `{given}`.")
+            raise UserError(f"`{name}` is given twice, once as `{given}`.")
         if name in fields:
             row[name] = value
         elif strict:
-            raise ValueError(f"This pipeline takes no `{given}`. It takes: {', '.join(fields)}, regions.")
+            raise UserError(f"This pipeline takes no `{given}`. It takes: {', '.join(fields)}, regions.")
     return row
 
 

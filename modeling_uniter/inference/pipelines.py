@@ -10,6 +10,7 @@ import torch
 from transformers import Pipeline, pipelines
 
 from ..processing.processing_uniter import UniterProcessor
+from ..runtime.errors import UserError
 
 PREFIX, VQA, FILL_MASK = "uniter-", "visual-question-answering", "uniter-fill-mask"
 BORROWED_TASKS = {VQA: "vqa", FILL_MASK: "pretrain"}
@@ -40,7 +41,7 @@ class _NamedModel:
         from .opening import open_model
 
         if self.options.get("device_map") is not None:
-            raise ValueError("UNITER's pipelines run on one device. Give `device` instead of `device_map`.")
+            raise UserError("UNITER's pipelines run on one device. Give `device` instead of `device_map`.")
         hub = {name: self.options.get(name) for name in ("revision", "token", "cache_dir", "local_files_only")}
         model, processor = open_model(local_folder(self.name, **hub), task)
         dtype = self.options.get("dtype")
@@ -61,10 +62,10 @@ class UniterPipeline(Pipeline):
         if isinstance(model, _NamedModel):
             model, own = model.load(entry)
         if not hasattr(model, "tasks"):
-            raise ValueError(f"The pipeline {task} takes a UNITER model, not a {type(model).__name__}.")
+            raise UserError(f"The pipeline {task} takes a UNITER model, not a {type(model).__name__}.")
         processor = processor or own or model.name_or_path
         if not processor:
-            raise ValueError("Give the model's UniterProcessor as `processor`.")
+            raise UserError("Give the model's UniterProcessor as `processor`.")
         if isinstance(processor, str | os.PathLike):
             processor = UniterProcessor.from_pretrained(processor, trust_remote_code=False)
         model, processor = on_device((model.eval(), processor), entry)
@@ -74,9 +75,9 @@ class UniterPipeline(Pipeline):
 
     def _sanitize_parameters(self, **options: Any) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
         if unknown := sorted(options.keys() - DEFAULTS.keys()):
-            raise ValueError(f"This pipeline has no option `{unknown[0]}`. It has: {', '.join(DEFAULTS)}.")
+            raise UserError(f"This pipeline has no option `{unknown[0]}`. It has: {', '.join(DEFAULTS)}.")
         if (count := options.get("top_k")) is not None and count < 1:
-            raise ValueError(f"`top_k` must be at least 1, or None for all, not {count}.")
+            raise UserError(f"`top_k` must be at least 1, or None for all, not {count}.")
         return {}, {}, options
 
     def __call__(self, image: Any = None, text: Any = None, *, batch_size: int | None = None, **arguments: Any) -> Any:
@@ -87,7 +88,7 @@ class UniterPipeline(Pipeline):
         options = DEFAULTS | self._postprocess_params | self._sanitize_parameters(**given)[2]
         size = (self._batch_size or BATCH_SIZE) if batch_size is None else batch_size
         if size < 1:
-            raise ValueError(f"`batch_size` must be at least 1, not {size}.")
+            raise UserError(f"`batch_size` must be at least 1, not {size}.")
         call = read_call(self._answering.fields, image, text, arguments)
 
         def results() -> Iterator[Any]:

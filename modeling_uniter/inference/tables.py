@@ -12,6 +12,7 @@ from accelerate import PartialState
 from ..data.combined import CappedSource
 from ..data.examples import Examples
 from ..processing.processing_uniter import UniterProcessor
+from ..runtime.errors import UserError
 from ..runtime.files import PathLike, require_other_file
 from ..tasks.prediction_files import RECORD_SUFFIXES, write_records
 from ..tasks.registry import get_collator, get_task
@@ -80,7 +81,7 @@ def predict(
         output: A file for the task's submission format or, with another format's ending such as `.jsonl`, the records.
     """
     if output is not None and Path(output).is_dir():
-        raise ValueError(f"The output {output} is a folder. Name a file.")
+        raise UserError(f"The output {output} is a folder. Name a file.")
     if output is not None:
         require_other_file(output, [data])
     network, processor = on_device(model, task)
@@ -108,7 +109,7 @@ def _capped(examples: Examples, count: int | None) -> Examples:
 
 def _precision(network: Any, bf16: bool) -> AbstractContextManager[Any]:
     if bf16 and isinstance(network, OnnxModel):
-        raise ValueError("An export keeps the precision that it was made in. Leave out --bf16.")
+        raise UserError("An export keeps the precision that it was made in. Leave out --bf16.")
     return torch.autocast(network.device.type, torch.bfloat16) if bf16 else nullcontext()
 
 
@@ -125,7 +126,7 @@ def _examples(
     targets: bool,
 ) -> Iterator[Examples]:
     if images and regions:
-        raise ValueError("Give --regions or --images, not both.")
+        raise UserError("Give --regions or --images, not both.")
     tables = as_tables(data, split, columns, role="validation" if targets else "test")
     examples = read_examples(network.task, tables, lambda: label_names(network.config))
     if targets:
@@ -136,5 +137,5 @@ def _examples(
             extraction = PhotoExtraction(images, scratch, processor.get_extractor)
             source = extraction.run([examples], tables)
             if extraction.skipped:  # leaving them out would change the score, or drop rows of a submission
-                raise ValueError(f"These photos cannot be read: {', '.join(extraction.skipped):.300}. Replace them.")
+                raise UserError(f"These photos cannot be read: {', '.join(extraction.skipped):.300}. Replace them.")
         yield examples.with_regions(source, open_regions(extra_regions))

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from ..processing.weights_file import named_tensors, read_weights
+from ..runtime.errors import UserError
 from ..runtime.files import PathLike
 
 WEIGHT_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".safetensors")
@@ -69,9 +70,9 @@ def choose_weights(files: list[str], name: str) -> str:
     if len({path.parent for path in steps}) == 1:
         return str(max(steps, key=lambda path: float(steps[path].replace("best", "inf"))))
     if not weights:
-        raise ValueError(f"{name} holds no checkpoint: no file ends in {', '.join(WEIGHT_SUFFIXES)}.")
+        raise UserError(f"{name} holds no checkpoint: no file ends in {', '.join(WEIGHT_SUFFIXES)}.")
     if len(weights) > 1:
-        raise ValueError(f"{name} holds several checkpoints: {', '.join(map(str, weights)):.300}. Give one of them.")
+        raise UserError(f"{name} holds several checkpoints: {', '.join(map(str, weights)):.300}. Give one of them.")
     return str(weights[0])
 
 
@@ -89,7 +90,7 @@ def _read_archive(path: Path, name: str, scratch: Path) -> CheckpointFiles:
                 shutil.copyfileobj(stream(chosen), target)
             described = _descriptions(chosen, lambda file: stream(file).read() if file in members else None)
     except (tarfile.TarError, EOFError) as error:
-        raise ValueError(f"{name} is not a complete tar archive ({error}). Download it again.") from error
+        raise UserError(f"{name} is not a complete tar archive ({error}). Download it again.") from error
     name = f"{chosen} in {name}"
     return CheckpointFiles(name, read_weights(copy, name), described)
 
@@ -106,5 +107,5 @@ def _descriptions(weights: str, read: Callable[[str], bytes | None]) -> dict[str
                 try:
                     found[kind] = json.loads(content)
                 except ValueError as error:
-                    raise ValueError(f"{file} is not valid JSON: {error}") from error
+                    raise UserError(f"{file} is not valid JSON: {error}") from error
     return found

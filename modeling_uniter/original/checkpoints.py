@@ -14,6 +14,7 @@ from ..model.configuration_uniter import UniterConfig
 from ..model.task_model import TYPE_TABLE
 from ..model.transfer import summarise_weights, transfer_weights
 from ..model.uniter_model import UniterModel
+from ..runtime.errors import UserError
 from ..runtime.files import PathLike, read_json
 from ..tasks.registry import get_task
 from ..tasks.task import label_fields
@@ -70,7 +71,7 @@ def build_original(files: CheckpointFiles, config: Config = None, answers: Any =
     if task == "vqa":
         head_fields |= _answer_fields(len(state["vqa_output.3.weight"]), answers, files)
     elif answers is not None:
-        raise ValueError(f"An answer list goes with a VQA checkpoint, and {files.name} is for {task or 'no task'}.")
+        raise UserError(f"An answer list goes with a VQA checkpoint, and {files.name} is for {task or 'no task'}.")
     model_class = UniterModel if task is None else get_task(task).model_class
     # A file may hold weights that were never tied; tying them would change its results.
     ties = (model_class._tied_weights_keys or {}).items()
@@ -84,7 +85,7 @@ def build_original(files: CheckpointFiles, config: Config = None, answers: Any =
     for key, ours in names.items():
         if ours in shapes:
             if state[ours].shape != shapes[ours] and ours != TYPE_TABLE:
-                raise ValueError(
+                raise UserError(
                     f"{files.name}: {key} has shape {tuple(state[ours].shape)}, but the other tensors call for "
                     f"{tuple(shapes[ours])}. It is not a model of the original's architecture."
                 )
@@ -109,12 +110,12 @@ def _require_uniter(state: State, name: str) -> None:
     if any(key not in state for key in (WORD_TABLE, _SIZES["intermediate_size"][0])):
         is_bert = any(key.endswith("embeddings.word_embeddings.weight") for key in state) and WORD_TABLE not in state
         remedy = "To start from a text model, give its folder or Hub name to `uniter train --model`." if is_bert else ""
-        raise ValueError(
+        raise UserError(
             f"{name} has none of UNITER's encoder weights, so it would load nothing. Its keys look like "
             f"'{next(iter(state))}'. {remedy}".strip()
         )
     if flat := [key for key, _ in _SIZES.values() if key in state and state[key].ndim != 2]:
-        raise ValueError(f"{name}: {flat[0]} is not a matrix. It is not a model of the original's architecture.")
+        raise UserError(f"{name}: {flat[0]} is not a matrix. It is not a model of the original's architecture.")
 
 
 def _infer_head(state: State, options: Mapping[str, Any]) -> tuple[str | None, dict[str, Any]]:
@@ -148,7 +149,7 @@ def _answer_fields(count: int, answers: Any, files: CheckpointFiles) -> dict[str
         )
         return label_fields([f"LABEL_{index}" for index in range(count)])
     if len(names := read_answer_list(answers)) != count:
-        raise ValueError(
+        raise UserError(
             f"{files.name} scores {count} answers, but the answer list has {len(names)}. Give its own list."
         )
     return label_fields(names)
@@ -157,7 +158,7 @@ def _answer_fields(count: int, answers: Any, files: CheckpointFiles) -> dict[str
 def _encoder_fields(state: State, config: Config, files: CheckpointFiles) -> dict[str, Any]:
     layers = {int(match[1]) for key in state if (match := re.match(r"uniter\.encoder\.layer\.(\d+)\.", key))}
     if len(layers) <= max(layers):
-        raise ValueError(f"{files.name} lacks whole layers: it has only {sorted(layers)}.")
+        raise UserError(f"{files.name} lacks whole layers: it has only {sorted(layers)}.")
     sizes = {size: state[key].shape[axis] for size, (key, axis) in _SIZES.items() if key in state}
     sizes["num_hidden_layers"] = len(layers)
 
@@ -167,14 +168,14 @@ def _encoder_fields(state: State, config: Config, files: CheckpointFiles) -> dic
         beside = files.descriptions.get("config")
         given = beside if isinstance(beside, Mapping) and beside.get("hidden_size") == sizes["hidden_size"] else {}
     if not isinstance(given, Mapping) or (config is not None and "num_attention_heads" not in given):
-        raise ValueError(f"{config!s:.200} is not a model config, such as the original's config/uniter-base.json.")
+        raise UserError(f"{config!s:.200} is not a model config, such as the original's config/uniter-base.json.")
     for size in ("hidden_size", "num_hidden_layers", "intermediate_size"):
         if given.get(size, sizes[size]) != sizes[size]:
-            raise ValueError(
+            raise UserError(
                 f"The config has {size} {given[size]}, but {files.name} has {sizes[size]}. Give its own config."
             )
     if "num_attention_heads" not in given and sizes["hidden_size"] % HEAD_SIZE:
-        raise ValueError(f"The tensors of {files.name} do not tell its number of attention heads. Give its --config.")
+        raise UserError(f"The tensors of {files.name} do not tell its number of attention heads. Give its --config.")
     own = {entry.name for entry in fields(UniterConfig)} & set(UniterConfig.__annotations__)
     stated = {name: value for name, value in given.items() if name in own}
     return {"num_attention_heads": sizes["hidden_size"] // HEAD_SIZE} | stated | sizes

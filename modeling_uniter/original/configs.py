@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from ..runtime.errors import UserError
 from .region_records import SELECTION_OPTIONS
 
 logger = logging.getLogger(__name__)
@@ -74,7 +75,7 @@ def translate_config(
     try:
         options |= _batch(task, left, path, gpus, options) | _training(task, left) | _files(left, remap or {})
     except (KeyError, TypeError, AttributeError) as error:
-        raise ValueError(f"{path} is not laid out as the original's configs are ({error!r}).") from error
+        raise UserError(f"{path} is not laid out as the original's configs are ({error!r}).") from error
     for name in left:
         logger.warning("%s: `%s` is not used: %s.", path.name, name, _UNMAPPED.get(name, f"{task} has no such option"))
     return options
@@ -83,7 +84,7 @@ def translate_config(
 def _batch(task: str, left: dict[str, Any], path: Path, gpus: int | None, options: Mapping[str, Any]) -> dict[str, Any]:
     named = re.search(r"(\d+)gpu", path.name, re.IGNORECASE)
     if (gpus := gpus if gpus is not None else int(named[1]) if named else 0) < 1:
-        raise ValueError(
+        raise UserError(
             f"The batch size in {path} is per GPU, and its name does not say how many there were, as in "
             f"train-vqa-base-4gpu.json. Give the count with --original-gpus."
         )

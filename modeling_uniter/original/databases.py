@@ -6,6 +6,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from ..runtime.errors import UserError
 from ..runtime.extras import extra_module
 
 # The lmdb package refuses to open an environment twice in one process.
@@ -22,10 +23,10 @@ def open_environment(folder: Path) -> Any:
         try:
             environment = lmdb.open(str(folder), readonly=True, lock=False, readahead=False, create=False)
         except lmdb.Error as error:
-            raise ValueError(f"{folder} is not a readable LMDB database ({error}). Copy it again.") from error
+            raise UserError(f"{folder} is not a readable LMDB database ({error}). Copy it again.") from error
         # Reading past the end of a mapped file would end the process.
         if (environment.info()["last_pgno"] + 1) * environment.stat()["psize"] > (folder / DATA_FILE).stat().st_size:
-            raise ValueError(f"{folder / DATA_FILE} is truncated. Copy or download it again.")
+            raise UserError(f"{folder / DATA_FILE} is truncated. Copy or download it again.")
         _open_environments[folder] = environment
     return environment
 

@@ -10,6 +10,7 @@ import torch
 from ..processing.bottom_up import ATTRIBUTES, OBJECTS
 from ..processing.faster_rcnn import FEATURE_SIZE
 from ..processing.regions import Regions
+from ..runtime.errors import UserError
 
 # Neither layout records how its regions were chosen, so no preset is stated.
 TSV_FEATURES = {"name": "bottom-up"}
@@ -32,7 +33,7 @@ def tsv_lines(path: Path) -> Iterator[tuple[int, str, list[bytes]]]:
 def tsv_regions(cells: list[bytes], where: str) -> Regions:
     layout = next((names for names in _LAYOUTS if len(names) == len(cells)), None)
     if layout is None:
-        raise ValueError(f"{where} has {len(cells)} tab-separated columns. A bottom-up file has 6, or LXMERT's 10.")
+        raise UserError(f"{where} has {len(cells)} tab-separated columns. A bottom-up file has 6, or LXMERT's 10.")
     row = dict(zip(layout, cells, strict=True))
 
     def array(name: str, dtype: str = "<f4") -> torch.Tensor:
@@ -47,7 +48,7 @@ def tsv_regions(cells: list[bytes], where: str) -> Regions:
             regions.objects = [OBJECTS[index] for index in array("objects", "<i8").flatten()]
             regions.attributes = [ATTRIBUTES[index] for index in array("attributes", "<i8").flatten()]
     except (ValueError, IndexError, OverflowError) as error:
-        raise ValueError(
+        raise UserError(
             f"{where} is damaged or cut short ({error}). Copy the file again, or remove the row."
         ) from error
     regions.extractor = dict(TSV_FEATURES) if regions.features.shape[1] == FEATURE_SIZE else None

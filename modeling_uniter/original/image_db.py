@@ -11,6 +11,7 @@ from tqdm.auto import tqdm
 
 from ..data.store import CATALOG_SCHEMA, RegionSource
 from ..processing.regions import Regions
+from ..runtime.errors import UserError
 from ..runtime.files import PathLike, read_json
 from ..tasks.referring import UNKNOWN_SIZE
 from .databases import DATA_FILE, open_environment, read_value, stored_keys
@@ -54,7 +55,7 @@ class ImageRecords:
         preferred = [(selection or Selection()).name, UNSELECTED]
         suitable = [folder for variant in preferred for folder in found if _variant(folder) == variant]
         if not suitable and len(set(map(_variant, found))) > 1:
-            raise ValueError(f"{path} holds {', '.join(folder.name for folder in found)}. Name one of these folders.")
+            raise UserError(f"{path} holds {', '.join(folder.name for folder in found)}. Name one of these folders.")
         self.folder = (suitable or found)[0]  # uncompressed sorts first, and reads faster
         variant = _variant(self.folder)
         self.selection = selection or (None if variant.startswith(("th", "numbb")) else Selection())
@@ -63,7 +64,7 @@ class ImageRecords:
         )
         first = next(self.keys(), None)
         if first is None:
-            raise ValueError(f"{self.folder} holds no images.")
+            raise UserError(f"{self.folder} holds no images.")
         if selection and variant not in (selection.name, UNSELECTED) and not is_annotated(first):
             logger.warning(
                 "%s has no %s regions; they are chosen from those of %s.", path, selection.name, self.folder.name
@@ -74,7 +75,7 @@ class ImageRecords:
 
     def record(self, key: str) -> Record:
         if (content := read_value(open_environment(self.folder), key)) is None:
-            raise ValueError(f"{self.folder} lacks '{key}', which {self.counts_file.name} lists. Copy both again.")
+            raise UserError(f"{self.folder} lacks '{key}', which {self.counts_file.name} lists. Copy both again.")
         return decode_record(content, f"'{key}' in {self.folder}")
 
 

@@ -16,6 +16,7 @@ from ..data.photos import image_key
 from ..data.store_writer import StoreWriter, write_dataset_state
 from ..processing.bottom_up import CLASS_NAMES
 from ..processing.regions import Regions
+from ..runtime.errors import UserError
 from ..runtime.files import PathLike, read_json, remove_drafts, replacing, sole_writer, write_json
 from ..runtime.stopping import stops_deferred
 from ..tasks.vqa import read_answer_list
@@ -90,9 +91,9 @@ def _entries(path: Path, selection: Selection | None) -> Iterator[Entry]:
             key = file.relative_to(path).as_posix() if path.is_dir() else file.name
             yield Entry(key, _fingerprint(file, rule), partial(selected, key, partial(npz_record, file), rule))
     elif path.stat().st_size and tarfile.is_tarfile(path):
-        raise ValueError(f"{path} is a tar archive. Unpack it, and give the folder that it holds.")
+        raise UserError(f"{path} is a tar archive. Unpack it, and give the folder that it holds.")
     elif selection is not None:
-        raise ValueError(f"{path} holds regions that are already selected. Leave out the selection options.")
+        raise UserError(f"{path} holds regions that are already selected. Leave out the selection options.")
     else:
         fingerprint = _fingerprint(path)
         for number, key, cells in tsv_lines(path):
@@ -118,7 +119,7 @@ def _import_regions(entries: Iterator[Entry], source: Path, output_dir: Path) ->
                 writer.add(key, entry.read(), entry.fingerprint, is_annotated(key))
                 counts["imported"] += 1
     if writer is None:
-        raise ValueError(
+        raise UserError(
             f"{source} holds nothing to import. Give an LMDB, a folder of npz files or a bottom-up TSV file."
         )
     return {"store": str(output_dir), "photos": len(writer.fingerprints)} | counts
@@ -130,7 +131,7 @@ def _import_texts(texts: TextDatabase, folder: Path, answers: list[str] | None) 
     next(iter(texts))  # a missing answer list is refused before anything is written
     is_ours = (folder / ORIGIN).exists() and read_json(folder / ORIGIN) == origin
     if not is_ours and any(not entry.name.startswith(".") for entry in folder.glob("*")):
-        raise ValueError(f"{folder} holds other files, or another import. Choose an empty folder.")
+        raise UserError(f"{folder} holds other files, or another import. Choose an empty folder.")
     starts = {f"rows-{start // ROWS_PER_SHARD:05d}.arrow": start for start in range(0, len(texts.ids), ROWS_PER_SHARD)}
     imported = 0
     with sole_writer(folder):

@@ -3,6 +3,8 @@
 import re
 from collections.abc import Collection
 
+from ..runtime.errors import UserError
+
 _MMF_PREFIXES = {
     "uniter.uniter.text_embeddings.": "uniter.embeddings.",
     "uniter.uniter.img_embeddings.final_layer_norm.": "uniter.img_embeddings.LayerNorm.",
@@ -29,7 +31,7 @@ _UNUSED = {
 def original_names(keys: Collection[str], name: str) -> dict[str, str]:
     """Each key as the original release writes it. Keys that have no such name stay as they are."""
     if any(_VOLTA_KEY.search(key) for key in keys):
-        raise ValueError(
+        raise UserError(
             f"{name} is a VOLTA checkpoint. VOLTA's UNITER is another model, with its own vocabulary, box inputs and "
             f"poolers, and cannot be converted. Use the original's, VILLA's or MMF's."
         )

@@ -13,6 +13,7 @@ import torch
 
 from ..processing.faster_rcnn import FEATURE_SIZE
 from ..processing.regions import Regions
+from ..runtime.errors import UserError
 from ..runtime.extras import extra_module
 from ..tasks.referring import UNKNOWN_SIZE
 
@@ -36,7 +37,7 @@ class Selection:
 
     def __post_init__(self) -> None:
         if min(self.min_bb, self.max_bb, self.num_bb) < 1:
-            raise ValueError("min_bb, max_bb and num_bb must be at least 1.")
+            raise UserError("min_bb, max_bb and num_bb must be at least 1.")
 
     @classmethod
     def from_options(cls, options: Mapping[str, Any]) -> "Selection | None":
@@ -79,11 +80,11 @@ def decode_record(content: bytes, where: str) -> Record:
             record = {name: _array(packed[name.encode()]) for name in _FIELDS if name.encode() in packed}
         features, boxes = record["features"], record["norm_bb"]
     except (ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile, zlib.error) as error:
-        raise ValueError(
+        raise UserError(
             f"{where} is damaged, or lacks the arrays `features` and `norm_bb` ({error!r:.100}). Copy it again."
         ) from error
     if features.ndim != 2 or not len(features) or boxes.shape not in ((len(features), 6), (len(features), 7)):
-        raise ValueError(
+        raise UserError(
             f"{where} has features of shape {features.shape} and `norm_bb` of shape {boxes.shape}, not n×D and n×6."
         )
     return record

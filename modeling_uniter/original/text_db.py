@@ -10,6 +10,7 @@ from typing import Any
 import pyarrow as pa
 
 from ..model.classification_heads import ENTAILMENT_LABELS
+from ..runtime.errors import UserError
 from ..runtime.extras import extra_module
 from ..runtime.files import PathLike, read_json
 from .databases import DATA_FILE, open_environment, read_value
@@ -68,7 +69,7 @@ class TextDatabase:
         """`pretrain` stands for any texts without targets."""
         records = [record for _, record in self._records(self.ids[:INSPECTED_RECORDS])]
         if not records:
-            raise ValueError(f"{self.path} is empty: it lists no examples.")
+            raise UserError(f"{self.path} is empty: it lists no examples.")
         if "input_ids_as" in records[0]:
             return "vcr"
         if "bbox" in records[0]:
@@ -96,7 +97,7 @@ class TextDatabase:
                 shared = {"id": key, "input_ids": record["input_ids"], "tokenizer": self.tokenizer}
                 yield shared | getattr(self, f"_{task}_fields")(record)
             except (KeyError, IndexError, TypeError) as error:
-                raise ValueError(f"{self.path}, example {key}: it is not a record for {task} ({error!r}).") from error
+                raise UserError(f"{self.path}, example {key}: it is not a record for {task} ({error!r}).") from error
 
     def _records(self, keys: Sequence[str]) -> Iterator[tuple[str, Row]]:
         frame, msgpack = extra_module("lz4.frame", "original"), extra_module("msgpack", "original")
@@ -109,7 +110,7 @@ class TextDatabase:
                 try:
                     yield key, dict(msgpack.unpackb(frame.decompress(content), strict_map_key=False))
                 except (RuntimeError, ValueError, TypeError) as error:
-                    raise ValueError(
+                    raise UserError(
                         f"{self.path}, example {key}: it is missing or damaged. Copy the folder again."
                     ) from error
 
@@ -120,7 +121,7 @@ class TextDatabase:
         scores = None
         if (target := record.get("target")) is not None and self._answers is not None:
             if beyond := [index for index in target["labels"] if not 0 <= index < len(self._answers)]:
-                raise ValueError(
+                raise UserError(
                     f"{self.path} refers to answer {beyond[0]}, but the answer list has {len(self._answers)}. "
                     f"Give the original's ans2label.json as --answers."
                 )
@@ -132,7 +133,7 @@ class TextDatabase:
         if self._wanted in ("pretrain", "retrieval"):  # they read the questions alone
             return None
         if (answers := self._find_answers()) is None:
-            raise ValueError(
+            raise UserError(
                 f"{self.path} holds indices into VQA's answer list. Give that list with --answers: the original's "
                 f"utils/ans2label.json, or the folder of a VQA run."
             )

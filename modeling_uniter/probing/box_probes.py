@@ -16,6 +16,7 @@ from ..data.columns import BOX, ID, IMAGE, Column, as_list, parse_text
 from ..data.examples import Examples
 from ..data.store import RegionStore
 from ..processing.regions import checked_boxes
+from ..runtime.errors import UserError
 from .metrics import NEGATIVE, POSITIVE, UNKNOWN, attribute_scores, object_scores
 from .probe import Probe, Scores, Standardise, require_box, rows_by_photo
 
@@ -134,7 +135,7 @@ class ObjectProbe(BoxProbe):
 def _parse_attributes(cell: Any) -> list[str]:
     items = as_list(cell)
     if items is None and isinstance(cell, str) and set(cell) & set(",;|["):
-        raise ValueError('expected one name or a list, such as ["red", "small"]')
+        raise UserError('expected one name or a list, such as ["red", "small"]')
     return [name for name in map(parse_text, [cell] if items is None else items) if name]
 
 
@@ -153,7 +154,7 @@ class AttributeProbe(BoxProbe):
         for examples in (self.train, self.validation):
             for column in self.KINDS:
                 if not any(examples.each(column)):
-                    raise ValueError(
+                    raise UserError(
                         f"{examples.where(0)} and on: no row has `{column}`. Add it, or map it with --column."
                     )
                 named += [name for cell in examples.each(column) for name in cell or []]

@@ -14,6 +14,7 @@ from tqdm.auto import tqdm
 from ..data.columns import BOX, ID, IMAGE, Column, parse_text
 from ..data.examples import Examples
 from ..data.store import RegionStore
+from ..runtime.errors import UserError
 from ..tasks.settings import parse_switch
 from .dense_heads import STRIDE, InstanceHead, MaskTransformer
 from .masks import Size, coco_masks, draw_mask, encode_mask, parse_mask, require_fit
@@ -102,7 +103,7 @@ class DenseProbe(Probe):
         for examples in (self.train, self.validation):
             has_label, has_mask = (examples.table[name].is_valid().to_numpy() for name in ("label", "mask"))
             if (has_label != has_mask).any() or not has_label.any():
-                raise ValueError(
+                raise UserError(
                     f"{examples.where(int((has_label != has_mask).argmax()))}: give both `label` and `mask`, or "
                     f"neither for a photo with nothing in it. --column maps other names."
                 )
@@ -116,7 +117,7 @@ class DenseProbe(Probe):
                 try:
                     require_fit(json.loads(mask or "[]"), sizes[key])
                 except ValueError as error:
-                    raise ValueError(f"{examples.where(row)}: {error}") from error
+                    raise UserError(f"{examples.where(row)}: {error}") from error
 
     def dataset(self, examples: Examples, store: RegionStore) -> Photos:
         return Photos(self, examples, store)

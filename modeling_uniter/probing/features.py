@@ -20,6 +20,7 @@ from ..processing.extractor_base import Extractor
 from ..processing.extractors import BackboneExtractor, grid_boxes
 from ..processing.patch_encoders import pick_layer
 from ..processing.regions import Regions
+from ..runtime.errors import UserError
 from ..tasks.running import forward
 
 
@@ -60,7 +61,7 @@ class UniterFeatures(Extractor):
         self.start = read_checkpoint(self.parsed.model)
         self.weights = self.start.digest()
         if self.start.processor.extractor is None:
-            raise ValueError(f"{self.checkpoint} records no extractor, so it cannot be given photos.")
+            raise UserError(f"{self.checkpoint} records no extractor, so it cannot be given photos.")
 
     @cached_property
     def encoder(self) -> Any:
@@ -88,7 +89,7 @@ def open_features(backbone: str, size: int, bf16: bool, of_boxes: bool, device: 
     if model_type(model, extractor.backbone_revision) != "uniter":
         return extractor
     if not of_boxes:
-        raise ValueError(f"{model} is a UNITER checkpoint, which has no patches. It takes `objects` and `attributes`.")
+        raise UserError(f"{model} is a UNITER checkpoint, which has no patches. It takes `objects` and `attributes`.")
     return UniterFeatures(extractor.backbone, device=device)
 
 
@@ -97,7 +98,7 @@ def cache_features(
 ) -> RegionStore:
     report = fill_store(photos.items(), len(photos), folder, extractor, boxes, shared=True)
     if report.skipped:  # leaving them out would change the score
-        raise ValueError(
+        raise UserError(
             f"These photos cannot be read: {', '.join(report.skipped):.300}. Replace them, or remove their rows."
         )
     return RegionStore(folder)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from transformers import Trainer, TrainerCallback, TrainingArguments
 
+from ..runtime.errors import UserError
 from ..runtime.files import writing
 from ..runtime.processes import gather, on_main, rank_and_count
 from ..runtime.stopping import stops_deferred
@@ -35,7 +36,7 @@ class _Watch(TrainerCallback):
 
     def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **others: Any) -> None:
         if not math.isfinite(loss := logs.get("loss", logs.get("train_loss", 0.0))):
-            raise ValueError(f"The head's loss is {loss} by update {state.global_step}. Lower --learning-rate.")
+            raise UserError(f"The head's loss is {loss} by update {state.global_step}. Lower --learning-rate.")
 
 
 def _as_batched(batch: Any) -> Any:

@@ -9,6 +9,7 @@ import numpy as np
 from PIL import Image
 
 from ..data.columns import as_list, parse_count, parse_number
+from ..runtime.errors import UserError
 from ..runtime.extras import extra_module
 
 Size = tuple[int, int]  # width, height
@@ -26,16 +27,16 @@ def parse_mask(cell: Any) -> str:
         try:
             cell = ast.literal_eval(cell.strip())
         except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            raise ValueError(_EXPECTED) from None
+            raise UserError(_EXPECTED) from None
     if isinstance(cell, Mapping):
         return json.dumps(_checked_runs(cell))
     if (polygons := as_list(cell)) is None:
-        raise ValueError(_EXPECTED)
+        raise UserError(_EXPECTED)
     if polygons and as_list(polygons[0]) is None:
         polygons = [polygons]
     outlines = [[parse_number(value) for value in as_list(polygon) or []] for polygon in polygons]
     if any(len(outline) % 2 or max(map(abs, outline), default=0) > LONGEST_SIDE for outline in outlines):
-        raise ValueError(_EXPECTED)
+        raise UserError(_EXPECTED)
     return json.dumps([outline for outline in outlines if len(outline) >= 6])  # fewer points enclose nothing
 
 
@@ -44,9 +45,9 @@ def _checked_runs(cell: Mapping[str, Any]) -> dict[str, Any]:
     counts = counts.decode("ascii") if isinstance(counts, bytes) else counts
     runs = _expand(counts) if isinstance(counts, str) else list(map(parse_count, as_list(counts) or []))
     if len(size) != 2 or not runs:
-        raise ValueError(_EXPECTED)
+        raise UserError(_EXPECTED)
     if min(runs) < 0 or sum(runs) != size[0] * size[1]:
-        raise ValueError(f"its runs do not cover the {size[0]} × {size[1]} pixels of its size")
+        raise UserError(f"its runs do not cover the {size[0]} × {size[1]} pixels of its size")
     return {"size": size, "counts": runs}
 
 
@@ -57,7 +58,7 @@ def _expand(text: str) -> list[int]:
     for bits in (ord(character) - 48 for character in text):
         value, shift = value | (bits & 31) << shift, shift + 5
         if not 0 <= bits < 64 or shift > 40:
-            raise ValueError(_EXPECTED)
+            raise UserError(_EXPECTED)
         if not bits & 32:
             runs.append(value - (1 << shift if bits & 16 else 0) + (runs[-2] if len(runs) > 2 else 0))
             value = shift = 0
@@ -70,7 +71,7 @@ def require_fit(mask: Any, photo: Size) -> None:
     else:  # published outlines overshoot a little
         fits = all((np.abs(np.reshape(outline, (-1, 2)) / photo - 0.5) <= 0.6).all() for outline in mask)
     if not fits:
-        raise ValueError(f"The mask does not fit its {photo[0]}×{photo[1]} photo. Give it in that photo's pixels.")
+        raise UserError(f"The mask does not fit its {photo[0]}×{photo[1]} photo. Give it in that photo's pixels.")
 
 
 def draw_mask(mask: Any, photo: Size, canvas: Size) -> np.ndarray:

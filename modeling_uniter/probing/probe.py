@@ -12,6 +12,7 @@ from ..data.columns import Column
 from ..data.examples import Examples
 from ..data.store import RegionStore
 from ..processing.regions import checked_boxes
+from ..runtime.errors import UserError
 from ..tasks.labels import label_indices, merge_spellings, plain_label
 
 Scores = dict[str, float]
@@ -74,7 +75,7 @@ def require_box(box: list[float], size: tuple[int, int], where: str) -> None:
     try:
         checked_boxes([box], size)
     except ValueError as error:
-        raise ValueError(f"{where}: {error}") from error
+        raise UserError(f"{where}: {error}") from error
 
 
 class Standardise(torch.nn.Module):

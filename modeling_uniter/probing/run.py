@@ -16,13 +16,15 @@ import torch
 from PIL import ExifTags, Image
 from transformers import TrainingArguments, set_seed
 
-from ..data.digests import digest, table_digest
+from ..data.digests import table_digest
 from ..data.examples import Examples
 from ..data.keys import missing_image_advice
 from ..data.photos import PhotoReaders, open_photos
 from ..processing.backbone import BackboneName
 from ..processing.extractor_base import Extractor
+from ..runtime.errors import UserError
 from ..runtime.files import PathLike, read_json, sole_writer, write_json
+from ..runtime.identity import digest
 from ..runtime.processes import on_main
 from ..training.inputs import as_tables
 from ..training.output_folder import identity_of
@@ -70,7 +72,7 @@ def run_probe(
         options: `batch_size`, `head_width` and the fields of `TrainingArguments`. They beat the recipe's.
     """
     if probe not in PROBES or recipe not in PROBES[probe].recipes:
-        raise ValueError(f"The probes are {', '.join(PROBES)}, and the recipes laptop and paper.")
+        raise UserError(f"The probes are {', '.join(PROBES)}, and the recipes laptop and paper.")
     kind, folder = PROBES[probe], Path(output_dir) / probe
     plan = _plan(kind, recipe, options, groups)
     given = [backbones] if isinstance(backbones, str | os.PathLike) else backbones
@@ -82,7 +84,7 @@ def run_probe(
     with open_photos(images) as readers, ExitStack() as held:
         parts = [_read(kind, train, train_split, columns, "train", readers)]
         if (validation is None and validation_split is None) == (validation_fraction is None):
-            raise ValueError("Give either --validation (or --validation-split), or --validation-fraction.")
+            raise UserError("Give either --validation (or --validation-split), or --validation-fraction.")
         if validation_fraction is None:
             parts.append(
                 _read(
@@ -108,12 +110,12 @@ def run_probe(
 
 def _plan(kind: type[Probe], recipe: str, options: Mapping[str, Any], groups: Any) -> dict[str, Any]:
     if unknown := sorted(set(options) - set(OPTIONS)):
-        raise ValueError(f"There is no option `{unknown[0]}`.")
+        raise UserError(f"There is no option `{unknown[0]}`.")
     plan = override(kind.recipes[recipe], options)
     if ("head_width" in plan and kind.of_boxes) or (groups is not None and kind is not AttributeProbe):
-        raise ValueError("--head-width goes with `instances` and `parts`, and --groups with `attributes`.")
+        raise UserError("--head-width goes with `instances` and `parts`, and --groups with `attributes`.")
     if min(plan.get("batch_size", 1), plan.get("head_width", 1)) < 1 or plan.get("max_steps") == 0:
-        raise ValueError("--batch-size, --head-width and --max-steps must be at least 1.")
+        raise UserError("--batch-size, --head-width and --max-steps must be at least 1.")
     return plan
 
 
@@ -123,14 +125,14 @@ def _read(kind: type[Probe], data: Any, split: str | None, columns: Any, role: s
     for photo, key in enumerate(examples.keys.to_pylist()):
         if key not in readers:
             where = examples.where(examples.first_row_of(photo))
-            raise ValueError(f"{where}: there is no photo '{key}'. {missing_image_advice(key, readers)}")
+            raise UserError(f"{where}: there is no photo '{key}'. {missing_image_advice(key, readers)}")
     return examples
 
 
 def _read_groups(groups: Any) -> dict[str, list[str]]:
     content = read_json(groups) if isinstance(groups, str | os.PathLike) else groups or {}
     if not isinstance(content, Mapping) or not all(isinstance(part, list | tuple) for part in content.values()):
-        raise ValueError(f'{groups} must list the attributes of each group, as {{"color": ["red", "blue"]}} does.')
+        raise UserError(f'{groups} must list the attributes of each group, as {{"color": ["red", "blue"]}} does.')
     return {str(name): list(map(str, members)) for name, members in content.items()}
 
 
@@ -147,7 +149,7 @@ def _upright_size(key: str, read: Any) -> tuple[int, int]:
             is_turned = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
             return (image.height, image.width) if is_turned else image.size
     except Exception as error:  # Pillow raises many kinds of error on a damaged file
-        raise ValueError(f"The photo {key} cannot be read. Replace it, or remove its rows.") from error
+        raise UserError(f"The photo {key} cannot be read. Replace it, or remove its rows.") from error
 
 
 def _begin(folder: Path, task: Probe, settings: dict[str, str], overwrite: bool) -> None:
@@ -155,7 +157,7 @@ def _begin(folder: Path, task: Probe, settings: dict[str, str], overwrite: bool)
     earlier = read_json(folder / STUDY)["settings"] if (folder / STUDY).exists() else settings
     if changed := [name for name in earlier | settings if earlier.get(name) != settings.get(name)]:
         if not overwrite and any(folder.glob(f"*/{RESULT}")):
-            raise ValueError(
+            raise UserError(
                 f"{folder} holds results that differ in {', '.join(changed)}. Choose another --output-dir, or replace "
                 f"them with --overwrite, which keeps the features."
             )

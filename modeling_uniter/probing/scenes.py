@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageDraw
 
+from ..runtime.errors import UserError
 from ..runtime.files import PathLike, write_json
 from ..sentences.scenes import COLOURS, FORMS, VALIDATION_SHARE
 from ..tasks.prediction_files import write_records
@@ -22,7 +23,7 @@ def draw_probe_scenes(output_dir: PathLike, count: int = 200, seed: int = 0) -> 
     A scene has one to three shapes. Each has a name, a colour and a size, and two parts: a top and a darker bottom.
     """
     if count < 10:
-        raise ValueError(f"Draw at least 10 scenes, not {count}.")
+        raise UserError(f"Draw at least 10 scenes, not {count}.")
     folder, rng = Path(output_dir), random.Random(seed)
     (folder / "photos").mkdir(parents=True, exist_ok=True)
     tables: dict[str, list[dict[str, Any]]] = defaultdict(list)

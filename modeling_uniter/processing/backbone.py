@@ -12,6 +12,7 @@ from torchvision.transforms.functional import normalize, to_tensor
 from transformers import PreTrainedConfig
 from transformers.utils import cached_file
 
+from .errors import UserError
 from .ofa_encoder import LARGEST_SIDE, MARK, OfaEncoder
 from .patch_encoders import GridAndWhole, PatchEncoder, PlainVit, TransformersEncoder
 from .weights_file import read_weights
@@ -51,13 +52,11 @@ def model_type(model: str, revision: str | None = None) -> str | None:
 def open_encoder(name: BackboneName, revision: str | None, size: int) -> PatchEncoder:
     kind, file = model_type(name.model, revision), name.model
     if kind == "uniter":
-        raise ValueError(
-            f"{name.model} is a UNITER checkpoint, which has no patches. It takes the two box probes only."
-        )
+        raise UserError(f"{name.model} is a UNITER checkpoint, which has no patches. It takes the two box probes only.")
     if kind not in (None, "ofa"):
         return TransformersEncoder(name.model, revision, size, name.untrained)
     if name.untrained:
-        raise ValueError(f"Only a Transformers or timm model can be built untrained, and {name.model} is neither.")
+        raise UserError(f"Only a Transformers or timm model can be built untrained, and {name.model} is neither.")
     if kind == "ofa":
         file = cached_file(
             name.model, "model.safetensors", revision=revision, _raise_exceptions_for_missing_entries=False
@@ -67,9 +66,9 @@ def open_encoder(name: BackboneName, revision: str | None, size: int) -> PatchEn
     if any(f"{prefix}cls_token" in state for prefix in PlainVit.PREFIXES):
         return PlainVit(state)
     if MARK not in state:
-        raise ValueError(f"{file} holds neither OFA nor a ViT of MoCo v3 or MAE. Give other models by their folder.")
+        raise UserError(f"{file} holds neither OFA nor a ViT of MoCo v3 or MAE. Give other models by their folder.")
     if size > LARGEST_SIDE:
-        raise ValueError(f"OFA has positions for up to {LARGEST_SIDE} pixels, not {size}. Lower --backbone-size.")
+        raise UserError(f"OFA has positions for up to {LARGEST_SIDE} pixels, not {size}. Lower --backbone-size.")
     return OfaEncoder(state)
 
 

@@ -12,6 +12,7 @@ from torchvision.ops import box_iou, clip_boxes_to_image, nms
 from torchvision.transforms.functional import pil_to_tensor
 from transformers.utils import cached_file
 
+from .errors import UserError
 from .extractor_base import Extractor, pin_model
 from .faster_rcnn import STRIDE, FasterRcnn, Predictions
 from .regions import Regions
@@ -46,9 +47,9 @@ class BottomUpExtractor(Extractor):
 
     def __post_init__(self) -> None:
         if self.preset not in PRESETS:
-            raise ValueError(f"There is no preset '{self.preset}'. Choose from {', '.join(PRESETS)}.")
+            raise UserError(f"There is no preset '{self.preset}'. Choose from {', '.join(PRESETS)}.")
         if self.threshold is not None and "threshold" not in PRESETS[self.preset]:
-            raise ValueError(f"The {self.preset} preset keeps a fixed number of boxes, and takes no threshold.")
+            raise UserError(f"The {self.preset} preset keeps a fixed number of boxes, and takes no threshold.")
         for setting, value in PRESETS[self.preset].items():
             setattr(self, setting, value if getattr(self, setting) is None else getattr(self, setting))
         self.require_positive("detector_size", "longest_side", "proposals", "min_boxes", "max_boxes")
@@ -69,9 +70,9 @@ class BottomUpExtractor(Extractor):
             state = load_file(path) if path.endswith(".safetensors") else torch.load(path, "cpu", weights_only=True)
             missing = [key for key in FasterRcnn.required_keys() if key not in state]
         except Exception as error:  # a damaged file fails anywhere inside the readers
-            raise ValueError(f"{path} is truncated, or is not a plain PyTorch file of tensors.") from error
+            raise UserError(f"{path} is truncated, or is not a plain PyTorch file of tensors.") from error
         if missing:
-            raise ValueError(
+            raise UserError(
                 f"{path} is not the bottom-up detector: it lacks {len(missing)} tensors, such as {missing[0]}."
             )
         return FasterRcnn(state, self.device)

@@ -10,6 +10,7 @@ from PIL import Image
 from transformers.utils import cached_file
 from transformers.utils.hub import extract_commit_hash
 
+from .errors import UserError
 from .photo import load_photo
 from .regions import Regions, checked_boxes
 
@@ -54,7 +55,7 @@ class Extractor:
     def require_positive(self, *names: str) -> None:
         for name in names:
             if getattr(self, name) < 1:
-                raise ValueError(f"The {self.name} extractor's {name} must be at least 1, not {getattr(self, name)}.")
+                raise UserError(f"The {self.name} extractor's {name} must be at least 1, not {getattr(self, name)}.")
 
 
 def pin_model(name: str, revision: str | None, file_name: str = "config.json") -> tuple[str, str | None]:
@@ -77,7 +78,7 @@ def require_same_extractor(
         return
     stated = [key for key in expected if expected[key] is not None and found.get(key) is not None]
     if any(expected[key] != found[key] for key in stated):
-        raise ValueError(
+        raise UserError(
             f"{owner} uses features of the extractor {describe_extractor(expected)}, but those of {source} come "
             f"from {describe_extractor(found)}. Extract the photos again with the same extractor and settings."
         )

@@ -13,6 +13,7 @@ from transformers import AutoConfig
 from .backbone import Backbone, BackboneName, pool_boxes, unit_scale
 from .bottom_up import BottomUpExtractor
 from .detector import Detector
+from .errors import UserError
 from .extractor_base import Extractor, pin_model
 from .regions import MOST_REGIONS, Regions
 
@@ -20,7 +21,7 @@ from .regions import MOST_REGIONS, Regions
 def grid_boxes(size: tuple[int, int], cells: int) -> torch.Tensor:
     """The cells × cells boxes that tile a photo, row by row."""
     if cells**2 > MOST_REGIONS:
-        raise ValueError(f"{cells} × {cells} cells are more than the {MOST_REGIONS:,} regions that a photo takes.")
+        raise UserError(f"{cells} × {cells} cells are more than the {MOST_REGIONS:,} regions that a photo takes.")
     corners = [[x, y, x + 1, y + 1] for y in range(cells) for x in range(cells)]
     return torch.tensor(corners) * torch.tensor(size * 2) / cells
 
@@ -146,16 +147,16 @@ EXTRACTORS: dict[str, type[Extractor]] = {
 def load_extractor(name: str = "detr", *, device: str | None = None, **settings: Any) -> Extractor:
     """The extractor of that name: call it with a photo to get `Regions`. It runs on a GPU where there is one."""
     if name not in EXTRACTORS:
-        raise ValueError(
+        raise UserError(
             f"No extractor called '{name}' can process photos. Choose from {', '.join(EXTRACTORS)}, "
             f"or give regions that are already extracted."
         )
     known = [field.name for field in fields(EXTRACTORS[name]) if field.name != "device"]
     if unknown := sorted(set(settings) - set(known)):
-        raise ValueError(f"The {name} extractor has no setting {', '.join(unknown)}. It has: {', '.join(known)}.")
+        raise UserError(f"The {name} extractor has no setting {', '.join(unknown)}. It has: {', '.join(known)}.")
     device = device or (f"cuda:{torch.cuda.current_device()}" if torch.cuda.is_available() else "cpu")
     try:
         torch.empty(0, device=device)
     except (RuntimeError, AssertionError) as error:
-        raise ValueError(f"The device '{device}' is not available here. Use 'cpu'.") from error
+        raise UserError(f"The device '{device}' is not available here. Use 'cpu'.") from error
     return EXTRACTORS[name](device=device, **settings)

@@ -7,6 +7,7 @@ from torch import nn
 from torch.nn import functional
 from torchvision.models.resnet import Bottleneck, ResNet
 
+from .errors import UserError
 from .patch_encoders import GridAndWhole, WeightsEncoder, count_numbered, pick_layer
 
 MARK = "encoder.embed_images.conv1.weight"
@@ -41,7 +42,7 @@ class OfaEncoder(WeightsEncoder):
         try:
             self.resnet.load_state_dict(convolutions)
         except RuntimeError as error:
-            raise ValueError(f"The backbone's file does not hold OFA's ResNet: {error!s:.300}") from error
+            raise UserError(f"The backbone's file does not hold OFA's ResNet: {error!s:.300}") from error
 
     def forward(self, pixels: torch.Tensor, layer: int | None) -> GridAndWhole:
         maps = self.resnet(pixels)[0]

@@ -10,6 +10,8 @@ from torch import nn
 from torch.nn import functional
 from transformers import AutoConfig, AutoImageProcessor, AutoModel
 
+from .errors import UserError
+
 GridAndWhole = tuple[torch.Tensor, torch.Tensor]  # rows,columns,D and D
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 MOST_LEADING_TOKENS = 16  # class, distillation and register tokens
@@ -24,7 +26,7 @@ class PatchEncoder(nn.Module):
 
 def pick_layer(states: Sequence[torch.Tensor], layer: int) -> torch.Tensor:
     if not -len(states) <= layer < len(states):
-        raise ValueError(f"The backbone has layers 0 to {len(states) - 1}, so there is no layer {layer}.")
+        raise UserError(f"The backbone has layers 0 to {len(states) - 1}, so there is no layer {layer}.")
     return states[layer]
 
 
@@ -53,7 +55,7 @@ class TransformersEncoder(PatchEncoder):
         self.model: Any = getattr(model, "vision_model", getattr(model, "image_model", model))
         parameters, config = inspect.signature(self.model.forward).parameters, self.model.config
         if "pixel_values" not in parameters:
-            raise ValueError(
+            raise UserError(
                 f"{name} is not a vision model: it takes no pixels. Give one such as facebook/dinov2-small."
             )
         preprocessing = AutoImageProcessor.from_pretrained(name, **options)
@@ -98,7 +100,7 @@ class WeightsEncoder(PatchEncoder):
 
     def weight(self, name: str) -> torch.Tensor:
         if (value := self._buffers.get(name.replace(".", "/"))) is None:
-            raise ValueError(f"The backbone's file lacks {name}. Give the whole checkpoint, as it was published.")
+            raise UserError(f"The backbone's file lacks {name}. Give the whole checkpoint, as it was published.")
         return value
 
     def linear(self, name: str, inputs: torch.Tensor) -> torch.Tensor:
@@ -124,7 +126,7 @@ class PlainVit(WeightsEncoder):
         prefix = next(prefix for prefix in self.PREFIXES if f"{prefix}cls_token" in state)
         own = {name.removeprefix(prefix): value for name, value in state.items() if name.startswith(prefix)}
         if odd := next((name for name in own if ".ls1." in name or "gamma_1" in name or name == "reg_token"), None):
-            raise ValueError(f"The backbone's file has {odd}, so it is no plain ViT. Give its Transformers folder.")
+            raise UserError(f"The backbone's file has {odd}, so it is no plain ViT. Give its Transformers folder.")
         super().__init__({name: value for name, value in own.items() if name.startswith(self.PARTS)})
         self.depth, width = count_numbered(own, "blocks."), own["cls_token"].shape[-1]
         # MoCo's ViT-S has as many heads as its ViT-B, and MAE's ViT-H as many as its ViT-L.

@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from PIL import Image, ImageOps
 
+from .errors import UserError
+
 
 def load_photo(photo: Any) -> Image.Image:
     """Read a path, encoded bytes, a PIL image or an array (H,W, H,W,C or C,H,W; floats in 0–1 or integers)."""
@@ -18,7 +20,7 @@ def load_photo(photo: Any) -> Image.Image:
         return _upright_rgb(_from_array(np.asarray(photo.cpu() if isinstance(photo, torch.Tensor) else photo)))
     if isinstance(photo, Image.Image):
         return _upright_rgb(photo)
-    raise ValueError(f"A photo must be a path, a PIL image or an array, not a {type(photo).__name__}.")
+    raise UserError(f"A photo must be a path, a PIL image or an array, not a {type(photo).__name__}.")
 
 
 def _from_array(array: np.ndarray) -> Image.Image:
@@ -27,13 +29,13 @@ def _from_array(array: np.ndarray) -> Image.Image:
     if array.ndim == 3 and array.shape[2] == 1:
         array = array[..., 0]
     if array.ndim not in (2, 3) or not array.size or (array.ndim == 3 and array.shape[2] > 4):
-        raise ValueError(f"An array of shape {array.shape} is not one picture.")
+        raise UserError(f"An array of shape {array.shape} is not one picture.")
     return Image.fromarray(_to_bytes(array))
 
 
 def _to_bytes(array: np.ndarray) -> np.ndarray:
     if not 0 <= array.min() <= array.max() <= 65535:
-        raise ValueError("Pixel values must be in 0–1, 0–255 or 0–65535: pass the picture before normalisation.")
+        raise UserError("Pixel values must be in 0–1, 0–255 or 0–65535: pass the picture before normalisation.")
     if array.dtype.kind in "fb" and array.max() <= 1:
         return (array * 255.0).round().astype(np.uint8)
     if (array.dtype.kind == "u" and array.itemsize == 2) or array.max() > 255:

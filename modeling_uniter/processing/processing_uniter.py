@@ -9,6 +9,7 @@ import torch
 from transformers import BatchFeature, ProcessorMixin
 from transformers.utils import logging
 
+from .errors import UserError
 from .extractor_base import Extractor, require_same_extractor
 from .extractors import load_extractor
 from .regions import Regions, pad_region_pairs, pad_regions
@@ -51,7 +52,7 @@ class UniterProcessor(ProcessorMixin):
     def get_extractor(self) -> Extractor:
         """The extractor itself, loaded on first use."""
         if self.extractor is None:
-            raise ValueError("This checkpoint records no extractor, so it cannot read photos. Give it regions instead.")
+            raise UserError("This checkpoint records no extractor, so it cannot read photos. Give it regions instead.")
         stated = {name: value for name, value in self.extractor.items() if value is not None}
         if self._loaded is None or not stated.items() <= self._loaded.settings.items():
             self._loaded = load_extractor(**stated)
@@ -83,9 +84,9 @@ class UniterProcessor(ProcessorMixin):
             truncation: Accepted as elsewhere in Transformers. Text is always truncated.
         """
         if images is not None and regions is not None:
-            raise ValueError("Give `images` or `regions`, not both.")
+            raise UserError("Give `images` or `regions`, not both.")
         if boxes is not None and images is None:
-            raise ValueError("`boxes` need `images`: the features of stored regions are already fixed.")
+            raise UserError("`boxes` need `images`: the features of stored regions are already fixed.")
         parts = []
         if text is not None:
             limit = max_length or min(self.tokenizer.model_max_length, BERT_POSITIONS)
@@ -96,10 +97,10 @@ class UniterProcessor(ProcessorMixin):
         if images is not None or regions is not None:
             parts.append(self._encode_regions(self._extract(images, boxes) if regions is None else regions))
         if not parts:
-            raise ValueError("Give `text`, `images` or `regions`.")
+            raise UserError("Give `text`, `images` or `regions`.")
         counts = [len(next(iter(part.values()))) for part in parts]
         if min(counts) not in (1, max(counts)):
-            raise ValueError(f"There are {counts[0]} texts but {counts[1]} photos. Give as many of each, or just one.")
+            raise UserError(f"There are {counts[0]} texts but {counts[1]} photos. Give as many of each, or just one.")
         inputs = {
             name: tensor.expand(max(counts), *tensor.shape[1:]).contiguous()
             for part in parts
@@ -110,7 +111,7 @@ class UniterProcessor(ProcessorMixin):
     def _encode_text(self, text: Any, choices: Any, limit: int) -> dict[str, torch.Tensor]:
         texts = [text] if isinstance(text, str) else list(text)
         if not texts or not all(isinstance(sentence, str) for sentence in texts):
-            raise ValueError("`text` must be a string or a non-empty list of strings.")
+            raise UserError("`text` must be a string or a non-empty list of strings.")
 
         def tokens(sentences: Sequence[str]) -> list[list[int]]:
             composed = [unicodedata.normalize("NFC", sentence) for sentence in sentences]  # as tables are read
@@ -138,22 +139,22 @@ class UniterProcessor(ProcessorMixin):
         if boxes is None or (len(images) == 1 and _depth(boxes) == 2):
             boxes = [boxes] * len(images)
         if len(boxes) != len(images):
-            raise ValueError(f"There are {len(images)} photos but {len(boxes)} lists of boxes.")
+            raise UserError(f"There are {len(images)} photos but {len(boxes)} lists of boxes.")
         return [self._extract(image, its_boxes) for image, its_boxes in zip(images, boxes, strict=True)]
 
     def _encode_regions(self, regions: Any) -> dict[str, torch.Tensor]:
         batch = list(regions) if _is_several(regions) else [regions]
         paired = bool(batch) and isinstance(batch[0], list | tuple)
         if not batch or (paired and any(len(pair) != 2 for pair in batch)):
-            raise ValueError("Give one photo, a list of photos, or a list of pairs of photos.")
+            raise UserError("Give one photo, a list of photos, or a list of pairs of photos.")
         photos: list[Regions] = [photo for pair in batch for photo in pair] if paired else batch
         for place, photo in enumerate(photos):
             if not hasattr(photo, "check_finite"):  # a checkpoint's copy of this code has a class of its own
-                raise ValueError(f"`regions` must hold Regions objects, not a {type(photo).__name__}.")
+                raise UserError(f"`regions` must hold Regions objects, not a {type(photo).__name__}.")
             require_same_extractor(self.extractor, photo.extractor, "This checkpoint", "the given regions")
             photo.check_finite(f"photo {place}")
             if photo.features.shape[1] != photos[0].features.shape[1]:
-                raise ValueError("The photos' features differ in width: they come from different extractors.")
+                raise UserError("The photos' features differ in width: they come from different extractors.")
         return pad_region_pairs(batch) if paired else pad_regions(batch)
 
 

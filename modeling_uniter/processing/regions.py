@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
+from .errors import UserError
+
 # Annotation tools round and count pixels inclusively, so published boxes overshoot a little.
 BOX_SLACK_PIXELS = 2.0
 BOX_SLACK_SHARE = 0.01
@@ -45,18 +47,18 @@ class Regions:
         self.features = torch.as_tensor(self.features)
         self.boxes = torch.as_tensor(self.boxes, dtype=torch.float32)
         if self.features.ndim != 2 or self.boxes.shape != (len(self.features), 4):
-            raise ValueError(
+            raise UserError(
                 f"Regions need features of shape (K, D) and boxes of shape (K, 4), "
                 f"not {tuple(self.features.shape)} and {tuple(self.boxes.shape)}."
             )
         if len(self.size) != 2 or min(self.size) < 1:
-            raise ValueError(f"`size` must be the photo's (width, height) in pixels, not {self.size}.")
+            raise UserError(f"`size` must be the photo's (width, height) in pixels, not {self.size}.")
         self.size = (int(self.size[0]), int(self.size[1]))
         for name, dimensions in (("class_probs", 2), ("scores", 1), ("stored_positions", 2)):
             if getattr(self, name) is not None:
                 values = torch.as_tensor(getattr(self, name))
                 if values.ndim != dimensions or len(values) != len(self):
-                    raise ValueError(f"`{name}` has shape {tuple(values.shape)}, but there are {len(self)} regions.")
+                    raise UserError(f"`{name}` has shape {tuple(values.shape)}, but there are {len(self)} regions.")
                 setattr(self, name, values)
 
     def __len__(self) -> int:
@@ -81,7 +83,7 @@ class Regions:
             values = getattr(self, field)
             # The extremes show any NaN or infinity, in a fraction of the time that testing each value takes.
             if values is not None and values.numel() and not all(map(math.isfinite, values.detach().aminmax())):
-                raise ValueError(f"The {field} of {name} contain NaN or infinite values. Extract that photo again.")
+                raise UserError(f"The {field} of {name} contain NaN or infinite values. Extract that photo again.")
 
 
 def checked_boxes(boxes: Any, size: tuple[int, int]) -> torch.Tensor:
@@ -91,9 +93,9 @@ def checked_boxes(boxes: Any, size: tuple[int, int]) -> torch.Tensor:
     except (TypeError, ValueError):
         corners = torch.empty(0)
     if corners.ndim != 2 or corners.shape[1] != 4 or not len(corners):
-        raise ValueError(f"Boxes must be a non-empty list of [x1, y1, x2, y2] in pixels, not {boxes!r:.80}.")
+        raise UserError(f"Boxes must be a non-empty list of [x1, y1, x2, y2] in pixels, not {boxes!r:.80}.")
     if len(corners) > MOST_REGIONS:
-        raise ValueError(f"There are {len(corners):,} boxes, and a photo takes at most {MOST_REGIONS:,}.")
+        raise UserError(f"There are {len(corners):,} boxes, and a photo takes at most {MOST_REGIONS:,}.")
     limits = corners.new_tensor(size * 2)
     slack = (limits * BOX_SLACK_SHARE).clamp(min=BOX_SLACK_PIXELS)
     ordered = (corners[:, 2:] >= corners[:, :2]).all(1)
@@ -101,7 +103,7 @@ def checked_boxes(boxes: Any, size: tuple[int, int]) -> torch.Tensor:
     for valid, fault in ((inside, f"lies outside its {size[0]}×{size[1]} photo"), (ordered, "ends before it starts")):
         if not valid.all():
             box = [round(value, 2) for value in corners[~valid][0].tolist()]
-            raise ValueError(f"Box {box} {fault}. Give x1, y1, x2, y2 in the pixels of the photo as it is stored.")
+            raise UserError(f"Box {box} {fault}. Give x1, y1, x2, y2 in the pixels of the photo as it is stored.")
     return corners.clamp(min=0).minimum(limits)
 
 

@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from safetensors.torch import load_file
 
+from .errors import UserError
+
 _WRAPPERS = ("model_state", "model", "state_dict", "model_state_dict")
 # Training frameworks save their settings beside the weights, as objects of these.
 _SETTINGS_TYPES = re.compile(
@@ -40,12 +42,12 @@ def read_weights(path: Path, name: str) -> dict[str, torch.Tensor]:
         with torch.serialization.safe_globals(stand_ins):
             content = torch.load(path, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:
-        raise ValueError(
+        raise UserError(
             f"{name} is not a plain PyTorch file of tensors, and opening anything else could run code. "
             f"If you trust it, load it yourself and save only its state dictionary."
         ) from error
     except Exception as error:  # a damaged file fails anywhere inside the readers
-        raise ValueError(f"{name} is truncated or is not a checkpoint ({error!r:.120}). Download it again.") from error
+        raise UserError(f"{name} is truncated or is not a checkpoint ({error!r:.120}). Download it again.") from error
     return named_tensors(content, name)
 
 
@@ -56,5 +58,5 @@ def named_tensors(content: Any, name: str) -> dict[str, torch.Tensor]:
         content = inner[0]
     items = content.items() if isinstance(content, Mapping) else []
     if not (state := {str(key): value for key, value in items if isinstance(value, torch.Tensor)}):
-        raise ValueError(f"{name} holds no named tensors, so it is not a checkpoint.")
+        raise UserError(f"{name} holds no named tensors, so it is not a checkpoint.")
     return state

@@ -12,6 +12,8 @@ from typing import IO, Any
 from filelock import FileLock, Timeout
 from safetensors import SafetensorError
 
+from .errors import UserError
+
 PathLike = str | os.PathLike[str]
 
 FULL_DISK_ADVICE = (
@@ -51,9 +53,9 @@ def writing(path: Path) -> Iterator[None]:
 
 def require_known_version(found: Any, newest: int, path: PathLike, kind: str) -> None:
     if not isinstance(found, int):
-        raise ValueError(f"{path} is damaged: it has no format version. Copy it again.")
+        raise UserError(f"{path} is damaged: it has no format version. Copy it again.")
     if found > newest:
-        raise ValueError(
+        raise UserError(
             f"{path} has {kind} format {found}, and this release reads up to {newest}. Upgrade modeling_uniter."
         )
 
@@ -61,7 +63,7 @@ def require_known_version(found: Any, newest: int, path: PathLike, kind: str) ->
 def require_fields(content: Mapping[str, Any], kinds: Mapping[str, Any], path: Path) -> None:
     for name, kind in kinds.items():
         if name not in content or not isinstance(content[name], kind):
-            raise ValueError(f"{path} is damaged: it has no valid `{name}`. Copy it again.")
+            raise UserError(f"{path} is damaged: it has no valid `{name}`. Copy it again.")
 
 
 def remove_drafts(folder: Path, name: str = "*") -> None:
@@ -83,7 +85,7 @@ def sole_writer(folder: Path) -> Iterator[None]:
     try:
         lock.acquire()
     except Timeout:
-        raise ValueError(f"Another process is writing to {folder}. Wait for it, or choose another folder.") from None
+        raise UserError(f"Another process is writing to {folder}. Wait for it, or choose another folder.") from None
     try:
         yield
     finally:
@@ -95,7 +97,7 @@ def new_folder(path: PathLike) -> Iterator[Path]:
     """A draft for a checkpoint. Its files move to `path`, which must be empty, once the block ends without an error."""
     folder = Path(path).absolute()
     if folder.exists() and (folder.is_file() or any(folder.iterdir())):
-        raise ValueError(f"{path} is not empty. Choose a new folder.")
+        raise UserError(f"{path} is not empty. Choose a new folder.")
     existed = folder.exists()
     folder.mkdir(parents=True, exist_ok=True)
     try:
@@ -113,17 +115,20 @@ def require_other_file(output: PathLike, inputs: Iterable[Any]) -> None:
     for source in inputs:
         for path in source if isinstance(source, list | tuple) else [source]:
             if isinstance(path, str | os.PathLike) and Path(path).resolve() == Path(output).resolve():
-                raise ValueError(f"The output would replace the input {path}. Give it another name.")
+                raise UserError(f"The output would replace the input {path}. Give it another name.")
+
+
+def json_text(content: object) -> str:
+    return json.dumps(content, indent=2, ensure_ascii=False) + "\n"
 
 
 def write_json(path: PathLike, content: Any) -> None:
     with replacing(path) as stream:
-        json.dump(content, stream, indent=2, ensure_ascii=False)
-        stream.write("\n")
+        stream.write(json_text(content))
 
 
 def read_json(path: PathLike) -> Any:
     try:
         return json.loads(Path(path).read_text(encoding="utf-8-sig"))
     except (ValueError, RecursionError) as error:
-        raise ValueError(f"{path} is truncated, or is not valid UTF-8 JSON: {error}") from error
+        raise UserError(f"{path} is truncated, or is not valid UTF-8 JSON: {error}") from error

@@ -7,6 +7,8 @@ from typing import Any, TypeVar
 
 from torch import distributed
 
+from .errors import MISTAKES, UserError
+
 T = TypeVar("T")
 
 LONGEST_WAIT = timedelta(days=30)  # one process may extract for hours after another has finished
@@ -41,8 +43,8 @@ def on_every_process(work: Callable[[], T]) -> list[T]:
     outcome: Any
     try:
         outcome = work()
-    except (ValueError, OSError) as error:
-        outcome = (OSError if isinstance(error, OSError) else ValueError)(str(error))
+    except MISTAKES as error:
+        outcome = (OSError if isinstance(error, OSError) else UserError)(str(error))
     outcomes = gather(outcome)
     if failure := next((outcome for outcome in outcomes if isinstance(outcome, Exception)), None):
         raise failure

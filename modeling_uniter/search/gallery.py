@@ -11,6 +11,7 @@ from typing import Any
 from ..data.photos import open_photos
 from ..inference.thumbnails import data_url
 from ..processing.regions import Regions
+from ..runtime.errors import UserError
 from ..runtime.files import PathLike, replacing
 
 logger = logging.getLogger(__name__)
@@ -44,7 +45,7 @@ def write_gallery(
 ) -> None:
     """The query is `text` or `photo`. Pictures come from `images`, and from those of the `known` places that remain."""
     if Path(path).suffix.lower() not in (".html", ".htm"):
-        raise ValueError(f"The gallery {path} must end in .html.")
+        raise UserError(f"The gallery {path} must end in .html.")
     with ExitStack() as stack:
         readers: dict[str, Any] = {}
         for source in [*filter(os.path.exists, reversed(known)), *([images] if images else [])]:

@@ -14,6 +14,7 @@ import torch
 
 from ..data.arrow_files import read_shard
 from ..processing.regions import Regions
+from ..runtime.errors import UserError
 from ..runtime.files import read_json, require_fields, require_known_version
 from ..tasks.vectors import embed_regions, joint_scores, photo_inputs
 
@@ -28,7 +29,7 @@ def read_manifest(folder: Path) -> dict[str, Any]:
         raise FileNotFoundError(f"{folder} is not an index: it has no {MANIFEST}. Make one with `uniter index`.")
     manifest = read_json(folder / MANIFEST)
     if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
-        raise ValueError(f"{folder} is not an index: its {MANIFEST} belongs to something else.")
+        raise UserError(f"{folder} is not an index: its {MANIFEST} belongs to something else.")
     require_known_version(manifest.get("format_version"), FORMAT_VERSION, folder, "index")
     kinds = {"model": str, "probe": dict, "sources": list, "photos": list, "texts": list}
     require_fields(manifest, kinds, folder / MANIFEST)

@@ -23,6 +23,7 @@ from ..data.store_writer import StoreWriter
 from ..data.tables import Table, is_embedded
 from ..inference.opening import on_device
 from ..processing.extractor_base import require_same_extractor
+from ..runtime.errors import UserError
 from ..runtime.files import PathLike, remove_drafts, sole_writer, write_json
 from ..runtime.processes import on_main
 from ..runtime.stopping import stops_deferred
@@ -69,9 +70,9 @@ def build_index(
             With `split`, only the photos of that split are indexed.
     """
     if images and regions:
-        raise ValueError("Give --regions or --images, not both.")
+        raise UserError("Give --regions or --images, not both.")
     if data is None and (split or columns or not (images or regions)):
-        raise ValueError("Give the photos with --regions or --images. --split and --column go with --data.")
+        raise UserError("Give the photos with --regions or --images. --split and --column go with --data.")
     folder = Path(output_dir)
     tables = [] if data is None else as_tables(data, split, columns, role=None)
     entries = [entry for table in tables for entry in read_entries(table)]
@@ -103,7 +104,7 @@ def _with_photos(
     keys = with_numbers_resolved(named, pa.array(list(known), pa.string())).to_pylist()
     for (place, _), key in zip(entries, keys, strict=True):
         if key not in known:
-            raise ValueError(f"{place}: there is no photo '{key}'. {missing_image_advice(key, source)}")
+            raise UserError(f"{place}: there is no photo '{key}'. {missing_image_advice(key, source)}")
     return [(place, entry | {"image": key}) for (place, entry), key in zip(entries, keys, strict=True)]
 
 
@@ -119,10 +120,10 @@ class _IndexWriter:
         self.unreadable: set[str] = set()
         is_new = not (folder / MANIFEST).exists()
         if is_new and folder.exists() and any(not entry.name.startswith(".") for entry in folder.iterdir()):
-            raise ValueError(f"{folder} holds other files and is not an index. Choose an empty folder.")
+            raise UserError(f"{folder} holds other files and is not an index. Choose an empty folder.")
         self.model, self.processor = on_device(model, "retrieval")
         if not (self.model.has_shortlist or can_fit or (folder / FITTED_MODEL / "config.json").exists()):
-            raise ValueError(f"{model} has no shortlist. Give --data, a table of `image` and `text` to fit one to.")
+            raise UserError(f"{model} has no shortlist. Give --data, a table of `image` and `text` to fit one to.")
 
     def begin(self) -> dict[str, Any]:
         remove_drafts(self.folder)
@@ -141,7 +142,7 @@ class _IndexWriter:
         if not same_answers({name: stored[name] for name in found if name in stored}, found) or (
             stored and not self.model.has_shortlist and self.manifest["model"] != FITTED_MODEL
         ):
-            raise ValueError(
+            raise UserError(
                 f"{self.folder} was made with another model than {self.name}. Give that model, or a new --output-dir."
             )
         if self.model.has_shortlist or not stored:
@@ -164,13 +165,13 @@ class _IndexWriter:
                 extraction.run([examples.select(np.flatnonzero(named))], [table], COLUMNS)
                 self.unreadable.update(extraction.skipped)
         if not store.exists():
-            raise ValueError("The table names its photos. Give them with --regions or --images.")
+            raise UserError("The table names its photos. Give them with --regions or --images.")
 
     def copy(self, source: RegionSource, keys: Sequence[str]) -> None:
         """Re-ranking reads regions, and a copy keeps the index whole when the store moves or changes."""
         require_same_extractor(self.processor.extractor, source.extractor, self.name, source.name)
         if source.feature_size != (width := self.model.config.region_feature_size):
-            raise ValueError(f"{source.name} has features of width {source.feature_size}, but the model takes {width}.")
+            raise UserError(f"{source.name} has features of width {source.feature_size}, but the model takes {width}.")
         with StoreWriter(self.folder / REGIONS, source.extractor, source.class_names) as store:
             for key in keys:
                 regions = source[key]

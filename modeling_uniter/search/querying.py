@@ -10,6 +10,7 @@ from ..data.photos import image_key
 from ..data.store import RegionStore
 from ..inference.opening import Model, on_device
 from ..processing.regions import Regions
+from ..runtime.errors import UserError
 from ..runtime.files import PathLike
 from ..tasks.reranking import DEPTH
 from ..tasks.running import on_device as inputs_on_device
@@ -33,7 +34,7 @@ class SearchIndex:
         manifest = read_manifest(self.path)
         self._photos, self._texts = (Shelf(self.path, kind, manifest[kind]) for kind in ("photos", "texts"))
         if not len(self._photos):
-            raise ValueError(f"{path} is unfinished: it has no photos yet. Run `uniter index` again.")
+            raise UserError(f"{path} is unfinished: it has no photos yet. Run `uniter index` again.")
         self._store, self._sources = RegionStore(self.path / REGIONS), manifest["sources"]
         is_fitted = manifest["model"] == FITTED_MODEL
         own = self.path / FITTED_MODEL if is_fitted else manifest["model"]
@@ -45,7 +46,7 @@ class SearchIndex:
             self._model, self._processor = on_device(own, "retrieval")  # the same weights, with their shortlist
             found = probe(self._model)
         if not same_answers(manifest["probe"], found):
-            raise ValueError(
+            raise UserError(
                 f"{path} was made with another model, so this one's queries would mean nothing in it. Give the model "
                 f"that was at {own} with --model, or index the photos again in a new folder."
             )
@@ -80,11 +81,11 @@ class SearchIndex:
             images: The folders or archives with the gallery's photos, if the index was made from a store.
         """
         if (text is None) == (image is None) or (text is not None and not (isinstance(text, str) and text.strip())):
-            raise ValueError("Give either one sentence as the text, or one photo.")
+            raise UserError("Give either one sentence as the text, or one photo.")
         if not 1 <= top_k <= MOST_HITS:
-            raise ValueError(f"The number of hits must be between 1 and {MOST_HITS}, not {top_k}.")
+            raise UserError(f"The number of hits must be between 1 and {MOST_HITS}, not {top_k}.")
         if text is None and not self.num_texts:
-            raise ValueError(f"{self.path} has no texts for a photo to find. Add a table with `uniter index --data`.")
+            raise UserError(f"{self.path} has no texts for a photo to find. Add a table with `uniter index --data`.")
         model, key = self._model, self._key_of(image)
         if text is None:
             regions = self._regions_of(image, key)
@@ -122,7 +123,7 @@ class SearchIndex:
         regions = image if isinstance(image, Regions) else self._processor.get_extractor()(image)
         self._processor(regions=regions)  # refuses another extractor's
         if regions.features.shape[1] != self._store.feature_size:
-            raise ValueError(f"The index takes features of width {self._store.feature_size}, and these have another.")
+            raise UserError(f"The index takes features of width {self._store.feature_size}, and these have another.")
         return regions
 
 

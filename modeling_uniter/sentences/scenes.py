@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from PIL import Image, ImageDraw
 
+from ..runtime.errors import UserError
 from ..runtime.files import PathLike, replacing
 
 CELL = 32
@@ -55,7 +56,7 @@ def draw_scenes(output_dir: PathLike, count: int = 500, seed: int = 0) -> Path:
     A scene has two shapes in its 2 × 2 cells, so `load_extractor("pixels", cells=2)` suits it.
     """
     if count < 10:
-        raise ValueError(f"Draw at least 10 scenes, not {count}.")
+        raise UserError(f"Draw at least 10 scenes, not {count}.")
     folder, rng = Path(output_dir), random.Random(seed)
     (folder / "photos").mkdir(parents=True, exist_ok=True)
     scenes = []

@@ -15,6 +15,7 @@ from ..model.choice_head import UniterForMultipleChoice
 from ..model.configuration_uniter import UniterConfig
 from ..processing.regions import pad_regions
 from ..processing.text_layout import TextRow, pad_choices
+from ..runtime.errors import UserError
 from .collator import Collator, Inputs
 from .labels import plain_label
 from .task import PAIR_COLUMNS, Metrics, Record, Task, best_first
@@ -40,7 +41,7 @@ def resolve_labels(examples: Examples, label: str, texts: str, ids: str) -> Exam
     options = [[plain_label(text) for text in row or []] for row in columns[1]]
     counts = [len(row or its_ids or []) for row, its_ids in zip(columns[1], columns[2], strict=True)]
     if few := [index for index, count in enumerate(counts) if count < 2]:
-        raise ValueError(f"{examples.where(few[0])}: `{texts}` needs at least two entries.")
+        raise UserError(f"{examples.where(few[0])}: `{texts}` needs at least two entries.")
 
     by_index, by_text = {}, {}
     for index, kind, value in cells:
@@ -51,12 +52,12 @@ def resolve_labels(examples: Examples, label: str, texts: str, ids: str) -> Exam
     complete = [reading for reading in (by_index, by_text) if len(reading) == len(cells)]
     if not complete:
         index, _, value = next(cell for cell in cells if cell[0] not in max(by_index, by_text, key=len))
-        raise ValueError(
+        raise UserError(
             f"{examples.where(index)}: `{label}` is '{value}'. Give in every row either the right choice's index, "
             f"from 0 to {counts[index] - 1}, or its text."
         )
     if complete[0] != complete[-1]:
-        raise ValueError(
+        raise UserError(
             f"{examples.where(cells[0][0])} and on: `{label}` could be an index or a choice's text. "
             f"Use JSON Lines with the index as a number."
         )

@@ -13,6 +13,7 @@ from ..data.columns import IMAGE, TEXT, Column, as_list, parse_number, parse_tex
 from ..data.examples import Examples
 from ..model.classification_heads import UniterForSequenceClassification
 from ..model.configuration_uniter import UniterConfig
+from ..runtime.errors import UserError
 from .collator import Collator
 from .labels import label_indices, merge_spellings, plain_label
 from .settings import PROBLEM_TYPES, Settings
@@ -56,7 +57,7 @@ def _infer_problem(examples: Examples) -> str:
         parts = [part.strip() for part in re.split(_SEPARATORS, value)]
         is_odd_number = re.fullmatch(_COMMA_NUMBER, value) or (any(fractional) and not numeric[index])
         if is_odd_number or (len(parts) > 1 and known.intersection(parts)):
-            raise ValueError(
+            raise UserError(
                 f"{examples.where(index)}: the label '{value}' could be a class name, several labels or a mistyped "
                 f"number. Correct it, or say which with --problem-type ({', '.join(PROBLEM_TYPES)})."
             )
@@ -70,13 +71,13 @@ def encoded_labels(examples: Examples, config: UniterConfig) -> np.ndarray:
     def encode(label: dict[str, Any]) -> Any:
         names = _names(label, problem)
         if problem != MULTIPLE and len(names) != 1:
-            raise ValueError(f"the model takes one label for each example, not {len(names)}")
+            raise UserError(f"the model takes one label for each example, not {len(names)}")
         if problem == REGRESSION:
             if re.fullmatch(r"[-+]?[1-9]\d{0,2},\d{3}", names[0]):
-                raise ValueError(f"the comma in '{names[0]}' could mark decimals or thousands; write it with a point")
+                raise UserError(f"the comma in '{names[0]}' could mark decimals or thousands; write it with a point")
             return parse_number(names[0].replace(",", ".") if re.fullmatch(_COMMA_NUMBER, names[0]) else names[0])
         if unknown := [name for name in names if plain_label(name) not in indices]:
-            raise ValueError(f"the label '{unknown[0]}' is not one of the model's: {', '.join(config.label2id):.200}")
+            raise UserError(f"the label '{unknown[0]}' is not one of the model's: {', '.join(config.label2id):.200}")
         chosen = [indices[plain_label(name)] for name in names]
         return chosen[0] if problem == SINGLE else np.isin(np.arange(config.num_labels), chosen)
 
@@ -86,7 +87,7 @@ def encoded_labels(examples: Examples, config: UniterConfig) -> np.ndarray:
             try:
                 rows.append(encode(label))
             except ValueError as error:
-                raise ValueError(f"{examples.where(index)}: {error}.") from error
+                raise UserError(f"{examples.where(index)}: {error}.") from error
         return np.array(rows, np.int64 if problem == SINGLE else np.float32)
 
     return examples.memo(("labels", problem, *indices), compute)
@@ -133,7 +134,7 @@ class Classification(Task):
         ):
             names = label_names(previous)
         if len(names) < (2 if problem == SINGLE else 1):
-            raise ValueError(f"{examples.where(0)} and on: classifying needs at least two different labels.")
+            raise UserError(f"{examples.where(0)} and on: classifying needs at least two different labels.")
         logger.info("%s with %d labels: %.200s", problem.replace("_", " ").capitalize(), len(names), ", ".join(names))
         return {"problem_type": problem} | label_fields(names)
 

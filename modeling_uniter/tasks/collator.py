@@ -19,6 +19,7 @@ from ..processing.extractor_base import require_same_extractor
 from ..processing.processing_uniter import UniterProcessor
 from ..processing.regions import Regions, pad_regions
 from ..processing.text_layout import TextRow, join_segments, pad_text
+from ..runtime.errors import UserError
 
 logger = logging.getLogger(__name__)
 
@@ -43,7 +44,7 @@ class Collator:
 
     def __call__(self, rows: Sequence[Example]) -> Inputs:
         if not all(isinstance(row, Example) and row.examples is rows[0].examples for row in rows):
-            raise ValueError("A collator takes rows of one result of `load_examples`. Pass your dataset through that.")
+            raise UserError("A collator takes rows of one result of `load_examples`. Pass your dataset through that.")
         examples = rows[0].examples
         self.check_once(examples)
         mix = self.mix(examples)
@@ -124,7 +125,7 @@ class Collator:
         source, width = examples.regions, self.config.region_feature_size
         require_same_extractor(self.processor.extractor, source.extractor, "The model", source.name)
         if source.feature_size != width:
-            raise ValueError(
+            raise UserError(
                 f"{source.name} has features of width {source.feature_size}, but the model takes width {width}. "
                 f"Extract the photos with the extractor that the model was trained with."
             )
@@ -145,7 +146,7 @@ class Collator:
     def check_ids(self, examples: Examples) -> None:
         for segment in range(len(self.segments)):
             if found := first_id_beyond(self.tokens(examples, segment), self.config.vocab_size):
-                raise ValueError(
+                raise UserError(
                     f"{examples.where(found[0])}: token id {found[1]} is past the model's vocabulary of "
                     f"{self.config.vocab_size}. Give the text itself, or ids from this model's tokenizer."
                 )
@@ -153,7 +154,7 @@ class Collator:
         named = [name for name in examples.table["tokenizer"].unique().to_pylist() if name]
         lowercases = getattr(self.processor.tokenizer, "do_lower_case", False)
         if lowercases and (cased := next((name for name in named if name.endswith("-cased")), None)):
-            raise ValueError(
+            raise UserError(
                 f"{examples.where(0)}: the token ids come from {cased}, but the model's vocabulary is uncased. "
                 f"Start from a converted checkpoint, or from --model google-bert/bert-base-cased."
             )

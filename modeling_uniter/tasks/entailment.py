@@ -12,6 +12,7 @@ from ..data.columns import Column, parse_text
 from ..data.examples import Examples
 from ..model.classification_heads import ENTAILMENT_LABELS, UniterForVisualEntailment
 from ..model.configuration_uniter import UniterConfig
+from ..runtime.errors import UserError
 from ..runtime.files import write_json
 from .collator import Collator
 from .labels import plain_label
@@ -24,7 +25,7 @@ _INDICES = {spelling: index for index, name in enumerate(ENTAILMENT_LABELS) for 
 
 def _parse_label(cell: Any) -> int:
     if (label := plain_label(parse_text(cell))) not in _INDICES:
-        raise ValueError("the labels are contradiction (0), entailment (1) and neutral (2)")
+        raise UserError("the labels are contradiction (0), entailment (1) and neutral (2)")
     return _INDICES[label]
 
 
@@ -66,5 +67,5 @@ class Entailment(Task):
     def write(self, predictions: list[Record], examples: Examples, path: Path) -> None:
         labels = {str(prediction["id"]): prediction["label"] for prediction in predictions}
         if len(labels) < len(predictions):
-            raise ValueError("Ids repeat, so a map from id to label would lose rows. Write to a .jsonl file instead.")
+            raise UserError("Ids repeat, so a map from id to label would lose rows. Write to a .jsonl file instead.")
         write_json(path, labels)

@@ -14,6 +14,7 @@ from ..data.examples import Examples
 from ..model.configuration_uniter import UniterConfig
 from ..model.reasoning_head import UniterForVisualReasoning
 from ..processing.regions import pad_region_pairs
+from ..runtime.errors import UserError
 from .collator import Collator, Inputs
 from .labels import plain_label
 from .prediction_files import write_csv
@@ -25,13 +26,13 @@ _TRUTH = {"false": 0, "0": 0, "no": 0, "true": 1, "1": 1, "yes": 1}
 
 def _parse_pair(cell: Any) -> list[str]:
     if len(keys := list_of(parse_image)(cell)) != 2:
-        raise ValueError("expected exactly two photos")
+        raise UserError("expected exactly two photos")
     return keys
 
 
 def _parse_label(cell: Any) -> int:
     if (label := plain_label(parse_text(cell))) not in _TRUTH:
-        raise ValueError("the labels are True (1) and False (0)")
+        raise UserError("the labels are True (1) and False (0)")
     return _TRUTH[label]
 
 

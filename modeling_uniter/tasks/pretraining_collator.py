@@ -17,6 +17,7 @@ from ..data.seeding import uniform
 from ..data.tokens import caption_numbers
 from ..model.task_model import IGNORED
 from ..processing.regions import pad_regions
+from ..runtime.errors import UserError
 from .collator import Collator, Inputs
 from .hard_negatives import nearest_photos
 from .masking import mask_regions, mask_words, ordinary_word_ids
@@ -41,7 +42,7 @@ def share_negatives(examples: Examples, source: Collator, other: Collator) -> No
 def require_negatives(examples: Examples, collator: Collator) -> None:
     negatives = negatives_of(examples, collator)
     if len(negatives.true_pairs) == negatives.num_photos * (negatives.caption_of_row.max() + 1):
-        raise ValueError(
+        raise UserError(
             f"{examples.where(0)} and on: matching needs mismatched pairs, so at least two photos with different "
             f"captions, and these {len(examples)} examples have none."
         )
@@ -102,11 +103,11 @@ class PreTrainingCollator(MatchingCollator):
         source = examples.regions
         if not examples.catalog["has_class_probs"].any():
             if len(by_class) == len(ratios):
-                raise ValueError(f"{by_class[0]} needs class probabilities, which {source.name} does not have.")
+                raise UserError(f"{by_class[0]} needs class probabilities, which {source.name} does not have.")
             logger.warning("%s has no class probabilities, so %s is left out.", source.name, " and ".join(by_class))
             return {name: ratio for name, ratio in ratios.items() if name not in by_class}
         if examples.num_classes != self.config.num_region_classes:
-            raise ValueError(
+            raise UserError(
                 f"{source.name} has {examples.num_classes} region classes, but the model has "
                 f"{self.config.num_region_classes}. Set `num_region_classes`, or leave out {by_class[0]}."
             )

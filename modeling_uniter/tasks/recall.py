@@ -2,6 +2,8 @@
 
 import numpy as np
 
+from ..runtime.errors import UserError
+
 RANKS = (1, 5, 10)
 RECALL_NAMES = [*(f"{side}_r{rank}" for side in ("image", "text") for rank in RANKS), "mean_recall"]
 
@@ -13,7 +15,7 @@ def recalls(scores: np.ndarray, image_of_text: np.ndarray, for_images: np.ndarra
     """
     for_images = scores if for_images is None else for_images
     if not (np.isfinite(scores).all() and np.isfinite(for_images).all()):
-        raise ValueError("Some retrieval scores are NaN or infinite: the model has diverged.")
+        raise UserError("Some retrieval scores are NaN or infinite: the model has diverged.")
     own = for_images[np.arange(len(scores)), image_of_text]
     image_ranks = np.array([_rank(row, image) for row, image in zip(scores, image_of_text, strict=True)])
     order = np.lexsort((-own, image_of_text))  # by image, its best text first

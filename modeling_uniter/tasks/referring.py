@@ -16,6 +16,7 @@ from ..model.configuration_uniter import UniterConfig
 from ..model.referring_head import UniterForReferringExpression
 from ..model.task_model import IGNORED
 from ..processing.regions import checked_boxes
+from ..runtime.errors import UserError
 from ..runtime.files import write_json
 from .collator import Collator
 from .soft_losses import softmax_divergence
@@ -75,7 +76,7 @@ class ReferringCollator(Collator):
             zip(examples.each("box"), map(np.ndarray.tolist, photo_sizes(examples)), strict=True)
         ):
             if tuple(size) == UNKNOWN_SIZE:
-                raise ValueError(
+                raise UserError(
                     f"{examples.where(index)}: {examples.regions.name} does not know this photo's size. "
                     f"Add the columns `width` and `height`."
                 )
@@ -83,7 +84,7 @@ class ReferringCollator(Collator):
                 if box is not None and (min(box) < 0 or box[2] > size[0] or box[3] > size[1]):
                     checked_boxes([box], tuple(size))
             except ValueError as error:
-                raise ValueError(
+                raise UserError(
                     f"{examples.where(index)}: {error} If it refers to another size, add `width` and `height`."
                 ) from error
 
@@ -91,7 +92,7 @@ class ReferringCollator(Collator):
         sample = np.random.default_rng(0).permutation(len(examples))[:CHECKED_ROWS]
         lost = float((self.labels(examples, sample) == IGNORED).float().mean())
         if lost == 1:
-            raise ValueError(
+            raise UserError(
                 f"{examples.where(0)} and on: no region of {examples.regions.name} matches a target box. "
                 f"Extract the annotated boxes with `uniter extract --boxes`."
             )
@@ -112,7 +113,7 @@ class Referring(Task):
     def prepare(self, examples: Examples) -> Examples:
         has_width, has_height = (examples.table[side].fill_null(0).to_numpy() > 0 for side in ("width", "height"))
         if len(halves := np.flatnonzero(has_width != has_height)):
-            raise ValueError(f"{examples.where(halves[0])}: give both `width` and `height`, or neither.")
+            raise UserError(f"{examples.where(halves[0])}: give both `width` and `height`, or neither.")
         return examples
 
     def soft_loss(

@@ -5,6 +5,7 @@ from typing import Any
 
 from ..model.configuration_uniter import UniterConfig
 from ..processing.processing_uniter import UniterProcessor
+from ..runtime.errors import UserError
 from .choice import MultipleChoice
 from .classification import Classification
 from .collator import Collator
@@ -35,14 +36,14 @@ TASKS: dict[str, Task] = {entry.name: entry() for entry in _ENTRIES}
 
 def get_task(name: str) -> Task:
     if name not in TASKS:
-        raise ValueError(f"There is no task '{name}'. Choose from {', '.join(TASKS)}.")
+        raise UserError(f"There is no task '{name}'. Choose from {', '.join(TASKS)}.")
     return TASKS[name]
 
 
 def checked_settings(task: Task, settings: Settings) -> dict[str, Any]:
     allowed = (*task.settings, *COMMON_SETTINGS)
     if unknown := [name for name in settings if name not in allowed]:
-        raise ValueError(f"The task {task.name} has no setting {unknown[0]}. It has: {', '.join(allowed)}.")
+        raise UserError(f"The task {task.name} has no setting {unknown[0]}. It has: {', '.join(allowed)}.")
     return {name: parse_setting(name, value) for name, value in settings.items() if value is not None}
 
 

@@ -16,6 +16,7 @@ from ..data.seeding import mix
 from ..model.configuration_uniter import UniterConfig
 from ..model.retrieval_head import UniterForImageTextRetrieval
 from ..processing.regions import pad_regions
+from ..runtime.errors import UserError
 from .collator import Collator, Inputs
 from .pretrain import CAPTION_COLUMNS
 from .pretraining_collator import MatchingCollator, negatives_of, require_negatives
@@ -62,7 +63,7 @@ class RetrievalCollator(MatchingCollator):
 
     def check_training(self, examples: Examples, mix: Mapping[str, float]) -> None:
         if self.config.num_hard_negatives > self.num_negatives:
-            raise ValueError(
+            raise UserError(
                 f"num_hard_negatives ({self.config.num_hard_negatives}) cannot exceed num_negatives "
                 f"({self.num_negatives}), the pool that they are chosen from."
             )

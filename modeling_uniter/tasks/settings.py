@@ -6,6 +6,7 @@ from typing import Any
 
 from ..model.configuration_uniter import REASONING_HEADS, REFERRING_LOSSES
 from ..model.pretraining_head import OBJECTIVES
+from ..runtime.errors import UserError
 
 Settings = Mapping[str, Any]
 PROBLEM_TYPES = ("single_label_classification", "multi_label_classification", "regression")
@@ -15,7 +16,7 @@ def _bounded(kind: type, low: float, high: float | None = None) -> Callable[[Any
     def parse(value: Any) -> Any:
         number = kind(str(value))
         if not low <= number <= (number if high is None else high):
-            raise ValueError(f"it must be at least {low}" if high is None else f"it must be between {low} and {high}")
+            raise UserError(f"it must be at least {low}" if high is None else f"it must be between {low} and {high}")
         return number
 
     return parse
@@ -26,7 +27,7 @@ def _one_of(*allowed: Any) -> Callable[[Any], Any]:
         for choice in allowed:
             if str(value).casefold() == str(choice).casefold():
                 return choice
-        raise ValueError(f"it must be one of {', '.join(map(str, allowed))}")
+        raise UserError(f"it must be one of {', '.join(map(str, allowed))}")
 
     return parse
 
@@ -38,7 +39,7 @@ def parse_mix(value: Any) -> dict[str, float]:
         value = {name: ratio or 1 for name, _, ratio in (part.partition("=") for part in parts)}
     ratios = {_one_of(*OBJECTIVES)(name.replace("-", "_")): _bounded(float, 0)(ratio) for name, ratio in value.items()}
     if not any(ratios.values()):
-        raise ValueError("at least one objective needs a ratio above 0")
+        raise UserError("at least one objective needs a ratio above 0")
     return {name: ratio for name, ratio in ratios.items() if ratio}
 
 
@@ -46,7 +47,7 @@ def parse_switch(value: Any) -> bool:
     """COCO writes 0 and 1, which pandas makes 0.0 and 1.0 in a column with a gap."""
     word = str(value).strip().casefold().removesuffix(".0")
     if word not in ("true", "yes", "1", "false", "no", "0"):
-        raise ValueError("it must be true or false, yes or no, or 1 or 0")
+        raise UserError("it must be true or false, yes or no, or 1 or 0")
     return word in ("true", "yes", "1")
 
 
@@ -100,4 +101,4 @@ def parse_setting(name: str, value: Any) -> Any:
     try:
         return SETTINGS[name].parse(value)
     except (ValueError, TypeError, AttributeError) as error:
-        raise ValueError(f"{name} cannot be {value!r}: {error}.") from error
+        raise UserError(f"{name} cannot be {value!r}: {error}.") from error

@@ -12,6 +12,7 @@ from ..data.columns import EXTRA_IMAGE, ID, IMAGE, INPUT_IDS, TEXT, TOKENIZER, C
 from ..data.examples import Examples
 from ..data.sampler import cut_by_tokens
 from ..model.configuration_uniter import UniterConfig
+from ..runtime.errors import UserError
 from .collator import Collator
 from .prediction_files import write_records
 from .running import forward, run_batches
@@ -114,7 +115,7 @@ class Task:
 
     def check(self, collator: Collator, examples: Examples, targets: bool) -> None:
         if examples.task != self.name:
-            raise ValueError(f"These examples were loaded for {examples.task}, not for {self.name}.")
+            raise UserError(f"These examples were loaded for {examples.task}, not for {self.name}.")
         collator.check_once(examples)
         if targets:
             self.require_targets(examples)
@@ -123,7 +124,7 @@ class Task:
     def require_targets(self, examples: Examples) -> None:
         if (index := examples.targets_missing_at) is not None:
             names = " and ".join(f"`{column.name}`" for column in self.columns if column.target)
-            raise ValueError(
+            raise UserError(
                 f"{examples.where(index)}: training and evaluation need {names}. Fill in the column, map yours with "
                 f"--column, or use `predict`, which needs no targets."
             )

@@ -17,6 +17,7 @@ from ..data.sampler import Batch
 from ..model.choice_head import UniterForMultipleChoice
 from ..model.configuration_uniter import UniterConfig
 from ..processing.text_layout import pad_text
+from ..runtime.errors import UserError
 from .choice import (
     CHOICE_IDS,
     CHOICES,
@@ -83,7 +84,7 @@ def _prepare(examples: Examples) -> Examples:
                 elif cell is not None:
                     cells[index] = [_name_objects(sentence, objects[index] or []) for sentence in cell]
             except IndexError:
-                raise ValueError(
+                raise UserError(
                     f"{examples.where(index)}: `{column}` refers to an object that the row's `objects` do not list."
                 ) from None
         examples = examples.with_column(column, pa.array(cells, examples.table[column].type))
@@ -178,7 +179,7 @@ class Vcr(Task):
     def write(self, predictions: list[Record], examples: Examples, path: Path) -> None:
         shapes = {np.shape(prediction["rationale_scores"]) for prediction in predictions}
         if len(shapes) > 1:
-            raise ValueError("The leaderboard's CSV needs the same number of choices in every row. Use a .jsonl file.")
+            raise UserError("The leaderboard's CSV needs the same number of choices in every row. Use a .jsonl file.")
         answers, rationales = shapes.pop()
         header = ["annot_id", *(f"answer_{answer}" for answer in range(answers))]
         header += [f"rationale_conditioned_on_a{a}_{r}" for a in range(answers) for r in range(rationales)]
@@ -198,7 +199,7 @@ class VcrPreTrainingCollator(PreTrainingCollator):
 
     def text_inputs(self, examples: Examples, indices: np.ndarray, seeds: np.ndarray | None = None) -> Inputs:
         if (missing := examples.targets_missing_at) is not None:
-            raise ValueError(f"{examples.where(missing)}: the second stage needs `label` and `rationale_label`.")
+            raise UserError(f"{examples.where(missing)}: the second stage needs `label` and `rationale_label`.")
         questions, answers, rationales = (cells_at(self.tokens(examples, place), indices) for place in range(3))
         rows = []
         for place, row in enumerate(examples.rows(indices)):

@@ -19,6 +19,7 @@ from ..data.examples import Examples
 from ..model.classification_heads import UniterForVisualQuestionAnswering
 from ..model.configuration_uniter import UniterConfig
 from ..model.vqa_shortcut import modality_means
+from ..runtime.errors import UserError
 from ..runtime.files import read_json, write_json
 from .answer_fit import fit_answer_matcher
 from .collator import Collator
@@ -47,10 +48,10 @@ def _parse_answers(cell: Any) -> list[str] | None:
 def _parse_scores(cell: Any) -> list[tuple[str, float]]:
     scores = json.loads(cell) if isinstance(cell, str) else cell
     if not isinstance(scores, Mapping):
-        raise ValueError('expected answers with their scores, such as {"yes": 1.0, "no": 0.3}')
+        raise UserError('expected answers with their scores, such as {"yes": 1.0, "no": 0.3}')
     pairs = [(str(answer), parse_number(score)) for answer, score in scores.items() if score is not None]
     if not all(0 <= score <= 1 for _, score in pairs):
-        raise ValueError("scores must be between 0 and 1")
+        raise UserError("scores must be between 0 and 1")
     return pairs
 
 
@@ -74,12 +75,12 @@ def read_answer_list(source: Any) -> list[str]:
             source = [line.strip() for line in Path(source).read_text("utf-8-sig").splitlines() if line.strip()]
     if isinstance(source, Mapping):
         if set(map(str, source.values())) != set(map(str, range(len(source)))):
-            raise ValueError(f"{name} must map answers to the indices 0 to {len(source) - 1}, each once.")
+            raise UserError(f"{name} must map answers to the indices 0 to {len(source) - 1}, each once.")
         source = sorted(source, key=lambda answer: int(source[answer]))
     if not isinstance(source, list | tuple) or not source or not all(isinstance(answer, str) for answer in source):
-        raise ValueError(f"{name} must hold a list of answers, or a map from answer to index.")
+        raise UserError(f"{name} must hold a list of answers, or a map from answer to index.")
     if repeated := [answer for answer, count in Counter(source).items() if count > 1]:
-        raise ValueError(f"{name} has the answer '{repeated[0]}' twice. Remove one.")
+        raise UserError(f"{name} has the answer '{repeated[0]}' twice. Remove one.")
     return list(source)
 
 
@@ -99,7 +100,7 @@ class VqaCollator(Collator):
         rows = examples.rows(sample_rows(examples))
         covered = np.mean([not self._indices.keys().isdisjoint(soft_scores(row)) for row in rows])
         if not covered:
-            raise ValueError(f"{examples.where(0)} and on: no answer is in the model's answer list. Check --answers.")
+            raise UserError(f"{examples.where(0)} and on: no answer is in the model's answer list. Check --answers.")
         logger.info(
             "%.1f%% of the training questions have an answer in the list of %d.", 100 * covered, len(self._indices)
         )
@@ -151,7 +152,7 @@ class Vqa(Task):
         frequent = counts.most_common(settings.get("max_answers", OFFICIAL_ANSWER_COUNT))
         answers = [answer for answer, count in frequent if count >= settings.get("min_answer_count", 1)]
         if not answers:
-            raise ValueError("No answer is frequent enough for the answer list. Lower --min-answer-count.")
+            raise UserError("No answer is frequent enough for the answer list. Lower --min-answer-count.")
         return label_fields(answers)
 
     @torch.no_grad()

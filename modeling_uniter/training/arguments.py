@@ -9,6 +9,8 @@ import torch
 from transformers import TrainingArguments
 from transformers.integrations import get_available_reporting_integrations
 
+from ..runtime.errors import UserError
+
 logger = logging.getLogger(__name__)
 
 
@@ -44,26 +46,26 @@ class UniterTrainingArguments(TrainingArguments):
 
     def __post_init__(self) -> None:
         if self.batch_size is not None and self.batch_tokens is not None:
-            raise ValueError("Give batch_size or batch_tokens, not both.")
+            raise UserError("Give batch_size or batch_tokens, not both.")
         for name in ("batch_size", "batch_tokens", "micro_batches", "eval_batch_tokens", "per_device_train_batch_size"):
             if getattr(self, name) is not None and getattr(self, name) < 1:
-                raise ValueError(f"{name} must be at least 1, not {getattr(self, name)}.")
+                raise UserError(f"{name} must be at least 1, not {getattr(self, name)}.")
         if self.max_steps == 0 or (self.max_steps < 0 and self.num_train_epochs <= 0):
-            raise ValueError("Training needs max_steps or num_train_epochs above 0.")
+            raise UserError("Training needs max_steps or num_train_epochs above 0.")
         for name in ("head_lr_multiplier", "weight_decay"):
             if getattr(self, name) < 0:
-                raise ValueError(f"{name} cannot be negative.")
+                raise UserError(f"{name} cannot be negative.")
         if not 0 <= self.teacher_weight <= 1 or not self.teacher_temperature > 0:
-            raise ValueError("teacher_weight must be between 0 and 1, and teacher_temperature above 0.")
+            raise UserError("teacher_weight must be between 0 and 1, and teacher_temperature above 0.")
         if self.neftune_noise_alpha:
-            raise ValueError("NEFTune needs padded embeddings, and UNITER packs them. Leave out neftune_noise_alpha.")
+            raise UserError("NEFTune needs padded embeddings, and UNITER packs them. Leave out neftune_noise_alpha.")
         self.dataloader_pin_memory: bool = self.dataloader_pin_memory and torch.cuda.is_available()
         # Transformers allows bf16, or several processes, on a CPU only when told that there is nothing else.
         needs_telling = self.bf16 or int(os.environ.get("WORLD_SIZE", 1)) > 1
         self.use_cpu: bool = self.use_cpu or (needs_telling and not torch.accelerator.is_available())
         super().__post_init__()
         if self.report_to and (absent := set(self.report_to) - set(get_available_reporting_integrations())):
-            raise ValueError(f"report_to names {', '.join(sorted(absent))}. Install that package, or correct the name.")
+            raise UserError(f"report_to names {', '.join(sorted(absent))}. Install that package, or correct the name.")
         if self.n_gpu > 1:  # DataParallel would cut through retrieval's groups
             logger.warning("Using one GPU. To use them all, start with `torchrun` or `accelerate launch`.")
             self._n_gpu = 1

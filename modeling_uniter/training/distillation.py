@@ -11,6 +11,7 @@ import torch
 from ..checkpoints.loading import load_model
 from ..data.examples import Examples
 from ..data.sampler import Batch
+from ..runtime.errors import UserError
 from ..tasks.collator import Collator, Inputs
 from ..tasks.labels import label_indices, plain_label
 from ..tasks.pretraining_collator import MatchingCollator, share_negatives
@@ -31,11 +32,11 @@ class Teacher:
         self.model, self.task, self.student = model.to(device).eval(), task, student
         self.name = model.name_or_path or "The teacher"
         if task.name not in model.tasks:
-            raise ValueError(f"{self.name} is a {model.task} model, and cannot teach {task.name}.")
+            raise UserError(f"{self.name} is a {model.task} model, and cannot teach {task.name}.")
         if student.config.num_hard_negatives and "num_hard_negatives" in task.settings:
-            raise ValueError("A teacher needs the student to train on every pair. Give --num-hard-negatives 0.")
+            raise UserError("A teacher needs the student to train on every pair. Give --num-hard-negatives 0.")
         if model.config.problem_type != student.config.problem_type and "problem_type" in task.settings:
-            raise ValueError(f"{self.name} does {model.config.problem_type}, not {student.config.problem_type}.")
+            raise UserError(f"{self.name} does {model.config.problem_type}, not {student.config.problem_type}.")
         config = copy.deepcopy(student.config)  # batches keep the student's shape and labels
         config.update({name: getattr(model.config, name) for name in INPUT_FIELDS})
         self.collator = replace(student, processor=processor, config=config)
@@ -51,7 +52,7 @@ class Teacher:
         if names == label_names(self.model.config):
             return list(range(len(names)))
         if unknown := [name for name in names if plain_label(name) not in known]:
-            raise ValueError(
+            raise UserError(
                 f"{self.name} lacks {len(unknown)} of the student's labels, such as '{unknown[0]}'. "
                 f"Train both on the same labels."
             )
@@ -63,7 +64,7 @@ class Teacher:
         if self.reads_alike:
             return
         if any(examples.table[ids].null_count < len(examples) for _, ids in self.collator.segments):
-            raise ValueError(f"{self.name} has another vocabulary, so the table must give text, not token ids.")
+            raise UserError(f"{self.name} has another vocabulary, so the table must give text, not token ids.")
         if "mlm" in mix:
             logger.warning("%s has another vocabulary, so masked words are learnt from the labels alone.", self.name)
         if isinstance(self.student, MatchingCollator):

@@ -24,6 +24,7 @@ from ..original.region_records import Selection
 from ..original.text_db import TextDatabase, is_text_database
 from ..processing.extractor_base import Extractor
 from ..processing.extractors import load_extractor
+from ..runtime.errors import UserError
 from ..runtime.files import PathLike
 from ..tasks.registry import get_task
 
@@ -83,7 +84,7 @@ class PhotoExtraction:
                         problem = f"there is no photo '{key}'. {missing_image_advice(key, readers)}"
                         if not self.images:
                             problem = f"'{key}' names a photo. Give --images PHOTOS or --regions STORE."
-                        raise ValueError(f"{examples.where(examples.first_row_of(photo))}: {problem}")
+                        raise UserError(f"{examples.where(examples.first_row_of(photo))}: {problem}")
                     wanted.add(key)
 
             def photos() -> Iterator[tuple[str, Callable[[], bytes]]]:
@@ -104,7 +105,7 @@ class PhotoExtraction:
         examples = examples.with_numbers_resolved(self._known)
         unreadable = np.isin(examples.keys.to_numpy(zero_copy_only=False), self.skipped)[examples.photos].any(1)
         if unreadable.all():
-            raise ValueError(f"{examples.where(0)} and on: none of these photos can be read.")
+            raise UserError(f"{examples.where(0)} and on: none of these photos can be read.")
         if unreadable.any():
             logger.warning("Left out %d examples whose photos cannot be read.", unreadable.sum())
         return examples.select(np.flatnonzero(~unreadable)) if unreadable.any() else examples
@@ -136,7 +137,7 @@ def load_examples(
     examples = read_examples(task, tables)
     if images is not None or extractor is not None:
         if not isinstance(regions, str | os.PathLike):
-            raise ValueError("To extract photos, give as `regions` the path of the store to write.")
+            raise UserError("To extract photos, give as `regions` the path of the store to write.")
         chosen = extractor if isinstance(extractor, Extractor) else load_extractor(extractor or "detr")
         extraction = PhotoExtraction(images, regions, lambda: chosen)
         regions = extraction.run([examples], tables)

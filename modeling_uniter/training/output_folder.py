@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from ..checkpoints.card_text import CARD
-from ..data.digests import digest
+from ..runtime.errors import UserError
 from ..runtime.files import PathLike, flush_to_disk, read_json, require_fields, require_known_version, write_json
+from ..runtime.identity import digest
 from .states import latest_state
 
 MODEL_FILES = ("config.json", "model*.safetensors*", "adapter_*")
@@ -35,9 +36,9 @@ def _remove(paths: Sequence[Path]) -> None:
 def check_output(folder: Path, may_replace: bool, adapter_base: PathLike | None) -> None:
     found = _matching(folder, (*MODEL_FILES, *STATE_FOLDERS))
     if found and adapter_base and Path(adapter_base).resolve() in [path.resolve() for path in (folder, *found)]:
-        raise ValueError(f"An adapter needs its base {adapter_base}, which it would replace. Change --output-dir.")
+        raise UserError(f"An adapter needs its base {adapter_base}, which it would replace. Change --output-dir.")
     if found and not may_replace:
-        raise ValueError(
+        raise UserError(
             f"{folder} already holds a model or checkpoints. Choose another --output-dir, continue with "
             f"--resume-from-checkpoint {folder}/checkpoint-N, or replace them with --overwrite."
         )
@@ -91,7 +92,7 @@ class RunFolder:
         if changed and not (self.overwrite or self.resume) and _matching(self.path, (*MODEL_FILES, *STATE_FOLDERS)):
             names = ", ".join(name if " " in name else f"--{name.replace('_', '-')}" for name in changed)
             going_on = "" if self.inputs else ", go on under the new options with --resume-from-checkpoint true"
-            raise ValueError(
+            raise UserError(
                 f"{self.path} holds {'a finished' if record['finished'] else 'an unfinished'} run that differs from "
                 f"this one in {names}. Choose another --output-dir{going_on}, or replace it with --overwrite."
             )

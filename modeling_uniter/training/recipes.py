@@ -11,6 +11,7 @@ import yaml
 
 from ..original.configs import is_original_config, translate_config
 from ..original.region_records import SELECTION_OPTIONS
+from ..runtime.errors import UserError
 from ..runtime.files import PathLike, read_json
 from ..tasks.settings import SETTINGS
 from .arguments import UniterTrainingArguments
@@ -56,10 +57,10 @@ def read_recipe(
             return checked_options(translate_config(task, options, Path(name), remap, gpus), origin)
         options = _beside(Path(name).parent, options)
     else:
-        raise ValueError(f"The recipe '{name}' is neither a file nor one of {task}'s: {', '.join(known)}.")
+        raise UserError(f"The recipe '{name}' is neither a file nor one of {task}'s: {', '.join(known)}.")
     parent = options.pop("extends", DEFAULT_RECIPE)
     if parent is not None and str(parent).casefold() not in named_recipes(task):
-        raise ValueError(f"{origin}: `extends` must be one of {', '.join(named_recipes(task))}, or null.")
+        raise UserError(f"{origin}: `extends` must be one of {', '.join(named_recipes(task))}, or null.")
     return override({} if parent is None else read_recipe(task, parent), checked_options(options, origin))
 
 
@@ -72,9 +73,9 @@ def _read_file(path: Path) -> dict[str, Any]:
     try:  # JSON is nearly YAML, but may be indented with tabs
         options = read_json(path) if path.suffix.lower() == ".json" else yaml.safe_load(path.read_text("utf-8-sig"))
     except (yaml.YAMLError, UnicodeDecodeError) as error:
-        raise ValueError(f"{path} is not valid UTF-8 YAML: {error}") from error
+        raise UserError(f"{path} is not valid UTF-8 YAML: {error}") from error
     if not isinstance(options, dict):
-        raise ValueError(f"{path} must map option names to values, such as `learning_rate: 1.0e-4`.")
+        raise UserError(f"{path} must map option names to values, such as `learning_rate: 1.0e-4`.")
     return options
 
 
@@ -95,7 +96,7 @@ def checked_options(options: Mapping[str, Any], origin: str) -> dict[str, Any]:
     for written, value in options.items():
         if (name := str(written).lower().replace("-", "_")) not in known:
             guesses = difflib.get_close_matches(name, known, n=1)
-            raise ValueError(
+            raise UserError(
                 f"{origin}: there is no option `{written}`." + "".join(f" Did you mean `{g}`?" for g in guesses)
             )
         for kind in (int, float):
@@ -103,7 +104,7 @@ def checked_options(options: Mapping[str, Any], origin: str) -> dict[str, Any]:
                 try:
                     value = kind(value)  # YAML reads 1e-4 as text
                 except ValueError:
-                    raise ValueError(f"{origin}: `{written}` must be a number, not '{value}'.") from None
+                    raise UserError(f"{origin}: `{written}` must be a number, not '{value}'.") from None
         checked[name] = value
     return checked
 

@@ -10,9 +10,10 @@ from typing import Any
 import torch
 from transformers.trainer_utils import TrainOutput, rotate_checkpoints
 
-from ..data.digests import digest
 from ..data.sampler import Cursor
+from ..runtime.errors import UserError
 from ..runtime.files import writing
+from ..runtime.identity import digest
 from ..runtime.processes import gather, on_every_process
 from ..runtime.stopping import stops_deferred
 from .sharing import SharingTrainer
@@ -47,7 +48,7 @@ class ResumingTrainer(SharingTrainer):
         """As Trainer's. Ctrl-C and SIGTERM take effect once the update in progress is made and saved."""
         state = resume_from_checkpoint or None
         if state is True and (state := latest_state(Path(self.args.output_dir))) is None:
-            raise ValueError(f"{self.args.output_dir} has no checkpoint to resume from.")
+            raise UserError(f"{self.args.output_dir} has no checkpoint to resume from.")
         self._begin(None if state is None else Path(state))
         with stops_deferred() as self._stops:
             try:
@@ -66,7 +67,7 @@ class ResumingTrainer(SharingTrainer):
         if state is not None:
             require_whole(state)
             if read_record(state).get("data", self._data_digest) != self._data_digest:
-                raise ValueError(
+                raise UserError(
                     f"{state} was trained on other data, so it cannot be resumed. Give the same tables and regions, "
                     f"or start a new run from its weights with --model {state}."
                 )
@@ -122,7 +123,7 @@ class ResumingTrainer(SharingTrainer):
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         weights = (getattr(weight, "to_local", weight.detach)() for weight in self.model.parameters())
         if not all(gather(all(bool(weight.isfinite().all()) for weight in weights))):
-            raise ValueError(
+            raise UserError(
                 f"The weights are no longer finite after update {self.state.global_step}, so they are not saved. "
                 f"Lower the learning rate, or train without fp16."
             )

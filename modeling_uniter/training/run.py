@@ -21,6 +21,7 @@ from ..fitting.starting import DEFAULT_MODEL, start_model
 from ..original.region_records import Selection
 from ..processing.extractor_base import Extractor, require_same_extractor
 from ..processing.extractors import load_extractor
+from ..runtime.errors import UserError
 from ..runtime.files import PathLike
 from ..runtime.processes import on_main
 from ..tasks.collator import Collator
@@ -106,11 +107,11 @@ def train_model(
     corpora = _data_sets(plan.get("corpora"), train, train_split, shared)
     held_out = _data_sets(plan.get("validation_sets"), validation, validation_split, shared)
     if not corpora:
-        raise ValueError("Give a table to train on with --train, or a recipe that lists `corpora`.")
+        raise UserError("Give a table to train on with --train, or a recipe that lists `corpora`.")
     if held_out and validation_fraction is not None:
-        raise ValueError("Give --validation or --validation-fraction, not both.")
+        raise UserError("Give --validation or --validation-fraction, not both.")
     if images and regions:
-        raise ValueError("Give --regions or --images, not both.")
+        raise UserError("Give --regions or --images, not both.")
     args = _arguments(plan, options, output_dir, has_validation=bool(held_out or validation_fraction))
     start_name = plan.get("model", DEFAULT_MODEL)
     check_output(Path(output_dir), True, plan.get("lora") and start_name)
@@ -198,7 +199,7 @@ def _data_sets(listed: Any, table: Any, split: str | None, shared: dict[str, Any
             data = _DataSet(**(shared | entry))
             data.mix, data.ratio = data.mix and parse_setting("objectives", data.mix), float(data.ratio)
         except TypeError:
-            raise ValueError(
+            raise UserError(
                 f"Entry {place} of the recipe's data sets must have `table`, and may have `regions`, `extra_regions`, "
                 f"`split`, `columns`, `name`, `mix` and `ratio`. It is {entry!r:.200}."
             ) from None
@@ -221,7 +222,7 @@ def _arguments(
             or given.get("load_best_model_at_end")
             or given.get("eval_strategy", "no") != "no"
         ):
-            raise ValueError("Evaluating during training needs --validation or --validation-fraction.")
+            raise UserError("Evaluating during training needs --validation or --validation-fraction.")
         for name in ("metric_for_best_model", "load_best_model_at_end", "eval_steps", "eval_strategy"):
             values.pop(name, None)
     if metric := values.get("metric_for_best_model"):
@@ -270,6 +271,6 @@ def _short_enough(examples: Examples, collator: Collator, limit: int | None) -> 
     if limit is None or not (too_long := collator.word_counts(examples) > limit).any():
         return examples
     if too_long.all():
-        raise ValueError(f"{examples.where(0)} and on: every text has over {limit} tokens. Raise --max-train-tokens.")
+        raise UserError(f"{examples.where(0)} and on: every text has over {limit} tokens. Raise --max-train-tokens.")
     logger.warning("Left out %d of %d examples with over %d tokens.", too_long.sum(), len(examples), limit)
     return examples.select(np.flatnonzero(~too_long))

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from ..runtime.errors import UserError
 from .resuming import ResumingTrainer
 
 
@@ -17,7 +18,7 @@ class ShardingTrainer(ResumingTrainer):
         if self.is_fsdp_enabled:
             plugin = self.accelerator.state.fsdp_plugin
             if plugin.fsdp_version != 2 or plugin.cpu_ram_efficient_loading:
-                raise ValueError(
+                raise UserError(
                     "Set `fsdp_version: 2` and `fsdp_cpu_ram_efficient_loading: false`, as in examples/fsdp.yaml."
                 )
             self._skeleton = copy.deepcopy(self.model).to("meta")

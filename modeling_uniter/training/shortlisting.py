@@ -18,6 +18,7 @@ from ..data.examples import Examples
 from ..fitting.calibration import FEWEST_PHOTOS, calibrate, photos_to_set_aside, shortlist_recall
 from ..fitting.linear_fit import PairFeatures, fit_linear_path
 from ..fitting.starting import shortlist_fields
+from ..runtime.errors import UserError
 from ..runtime.files import PathLike, require_other_file
 from ..tasks.collator import Collator
 from ..tasks.pretraining_collator import require_negatives
@@ -95,7 +96,7 @@ def fit_shortlist(
     check_output(Path(output_dir), overwrite, None)
     start = read_checkpoint(model)
     if start.config.task is None or "linear_steps" not in get_task(start.config.task).settings:
-        raise ValueError(f"{model} does not match texts to photos. Give a pre-trained or retrieval checkpoint.")
+        raise UserError(f"{model} does not match texts to photos. Give a pre-trained or retrieval checkpoint.")
     examples = load_examples(start.config.task, as_tables(data, split, columns, role="train"), regions)
     config = copy.deepcopy(start.config)
     config.update(shortlist_fields(start.config, examples, {"linear_steps": LINEAR_STEPS}))

@@ -8,6 +8,7 @@ from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
+from ..runtime.errors import UserError
 from ..runtime.files import flush_to_disk, read_json, require_known_version, write_json
 
 logger = logging.getLogger(__name__)
@@ -41,10 +42,10 @@ def read_record(folder: Path) -> dict[str, Any]:
 
 def require_whole(folder: Path) -> None:
     if not (folder / TRAINER_STATE).exists():
-        raise ValueError(f"{folder} is not a whole training state: it has no {TRAINER_STATE}. Name a checkpoint-N.")
+        raise UserError(f"{folder} is not a whole training state: it has no {TRAINER_STATE}. Name a checkpoint-N.")
     for file in {*_needed_files(folder), *(folder / Path(name).name for name in read_record(folder).get("files", []))}:
         if not _is_whole(file):
-            raise ValueError(f"{file} is missing or truncated. Copy it again, or resume from an earlier checkpoint.")
+            raise UserError(f"{file} is missing or truncated. Copy it again, or resume from an earlier checkpoint.")
 
 
 def _is_whole(file: Path) -> bool:

@@ -12,6 +12,7 @@ import numpy as np
 from ..data.examples import Examples
 from ..data.sampler import Batch, Cursor, count_batches, fixed_batches, regroup, token_batches
 from ..data.seeding import mix
+from ..runtime.errors import UserError
 from ..tasks.collator import Collator
 from .arguments import UniterTrainingArguments
 
@@ -57,7 +58,7 @@ class TrainingStream:
             for objective, ratio in collator.mix(corpus.examples, corpus.mix).items()
         ]
         if min(source.ratio for source in self.sources) < 0 or not any(source.ratio for source in self.sources):
-            raise ValueError("A corpus's ratio cannot be negative, and at least one must be above 0.")
+            raise UserError("A corpus's ratio cannot be negative, and at least one must be above 0.")
         self.start: tuple[int, Mapping[int, Cursor]] = (0, {})  # updates to pass over, and each source's cursor then
         self.num_examples = sum(len(corpus.examples) for corpus in corpora)
         self.updates_per_epoch = max(math.ceil(sum(self._updates_in(corpus.examples) for corpus in corpora)), 1)

@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader
 from transformers.trainer_utils import IntervalStrategy, SaveStrategy
 
 from ..data.examples import Examples
+from ..runtime.errors import UserError
 from ..runtime.stopping import ignore_stops
 from ..tasks.registry import get_collator, get_task
 from ..tasks.task import Metrics, Record
@@ -55,14 +56,14 @@ class UniterTrainer(ShardingTrainer):
         validation = list(eval_dataset.values()) if isinstance(eval_dataset, Mapping) else [eval_dataset]
         tables = [*(corpus.examples for corpus in corpora), *(part for part in validation if part is not None)]
         if not all(isinstance(table, Examples) for table in tables):
-            raise ValueError("UniterTrainer takes the results of `load_examples` as its datasets.")
+            raise UserError("UniterTrainer takes the results of `load_examples` as its datasets.")
         if not isinstance(args, UniterTrainingArguments):
-            raise ValueError("UniterTrainer takes UniterTrainingArguments.")
+            raise UserError("UniterTrainer takes UniterTrainingArguments.")
         if data_collator is None and processing_class is None:
-            raise ValueError("Give UniterTrainer the processor as `processing_class`, or a `data_collator`.")
+            raise UserError("Give UniterTrainer the processor as `processing_class`, or a `data_collator`.")
         self.task = get_task(tables[0].task if tables else model.task)
         if self.task.name not in model.tasks:
-            raise ValueError(f"Examples for {self.task.name} need a {self.task.model_class.__name__}.")
+            raise UserError(f"Examples for {self.task.name} need a {self.task.model_class.__name__}.")
         model.config.task = self.task.name
         collator = data_collator or get_collator(self.task.name, processing_class, model.config)
         processor = processing_class or collator.processor
@@ -104,7 +105,7 @@ class UniterTrainer(ShardingTrainer):
             for name in self.task.metric_names(self.data_collator, examples)
         ]
         if wanted.removeprefix("eval_") not in names:
-            raise ValueError(f"There is no '{wanted}' to compare. Set metric_for_best_model to: {', '.join(names)}.")
+            raise UserError(f"There is no '{wanted}' to compare. Set metric_for_best_model to: {', '.join(names)}.")
 
     def _count_epochs_in_updates(self, updates_per_epoch: int) -> None:
         """Trainer sees the run as one long epoch, so whatever was asked in epochs is restated in updates."""
@@ -118,7 +119,7 @@ class UniterTrainer(ShardingTrainer):
 
     def get_train_dataloader(self) -> DataLoader[Any]:
         if self.stream is None:
-            raise ValueError("Training needs a `train_dataset`.")
+            raise UserError("Training needs a `train_dataset`.")
         # Not prepared by accelerate: the stream shards itself. Its own generator leaves dropout's numbers alone.
         return DataLoader(
             self.stream,  # type: ignore[arg-type]
@@ -164,7 +165,7 @@ class UniterTrainer(ShardingTrainer):
             loss = loss if soft is None else loss.lerp(soft, self.args.teacher_weight)
         loss = loss * weight
         if not math.isfinite(value := loss.item()):
-            raise ValueError(
+            raise UserError(
                 f"The {objective} loss is {value} at update {self.state.global_step + 1}, in the batch of "
                 f"{examples.describe_rows(key.batch.indices)}. Lower the learning rate, or train without fp16."
             )
@@ -199,7 +200,7 @@ class UniterTrainer(ShardingTrainer):
     def evaluate(self, eval_dataset: Any = None, ignore_keys: Any = None, metric_key_prefix: str = "eval") -> Metrics:
         dataset = self.eval_dataset if eval_dataset is None else eval_dataset
         if dataset is None:
-            raise ValueError("Evaluation needs an `eval_dataset`.")
+            raise UserError("Evaluation needs an `eval_dataset`.")
         metrics: Metrics = {}
         by_data, model = {}, self._whole_model()
         for name, examples in dataset.items() if isinstance(dataset, Mapping) else [(None, dataset)]:
