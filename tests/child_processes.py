@@ -1,5 +1,6 @@
 """Commands in processes of their own, to be killed or launched together. They fork from one that has the imports."""
 
+import itertools
 import multiprocessing
 import os
 import resource
@@ -7,6 +8,7 @@ import signal
 import socket
 import sys
 import time
+from pathlib import Path
 
 import yaml
 from accelerate import DistributedType, FullyShardedDataParallelPlugin
@@ -82,6 +84,19 @@ def free_port():
 def limit_file_size(size):
     """To a writer, this is a full disk."""
     resource.setrlimit(resource.RLIMIT_FSIZE, (size, size))
+
+
+def die_at_rename(folder, count):
+    """The process is killed once `count` files have got their final names in the folder, just before the next does."""
+    done = itertools.count()
+
+    def watch(event, arguments):
+        if event == "os.rename" and (target := Path(arguments[1])).is_relative_to(folder):
+            is_final = not any(part.startswith(".") for part in target.relative_to(folder).parts)
+            if is_final and next(done) == count:
+                os.kill(os.getpid(), signal.SIGKILL)
+
+    sys.addaudithook(watch)
 
 
 def flags(options):

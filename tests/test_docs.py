@@ -1,11 +1,15 @@
+import inspect
 import re
 import shlex
 
+import pytest
 from support import ROOT, hub_model
+from transformers import PreTrainedModel, Trainer, TrainingArguments
 
 import modeling_uniter
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+LIBRARY_BASES = (PreTrainedModel, Trainer, TrainingArguments)  # their arguments are documented there
 
 
 def anchors(page):
@@ -18,6 +22,16 @@ def test_every_public_name_exists_and_is_documented():
     for name in modeling_uniter.__all__:
         assert getattr(modeling_uniter, name).__doc__, name
         assert f"`{name}" in page, name
+
+
+@pytest.mark.parametrize("name", modeling_uniter.__all__)
+def test_a_public_name_documents_its_arguments(name):
+    public = getattr(modeling_uniter, name)
+    described = public.forward if name.startswith("UniterFor") or name == "UniterModel" else public
+    inherited = [inspect.signature(base).parameters for base in LIBRARY_BASES if base in getattr(public, "__mro__", ())]
+    documentation = " ".join(part.__doc__ or "" for part in (described, *getattr(public, "__mro__", ())))
+    arguments = set(inspect.signature(described).parameters).difference(["self", "args", "kwargs"], *inherited)
+    assert not {argument for argument in arguments if not re.search(rf"\b{argument}\b", documentation)}
 
 
 def test_links_lead_somewhere():

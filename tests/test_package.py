@@ -1,9 +1,13 @@
 import ast
 import configparser
+import graphlib
 import sys
 
 import pytest
 from support import ROOT, run_python
+from transformers import Trainer
+
+from modeling_uniter import UniterTrainer
 
 PACKAGE = ROOT / "modeling_uniter"
 LAYERS = ["cli", "ablation", "probing", "search", "inference", "training", "fitting", "checkpoints", "original"]
@@ -27,6 +31,20 @@ def test_imports_point_one_way():
         for level, module in imports(path):
             assert level != 2 or module.split(".")[0] in below, f"{path} imports {module}"
             assert not module.startswith("modeling_uniter"), f"{path} imports {module}"
+
+
+def test_no_files_import_each_other_in_a_circle():
+    def imported(path):
+        return [path.parents[level - 1] / f"{module.replace('.', '/')}.py" for level, module in imports(path) if level]
+
+    graph = {path: imported(path) for path in PACKAGE.glob("*/*.py")}
+    assert set(graphlib.TopologicalSorter(graph).static_order()) == graph.keys()
+
+
+def test_the_trainer_overrides_few_private_methods():
+    assert UniterTrainer.__bases__ == (Trainer,)
+    overridden = [name for name in vars(UniterTrainer) if callable(vars(Trainer).get(name))]
+    assert len([name for name in overridden if name[0] == "_" != name[1]]) <= 3
 
 
 @pytest.mark.parametrize("folder", TRAVELLING)
