@@ -9,8 +9,10 @@ from torch.nn.utils.rnn import pad_sequence
 
 from ..data.examples import Examples
 from ..data.sampler import cut_by_tokens
+from ..model.shortlist import CONTRASTIVE_TEMPERATURE
 from ..processing.regions import Regions, pad_regions
 from .collator import Collator, Inputs
+from .ranking import Shortlists, reranked, similarities
 from .running import forward, on_device, run_batches
 from .task import EVALUATION_TOKENS
 
@@ -73,3 +75,25 @@ def score_pairs(
     return in_order(
         model, collator.text_lengths(examples)[rows] + examples.catalog["num_regions"][photos], work, tokens
     )
+
+
+def score_jointly(
+    model: Any, collator: Collator, examples: Examples, lists: Shortlists, tokens: int = EVALUATION_TOKENS
+) -> Shortlists:
+    """The same candidates with the joint model's scores."""
+    pairs, places = lists.pairs().unique(dim=0, return_inverse=True)  # the two directions share many
+    return lists.with_scores(score_pairs(model, collator, examples, *pairs.numpy().T, tokens)[places])
+
+
+def match_logits(model: Any, collator: Collator, examples: Examples) -> torch.Tensor:
+    """Each text against the examples' one photo, scored as search would, and scaled for a softmax."""
+    rows = np.arange(len(examples))
+
+    def joint() -> torch.Tensor:
+        return score_pairs(model, collator, examples, rows, np.zeros_like(rows), EVALUATION_TOKENS)
+
+    if not model.has_shortlist:
+        return joint()
+    scores = similarities(embed_texts(model, collator, examples), embed_photos(model, collator, examples))[:, 0]
+    weight = model.config.rerank_weight
+    return (reranked(scores, joint(), weight) if weight else scores) / CONTRASTIVE_TEMPERATURE

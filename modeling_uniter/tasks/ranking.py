@@ -1,0 +1,116 @@
+"""The one ranking of texts and photos, for evaluation, calibration, search and zero-shot labels.
+
+Only each query's best candidates are kept, so memory grows with the texts plus the photos, not with their product.
+Ties go to the lower index, so equal scores give chance and not a perfect result.
+"""
+
+from collections.abc import Iterable
+from functools import reduce
+from typing import NamedTuple, Self
+
+import numpy as np
+import torch
+
+from ..runtime.errors import UserError
+
+DEPTH = 16  # candidates of a query that are kept, and that the joint model re-ranks
+RANKS = (1, 5, 10)
+RECALL_NAMES = [*(f"{side}_r{rank}" for side in ("image", "text") for rank in RANKS), "mean_recall"]
+BLOCK_SCORES = 1 << 22
+
+
+def reranked(similarities: torch.Tensor, joint: torch.Tensor, weight: float) -> torch.Tensor:
+    """The final scores of a query's candidates. None falls, so they all stay above those that were not re-ranked."""
+    return similarities + weight * (joint - joint.amin(-1, keepdim=True))
+
+
+def similarities(texts: torch.Tensor, photos: torch.Tensor) -> torch.Tensor:
+    """Texts × photos, in float32 even under autocast: half precision would create ties."""
+    with torch.autocast(texts.device.type, enabled=False):
+        return texts.float() @ photos.float().T
+
+
+class Candidates(NamedTuple):
+    """Queries × at most DEPTH, in the order of their indices."""
+
+    places: torch.Tensor
+    scores: torch.Tensor
+
+    @classmethod
+    def best_of(cls, scores: torch.Tensor, places: torch.Tensor) -> Self:
+        """`places` gives each column's index, in ascending order."""
+        if not scores.isfinite().all():
+            raise UserError("Some retrieval scores are NaN or infinite: the model has diverged.")
+        count = min(DEPTH, scores.shape[1])
+        lowest = scores.topk(count).values[:, -1:]
+        above, tied = scores > lowest, scores == lowest
+        chosen = above | (tied & (tied.cumsum(1, dtype=torch.int32) <= count - above.sum(1, keepdim=True)))
+        return cls(places.expand_as(scores)[chosen].view(-1, count), scores[chosen].view(-1, count))
+
+    def merged(self, other: Self) -> Self:
+        places, order = torch.cat([self.places, other.places], 1).sort(1)
+        return self.best_of(torch.cat([self.scores, other.scores], 1).gather(1, order), places)
+
+    def best_first(self) -> np.ndarray:
+        return self.places.gather(1, self.scores.argsort(dim=1, descending=True, stable=True)).numpy()
+
+
+class Shortlists(NamedTuple):
+    """Each text's best photos, and the best texts of each of `photos`."""
+
+    for_texts: Candidates
+    for_photos: Candidates
+    photos: torch.Tensor
+
+    @classmethod
+    def of_scores(cls, scores: torch.Tensor, photos: torch.Tensor | None = None) -> Self:
+        """From texts × photos. `photos` gives the columns' indices, if these are only some of them."""
+        photos = torch.arange(scores.shape[1]) if photos is None else photos
+        for_photos = Candidates.best_of(scores.T.contiguous(), torch.arange(len(scores)))
+        return cls(Candidates.best_of(scores, photos), for_photos, photos)
+
+    @classmethod
+    def of_vectors(cls, texts: torch.Tensor, photos: torch.Tensor) -> Self:
+        blocks = torch.arange(len(photos)).split(max(BLOCK_SCORES // len(texts), DEPTH))
+        return cls.joined(cls.of_scores(similarities(texts, photos[block]), block) for block in blocks)
+
+    @classmethod
+    def joined(cls, parts: Iterable[Self]) -> Self:
+        """From the shortlists of the same texts over different photos."""
+
+        def join(first: Self, second: Self) -> Self:
+            for_photos = Candidates(*map(torch.cat, zip(first.for_photos, second.for_photos, strict=True)))
+            return cls(first.for_texts.merged(second.for_texts), for_photos, torch.cat([first.photos, second.photos]))
+
+        return reduce(join, parts)
+
+    def pairs(self) -> torch.Tensor:
+        """N,2: the text and the photo of every candidate, first those for texts and then those for photos."""
+        texts = torch.arange(len(self.for_texts.places))
+        sides = ((texts[:, None], self.for_texts.places), (self.for_photos.places, self.photos[:, None]))
+        return torch.cat([torch.stack(torch.broadcast_tensors(*side), 2).view(-1, 2) for side in sides])
+
+    def with_scores(self, scores: torch.Tensor) -> Self:
+        """The same candidates, with another score for each of `pairs()`."""
+        sides = (self.for_texts.places, self.for_photos.places)
+        parts = scores.split([places.numel() for places in sides])
+        for_texts, for_photos = (Candidates(p, part.view_as(p)) for p, part in zip(sides, parts, strict=True))
+        return type(self)(for_texts, for_photos, self.photos)
+
+    def reranked(self, joint: Self, weight: float) -> Self:
+        """`joint` has the joint model's scores of the same candidates."""
+        sides = ((self.for_texts, joint.for_texts), (self.for_photos, joint.for_photos))
+        return self.with_scores(torch.cat([reranked(own.scores, its.scores, weight).flatten() for own, its in sides]))
+
+    def recalls(self, photo_of_text: np.ndarray) -> dict[str, float]:
+        """`image_r*`: texts whose photo is in their top k. `text_r*`: photos with one of their texts in their top k."""
+        photos = self.photos.numpy()
+        finds_photo = self.for_texts.best_first() == photo_of_text[:, None]
+        finds_text = (photo_of_text[self.for_photos.best_first()] == photos[:, None])[np.isin(photos, photo_of_text)]
+        figures = [100 * float(found[:, :rank].any(1).mean()) for found in (finds_photo, finds_text) for rank in RANKS]
+        return dict(zip(RECALL_NAMES, [*figures, float(np.mean(figures))], strict=True))
+
+
+def recalls(scores: np.ndarray | torch.Tensor, photo_of_text: np.ndarray) -> dict[str, float]:
+    """Those of a whole texts × photos matrix."""
+    return Shortlists.of_scores(torch.as_tensor(scores)).recalls(photo_of_text)
