@@ -24,6 +24,7 @@ class UniterConfig(PreTrainedConfig):
         num_region_classes: Detector classes, background (class 0) included.
         task: The registry name of the task that the checkpoint was trained for.
         training_inputs: How training fed the model: its columns and its choice of regions.
+        converted: The weights descend from the original release, so training adds nothing to them unless asked.
         wra_weight: Weight of word-region alignment in the ITM loss.
         margin: Margin of the ranking losses of retrieval and referring expressions.
         num_hard_negatives: Retrieval trains on this many best-scoring negatives of each group; 0 uses them all.
@@ -65,6 +66,7 @@ class UniterConfig(PreTrainedConfig):
     format_version: int = CHECKPOINT_FORMAT_VERSION
     task: str | None = None
     training_inputs: dict | None = None
+    converted: bool = False
     wra_weight: float | int = 0.1
     margin: float | int = 0.2
     num_hard_negatives: int = 0
