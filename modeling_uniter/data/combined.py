@@ -54,6 +54,12 @@ class UnitedSources(RegionSource):
     def content_hashes(self) -> np.ndarray:
         return np.concatenate([source.content_hashes() for source in self.sources])
 
+    def photo_digests(self, rows: np.ndarray) -> pa.Array:
+        order = rows.argsort()
+        parts = zip(self.sources, np.split(rows[order], rows[order].searchsorted(self._starts[1:-1])), strict=True)
+        found = [source.photo_digests(own - self._starts[place]) for place, (source, own) in enumerate(parts)]
+        return pa.concat_arrays(found).take(order.argsort())
+
 
 class CappedSource(RegionSource):
     """Each photo's first `count` regions. Boxes that people drew are in no order of merit, so they all stay."""
@@ -72,6 +78,9 @@ class CappedSource(RegionSource):
 
     def read_row(self, row: int, class_probs: bool = True) -> Regions:
         return self.source.read_row(row, class_probs).first(self.catalog["num_regions"][row].as_py())
+
+    def photo_digests(self, rows: np.ndarray) -> pa.Array:
+        return self.source.photo_digests(rows)
 
 
 class DictionarySource(RegionSource):

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,11 @@ _ROWS_AT_ONCE = 1 << 15
 
 def regions_digest(regions: Regions) -> str:
     return digest(*(part.float().numpy(force=True) for part in (regions.features, regions.boxes)))
+
+
+def stored_digest(regions: Regions) -> str:
+    """The same before and after a store has rounded the features."""
+    return regions_digest(replace(regions, features=regions.features.half()))
 
 
 def table_digest(table: pa.Table) -> str:

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import torch
 from huggingface_hub import hf_hub_download, snapshot_download
 
@@ -18,7 +19,7 @@ from ..processing.regions import Regions
 from ..runtime.errors import UserError
 from ..runtime.files import PathLike, read_json, require_fields, require_known_version
 from .arrow_files import read_shard
-from .digests import cell_hashes
+from .digests import cell_hashes, stored_digest
 
 FORMAT_VERSION = 1
 MANIFEST, STATE = "manifest.json", "state.json"
@@ -72,6 +73,14 @@ class RegionSource(Mapping[str, Regions]):
     def content_hashes(self) -> np.ndarray:
         """For each row, a number that changes when its regions do, where that is known without reading them."""
         return np.zeros(len(self), np.uint64)
+
+    def photo_digests(self, rows: np.ndarray) -> pa.Array:
+        """For these rows, a digest that every copy of a photo shares: of its file where known, else of its regions."""
+        return pa.array([stored_digest(self.read_row(row, False)) for row in rows.tolist()], pa.string())
+
+    def photo_hashes(self, rows: np.ndarray) -> np.ndarray:
+        """The same as 64-bit numbers."""
+        return cell_hashes(pa.chunked_array([self.photo_digests(rows)]))
 
     @cached_property
     def _rows(self) -> dict[str, int]:
@@ -129,6 +138,9 @@ class RegionStore(RegionSource):
 
     def content_hashes(self) -> np.ndarray:
         return cell_hashes(self._table["fingerprint"])
+
+    def photo_digests(self, rows: np.ndarray) -> pa.Array:
+        return pc.utf8_slice_codeunits(self._table["fingerprint"].combine_chunks().take(rows), -32)
 
     def read_row(self, row: int, class_probs: bool = True) -> Regions:
         place = bisect_right(self._starts, row) - 1
@@ -190,6 +202,11 @@ def shard_names(folder: Path) -> list[str]:
         return [Path(entry["filename"]).name for entry in read_json(folder / STATE)["_data_files"]]
     except (KeyError, TypeError) as error:
         raise UserError(f"{folder / STATE} is damaged: it does not list the shards. Copy it again.") from error
+
+
+def store_files(folder: Path) -> list[str]:
+    """What a copy of the store needs. The manifest, which marks a store, comes last."""
+    return [*shard_names(folder), "dataset_info.json", STATE, MANIFEST]
 
 
 def read_store_shard(path: Path) -> pa.Table:
