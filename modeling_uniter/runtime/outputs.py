@@ -51,8 +51,11 @@ class OwnedFolder:
         The caller has seen that `marker` is a file of this owner's format. Cards stay the user's, who may have edited.
         """
         if marker not in self._recorded():
-            files = (name for name in [*names(), marker] if (self.path / name).is_file())
-            self._record({name: file_digest(self.path / name) for name in files if Path(name).name != CARD})
+            self.claim(*(name for name in [*names(), marker] if Path(name).name != CARD))
+
+    def claim(self, *names: str) -> None:
+        """Record files as they are now. The caller has read them, and seen that they are of this owner's format."""
+        self._record({name: file_digest(self.path / name) for name in names if (self.path / name).is_file()})
 
     def require_free(self, names: Iterable[str]) -> None:
         """Refuse, before any work, if writing these names would replace something that is not ours."""
@@ -126,7 +129,8 @@ class OwnedFolder:
         """Delete those that are ours and no input, and the subfolders that this empties."""
         for name in names:
             if self.owns(name) and not self._input_at(self.path / name):
-                (self.path / name).unlink()
+                with suppress(PermissionError):  # Windows keeps a mapped file, which then goes the next time
+                    (self.path / name).unlink()
                 _remove_empty([self.path / up for up in Path(name).parents[:-1]])
 
     def _may_replace(self, name: str) -> bool:
