@@ -1,8 +1,9 @@
 """Arrow tables that stay on disk, memory-mapped, however many rows they have."""
 
-import logging
+import mmap
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from itertools import chain
 from pathlib import Path
 from typing import IO, Any
@@ -11,28 +12,41 @@ import numpy as np
 import pyarrow as pa
 from filelock import FileLock
 from huggingface_hub import cached_assets_path
+from numpy.typing import ArrayLike
 
 from ..runtime.errors import UserError
-from ..runtime.files import remove_drafts, replacing
-
-logger = logging.getLogger(__name__)
+from ..runtime.files import flush_to_disk
 
 MOST_BYTES_IN_MEMORY = 32 << 20
-CACHE_VERSION = "1"  # raise it when a cell, or a text, comes to be read otherwise
+CACHE_VERSION = "2"  # raise it when a cell, or a text, comes to be read otherwise
 _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"  # without it, Arrow would take a file cut between batches as whole
 
 
-def read_shard(path: Path) -> pa.Table:
+def damaged(path: object, cause: object) -> UserError:
+    return UserError(f"{path} is missing, truncated or damaged ({cause}). Copy it, or make it again.")
+
+
+def map_file(path: Path) -> pa.Buffer:
     try:
         with pa.memory_map(str(path)) as file:
-            content = file.read_buffer()
-        if content[-len(_END_OF_STREAM) :].to_pybytes() != _END_OF_STREAM:
-            raise OSError("it ends early")
+            return file.read_buffer()
+    except OSError as error:
+        raise damaged(path, error) from error
+
+
+def read_stream(content: pa.Buffer, path: object) -> pa.Table:
+    if content[-len(_END_OF_STREAM) :].to_pybytes() != _END_OF_STREAM:
+        raise damaged(path, "it ends early")
+    try:
         table = pa.ipc.open_stream(content).read_all()
         table.validate(full=True)  # Arrow would follow a damaged offset out of the file
-        return table
     except (pa.ArrowException, OSError, ValueError) as error:
-        raise UserError(f"{path} is missing, truncated or damaged ({error}). Copy it, or make it again.") from error
+        raise damaged(path, error) from error
+    return table
+
+
+def read_shard(path: Path) -> pa.Table:
+    return read_stream(map_file(path), path)
 
 
 def _write(batches: Iterable[pa.RecordBatch], schema: pa.Schema, file: IO[bytes]) -> None:
@@ -51,10 +65,10 @@ def collect(batches: Iterable[pa.RecordBatch], schema: pa.Schema) -> pa.Table:
     for batch in batches:
         first.append(batch)
         if (size := size + batch.nbytes) > MOST_BYTES_IN_MEMORY:
-            with tempfile.NamedTemporaryFile(dir=_cache_folder(), prefix=".") as file:
+            with tempfile.TemporaryFile(dir=_cache_folder(), prefix=".") as file:
                 _write(chain(first, batches), schema, file)
                 file.flush()
-                return read_shard(Path(file.name))
+                return read_stream(pa.py_buffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)), file.name)
     return pa.Table.from_batches(first, schema).combine_chunks()
 
 
@@ -62,15 +76,12 @@ def cached(key: str, batches: Callable[[], Iterable[pa.RecordBatch]], schema: pa
     """The table that `key` identifies. One process computes it, and later runs map its file."""
     path = _cache_folder() / f"{key}.arrow"
     with FileLock(path.with_suffix(".lock")):
-        if path.exists():
-            try:
-                return read_shard(path)
-            except ValueError:
-                logger.warning("%s is damaged, and is made again.", path)
-        remove_drafts(path.parent, path.name)
-        with replacing(path, binary=True) as file:
+        with suppress(UserError):  # a damaged file is made again, like a missing one
+            return read_shard(path)
+        with (draft := path.with_suffix(".draft")).open("wb") as file:
             _write(batches(), schema, file)
-        return read_shard(path)
+        flush_to_disk(draft)
+        return read_shard(draft.replace(path))
 
 
 def take_rows(table: pa.Table, indices: np.ndarray) -> pa.Table:
@@ -88,7 +99,7 @@ def take_rows(table: pa.Table, indices: np.ndarray) -> pa.Table:
     return collect(parts(), table.schema)
 
 
-def cells_at(column: pa.ChunkedArray, indices: Any) -> list[Any]:
+def cells_at(column: pa.ChunkedArray, indices: ArrayLike) -> list[Any]:
     indices = np.asarray(indices, dtype=np.int64)
     if column.num_chunks == 1:
         return column.take(indices).to_pylist()

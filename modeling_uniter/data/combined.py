@@ -60,6 +60,9 @@ class UnitedSources(RegionSource):
         found = [source.photo_digests(own - self._starts[place]) for place, (source, own) in enumerate(parts)]
         return pa.concat_arrays(found).take(order.argsort())
 
+    def origins(self) -> dict[str, str]:
+        return {key: origin for source in self.sources for key, origin in source.origins().items()}
+
 
 class CappedSource(RegionSource):
     """Each photo's first `count` regions. Boxes that people drew are in no order of merit, so they all stay."""
@@ -109,6 +112,9 @@ class DictionarySource(RegionSource):
 
     def content_hashes(self) -> np.ndarray:
         return cell_hashes(pa.chunked_array([list(map(regions_digest, self.regions.values()))]))
+
+    def origins(self) -> dict[str, str]:
+        return {}
 
 
 def append_regions(first: Regions, second: Regions) -> Regions:

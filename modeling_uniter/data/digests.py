@@ -1,9 +1,9 @@
 """Hashes that tell whether two runs have the same data. They do not depend on how Arrow lays it out."""
 
+import hashlib
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -14,7 +14,22 @@ from ..processing.regions import Regions
 from ..runtime.identity import digest
 from .seeding import mix
 
+DIGITS = 32  # of every digest here
 _ROWS_AT_ONCE = 1 << 15
+
+
+def photo_digest(content: bytes, boxes: object = None) -> str:
+    """Of a photo's file, and of the boxes given for it."""
+    return hashlib.sha256(content + repr(boxes).encode()).hexdigest()[:DIGITS]
+
+
+def joined_digest(*parts: bytes) -> str:
+    return hashlib.sha256(b"\0".join(parts)).hexdigest()[:DIGITS]
+
+
+def copy_digest(regions: Regions) -> str:
+    """The fingerprint of a photo that an index copied from another source."""
+    return joined_digest(*(part.float().numpy(force=True).tobytes() for part in (regions.features, regions.boxes)))
 
 
 def regions_digest(regions: Regions) -> str:
@@ -28,7 +43,7 @@ def stored_digest(regions: Regions) -> str:
 
 def table_digest(table: pa.Table) -> str:
     """A column without any value does not count, so a task may gain optional columns."""
-    hashes: dict[str, Any] = defaultdict(xxhash.xxh3_128)
+    hashes: dict[str, xxhash.xxh3_128] = defaultdict(xxhash.xxh3_128)
     for name, column in zip(table.column_names, table.columns, strict=True):
         for chunk in column.chunks if column.null_count < len(column) else []:
             for role, values in _plain_arrays(chunk, name):

@@ -7,7 +7,6 @@ from collections.abc import Iterator, Mapping
 from functools import cached_property
 from itertools import accumulate
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -17,12 +16,14 @@ from huggingface_hub import hf_hub_download, snapshot_download
 
 from ..processing.regions import Regions
 from ..runtime.errors import UserError
-from ..runtime.files import PathLike, read_json, require_fields, require_known_version
-from .arrow_files import read_shard
-from .digests import cell_hashes, stored_digest
+from ..runtime.files import PathLike, read_json
+from ..runtime.identity import digest
+from .arrow_files import cached, damaged
+from .digests import DIGITS, cell_hashes, copy_digest, stored_digest
+from .shards import Manifest, Shard, read_listing
 
-FORMAT_VERSION = 1
-MANIFEST, STATE = "manifest.json", "state.json"
+FORMAT = "uniter-regions"
+MANIFEST, STATE, INFO = "manifest.json", "state.json", "dataset_info.json"
 SCHEMA = pa.schema(
     {
         "key": pa.string(),
@@ -43,13 +44,14 @@ SCHEMA = pa.schema(
 ARRAY_TYPES = {"features": "<f2", "boxes": "<f4", "class_probs": "<f2", "scores": "<f4", "positions": "<f4"}
 _DESCRIPTION = ["key", "width", "height", "num_regions", "annotated"]
 CATALOG_SCHEMA = pa.schema([*map(SCHEMA.field, _DESCRIPTION), pa.field("has_class_probs", pa.bool_())])
+_IMPORTED = (None, {"name": "bottom-up", "preset": "uniter"})  # the extractors that an import can record
 
 
 class RegionSource(Mapping[str, Regions]):
     """A read-only mapping from image key to `Regions` that can also describe its photos without reading them."""
 
     name: str
-    extractor: Mapping[str, Any] | None
+    extractor: Mapping[str, object] | None
     feature_size: int
     num_classes: int | None
     class_names: list[str] | None = None
@@ -82,6 +84,11 @@ class RegionSource(Mapping[str, Regions]):
         """The same as 64-bit numbers."""
         return cell_hashes(pa.chunked_array([self.photo_digests(rows)]))
 
+    def origins(self) -> dict[str, str]:
+        """For each key, a path that says in which store or database it is."""
+        place = Path(self.name).resolve() / MANIFEST
+        return {key: f"{place}/{key}" for key in self}
+
     @cached_property
     def _rows(self) -> dict[str, int]:
         return {key: row for row, key in enumerate(self.catalog["key"].to_pylist())}
@@ -111,7 +118,8 @@ class RegionSource(Mapping[str, Regions]):
 class RegionStore(RegionSource):
     """A folder written by `uniter extract`, memory-mapped, as a read-only mapping from image key to `Regions`.
 
-    `path` may be the `owner/name` of a store on the Hub, which is then downloaded.
+    Args:
+        path: The folder, or the `owner/name` of a store on the Hub, which is then downloaded.
     """
 
     def __init__(self, path: PathLike) -> None:
@@ -120,10 +128,11 @@ class RegionStore(RegionSource):
         manifest = read_manifest(folder)
         self.extractor, self.feature_size = manifest["extractor"], manifest["feature_size"]
         self.num_classes, self.class_names = manifest["num_classes"], manifest["class_names"]
-        shards = [read_store_shard(self.path / name) for name in shard_names(self.path)]
-        self._table = pa.concat_tables([SCHEMA.empty_table(), *shards], promote_options="default")
-        self._batches = self._table.to_batches()
-        self._starts = [0, *accumulate(map(len, self._batches))]
+        self.shards = [_open_shard(self.path / name, manifest) for name in shard_names(self.path)]
+        tables = [SCHEMA.empty_table(), *(shard.table for shard in self.shards)]
+        self._table = pa.concat_tables(tables, promote_options="default")
+        self._batches = [(shard, batch) for shard in self.shards for batch in shard.table.to_batches()]
+        self._starts = [0, *accumulate(len(batch) for _, batch in self._batches)]
 
     def __reduce__(self) -> tuple[type, tuple[Path]]:
         return type(self), (self.path,)  # loader workers map the files again instead of copying them
@@ -132,37 +141,60 @@ class RegionStore(RegionSource):
         catalog = self._table.select(_DESCRIPTION)
         return catalog.append_column("has_class_probs", self._table["class_probs"].is_valid())
 
-    def fingerprints(self) -> dict[str, str | None]:
-        """For each key, a value that changes when its photo does."""
-        return dict(zip(self, self._table["fingerprint"].to_pylist(), strict=True))
+    def _contents(self) -> pa.ChunkedArray:
+        """A row's `fingerprint` starts with a digest of what it was made from, and ends with that of its photo."""
+        return pc.utf8_slice_codeunits(self._table["fingerprint"], 0, DIGITS)
+
+    def fingerprints(self) -> dict[str, str]:
+        """For each key, a value that changes when its photo or its boxes do."""
+        return dict(zip(self, self._contents().to_pylist(), strict=True))
 
     def content_hashes(self) -> np.ndarray:
-        return cell_hashes(self._table["fingerprint"])
+        return cell_hashes(self._contents())
 
     def photo_digests(self, rows: np.ndarray) -> pa.Array:
-        return pc.utf8_slice_codeunits(self._table["fingerprint"].combine_chunks().take(rows), -32)
+        fingerprints = self._table["fingerprint"].take(rows).combine_chunks()
+        if self.extractor in _IMPORTED and pc.min(pc.binary_length(fingerprints)).as_py() == DIGITS:
+            # An import may have left one fingerprint for a whole database.
+            def read_all() -> list[pa.RecordBatch]:
+                return [pa.record_batch([RegionSource.photo_digests(self, np.arange(len(self)))], ["photo"])]
+
+            name = digest([shard.path.name for shard in self.shards], len(self))
+            return cached(name, read_all, pa.schema({"photo": pa.string()}))["photo"].take(rows).combine_chunks()
+        return pc.utf8_slice_codeunits(fingerprints, -DIGITS)
+
+    def holds_file(self, key: str, photo: str) -> bool | None:
+        """Whether the key's regions are of the file with this `photo_digest`, or None where the row does not say."""
+        row = self.row_of(key)
+        if (fingerprint := self._table["fingerprint"][row].as_py()).endswith(photo):
+            return True
+        regions = self.read_row(row, False)
+        is_mixed_with_boxes = len(fingerprint) == DIGITS and self.catalog["annotated"][row].as_py()
+        is_of_regions = fingerprint.endswith((stored_digest(regions), copy_digest(regions)))
+        return None if is_mixed_with_boxes or is_of_regions else False
 
     def read_row(self, row: int, class_probs: bool = True) -> Regions:
         place = bisect_right(self._starts, row) - 1
-        batch, row = self._batches[place], row - self._starts[place]
-        count, width, height = (batch[name][row].as_py() for name in ("num_regions", "width", "height"))
-
-        def array(name: str, *shape: int) -> Any:
-            cell = batch[name][row]
-            if not cell.is_valid:
-                return None
-            return torch.from_numpy(np.frombuffer(cell.as_buffer(), ARRAY_TYPES[name]).reshape(count, *shape).copy())
-
+        (shard, batch), row = self._batches[place], row - self._starts[place]
+        cells = {name: batch[name][row] for name in SCHEMA.names if class_probs or name != "class_probs"}
+        arrays = {name: cells[name].as_buffer() for name in ARRAY_TYPES if name in cells and cells[name].is_valid}
+        if shard.unchecked:
+            layouts = [part for name in ARRAY_TYPES for part in batch[name].buffers()[:2]]
+            shard.check([*arrays.values(), *layouts, *batch["objects"].buffers(), *batch["attributes"].buffers()])
+        values = {
+            name: torch.from_numpy(np.frombuffer(content, ARRAY_TYPES[name]).copy()) for name, content in arrays.items()
+        }
+        values |= {name: values[name].view(cells["num_regions"].as_py(), -1) for name in values.keys() - {"scores"}}
         return Regions(
-            array("features", -1),
-            array("boxes", 4),
-            (width, height),
-            class_probs=array("class_probs", -1) if class_probs else None,
-            scores=array("scores"),
+            values["features"],
+            values["boxes"],
+            (cells["width"].as_py(), cells["height"].as_py()),
+            class_probs=values.get("class_probs"),
+            scores=values.get("scores"),
             extractor=self.extractor,
-            stored_positions=array("positions", 7),
-            objects=batch["objects"][row].as_py(),
-            attributes=batch["attributes"][row].as_py(),
+            stored_positions=values.get("positions"),
+            objects=cells["objects"].as_py(),
+            attributes=cells["attributes"].as_py(),
         )
 
 
@@ -179,38 +211,30 @@ def _download(name: str) -> Path:
         raise FileNotFoundError(f"{name} is not a region store, here or on the Hub ({reason}).") from error
 
 
-def read_manifest(folder: Path) -> dict[str, Any]:
-    if not (folder / MANIFEST).is_file():
-        raise FileNotFoundError(
-            f"{folder} is not a region store: it has no {MANIFEST}. Make one with `uniter extract PHOTOS --output-dir`."
-        )
-    manifest = read_json(folder / MANIFEST)
-    if not isinstance(manifest, dict) or manifest.get("format") != "uniter-regions":
-        raise UserError(f"{folder} is not a region store: its {MANIFEST} belongs to something else.")
-    require_known_version(manifest.get("format_version"), FORMAT_VERSION, folder, "store")
-    kinds = {"extractor": dict | None, "feature_size": int, "num_classes": int | None, "class_names": list | None}
-    require_fields(manifest, kinds, folder / MANIFEST)
-    return manifest
+def read_manifest(folder: Path) -> Manifest:
+    fields = {"extractor": dict | None, "feature_size": int, "num_classes": int | None, "class_names": list | None}
+    return read_listing(folder / MANIFEST, FORMAT, "a region store", "uniter extract PHOTOS --output-dir", fields)
 
 
 def shard_names(folder: Path) -> list[str]:
-    if not (folder / STATE).exists():
-        if len(list(folder.glob("regions-*.arrow"))) > 1:
+    if not (folder / STATE).exists():  # the manifest's checksums name the shards too
+        names = [Path(name).name for name in read_manifest(folder)["checksums"]]
+        if not names and any(folder.glob("regions-*.arrow")):
             raise UserError(f"{folder} is truncated: it has shards, but no {STATE} to list them. Copy it again.")
-        return []  # stopped before its first shard was complete
+        return names
     try:
         return [Path(entry["filename"]).name for entry in read_json(folder / STATE)["_data_files"]]
     except (KeyError, TypeError) as error:
-        raise UserError(f"{folder / STATE} is damaged: it does not list the shards. Copy it again.") from error
+        raise damaged(folder / STATE, "it does not list the shards") from error
 
 
 def store_files(folder: Path) -> list[str]:
     """What a copy of the store needs. The manifest, which marks a store, comes last."""
-    return [*shard_names(folder), "dataset_info.json", STATE, MANIFEST]
+    return [*shard_names(folder), *(name for name in (INFO, STATE) if (folder / name).exists()), MANIFEST]
 
 
-def read_store_shard(path: Path) -> pa.Table:
-    shard = read_shard(path)
-    if not all(SCHEMA.field(name) in shard.schema for name in (*_DESCRIPTION, "features", "boxes")):
-        raise UserError(f"{path} is damaged: it lacks a store's columns. Copy it again.")
+def _open_shard(path: Path, manifest: Manifest) -> Shard:
+    shard = Shard(path, manifest["checksums"].get(path.name))
+    if not all(field in shard.table.schema for field in SCHEMA):
+        raise damaged(path, "it lacks a store's columns")
     return shard

@@ -1,0 +1,164 @@
+"""A folder of Arrow shards that JSON files list: what region stores and search indexes are both made of."""
+
+import uuid
+from collections.abc import Collection, Iterable, Mapping
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
+from pathlib import Path
+from typing import Any, Self
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import xxhash
+from filelock import FileLock
+
+from ..runtime.errors import UserError
+from ..runtime.files import PathLike, json_text, read_json, require_fields, require_known_version, sole_writer
+from ..runtime.outputs import OwnedFolder
+from ..runtime.processes import on_main
+from .arrow_files import damaged, map_file, read_stream
+from .digests import table_digest
+
+Manifest = dict[str, Any]
+
+FORMAT_VERSION = 1
+BLOCK_BYTES = 1 << 20
+SMALL_SHARD_BYTES = 16 << 20
+_BLOCK_DIGITS = 8
+
+
+def read_listing(path: Path, format: str, kind: str, command: str, fields: Mapping[str, object]) -> Manifest:
+    """The manifest at `path`, of a `kind` of folder that `command` makes. Its shards need not have checksums."""
+    if not path.is_file():
+        raise FileNotFoundError(f"{path.parent} is not {kind}: it has no {path.name}. Make one with `{command}`.")
+    manifest = read_json(path)
+    if not isinstance(manifest, dict) or manifest.get("format") != format:
+        raise UserError(f"{path.parent} is not {kind}: its {path.name} belongs to something else.")
+    require_known_version(manifest.get("format_version"), FORMAT_VERSION, path.parent, kind.split()[-1])
+    manifest.setdefault("checksums", {})
+    require_fields(manifest, {"checksums": dict, **fields}, path)
+    return manifest
+
+
+class Shard:
+    """One memory-mapped file. Its plain columns are checked at once, and its arrays block by block as they are read."""
+
+    def __init__(self, path: Path, checksum: str | None = None) -> None:
+        self.path, self._content, self._checksum = path, map_file(path), checksum
+        self.table = read_stream(self._content, path)
+        outline, _, self._block_sums = str(checksum or "").partition(":")
+        self.unchecked = set(self._blocks()) if checksum else set()
+        if checksum and outline != self._outline():
+            raise damaged(path, "it does not match its checksum")
+
+    @property
+    def checksum(self) -> str:
+        self._checksum = self._checksum or f"{self._outline()}:{''.join(map(self._block_sum, self._blocks()))}"
+        return self._checksum
+
+    def check(self, parts: Iterable[pa.Buffer | None] | None = None) -> None:
+        """Refuse damage anywhere or, in a large shard, in these parts of the table's memory."""
+        wanted = self.unchecked.copy()
+        if parts is not None and self._content.size > SMALL_SHARD_BYTES:
+            wanted = {block for part in parts if part for block in self._blocks(part) if block in self.unchecked}
+        for block in wanted:
+            if not self._block_sums.startswith(self._block_sum(block), block * _BLOCK_DIGITS):
+                raise damaged(self.path, "it does not match its checksum")
+        self.unchecked -= wanted
+
+    def _outline(self) -> str:
+        plain = [f.name for f in self.table.schema if pa.types.is_primitive(f.type) or pa.types.is_string(f.type)]
+        return table_digest(self.table.select(plain).combine_chunks())
+
+    def _blocks(self, part: pa.Buffer | None = None) -> range:
+        start, size = (part.address - self._content.address, part.size) if part else (0, self._content.size)
+        return range(start // BLOCK_BYTES, (start + size - 1) // BLOCK_BYTES + 1)
+
+    def _block_sum(self, block: int) -> str:
+        content = memoryview(self._content)[block * BLOCK_BYTES : (block + 1) * BLOCK_BYTES]
+        return xxhash.xxh3_64_hexdigest(content)[:_BLOCK_DIGITS]
+
+
+class ShardDraft:
+    """A shard in progress, in a folder of its own. It is written batch by batch, so that memory stays constant."""
+
+    def __init__(self, folder: Path, prefix: str, schema: pa.Schema) -> None:
+        self.path = folder / (name := uuid.uuid4().hex[:12]) / f"{prefix}-{name}.arrow"
+        self.path.parent.mkdir()
+        self.file = self.path.open("wb")
+        self.stream = pa.ipc.new_stream(self.file, schema)
+
+    def close(self) -> None:
+        with suppress(OSError):  # closing tries a failed write again
+            self.file.close()
+
+
+class ShardedFolder:
+    """Writes shards, which count once `commit` lists them. A stop loses only those that are not listed yet.
+
+    With `shared`, all processes of a launch enter it together, and they commit in their `turn`.
+    """
+
+    def __init__(self, path: PathLike, owner: str, manifest: str, shared: bool = False) -> None:
+        self.path, self.owned, self.shared = Path(path), OwnedFolder(path, owner), shared
+        others = (entry.name for entry in self.path.glob("[!.]*"))
+        if any(others) and not (self.path / manifest).exists():
+            raise UserError(f"{path} holds other files, and no {owner}'s {manifest}. Choose an empty folder.")
+
+    def __enter__(self) -> Self:
+        with ExitStack() as held:
+
+            def lock() -> None:
+                held.enter_context(sole_writer(self.path))
+
+            on_main(lock) if self.shared else lock()
+            self._drafts = held.enter_context(self.owned.draft())
+            self._held = held.pop_all()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._held.close()
+
+    def turn(self) -> AbstractContextManager[object]:
+        return FileLock(self.path / ".commit") if self.shared else nullcontext()
+
+    def begin(self, prefix: str, schema: pa.Schema) -> ShardDraft:
+        draft = ShardDraft(self._drafts, prefix, schema)
+        self._held.callback(draft.close)
+        return draft
+
+    def finish(self, draft: ShardDraft) -> Shard:
+        with draft.file:
+            draft.stream.close()
+        self.owned.install(draft.path.parent)
+        return Shard(self.path / draft.path.name)
+
+    def write(self, prefix: str, schema: pa.Schema, batches: Iterable[pa.RecordBatch]) -> Shard:
+        draft = self.begin(prefix, schema)
+        for batch in batches:
+            draft.stream.write_batch(batch)
+        return self.finish(draft)
+
+    def without(self, shards: Iterable[Shard], keys: Collection[str]) -> list[Shard]:
+        """The shards, with each that has any of these keys written again without them."""
+        unwanted, kept = pa.array(list(keys), pa.string()), []
+        for shard in shards:
+            count = pc.sum(pc.is_in(shard.table["key"], unwanted)).as_py()
+            if not count:
+                kept.append(shard)
+            elif count < len(shard.table):
+                shard.check()
+                rest = (part.filter(pc.invert(pc.is_in(part["key"], unwanted))) for part in shard.table.to_batches())
+                kept.append(self.write(shard.path.name.partition("-")[0], shard.table.schema, rest))
+        return kept
+
+    def commit(self, listings: Mapping[str, object], shards: Collection[str], earlier: Iterable[str] = ()) -> None:
+        """Write the files that list `shards`, in order. Then delete the `earlier` ones and those of stopped runs."""
+        # The caller has read these, so they are ours even where no record says so.
+        self.owned.claim(*listings, *(name for name in earlier if name not in shards))
+        for name, content in listings.items():
+            (draft := self._drafts / "listing").mkdir(exist_ok=True)
+            (draft / name).write_text(json_text(content), "utf-8")
+            self.owned.install(draft)
+        self.owned.remove(
+            name for name in self.owned.recorded_files() if name.endswith(".arrow") and name not in shards
+        )
