@@ -1,9 +1,7 @@
 """A frozen vision model as a grid of patch features, and pooling of that grid over boxes."""
 
 import os
-import re
 from pathlib import Path
-from typing import NamedTuple, Self
 
 import torch
 from PIL import Image
@@ -13,31 +11,11 @@ from transformers import PreTrainedConfig
 from transformers.utils import cached_file
 
 from .errors import UserError
+from .model_names import BackboneName
 from .ofa_encoder import LARGEST_SIDE, MARK, OfaEncoder
 from .patch_encoders import GridAndWhole, PatchEncoder, PlainVit, TransformersEncoder
+from .photo import Size
 from .weights_file import read_weights
-
-UNTRAINED = "untrained:"
-
-
-class BackboneName(NamedTuple):
-    """`[untrained:]MODEL[:LAYER]`. One text says all, so that what was probed can be given to an extractor."""
-
-    model: str
-    layer: int | None = None
-    untrained: bool = False
-
-    @classmethod
-    def parse(cls, text: str) -> Self:
-        if os.path.exists(text):
-            return cls(text)
-        model, layer = text.removeprefix(UNTRAINED), None
-        if not os.path.exists(model) and (parts := re.fullmatch(r"(.+):(-?\d+)", model)):
-            model, layer = parts[1], int(parts[2])
-        return cls(model, layer, text.startswith(UNTRAINED))
-
-    def __str__(self) -> str:
-        return UNTRAINED * self.untrained + self.model + ("" if self.layer is None else f":{self.layer}")
 
 
 def model_type(model: str, revision: str | None = None) -> str | None:
@@ -58,10 +36,10 @@ def open_encoder(name: BackboneName, revision: str | None, size: int) -> PatchEn
     if name.untrained:
         raise UserError(f"Only a Transformers or timm model can be built untrained, and {name.model} is neither.")
     if kind == "ofa":
-        file = cached_file(
-            name.model, "model.safetensors", revision=revision, _raise_exceptions_for_missing_entries=False
-        )
-        file = file or cached_file(name.model, "pytorch_model.bin", revision=revision)
+        try:
+            file = cached_file(name.model, "model.safetensors", revision=revision)
+        except OSError:
+            file = cached_file(name.model, "pytorch_model.bin", revision=revision)
     state = read_weights(Path(file), name.model)
     if any(f"{prefix}cls_token" in state for prefix in PlainVit.PREFIXES):
         return PlainVit(state)
@@ -87,7 +65,7 @@ class Backbone:
         return grid.float().cpu(), whole.float().cpu()
 
 
-def pool_boxes(grid: torch.Tensor, boxes: torch.Tensor, size: tuple[int, int]) -> torch.Tensor:
+def pool_boxes(grid: torch.Tensor, boxes: torch.Tensor, size: Size) -> torch.Tensor:
     """K,D: the grid's mean over each pixel box, each cell weighted by the area that it shares with the box."""
     rows = _cell_shares(boxes[:, 1] / size[1], boxes[:, 3] / size[1], grid.shape[0])
     columns = _cell_shares(boxes[:, 0] / size[0], boxes[:, 2] / size[0], grid.shape[1])

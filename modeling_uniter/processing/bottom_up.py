@@ -1,22 +1,26 @@
 """The `bottom-up` extractor: the Visual Genome detector whose features UNITER was trained on."""
 
+import math
 import os
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from pathlib import Path
+from typing import cast
 
 import torch
 from PIL import Image
-from safetensors.torch import load_file
+from torch.nn.functional import interpolate, pad
 from torchvision.ops import box_iou, clip_boxes_to_image, nms
 from torchvision.transforms.functional import pil_to_tensor
 from transformers.utils import cached_file
 
 from .errors import UserError
-from .extractor_base import Extractor, pin_model
+from .extractor_base import Extractor, setting
 from .faster_rcnn import STRIDE, FasterRcnn, Predictions
+from .photo import Size
 from .regions import Regions
 from .visual_genome_names import ATTRIBUTE_NAMES, OBJECT_NAMES
+from .weights_file import read_weights
 
 OBJECTS, ATTRIBUTES = ([name.strip() for name in names.split(",")] for names in (OBJECT_NAMES, ATTRIBUTE_NAMES))
 CLASS_NAMES = ["background", *OBJECTS]
@@ -24,7 +28,8 @@ WEIGHTS_FILE = "pytorch_model.bin"
 BGR_MEAN = (102.9801, 115.9465, 122.7717)
 CLASS_NMS = 0.3
 PORT_NMS = (0.5, 0.6, 0.7)  # each is tried until enough boxes are left
-PRESETS: dict[str, dict[str, Any]] = {
+OF_PRESET = cast(int, None)  # filled in as the extractor is made
+PRESETS: dict[str, dict[str, float]] = {
     "uniter": {"detector_size": 600, "longest_side": 1000, "min_boxes": 10, "max_boxes": 100, "threshold": 0.2},
     "lxmert": {"detector_size": 800, "longest_side": 1333, "min_boxes": 36, "max_boxes": 36},
 }
@@ -35,43 +40,34 @@ class BottomUpExtractor(Extractor):
     """Settings left as None take the preset's value. docs/regions.md says how the presets differ."""
 
     name = "bottom-up"
-    weights: str = "unc-nlp/frcnn-vg-finetuned"
-    weights_revision: str | None = None
-    preset: str = "uniter"
-    detector_size: Any = None
-    longest_side: Any = None
-    proposals: int = 300
-    threshold: Any = None
-    min_boxes: Any = None
-    max_boxes: Any = None
+    weights: str = setting("unc-nlp/frcnn-vg-finetuned", "the bottom-up detector: a Hub name or a file")
+    weights_revision: str | None = setting(None, "its Hub revision; the newest by default")
+    preset: str = setting("uniter", f"resizing and region selection: {' or '.join(PRESETS)}")
+    detector_size: int = setting(OF_PRESET, "short side of the photo that the detector sees", least=1)
+    longest_side: int = setting(OF_PRESET, "most pixels of the long side that the detector sees", least=1)
+    proposals: int = setting(300, "most boxes that the detector considers", least=1)
+    threshold: float = setting(OF_PRESET, "confidence that a box must exceed")
+    min_boxes: int = setting(OF_PRESET, "fewest detected boxes", least=1)
+    max_boxes: int = setting(OF_PRESET, "most detected boxes", least=1)
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if self.preset not in PRESETS:
             raise UserError(f"There is no preset '{self.preset}'. Choose from {', '.join(PRESETS)}.")
         if self.threshold is not None and "threshold" not in PRESETS[self.preset]:
             raise UserError(f"The {self.preset} preset keeps a fixed number of boxes, and takes no threshold.")
-        for setting, value in PRESETS[self.preset].items():
-            setattr(self, setting, value if getattr(self, setting) is None else getattr(self, setting))
-        self.require_positive("detector_size", "longest_side", "proposals", "min_boxes", "max_boxes")
-        try:
-            self.weights, self.weights_revision = pin_model(str(self.weights), self.weights_revision, WEIGHTS_FILE)
-        except (OSError, ValueError) as error:
-            raise OSError(
-                f"The bottom-up detector's weights '{self.weights}' are neither a file nor a Hub model that can be "
-                f"reached. Give --weights FILE."
-            ) from error
+        for name, value in PRESETS[self.preset].items():
+            if getattr(self, name) is None:
+                setattr(self, name, value)
+        self.pin("weights", WEIGHTS_FILE)
 
     @cached_property
     def network(self) -> FasterRcnn:
         path = self.weights
         if not os.path.isfile(path):
             path = cached_file(path, WEIGHTS_FILE, revision=self.weights_revision)
-        try:
-            state = load_file(path) if path.endswith(".safetensors") else torch.load(path, "cpu", weights_only=True)
-            missing = [key for key in FasterRcnn.required_keys() if key not in state]
-        except Exception as error:  # a damaged file fails anywhere inside the readers
-            raise UserError(f"{path} is truncated, or is not a plain PyTorch file of tensors.") from error
-        if missing:
+        state = read_weights(Path(path), path)
+        if missing := [key for key in FasterRcnn.required_keys() if key not in state]:
             raise UserError(
                 f"{path} is not the bottom-up detector: it lacks {len(missing)} tensors, such as {missing[0]}."
             )
@@ -92,7 +88,9 @@ class BottomUpExtractor(Extractor):
         if self.preset == "uniter" and min(width, height) > STRIDE:
             across = down = scale  # Caffe samples with the factor that it asked for, not with the rounded sizes' own
         bgr = pil_to_tensor(image).flip(0)[None].to(self.device, torch.float32)
-        resized = torch.ops.aten.upsample_bilinear2d(bgr, [height, width], False, down, across)
+        # Given factors, torch rounds the size down. Repeating the last pixels leaves enough to cut the rounded size from.
+        spare = pad(bgr, (0, math.ceil(2 / across), 0, math.ceil(2 / down)), "replicate")
+        resized = interpolate(spare, scale_factor=(down, across), mode="bilinear")[..., :height, :width]
         return resized - resized.new_tensor(BGR_MEAN)[:, None, None], resized.new_tensor([across, down] * 2)
 
     def find(self, image: Image.Image) -> Regions:
@@ -125,7 +123,7 @@ class BottomUpExtractor(Extractor):
         return _named(features, boxes, image.size, self.network.predict(features))
 
 
-def _named(features: torch.Tensor, boxes: torch.Tensor, size: tuple[int, int], predictions: Predictions) -> Regions:
+def _named(features: torch.Tensor, boxes: torch.Tensor, size: Size, predictions: Predictions) -> Regions:
     scores, classes = predictions.class_probs[:, :-1].cpu().max(1)
     return Regions(
         features.cpu(),

@@ -2,83 +2,160 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import KW_ONLY, dataclass, fields
-from typing import Any, ClassVar
+from dataclasses import KW_ONLY, dataclass, field, fields
+from types import NoneType, UnionType
+from typing import ClassVar, NamedTuple, TypeVar, get_args, get_type_hints
 
 import torch
 from PIL import Image
-from transformers.utils import cached_file
-from transformers.utils.hub import extract_commit_hash
 
 from .errors import UserError
-from .photo import load_photo
+from .model_names import BackboneName, is_by_content, pinned
+from .photo import read_photo
 from .regions import Regions, checked_boxes
+
+Settings = Mapping[str, object]
+Value = TypeVar("Value")
+
+REVISION = "_revision"
+
+
+class Setting(NamedTuple):
+    kind: type
+    default: object
+    help: str
+    least: float | None
+
+    def typed(self, value: object) -> object:
+        """Numbers may come as text, and names as paths."""
+        if self.kind in (int, float):
+            number = self.kind(str(value))
+            if self.least is not None and not number >= self.least:
+                raise ValueError
+            return number
+        value = os.fspath(value) if isinstance(value, os.PathLike) else value
+        if self.kind in (str, bool) and not isinstance(value, self.kind):
+            raise ValueError
+        return value
+
+
+def setting(default: Value, help: str, least: float | None = None) -> Value:
+    """An extractor's field, with the help for its flag and the smallest value that it takes."""
+    return field(default=default, metadata={"help": help, "least": least})
 
 
 @dataclass
 class Extractor:
-    """A photo goes in, `Regions` come out. The dataclass fields, except `device`, are the settings."""
+    """A photo goes in, `Regions` come out. For one's own, write a dataclass with a `name` and `find`.
+
+    Its fields are its settings. Stores and checkpoints record them, and the commands take them as flags, with the
+    help in a field's `metadata`.
+
+    Args:
+        device: Where it runs. This is no setting.
+    """
 
     name: ClassVar[str]
     _: KW_ONLY
     device: str = "cpu"
 
+    def __post_init__(self) -> None:
+        for name, described in self.described_settings().items():
+            if (value := getattr(self, name)) is None and described.default is None:
+                continue
+            try:
+                setattr(self, name, described.typed(value))
+            except ValueError:
+                wanted = described.kind.__name__ + ("" if described.least is None else f", at least {described.least}")
+                raise UserError(f"The {self.name} extractor's {name} must be {wanted}, not {value!r}.") from None
+
+    @classmethod
+    def described_settings(cls) -> dict[str, Setting]:
+        hints = get_type_hints(cls)
+        return {
+            one.name: Setting(
+                _without_none(hints[one.name]), one.default, one.metadata.get("help", ""), one.metadata.get("least")
+            )
+            for one in fields(cls)
+            if one.init and one.name != "device"
+        }
+
     @property
-    def settings(self) -> dict[str, Any]:
-        return {"name": self.name} | {f.name: getattr(self, f.name) for f in fields(self) if f.name != "device"}
+    def settings(self) -> dict[str, object]:
+        return {"name": self.name} | {one.name: getattr(self, one.name) for one in fields(self) if one.name != "device"}
 
     @property
     def class_names(self) -> list[str] | None:
         """Names of the columns of `class_probs`, background first."""
         return None
 
+    def pin(self, name: str, hub_file: str = "config.json") -> None:
+        """The setting `name` names weights. Fill in the setting `name_revision`, which tells them from any others."""
+        model, revision = pinned(name, getattr(self, name), getattr(self, name + REVISION), hub_file)
+        setattr(self, name, model)
+        setattr(self, name + REVISION, revision)
+
     def load(self, detect: bool) -> None:
         """Load the weights now rather than at the first photo, which several threads may reach at once."""
 
-    def __call__(self, photo: Any, boxes: Any = None) -> Regions:
+    def __call__(self, photo: object, boxes: object = None) -> Regions:
         """The regions that the extractor finds or, with `boxes`, exactly those, in their order."""
-        image = load_photo(photo)
+        photo = read_photo(photo)
+        given = None if boxes is None else checked_boxes(boxes, photo.size)
+        seen = torch.tensor(photo.image.size * 2)
+        reduction = torch.tensor(photo.size * 2) / seen
         with torch.no_grad():
-            regions = self.find(image) if boxes is None else self.describe(image, checked_boxes(boxes, image.size))
+            if given is None:
+                regions = self.find(photo.image)
+            else:
+                regions = self.describe(photo.image, (given / reduction).minimum(seen))
+        regions.boxes, regions.size = regions.boxes.cpu() * reduction if given is None else given, photo.size
         # Rounded as a store rounds, so that a raw photo and its stored regions give the same result.
-        regions.features = regions.features.half()
-        regions.class_probs = None if regions.class_probs is None else regions.class_probs.half()
+        regions.features = regions.features.half().cpu()
+        regions.class_probs = None if regions.class_probs is None else regions.class_probs.half().cpu()
         regions.extractor = self.settings
         return regions
 
     def find(self, image: Image.Image) -> Regions:
+        """The regions of an upright RGB image, with boxes in its pixels, the most important first."""
         raise NotImplementedError
 
     def describe(self, image: Image.Image, boxes: torch.Tensor) -> Regions:
-        raise NotImplementedError
-
-    def require_positive(self, *names: str) -> None:
-        for name in names:
-            if getattr(self, name) < 1:
-                raise UserError(f"The {self.name} extractor's {name} must be at least 1, not {getattr(self, name)}.")
+        """The same for K,4 given boxes."""
+        raise UserError(f"The {self.name} extractor finds its own boxes, and takes none.")
 
 
-def pin_model(name: str, revision: str | None, file_name: str = "config.json") -> tuple[str, str | None]:
-    """A model's name and revision in a form that finds the same weights later, from any directory."""
-    if os.path.exists(name):
-        return os.path.abspath(name), revision
-    return name, revision or extract_commit_hash(cached_file(name, file_name), None)
+def _without_none(kind: type) -> type:
+    return next(one for one in get_args(kind) if one is not NoneType) if isinstance(kind, UnionType) else kind
 
 
-def describe_extractor(settings: Mapping[str, Any]) -> str:
+def without_places(settings: Settings) -> dict[str, object]:
+    """What identifies the features: the settings without the paths of weights that are known by their content."""
+    return {
+        name: BackboneName.parse(str(value)).at("") if is_by_content(settings.get(name + REVISION)) else value
+        for name, value in settings.items()
+    }
+
+
+def same_extractor(first: Settings, second: Settings) -> bool:
+    """A setting that only one of them states does not count."""
+
+    def agree(one: Settings, other: Settings, name: str) -> bool:
+        return one[name] is None or other.get(name) in (None, one[name])
+
+    placeless = without_places(first), without_places(second)
+    return all(agree(first, second, name) or agree(*placeless, name) for name in first)
+
+
+def require_same_extractor(expected: Settings | None, found: Settings | None, owner: str, source: str) -> None:
+    """Refuse features of another extractor. Features or models of unknown origin pass."""
+    if expected is not None and found is not None and not same_extractor(expected, found):
+        raise UserError(
+            f"{owner} uses features of the extractor {_described(expected)}, but those of {source} come from "
+            f"{_described(found)}. Extract the photos into a new store, with the same extractor, settings and weights."
+        )
+
+
+def _described(settings: Settings) -> str:
     details = ", ".join(f"{key}={value}" for key, value in settings.items() if key != "name" and value is not None)
     return f"'{settings['name']}' ({details})" if details else f"'{settings['name']}'"
-
-
-def require_same_extractor(
-    expected: Mapping[str, Any] | None, found: Mapping[str, Any] | None, owner: str, source: str
-) -> None:
-    """Refuse features of another extractor. Features or models of unknown origin pass."""
-    if expected is None or found is None:
-        return
-    stated = [key for key in expected if expected[key] is not None and found.get(key) is not None]
-    if any(expected[key] != found[key] for key in stated):
-        raise UserError(
-            f"{owner} uses features of the extractor {describe_extractor(expected)}, but those of {source} come "
-            f"from {describe_extractor(found)}. Extract the photos again with the same extractor and settings."
-        )

@@ -1,24 +1,31 @@
 """The `detr`, `grid` and `pixels` extractors, and the table that finds an extractor by name."""
 
-import os
-from dataclasses import dataclass, fields
+from collections.abc import Collection
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import TypeVar
 
 import torch
 from PIL import Image
 from torchvision.transforms.functional import to_tensor
 from transformers import AutoConfig
 
-from .backbone import Backbone, BackboneName, pool_boxes, unit_scale
+from .backbone import Backbone, pool_boxes, unit_scale
 from .bottom_up import BottomUpExtractor
 from .detector import Detector
 from .errors import UserError
-from .extractor_base import Extractor, pin_model
+from .extractor_base import Extractor, setting
+from .photo import Size
+from .plugins import Registry
 from .regions import MOST_REGIONS, Regions
 
+Kind = TypeVar("Kind", bound=type[Extractor])
 
-def grid_boxes(size: tuple[int, int], cells: int) -> torch.Tensor:
+DEFAULT_EXTRACTOR = "detr"
+REVISION_HELP, CELLS_HELP = "its Hub revision; the newest by default", "cells along each side of the photo"
+
+
+def grid_boxes(size: Size, cells: int) -> torch.Tensor:
     """The cells × cells boxes that tile a photo, row by row."""
     if cells**2 > MOST_REGIONS:
         raise UserError(f"{cells} × {cells} cells are more than the {MOST_REGIONS:,} regions that a photo takes.")
@@ -31,11 +38,8 @@ class PixelsExtractor(Extractor):
     """Raw pixels of grid cells, each reduced to `patch_size` squared. It needs no weights."""
 
     name = "pixels"
-    cells: int = 4
-    patch_size: int = 8
-
-    def __post_init__(self) -> None:
-        self.require_positive("cells", "patch_size")
+    cells: int = setting(4, CELLS_HELP, least=1)
+    patch_size: int = setting(8, "side of the square that a cell is reduced to", least=1)
 
     def find(self, image: Image.Image) -> Regions:
         return self.describe(image, grid_boxes(image.size, self.cells))
@@ -53,15 +57,13 @@ class PixelsExtractor(Extractor):
 class BackboneExtractor(Extractor):
     """Features are a vision backbone's patches averaged over each box, after one region for the whole photo."""
 
-    backbone: str = "facebook/dinov2-small"
-    backbone_revision: str | None = None
-    backbone_size: int = 224
+    backbone: str = setting("facebook/dinov2-small", "vision model whose patches are pooled: [untrained:]MODEL[:LAYER]")
+    backbone_revision: str | None = setting(None, REVISION_HELP)
+    backbone_size: int = setting(224, "side of the square that the backbone sees", least=1)
 
     def __post_init__(self) -> None:
-        self.require_positive("backbone_size")
-        name = BackboneName.parse(os.fspath(self.backbone))
-        model, self.backbone_revision = pin_model(name.model, self.backbone_revision)
-        self.backbone = str(name._replace(model=model))
+        super().__post_init__()
+        self.pin("backbone")
 
     @cached_property
     def backbone_model(self) -> Backbone:
@@ -85,11 +87,7 @@ class GridExtractor(BackboneExtractor):
     """The whole photo, then `cells` × `cells` cells."""
 
     name = "grid"
-    cells: int = 3
-
-    def __post_init__(self) -> None:
-        self.require_positive("cells")
-        super().__post_init__()
+    cells: int = setting(3, CELLS_HELP, least=1)
 
     def find(self, image: Image.Image) -> Regions:
         return self.with_whole_photo(image, grid_boxes(image.size, self.cells))
@@ -100,17 +98,16 @@ class DetrExtractor(BackboneExtractor):
     """The whole photo, then a detector's boxes above `threshold`, most confident first."""
 
     name = "detr"
-    detector: str = "facebook/detr-resnet-50"
-    detector_revision: str | None = None
-    detector_size: int = 320
-    threshold: float = 0.5
-    min_boxes: int = 4
-    max_boxes: int = 15
+    detector: str = setting("facebook/detr-resnet-50", "Transformers object detector")
+    detector_revision: str | None = setting(None, REVISION_HELP)
+    detector_size: int = setting(320, "short side of the photo that the detector sees", least=1)
+    threshold: float = setting(0.5, "confidence that a box must exceed")
+    min_boxes: int = setting(4, "fewest detected boxes", least=1)
+    max_boxes: int = setting(15, "most detected boxes", least=1)
 
     def __post_init__(self) -> None:
-        self.require_positive("detector_size", "min_boxes", "max_boxes")
         super().__post_init__()
-        self.detector, self.detector_revision = pin_model(self.detector, self.detector_revision)
+        self.pin("detector")
 
     @cached_property
     def detector_model(self) -> Detector:
@@ -139,24 +136,48 @@ class DetrExtractor(BackboneExtractor):
         return regions
 
 
-EXTRACTORS: dict[str, type[Extractor]] = {
-    kind.name: kind for kind in (DetrExtractor, BottomUpExtractor, GridExtractor, PixelsExtractor)
-}
+EXTRACTORS = Registry[type[Extractor]](
+    "extractor", {kind.name: kind for kind in (DetrExtractor, BottomUpExtractor, GridExtractor, PixelsExtractor)}
+)
 
 
-def load_extractor(name: str = "detr", *, device: str | None = None, **settings: Any) -> Extractor:
-    """The extractor of that name: call it with a photo to get `Regions`. It runs on a GPU where there is one."""
-    if name not in EXTRACTORS:
-        raise UserError(
-            f"No extractor called '{name}' can process photos. Choose from {', '.join(EXTRACTORS)}, "
-            f"or give regions that are already extracted."
-        )
-    known = [field.name for field in fields(EXTRACTORS[name]) if field.name != "device"]
+def register_extractor(kind: Kind) -> Kind:
+    """Make an extractor known by its name to `load_extractor`, processors and the commands. It is a decorator too.
+
+    Args:
+        kind: A subclass of `Extractor`.
+    """
+    if not (isinstance(kind, type) and issubclass(kind, Extractor) and hasattr(kind, "name")):
+        raise UserError(f"`register_extractor` takes a subclass of Extractor that has a `name`, not {kind!r}.")
+    EXTRACTORS.add(kind.name, kind)
+    return kind
+
+
+def extractor_class(name: str | None, settings: Collection[str] = ()) -> type[Extractor]:
+    """The class of that name, which must have these settings. Without a name: the default, or the only one that has."""
+    if name is None:
+        fitting = [key for key, kind in EXTRACTORS.items() if kind.described_settings().keys() >= set(settings)]
+        name = fitting[0] if len(fitting) == 1 else DEFAULT_EXTRACTOR
+    known = EXTRACTORS.named(name).described_settings()
     if unknown := sorted(set(settings) - set(known)):
         raise UserError(f"The {name} extractor has no setting {', '.join(unknown)}. It has: {', '.join(known)}.")
+    return EXTRACTORS[name]
+
+
+def load_extractor(
+    name: str | None = None, *, device: str | torch.device | None = None, **settings: object
+) -> Extractor:
+    """An extractor: call it with a photo to get `Regions`.
+
+    Args:
+        name: `detr` (the default), `bottom-up`, `grid`, `pixels`, or one that was registered.
+        device: By default a GPU where there is one.
+        settings: The extractor's own, such as `backbone` or `cells`.
+    """
+    kind = extractor_class(name, settings)
     device = device or (f"cuda:{torch.cuda.current_device()}" if torch.cuda.is_available() else "cpu")
     try:
         torch.empty(0, device=device)
     except (RuntimeError, AssertionError) as error:
         raise UserError(f"The device '{device}' is not available here. Use 'cpu'.") from error
-    return EXTRACTORS[name](device=device, **settings)
+    return kind(device=str(device), **settings)

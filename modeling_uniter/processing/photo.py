@@ -1,26 +1,152 @@
 """Any form of a picture to an upright RGB image."""
 
 import io
+import math
 import os
-from typing import Any
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, ImageFile, ImageOps, JpegImagePlugin, UnidentifiedImageError
 
 from .errors import UserError
 
+try:
+    from pillow_heif import register_heif_opener
 
-def load_photo(photo: Any) -> Image.Image:
-    """Read a path, encoded bytes, a PIL image or an array (H,W, H,W,C or C,H,W; floats in 0–1 or integers)."""
-    if isinstance(photo, str | os.PathLike | bytes):
-        with Image.open(io.BytesIO(photo) if isinstance(photo, bytes) else photo) as opened:
-            return _upright_rgb(opened)
-    if isinstance(photo, np.ndarray | torch.Tensor):
-        return _upright_rgb(_from_array(np.asarray(photo.cpu() if isinstance(photo, torch.Tensor) else photo)))
-    if isinstance(photo, Image.Image):
-        return _upright_rgb(photo)
-    raise UserError(f"A photo must be a path, a PIL image or an array, not a {type(photo).__name__}.")
+    register_heif_opener()
+except ImportError:  # a checkpoint's code also runs where only Transformers is installed
+    pass
+
+Size = tuple[int, int]  # width, height
+
+# Pillow knows these formats but decodes them only through another program, or not at all.
+NOT_PHOTOS = {"BUFR", "EPS", "GRIB", "HDF5", "MPEG", "WMF"}
+JPEG_START, JPEG_END = b"\xff\xd8\xff", b"\xff\xd9"
+REDUCED_ABOVE_PIXELS, REDUCED_PIXELS, MOST_JPEG_PIXELS = 32e6, 3e6, 256e6
+SENSOR_BITS = (8, 10, 12, 14, 16)
+FLOAT_OVERSHOOT = 0.25  # of their range, as resizing and sharpening leave it
+BRIGHTEST_SHARE = 4  # floats up to this are shares of white: on a scale to 255 they would be black
+
+
+class UnreadablePhoto(UserError):
+    """One photo is at fault, so a caller with many can go on. `reason` is the message without the photo's name."""
+
+    reason: str
+
+
+@dataclass(frozen=True)
+class Photo:
+    """An upright RGB `image`, and the `size` that boxes refer to. A very large JPEG's image is smaller than that."""
+
+    image: Image.Image
+    size: Size
+
+
+def read_photo(picture: object, name: object = None, reduce: bool = True) -> Photo:
+    """From a path, encoded bytes, an open file, a `datasets` cell, a PIL image, or an array or tensor of one picture."""
+    if isinstance(picture, Photo):
+        return picture
+    if isinstance(picture, Mapping):
+        picture = picture.get("bytes") or picture.get("path")
+    if isinstance(picture, str | os.PathLike):
+        picture, name = Path(picture).read_bytes(), name or picture
+    elif isinstance(picture, io.IOBase):
+        picture = picture.read()
+    with _named_failures(name):
+        if isinstance(picture, bytes) and picture.startswith(JPEG_START):
+            return _read_jpeg(picture, reduce)
+        image = _rgb(ImageOps.exif_transpose(_image_of(picture)))
+    return Photo(image, image.size)
+
+
+def load_photo(picture: object, name: object = None) -> Image.Image:
+    """The image of `read_photo` at its full size."""
+    return read_photo(picture, name, reduce=False).image
+
+
+def photo_size(content: bytes, name: object = None) -> Size:
+    """The upright size. A JPEG is not decoded for it."""
+    if not content.startswith(JPEG_START):
+        return read_photo(content, name).size
+    with _named_failures(name):
+        return _upright_size(JpegImagePlugin.JpegImageFile(io.BytesIO(content)))
+
+
+def photo_formats() -> list[str]:
+    Image.init()
+    return [kind for kind in Image.ID if kind not in NOT_PHOTOS]
+
+
+@contextmanager
+def _named_failures(name: object) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # Pillow's decoders raise many kinds of error on a damaged file
+        reason = "it is not a picture that Pillow reads" if isinstance(error, UnidentifiedImageError) else str(error)
+        failure = UnreadablePhoto(f"{name or 'The photo'} cannot be read: {reason}.")
+        failure.reason = reason
+        raise failure from error
+
+
+def _upright_size(image: Image.Image) -> Size:
+    is_turned = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+    return (image.height, image.width) if is_turned else image.size
+
+
+def _read_jpeg(content: bytes, reduce: bool) -> Photo:
+    try:
+        return _decode_jpeg(content, reduce)
+    except OSError:
+        # Some cameras leave out the end marker. If no pixel is missing, what stands before the marker changes none.
+        closed, filled = (_decode_jpeg(content + filler + JPEG_END, reduce) for filler in (b"", b"\xaa" * 64))
+        if closed.image.tobytes() != filled.image.tobytes():
+            raise
+        return closed
+
+
+def _decode_jpeg(content: bytes, reduce: bool) -> Photo:
+    image = JpegImagePlugin.JpegImageFile(io.BytesIO(content))  # `Image.open` refuses a phone's 200 megapixels
+    size, pixels = _upright_size(image), image.width * image.height
+    if pixels > MOST_JPEG_PIXELS:
+        raise UserError(f"it has {pixels / 1e6:.0f} megapixels, and a photo may have {MOST_JPEG_PIXELS / 1e6:.0f}")
+    if reduce and pixels > REDUCED_ABOVE_PIXELS:
+        scale = math.sqrt(REDUCED_PIXELS / pixels)
+        image.draft(None, (math.ceil(image.width * scale), math.ceil(image.height * scale)))
+    ImageOps.exif_transpose(image, in_place=True)
+    return Photo(_rgb(image), size)
+
+
+def _image_of(picture: object) -> Image.Image:
+    if isinstance(picture, bytes):
+        return _open(picture)
+    if isinstance(picture, torch.Tensor):
+        return _from_array((picture.float() if picture.is_floating_point() else picture).numpy(force=True))
+    if isinstance(picture, np.ndarray):
+        return _from_array(picture)
+    if isinstance(picture, Image.Image):
+        return picture
+    raise UserError(f"a photo must be a path, a PIL image or an array, not a {type(picture).__name__}")
+
+
+def _open(content: bytes) -> Image.Image:
+    image = Image.open(io.BytesIO(content), formats=photo_formats())
+    if "RGB;16" not in str(image.tile[:1]):
+        return image
+    # Of 16-bit colour Pillow keeps the high bytes, which 12 bits leave dark. The other byte order gives the low ones.
+    swapped = Image.open(io.BytesIO(content))
+    swapped.tile = list(map(_in_other_byte_order, swapped.tile))
+    high, low = (np.asarray(ImageOps.exif_transpose(part), np.uint16) for part in (image, swapped))
+    return _from_array(high << 8 | low)
+
+
+def _in_other_byte_order(tile: "ImageFile._Tile") -> "ImageFile._Tile":
+    layout, *rest = tile.args if isinstance(tile.args, tuple) else (tile.args,)
+    other = "RGB;16L" if layout == "RGB;16B" else "RGB;16B"
+    return tile._replace(args=(other, *rest))
 
 
 def _from_array(array: np.ndarray) -> Image.Image:
@@ -29,24 +155,25 @@ def _from_array(array: np.ndarray) -> Image.Image:
     if array.ndim == 3 and array.shape[2] == 1:
         array = array[..., 0]
     if array.ndim not in (2, 3) or not array.size or (array.ndim == 3 and array.shape[2] > 4):
-        raise UserError(f"An array of shape {array.shape} is not one picture.")
+        raise UserError(f"an array of shape {array.shape} is not one picture")
     return Image.fromarray(_to_bytes(array))
 
 
 def _to_bytes(array: np.ndarray) -> np.ndarray:
-    if not 0 <= array.min() <= array.max() <= 65535:
-        raise UserError("Pixel values must be in 0–1, 0–255 or 0–65535: pass the picture before normalisation.")
-    if array.dtype.kind in "fb" and array.max() <= 1:
-        return (array * 255.0).round().astype(np.uint8)
-    if (array.dtype.kind == "u" and array.itemsize == 2) or array.max() > 255:
-        return (array / 257.0).round().astype(np.uint8)
-    return array.round().astype(np.uint8)
+    """Few files say how many of their bits the sensor filled, so the range is the smallest that holds the values."""
+    is_float, darkest, brightest = array.dtype.kind in "fb", float(array.min()), float(array.max())
+    slack = FLOAT_OVERSHOOT * is_float
+    bits = next((bits for bits in SENSOR_BITS if brightest < 2**bits * (1 + slack)), None)
+    if bits is None or darkest < -slack * brightest:
+        raise UserError("its values are not in 0–1, 0–255 or 0–65535. Pass the picture before normalisation")
+    if is_float and brightest <= BRIGHTEST_SHARE:
+        array = array * 255.0
+    return (array.round() if bits == 8 else array // 2 ** (bits - 8)).clip(0, 255).astype(np.uint8)
 
 
-def _upright_rgb(image: Image.Image) -> Image.Image:
-    image = ImageOps.exif_transpose(image)
+def _rgb(image: Image.Image) -> Image.Image:
     if image.mode.startswith(("I", "F")):  # Pillow would clip deep grey to white
         image = Image.fromarray(_to_bytes(np.asarray(image)))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert("RGB")
+    return image if image.mode == "RGB" else image.convert("RGB")

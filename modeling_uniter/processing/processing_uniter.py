@@ -3,6 +3,8 @@
 import io
 import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,8 +12,9 @@ from transformers import BatchFeature, ProcessorMixin
 from transformers.utils import logging
 
 from .errors import UserError
-from .extractor_base import Extractor, require_same_extractor
-from .extractors import load_extractor
+from .extractor_base import REVISION, Extractor, require_same_extractor, same_extractor
+from .extractors import extractor_class, load_extractor
+from .model_names import after_move, is_by_content
 from .regions import Regions, pad_region_pairs, pad_regions
 from .text_layout import join_segments, pad_choices, pad_text, widen_text
 
@@ -49,14 +52,32 @@ class UniterProcessor(ProcessorMixin):
     def model_input_names(self) -> list[str]:
         return ["input_ids", "attention_mask", "token_type_ids", "region_features", "region_positions", "region_mask"]
 
-    def get_extractor(self) -> Extractor:
-        """The extractor itself, loaded on first use."""
+    def get_extractor(self, device: str | torch.device | None = None) -> Extractor:
+        """The extractor itself, loaded on first use.
+
+        Args:
+            device: Where it runs from here on. At first that is a GPU where there is one.
+        """
         if self.extractor is None:
             raise UserError("This checkpoint records no extractor, so it cannot read photos. Give it regions instead.")
-        stated = {name: value for name, value in self.extractor.items() if value is not None}
-        if self._loaded is None or not stated.items() <= self._loaded.settings.items():
-            self._loaded = load_extractor(**stated)
+        if self._loaded is None or not same_extractor(self.extractor, self._loaded.settings):
+            stated = {name: value for name, value in self.extractor.items() if value is not None}
+            for name, value in stated.items():
+                if is_by_content(revision := stated.get(name + REVISION)):
+                    stated[name] = after_move(str(value), str(revision), Path(self.tokenizer.name_or_path))
+            self._loaded = load_extractor(str(stated.pop("name")), device=device, **stated)
+        elif device is not None and torch.device(device) != torch.device(self._loaded.device):
+            self._loaded = replace(self._loaded, device=str(device))
         return self._loaded
+
+    def use_weights(self, weights: str) -> None:
+        """Take the extractor's `weights` from another place. If their content is recorded, it must be the same."""
+        if self.extractor is None:
+            raise UserError("This checkpoint records no extractor, so it takes no --weights.")
+        extractor_class(str(self.extractor["name"]), ["weights"])
+        revision = self.extractor.get("weights_revision")
+        self.extractor |= {"weights": weights, "weights_revision": revision if is_by_content(revision) else None}
+        self._loaded = None
 
     def __call__(
         self,
@@ -149,10 +170,10 @@ class UniterProcessor(ProcessorMixin):
             raise UserError("Give one photo, a list of photos, or a list of pairs of photos.")
         photos: list[Regions] = [photo for pair in batch for photo in pair] if paired else batch
         for place, photo in enumerate(photos):
-            if not hasattr(photo, "check_finite"):  # a checkpoint's copy of this code has a class of its own
+            if not hasattr(photo, "check"):  # a checkpoint's copy of this code has a class of its own
                 raise UserError(f"`regions` must hold Regions objects, not a {type(photo).__name__}.")
             require_same_extractor(self.extractor, photo.extractor, "This checkpoint", "the given regions")
-            photo.check_finite(f"photo {place}")
+            photo.check(f"photo {place}")
             if photo.features.shape[1] != photos[0].features.shape[1]:
                 raise UserError("The photos' features differ in width: they come from different extractors.")
         return pad_region_pairs(batch) if paired else pad_regions(batch)

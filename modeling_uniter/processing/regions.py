@@ -1,18 +1,20 @@
 """The regions of one photo, and their padding into model inputs."""
 
 import math
+import reprlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from .errors import UserError
+from .photo import Size
 
 # Annotation tools round and count pixels inclusively, so published boxes overshoot a little.
 BOX_SLACK_PIXELS = 2.0
 BOX_SLACK_SHARE = 0.01
+LARGEST_SHARE = 1.1
 MOST_REGIONS = 4096  # of one photo: attention grows with their square
 _OF_EACH_REGION = ("features", "boxes", "class_probs", "scores", "stored_positions", "objects", "attributes")
 
@@ -23,22 +25,23 @@ class Regions:
 
     Args:
         features: K,D.
-        boxes: K,4 as x1, y1, x2, y2 in pixels.
-        size: The photo's (width, height).
+        boxes: K,4 as x1, y1, x2, y2 in the pixels of the upright photo.
+        size: That photo's (width, height).
         class_probs: K,C detector probabilities, background first.
         scores: K detector confidences.
         extractor: Settings of the extractor that made the features, when known.
         stored_positions: K,7 to use instead of deriving them from the boxes. The original's databases round each
             value on its own, so deriving them would not give the same input.
-        objects, attributes: K names that the detector gives the regions.
+        objects: K names that the detector gives the regions.
+        attributes: K attributes that it gives them.
     """
 
     features: torch.Tensor
     boxes: torch.Tensor
-    size: tuple[int, int]
+    size: Size
     class_probs: torch.Tensor | None = None
     scores: torch.Tensor | None = None
-    extractor: Mapping[str, Any] | None = None
+    extractor: Mapping[str, object] | None = None
     stored_positions: torch.Tensor | None = None
     objects: list[str] | None = None
     attributes: list[str] | None = None
@@ -78,33 +81,52 @@ class Regions:
         parts = {name: getattr(self, name) for name in _OF_EACH_REGION}
         return replace(self, **{name: part[:count] for name, part in parts.items() if part is not None})
 
-    def check_finite(self, name: str) -> None:
+    def check(self, name: str) -> None:
+        """Refuse numbers that are not finite, and boxes that cannot belong to the photo."""
         for field in ("features", "boxes", "class_probs"):
             values = getattr(self, field)
             # The extremes show any NaN or infinity, in a fraction of the time that testing each value takes.
             if values is not None and values.numel() and not all(map(math.isfinite, values.detach().aminmax())):
                 raise UserError(f"The {field} of {name} contain NaN or infinite values. Extract that photo again.")
+        if self.stored_positions is None:
+            require_pixel_boxes(self.boxes.tolist(), self.size, name)
+
+    check_finite = check
 
 
-def checked_boxes(boxes: Any, size: tuple[int, int]) -> torch.Tensor:
-    """A user's boxes as a K,4 tensor clipped to the photo. Boxes that cannot belong to it are refused."""
+def require_pixel_boxes(boxes: Sequence[Sequence[float]], size: Size, where: str = "") -> None:
+    """The one check of boxes, by whichever route they come. `where` names their photo or row."""
+
+    def refusal(box: Sequence[float], fault: str) -> UserError:
+        return UserError(
+            f"{where and f'{where}: '}Box {[round(edge, 2) for edge in box]} {fault}. "
+            f"Give x1, y1, x2, y2 in the pixels of the upright photo, which is after any EXIF rotation."
+        )
+
+    width, height = size
+    across, down = (max(side * BOX_SLACK_SHARE, BOX_SLACK_PIXELS) for side in size)
+    if 0 < max(map(max, boxes), default=0) <= LARGEST_SHARE and max(size) > BOX_SLACK_PIXELS:
+        fault = f"lies in the first pixel: it seems to be in shares (0–1) of its {width}×{height} photo"
+        raise refusal(max(boxes, key=max), fault)
+    for box in boxes:
+        x1, y1, x2, y2 = box
+        if x2 < x1 or y2 < y1:
+            raise refusal(box, "ends before it starts, as x, y, width, height may")
+        if not (-across <= x1 <= x2 <= width + across and -down <= y1 <= y2 <= height + down):
+            raise refusal(box, f"lies outside its {width}×{height} photo")
+
+
+def checked_boxes(boxes: object, size: Size, where: str = "") -> torch.Tensor:
+    """A user's boxes, in any kind of list or array, as a K,4 tensor clipped to the photo."""
     try:
-        corners = torch.as_tensor(boxes, dtype=torch.float32)
+        corners = torch.as_tensor(boxes, dtype=torch.float32, device="cpu")
     except (TypeError, ValueError):
         corners = torch.empty(0)
-    if corners.ndim != 2 or corners.shape[1] != 4 or not len(corners):
-        raise UserError(f"Boxes must be a non-empty list of [x1, y1, x2, y2] in pixels, not {boxes!r:.80}.")
-    if len(corners) > MOST_REGIONS:
-        raise UserError(f"There are {len(corners):,} boxes, and a photo takes at most {MOST_REGIONS:,}.")
-    limits = corners.new_tensor(size * 2)
-    slack = (limits * BOX_SLACK_SHARE).clamp(min=BOX_SLACK_PIXELS)
-    ordered = (corners[:, 2:] >= corners[:, :2]).all(1)
-    inside = ((corners >= -slack) & (corners <= limits + slack)).all(1)
-    for valid, fault in ((inside, f"lies outside its {size[0]}×{size[1]} photo"), (ordered, "ends before it starts")):
-        if not valid.all():
-            box = [round(value, 2) for value in corners[~valid][0].tolist()]
-            raise UserError(f"Box {box} {fault}. Give x1, y1, x2, y2 in the pixels of the photo as it is stored.")
-    return corners.clamp(min=0).minimum(limits)
+    if corners.ndim != 2 or corners.shape[1] != 4 or not 0 < len(corners) <= MOST_REGIONS:
+        wanted = f"a list of 1 to {MOST_REGIONS:,} of [x1, y1, x2, y2] in pixels"
+        raise UserError(f"{where and f'{where}: '}Boxes must be {wanted}, not {reprlib.repr(boxes)}.")
+    require_pixel_boxes(corners.tolist(), size, where)
+    return corners.clamp(min=0).minimum(corners.new_tensor(size * 2))
 
 
 def pad_regions(batch: Sequence[Regions]) -> dict[str, torch.Tensor]:

@@ -1,20 +1,27 @@
 """Token ids to the model's text inputs: special tokens, types, truncation and padding."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch.nn.functional import pad
 from torch.nn.utils.rnn import pad_sequence
+from transformers import PreTrainedTokenizerBase
 
 # The types of a question, an answer and a rationale. Type 1 belongs to regions.
 SEGMENT_TYPES = (0, 2, 3)
 
+MOST_CHARACTERS = 20_000
+
 TextRow = tuple[list[int], list[int]]
 
 
+def cut_text(text: str) -> str:
+    """The start of a text, long enough for any limit on tokens. Tokenising all of a huge one would take gigabytes."""
+    return text if len(text) <= MOST_CHARACTERS else text.lstrip()[:MOST_CHARACTERS]
+
+
 def join_segments(
-    segments: Sequence[Sequence[int]], tokenizer: Any, limit: int, separators_lead: bool = True
+    segments: Sequence[Sequence[int]], tokenizer: PreTrainedTokenizerBase, limit: int, separators_lead: bool = True
 ) -> TextRow:
     """Ids and types of CLS, then each segment and a SEP. Beyond `limit` tokens, the longest segments lose their ends.
 

@@ -3,9 +3,8 @@
 import pickle
 import re
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors.torch import load_file
@@ -17,19 +16,27 @@ _WRAPPERS = ("model_state", "model", "state_dict", "model_state_dict")
 _SETTINGS_TYPES = re.compile(
     r"(omegaconf|mmf|fairseq|argparse|typing|collections|numpy)\..*|builtins\.(dict|list|int|float|str)"
 )
+_TEXT = re.compile(rb"(?!c[\w.]+\n\w+\n)(?!\x80)[^\x00-\x08]*")  # a pickle begins with its protocol, or with a class
 
 
 class _Inert:
     """Stands in for a pickled settings object, so that none of its code is imported or run."""
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, *args: object, **kwargs: object) -> None:
         pass
 
-    def __setstate__(self, state: Any) -> None:
+    def __setstate__(self, state: object) -> None:
         pass
 
 
 def read_weights(path: Path, name: str) -> dict[str, torch.Tensor]:
+    with path.open("rb") as file:
+        start = file.read(200)
+    if _TEXT.fullmatch(start):
+        raise UserError(
+            f"{name} is a failed download: it holds text, such as an error page or a Git LFS pointer, in place of "
+            f"weights ({start[:60].decode(errors='replace').strip()!r}). Download it again."
+        )
     try:
         if path.suffix == ".safetensors":
             return load_file(path)
@@ -38,7 +45,9 @@ def read_weights(path: Path, name: str) -> dict[str, torch.Tensor]:
             if zipfile.is_zipfile(path)
             else ["argparse.Namespace"]
         )
-        stand_ins: list[Any] = [(_Inert, kind) for kind in named if _SETTINGS_TYPES.fullmatch(kind)]
+        stand_ins: list[Callable[..., object] | tuple[Callable[..., object], str]] = [
+            (_Inert, kind) for kind in named if _SETTINGS_TYPES.fullmatch(kind)
+        ]
         with torch.serialization.safe_globals(stand_ins):
             content = torch.load(path, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:
@@ -51,7 +60,7 @@ def read_weights(path: Path, name: str) -> dict[str, torch.Tensor]:
     return named_tensors(content, name)
 
 
-def named_tensors(content: Any, name: str) -> dict[str, torch.Tensor]:
+def named_tensors(content: object, name: str) -> dict[str, torch.Tensor]:
     while isinstance(content, Mapping) and (
         inner := [content[key] for key in _WRAPPERS if isinstance(content.get(key), Mapping)]
     ):
