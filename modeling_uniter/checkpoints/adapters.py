@@ -1,7 +1,7 @@
 """LoRA, with everything that has no pre-trained value trained and saved beside it."""
 
-import copy
 import tempfile
+from pathlib import Path
 from typing import Any
 
 from peft import LoraConfig, PeftModel
@@ -10,7 +10,8 @@ from torch import nn
 from ..model.transfer import SENTENCES
 from ..runtime.errors import UserError
 from .hub_files import is_hub_name
-from .loading import merged_weights
+from .loading import read_checkpoint
+from .merging import find_base, merge_adapter
 
 # "all-linear" would adapt the region projection too, and merging would then change the head that is tied to it.
 DEFAULT_TARGETS = ["query", "value"]
@@ -35,8 +36,10 @@ class UniterAdapter(PeftModel):
             return super().push_to_hub(repo_id, **options)
         with tempfile.TemporaryDirectory() as scratch:
             self.save_pretrained(scratch)
-            merged = type(model)(copy.deepcopy(model.config))
-            merged.load_state_dict(merged_weights(scratch, merged.config))
+            start = find_base(Path(scratch), getattr(model.config, "base_digest", None), read_checkpoint)
+            config, state = merge_adapter(Path(scratch), start, model.config)
+        merged = type(model)(config)
+        merged.load_state_dict(state, strict=False)
         return merged.push_to_hub(repo_id, **options)
 
 
@@ -54,7 +57,7 @@ def add_lora(model: Any, rank: int = 16, **options: Any) -> PeftModel:
     defaults = {"r": rank, "lora_alpha": 2 * rank, "target_modules": DEFAULT_TARGETS, "modules_to_save": saved}
     if hasattr(model, "sentences"):  # it stays frozen, and is rebuilt from the base
         defaults["exclude_modules"] = r"sentences\..*"
-    if digest := getattr(model, "start_digest", None):
+    if digest := getattr(model, "start_weights_digest", None):
         model.config.base_digest = digest
     ties = dict(model._tied_weights_keys or {}) if model.config.tie_word_embeddings else {}
     config = LoraConfig(**(defaults | options), base_model_name_or_path=model.name_or_path or None)

@@ -5,15 +5,13 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from ..runtime.files import replacing
+from .hub_files import CURVES
 
-CURVES = "curves.png"
 COLUMNS = 3
 
 
-def plot_curves(log: Sequence[Mapping[str, float]], folder: Path) -> None:
-    from matplotlib.figure import Figure
-
+def plot_curves(log: Sequence[Mapping[str, float]], folder: Path) -> bool:
+    """False if the log has nothing to plot."""
     series: dict[str, dict[float, float]] = defaultdict(dict)
     for entry in log:
         for name, value in entry.items():
@@ -24,8 +22,9 @@ def plot_curves(log: Sequence[Mapping[str, float]], folder: Path) -> None:
     panels = [name for name in series if not name.startswith("eval_")]
     panels += [name for name in series if name.removeprefix("eval_") not in panels and len(series[name]) > 1]
     if not panels:
-        (folder / CURVES).unlink(missing_ok=True)
-        return
+        return False
+    from matplotlib.figure import Figure
+
     rows, columns = math.ceil(len(panels) / COLUMNS), min(len(panels), COLUMNS)
     width, height = 3.6 * columns, 2.7 * rows
     figure = Figure((width, height))
@@ -40,5 +39,5 @@ def plot_curves(log: Sequence[Mapping[str, float]], folder: Path) -> None:
         panel.set_xlabel("update")
         panel.locator_params(nbins=5)
         panel.legend(loc="best", frameon=False)
-    with replacing(folder / CURVES, binary=True) as stream:
-        figure.savefig(stream, format="png", dpi=100)
+    figure.savefig(folder / CURVES, dpi=100)
+    return True

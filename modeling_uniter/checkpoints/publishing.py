@@ -2,37 +2,28 @@
 
 import logging
 import os
-import re
 import shutil
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import torch
-from huggingface_hub import CommitInfo, CommitOperationAdd, CommitOperationDelete, HfApi
-from huggingface_hub.errors import HfHubHTTPError
-from huggingface_hub.utils import httpx, validate_repo_id
+from huggingface_hub import DatasetCard, DatasetCardData
 
-from ..data.store import MANIFEST
-from ..model.configuration_uniter import UniterConfig
-from ..processing.processing_uniter import UniterProcessor
+from ..data.store import MANIFEST, RegionStore, store_files
+from ..original.checkpoint_files import is_url
 from ..runtime.errors import UserError
-from ..runtime.files import PathLike, read_json
+from ..runtime.files import PathLike
+from .card_parts import Card
+from .card_text import describe_extractor
+from .card_usage import TEMPLATES, requirements
 from .cards import derive_card
 from .converting import convert_checkpoint
-from .curves import CURVES
-from .hub_files import ADAPTER_CONFIG, is_export, is_hub_name
-from .loading import is_original, read_checkpoint
-from .store_card import stage_store
+from .hub_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CARD, CONFIG, GRAPHS, is_export, is_hub_name
+from .loading import is_original, read_checkpoint, read_config, read_processor, require_finished
+from .merging import stated_base
+from .repository import Files, Repository
 
 logger = logging.getLogger(__name__)
-
-# What an earlier push may have left that would be taken for part of this one.
-REPLACED = r"adapter_[^/]*|model[^/]*\.safetensors[^/]*|(model|\w+_vectors)\.onnx[^/]*|curves\.png|regions-\w+\.arrow"
-
-Files = dict[str, Path]  # by their names in the repository
 
 
 def push_to_hub(
@@ -44,82 +35,84 @@ def push_to_hub(
     revision: str | None = None,
     commit_message: str | None = None,
     token: str | None = None,
-) -> dict[str, Any]:
+) -> dict[str, str]:
     """Publish a checkpoint, adapter, export or region store. One of the original's checkpoints is converted first.
 
-    An adapter whose base is a local folder goes up merged. A store goes up as a dataset.
-
     Args:
+        source: Its folder. An adapter whose base is a local folder goes up merged, and a store as a dataset.
+        repo_id: The repository, such as `your-name/uniter-vqa`.
         private: Make a new repository private, and refuse one that exists and is public.
         license: Its Hub identifier, such as `mit`, for the card.
         revision: The branch, which is made if it is new.
+        commit_message: By default "Upload model" or "Upload dataset".
+        token: By default that of `hf auth login`.
     """
-    validate_repo_id(repo_id)
-    is_url = bool(re.match("https?://", str(source)))
-    if not (is_url or os.path.exists(source)):
+    if not (is_url(source) or os.path.exists(source)):
         raise FileNotFoundError(f"{source} does not exist. Give a local checkpoint, adapter, export or store.")
+    require_finished(source)
     is_store = Path(source, MANIFEST).is_file()
-    kind, api = "dataset" if is_store else "model", HfApi(token=token)
-    with tempfile.TemporaryDirectory() as scratch, hub_errors(repo_id):
-        if "/" not in repo_id:  # the card's snippet needs the whole name
-            repo_id = f"{api.whoami()['name']}/{repo_id}"
-        if not is_store and (is_url or is_original(source)):
-            source = convert_checkpoint(source, Path(scratch, "converted"))["output_dir"]
-        (staged := Path(scratch, "staged")).mkdir()
-        files = (stage_store if is_store else stage)(Path(source), staged, repo_id, license=license)
-        url = api.create_repo(repo_id, repo_type=kind, private=private, exist_ok=True)
-        if private and not api.repo_info(repo_id, repo_type=kind).private:
-            raise UserError(f"{repo_id} exists and is public. Make it private, or choose another name.")
-        commit = upload(api, files, repo_id, revision, commit_message, kind)
-    return {"repo_id": repo_id, "repo_type": kind, "url": str(url), "commit": commit.oid}
+    kind = "dataset" if is_store else "model"
+    repository = Repository(repo_id, kind=kind, private=private, revision=revision, token=token)
+    with tempfile.TemporaryDirectory() as staged, tempfile.TemporaryDirectory() as scratch:
+        if not is_store and (is_url(source) or is_original(source)):
+            convert_checkpoint(source, scratch)
+            source = scratch
+        files = (_stage_store if is_store else stage)(Path(source), Path(staged), repository.name)
+        commit = repository.publish(files, commit_message, license)
+    return {"repo_id": repository.name, "repo_type": kind, "url": str(commit.repo_url), "commit": commit.oid}
 
 
-def stage(source: Path, folder: Path, repo_id: str, **metadata: Any) -> Files:
+def stage(source: Path, folder: Path, repo_id: str) -> Files:
     """Write into `folder` all that others need of the checkpoint, and nothing more."""
-    is_adapter = (source / ADAPTER_CONFIG).exists()
+    note, copied = "", []
     if is_export(source):
-        processor, copied = UniterProcessor.from_pretrained(source, trust_remote_code=False), ["*.onnx*", "config.json"]
+        processor = read_processor(source, read_config(source))
+        copied = [CONFIG, *(graph + suffix for graph in GRAPHS for suffix in ("", ".data"))]
     else:
+        base = stated_base(source) if (source / ADAPTER_CONFIG).exists() else None
+        if base is None:
+            read_config(source)  # refuses a text model
         with torch.random.fork_rng(devices=[]):  # a run that pushes must draw the same numbers as one that does not
             checkpoint = read_checkpoint(source)
-            if read_json(source / "config.json").get("model_type") != UniterConfig.model_type:
-                raise UserError(f"{source} is not a UNITER checkpoint. Publish it with `hf upload`.")
-            processor, copied = checkpoint.processor, []
-            if is_adapter and is_hub_name(read_json(source / ADAPTER_CONFIG)["base_model_name_or_path"]):
-                copied = [ADAPTER_CONFIG, "adapter_model.safetensors", "config.json"]
+            if base and is_hub_name(base) and base != repo_id:
+                copied = [ADAPTER_CONFIG, ADAPTER_WEIGHTS, "adapter_model.bin"]
+                checkpoint.config.save_pretrained(folder)
             else:
                 checkpoint.whole().save_pretrained(folder)
-    for path in (path for pattern in (*copied, CURVES) for path in source.glob(pattern)):
-        shutil.copyfile(path, folder / path.name)
+                note = "Its adapter is merged into the base." if base else ""
+        processor = checkpoint.processor
+    for name in copied:
+        if (source / name).exists():
+            shutil.copyfile(source / name, folder / name)
     processor.save_pretrained(folder)
     if local := [value for value in (processor.extractor or {}).values() if os.path.isabs(str(value))]:
         logger.warning("The extractor uses %s, so others can give this model regions, but not photos.", local[0])
-    derive_card(
-        source, folder, repo_id, "Its adapter is merged into the base." * (is_adapter and not copied), **metadata
+    derive_card(source, folder, repo_id, note)
+    return {path.name: path for path in sorted(folder.iterdir())}
+
+
+def _stage_store(source: Path, folder: Path, repo_id: str) -> Files:
+    """The store's files where they are, and its card: a README that the user put there, or ours in `folder`."""
+    if not len(store := RegionStore(source)):
+        raise UserError(f"{source} holds no photos yet. Run `uniter extract` again.")
+    configs = [{"config_name": "default", "data_files": "regions-*.arrow"}]
+    card = DatasetCard.from_template(
+        DatasetCardData(license="unknown", tags=["uniter"], configs=configs),
+        str(TEMPLATES / "store_card.md"),
+        photos=len(store),
+        regions=int(store.catalog["num_regions"].to_numpy().sum(dtype=int)),
+        extractor=describe_extractor(store.extractor, store.feature_size),
+        packages=requirements("modeling_uniter"),
+        repo_id=repo_id,
     )
-    return {path.name: path for path in folder.iterdir()}
+    Card.sealed(card.content).write(folder / CARD)
+    own_card = {CARD: source / CARD} if (source / CARD).exists() else {CARD: folder / CARD}
+    return own_card | {name: source / name for name in store_files(source)}
 
 
-def upload(
-    api: HfApi, files: Files, repo_id: str, revision: str | None, message: str | None, kind: str = "model"
-) -> CommitInfo:
-    if revision not in (None, "main") and not str(revision).startswith("refs/pr"):
-        api.create_branch(repo_id, branch=str(revision), repo_type=kind, exist_ok=True)
-    earlier = [name for name in api.list_repo_files(repo_id, revision=revision, repo_type=kind) if name not in files]
-    changes: list[Any] = [CommitOperationDelete(name) for name in earlier if re.fullmatch(REPLACED, name)]
-    changes += [CommitOperationAdd(name, path) for name, path in sorted(files.items())]
-    return api.create_commit(
-        repo_id, changes, commit_message=message or f"Upload {kind}", revision=revision, repo_type=kind
-    )
+def upload(api, files, repo_id, revision, message):  # type: ignore[no-untyped-def]
+    return Repository(repo_id, revision=revision, token=api.token).publish(files, message)
 
 
-@contextmanager
-def hub_errors(repo_id: str) -> Iterator[None]:
-    try:
-        yield
-    except httpx.HTTPError as error:
-        refused = isinstance(error, HfHubHTTPError) and error.response.status_code in (401, 403)
-        advice = (
-            "Run `hf auth login` with a token that may write there." if refused else "The same command tries again."
-        )
-        raise OSError(f"{repo_id} could not be published: {str(error).strip()}\n{advice}") from error
+def hub_errors(repo_id):  # type: ignore[no-untyped-def]
+    return Repository(repo_id)._asking()

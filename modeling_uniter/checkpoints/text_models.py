@@ -1,12 +1,12 @@
 """A BERT-architecture text model's weights under UNITER's names."""
 
-from typing import Any
-
 import torch
-from transformers import AutoModel, AutoModelForMaskedLM
+from transformers import AutoModel, AutoModelForMaskedLM, AutoTokenizer, PreTrainedConfig
 
 from ..model.configuration_uniter import UniterConfig
+from ..processing.processing_uniter import UniterProcessor
 from ..runtime.errors import UserError
+from .checkpoint import Checkpoint, State
 
 _ROBERTAS = ("roberta", "xlm-roberta", "camembert")
 TEXT_MODEL_TYPES = ("bert", "distilbert", *_ROBERTAS)
@@ -31,7 +31,7 @@ _RENAMES = {
 _POSITIONS, _TYPES = (f"uniter.embeddings.{table}_embeddings.weight" for table in ("position", "token_type"))
 
 
-def read_text_model(name: str, text_config: Any) -> tuple[UniterConfig, dict[str, torch.Tensor]]:
+def read_text_model(name: str, text_config: PreTrainedConfig) -> Checkpoint:
     """Only weights that the checkpoint really has: it may lack a pooler or a language-model head."""
     if text_config.model_type not in TEXT_MODEL_TYPES:
         raise UserError(
@@ -53,8 +53,12 @@ def read_text_model(name: str, text_config: Any) -> tuple[UniterConfig, dict[str
     types = state.get(_TYPES, torch.zeros(1, text_config.hidden_size))
     state[_TYPES] = types if len(types) > 1 else types.repeat(2, 1)
 
+    tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    tokenizer.model_max_length = len(state[_POSITIONS])
+    has_added_tokens = tokenizer.vocab_size <= text_config.vocab_size < len(tokenizer)  # the word table grows for them
     config = UniterConfig(
-        vocab_size=text_config.vocab_size,
+        vocab_size=len(tokenizer) if has_added_tokens else text_config.vocab_size,
+        mask_token_id=tokenizer.mask_token_id,
         hidden_size=text_config.hidden_size,
         num_hidden_layers=text_config.num_hidden_layers,
         num_attention_heads=text_config.num_attention_heads,
@@ -65,10 +69,10 @@ def read_text_model(name: str, text_config: Any) -> tuple[UniterConfig, dict[str
         layer_norm_eps=getattr(text_config, "layer_norm_eps", UniterConfig.layer_norm_eps),
         pad_token_id=text_config.pad_token_id,
     )
-    return config, state
+    return Checkpoint(name, config, state, UniterProcessor(tokenizer))
 
 
-def _stored_weights(auto_class: Any, name: str) -> dict[str, torch.Tensor]:
+def _stored_weights(auto_class: type[AutoModel | AutoModelForMaskedLM], name: str) -> State:
     model, info = auto_class.from_pretrained(
         name, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
     )

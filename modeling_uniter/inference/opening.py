@@ -1,25 +1,26 @@
 """Whatever a user names as a model, ready to run."""
 
 import os
-from typing import Any
 
 from accelerate import PartialState
 
 from ..checkpoints.hub_files import is_export, local_folder
 from ..checkpoints.loading import load_model
+from ..model.uniter_model import UniterPreTrainedModel
 from ..processing.processing_uniter import UniterProcessor
 from ..runtime.errors import UserError
 from ..runtime.files import PathLike
-from .onnx_model import load_export
+from .onnx_model import OnnxModel, load_export
 
-Model = PathLike | tuple[Any, UniterProcessor]
+Network = UniterPreTrainedModel | OnnxModel
+Model = PathLike | tuple[Network, UniterProcessor]
 
 
-def open_model(model: PathLike, task: str | None) -> tuple[Any, UniterProcessor]:
+def open_model(model: PathLike, task: str | None) -> tuple[Network, UniterProcessor]:
     return load_export(local_folder(model), task) if is_export(model) else load_model(model, task)
 
 
-def on_device(model: Model, task: str | None) -> tuple[Any, UniterProcessor]:
+def on_device(model: Model, task: str | None) -> tuple[Network, UniterProcessor]:
     if isinstance(model, str | os.PathLike):
         network, processor = open_model(model, task)
         return network.to(PartialState().device), processor

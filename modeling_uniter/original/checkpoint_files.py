@@ -33,13 +33,17 @@ class CheckpointFiles:
     descriptions: dict[str, Any] = field(default_factory=dict)  # the content of those `_DESCRIPTIONS` that exist
 
 
+def is_url(source: PathLike) -> bool:
+    return str(source).startswith(("http://", "https://"))
+
+
 def read_checkpoint_files(source: PathLike | Mapping[str, Any]) -> CheckpointFiles:
     if isinstance(source, Mapping):
         return CheckpointFiles("the state dictionary", named_tensors(source, "The state dictionary"))
     name = str(source)
     with tempfile.TemporaryDirectory() as scratch:
         path = Path(source)
-        if re.match("https?://", name):
+        if is_url(name):
             path = Path(scratch, "download.safetensors" if name.endswith(".safetensors") else "download")
             try:
                 torch.hub.download_url_to_file(name, str(path))

@@ -77,7 +77,7 @@ def build_original(files: CheckpointFiles, config: Config = None, answers: Any =
     ties = (model_class._tied_weights_keys or {}).items()
     tied = all(torch.equal(state[copy], state[source]) for copy, source in ties if {copy, source} <= state.keys())
     values = _encoder_fields(state, config, files) | head_fields | {"task": task, "tie_word_embeddings": tied}
-    model = model_class(UniterConfig(**values))
+    model = model_class(UniterConfig(**values | {"converted": True}))
 
     prefix = "uniter." if task is None else ""
     shapes = {prefix + key: value.shape for key, value in model.state_dict().items()}

@@ -12,6 +12,7 @@ from .checkpoints import Config, KeyReport, build_original
 from .region_records import UNITER_FEATURES
 
 CASED_TOKENIZER = "google-bert/bert-base-cased"
+CONVERTED = "Its weights were converted, not trained"
 
 
 def open_original(

@@ -1,0 +1,135 @@
+"""A Hub repository to publish to. A push replaces or deletes only what an earlier one wrote."""
+
+import logging
+import re
+import tempfile
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from posixpath import dirname
+
+from huggingface_hub import CommitInfo, CommitOperationAdd, CommitOperationDelete, HfApi
+from huggingface_hub.errors import HfHubHTTPError
+from huggingface_hub.utils import httpx, validate_repo_id
+
+from ..data.store import MANIFEST
+from ..model.configuration_uniter import UniterConfig
+from ..runtime.errors import UserError, refusals_as_mistakes
+from ..runtime.files import json_text, read_json
+from ..runtime.options import typed
+from .card_parts import OPENING, Card, metadata_entry
+from .cards import licence_identifier
+from .hub_files import ADAPTER_CONFIG, CARD, CONFIG
+
+logger = logging.getLogger(__name__)
+
+Files = dict[str, Path]  # by their names in the repository, in the order in which they go up
+
+RECORD = ".uniter-pushed.json"
+FILES_PER_COMMIT = 90  # the Hub asks for fewer than 100
+# In a repository of ours that has no record, these would be taken for part of the new model or store.
+_REPLACED = r"adapter_(config\.json|model\.safetensors)|model(-\d+-of-\d+)?\.safetensors(\.index\.json)?"
+_REPLACED += r"|regions-[0-9a-f]{12}\.arrow"
+
+
+@dataclass
+class _Pushed:
+    """The files that pushes wrote, and the fingerprint of each part of the card as the last one gave it."""
+
+    files: list[str] = field(default_factory=list)
+    card: dict[str, str] = field(default_factory=dict)
+
+
+class Repository:
+    def __init__(
+        self,
+        repo_id: str,
+        *,
+        kind: str = "model",
+        private: bool | None = None,
+        revision: str | None = None,
+        token: str | None = None,
+    ) -> None:
+        self.name, self.kind, self.private, self.revision = repo_id, kind, private, revision
+        self.api = HfApi(token=token)
+        with self._asking():
+            validate_repo_id(repo_id)
+            if "/" not in repo_id:  # the card's snippet needs the whole name
+                self.name = f"{self.api.whoami()['name']}/{repo_id}"
+
+    def create(self) -> str:
+        """Make the repository and the branch if they are new. Returns its URL."""
+        with self._asking():
+            url = self.api.create_repo(self.name, repo_type=self.kind, private=self.private, exist_ok=True)
+            if self.private and not self.api.repo_info(self.name, repo_type=self.kind).private:
+                raise UserError(f"{self.name} exists and is public. Make it private, or choose another name.")
+            if self.revision and self.revision != "main" and not self.revision.startswith("refs/pr/"):
+                self.api.create_branch(self.name, branch=self.revision, repo_type=self.kind, exist_ok=True)
+        return str(url)
+
+    def publish(self, files: Files, message: str | None = None, license: str | None = None) -> CommitInfo:
+        """In one commit if they fit. Files that these replace go last, so the earlier model or store stays whole."""
+        self.create()
+        with self._asking(), tempfile.TemporaryDirectory() as scratch:
+            there = set(self.api.list_repo_files(self.name, revision=self.revision, repo_type=self.kind))
+            earlier = self._earlier_push(there, files, scratch)
+            if foreign := sorted(there & {*files, ADAPTER_CONFIG} - {*earlier.files, CARD}):
+                raise UserError(
+                    f"{self.name} has a {foreign[0]} that no push wrote. Delete it, or choose another name."
+                )
+            folders = set(map(dirname, files))
+            stale = [name for name in earlier.files if name in there and name not in files and dirname(name) in folders]
+            card = self._card(files[CARD], self._fetch(CARD, scratch) if CARD in there else None, earlier, license)
+            pushed = _Pushed(sorted({*earlier.files, *files}), Card.read(files[CARD]).fingerprints())
+            added = [CommitOperationAdd(name, path) for name, path in files.items() if name != CARD]
+            changes = [CommitOperationAdd(CARD, card), *added, *map(CommitOperationDelete, stale)]
+            for start in range(0, len(changes), FILES_PER_COMMIT):
+                if start + FILES_PER_COMMIT >= len(changes):
+                    pushed.files = sorted({*pushed.files} - {*stale})
+                record = CommitOperationAdd(RECORD, json_text(asdict(pushed)).encode())
+                commit = self.api.create_commit(
+                    self.name,
+                    [record, *changes[start : start + FILES_PER_COMMIT]],
+                    commit_message=message or f"Upload {self.kind}",
+                    revision=self.revision,
+                    repo_type=self.kind,
+                )
+        return commit
+
+    def _earlier_push(self, there: Collection[str], files: Files, scratch: str) -> _Pushed:
+        if RECORD in there:
+            return typed(f"{RECORD} of {self.name}", read_json(self._fetch(RECORD, scratch)), _Pushed)
+        config = read_json(self._fetch(CONFIG, scratch)) if CONFIG in there else {}
+        is_ours = MANIFEST in there or config.get("model_type") == UniterConfig.model_type
+        card = Card.read(self._fetch(CARD, scratch)) if CARD in there else Card("")
+        own = [name for name in there if is_ours and (name in files or re.fullmatch(_REPLACED, name))]
+        return _Pushed(own, card.own_fingerprints())
+
+    def _card(self, local: Path, remote: Path | None, earlier: _Pushed, license: str | None) -> bytes:
+        """The local card, but for what was edited on the Hub."""
+        ours, card = Card.read(local), Card.read(remote or local)
+        is_the_users_own = (
+            card.parts[OPENING] and not card.is_sealed and card.fingerprints() != earlier.card and ours.is_sealed
+        )
+        if remote and not is_the_users_own and (both := card.merge(ours, earlier.card)):
+            logger.warning("The card of %s keeps what was edited on the Hub in: %s", self.name, ", ".join(both))
+        if license:
+            card.parts["license:"] = metadata_entry("license", licence_identifier(license))
+        same = (path for path in (local, remote) if path and Card.read(path).parts == card.parts)
+        return path.read_bytes() if (path := next(same, None)) else card.text().encode()
+
+    def _fetch(self, name: str, scratch: str) -> Path:
+        return Path(
+            self.api.hf_hub_download(self.name, name, repo_type=self.kind, revision=self.revision, cache_dir=scratch)
+        )
+
+    @contextmanager
+    def _asking(self) -> Iterator[None]:
+        try:
+            with refusals_as_mistakes(f"{self.name} could not be published"):
+                yield
+        except httpx.HTTPError as error:
+            refused = isinstance(error, HfHubHTTPError) and error.response.status_code in (401, 403)
+            advice = "Run `hf auth login` with a token that may write there." if refused else "Try the command again."
+            raise OSError(f"{self.name} could not be published: {str(error).strip()}\n{advice}") from error
