@@ -8,9 +8,9 @@ import math
 import re
 import unicodedata
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import pyarrow as pa
 from PIL import Image
@@ -19,34 +19,60 @@ from ..processing.photo import load_photo
 from ..runtime.errors import UserError
 from .photos import image_key
 
+T = TypeVar("T")
+
 EMBEDDED_PREFIX = "embedded/"
+LIST_SEPARATORS = "|;,"
+LONGEST_SPELT_LIST = 1 << 20  # Python's parser takes a hundred times the text's size in memory
+_NUMPY_SCALAR = re.compile(r"""\b(?:np|numpy)\.\w+\(('(?:\\.|[^'\\])*+'|"(?:\\.|[^"\\])*+"|[-+.\w]++)\)""")
 _VALUE_AND_GAP = re.compile(r"""('(?:\\.|[^'\\])*+'?|"(?:\\.|[^"\\])*+"?|[\d.\])])(\s++(?=['"\d\[(-]))?|\xa0""")
 
 
 @dataclass(frozen=True)
 class Column:
-    """`parse` gets a non-empty cell, and raises a ValueError that says what the cell should hold."""
+    """One column that a task reads from a table.
+
+    Args:
+        name: Its name in the table, unless the user maps another to it.
+        type: The Arrow type of what `parse` returns.
+        parse: Gets a non-empty cell, and raises a `ValueError` that says what the cell should hold.
+        required: Every row needs it.
+        target: Training and evaluation need it, and prediction does not.
+        stand_in: Another column that does as well.
+        one_example_each: A list in the cell makes several examples.
+        separable: A cell such as `a|b` reaches `parse` as a list.
+        aliases: For `id` and an optional `text`, the names to look under in a table that has no such column.
+    """
 
     name: str
     type: pa.DataType
-    parse: Callable[[Any], Any]
+    parse: Callable[[Any], object]
     required: bool = False
-    target: bool = False  # needed to train and evaluate, not to predict
-    stand_in: str | None = None  # another column that does as well
-    one_example_each: bool = False  # a list in this cell makes several examples
+    target: bool = False
+    stand_in: str | None = None
+    one_example_each: bool = False
+    separable: bool = False
+    aliases: tuple[str, ...] = ()
+
+    def described(self) -> str:
+        """The same in every process."""
+        return f"{replace(self, parse=str)} {self.parse.__module__}.{getattr(self.parse, '__qualname__', '')}"
 
 
-def _with_commas(text: str) -> str:
-    """Pandas writes an array as `['red' 'blue']`, which Python would read as one text."""
+def _as_python(text: str) -> str:
+    """NumPy writes `[np.str_('red')]`, and `['red' 'blue']`, which Python would read as one text."""
+    if len(text) > LONGEST_SPELT_LIST:
+        return ""
+    text = _NUMPY_SCALAR.sub(r"\1", text)
     return _VALUE_AND_GAP.sub(lambda found: (found[1] or " ") + ("," if found[2] else ""), text)
 
 
-def as_list(cell: Any) -> list[Any] | None:
+def as_list(cell: object) -> list[Any] | None:
     """The cell's items if it is a list, or text that spells one as JSON, Python or NumPy does."""
     if hasattr(cell, "tolist"):
         cell = cell.tolist()
     if isinstance(cell, str) and cell.lstrip()[:1] in ("[", "(") and cell.rstrip()[-1:] in ("]", ")"):
-        for tidy, read in ((str, json.loads), (_with_commas, json.loads), (_with_commas, ast.literal_eval)):
+        for tidy, read in ((str, json.loads), (_as_python, json.loads), (_as_python, ast.literal_eval)):
             try:
                 cell = read(tidy(cell.strip()))
                 break
@@ -55,8 +81,31 @@ def as_list(cell: Any) -> list[Any] | None:
     return list(cell) if isinstance(cell, list | tuple) else None
 
 
-def list_of(parse: Callable[[Any], Any]) -> Callable[[Any], list[Any]]:
-    def parse_list(cell: Any) -> list[Any]:
+def separated(text: str, separators: str = LIST_SEPARATORS) -> list[str]:
+    return [part.strip() for part in re.split(f"[{separators}]", text) if part.strip()]
+
+
+def listed(cell: object, separator: str | None) -> object:
+    """The list that a cell's text stands for, or else the cell. Unless told, `|` and `;` separate, and `,` might."""
+    if not isinstance(cell, str) or separator == "none" or as_list(cell) is not None:
+        return cell
+    if separator is None and re.search(r"(?<!\d),|,(?!\d{3}\b)", cell) and not re.search("[|;]", cell):
+        raise UserError(
+            f"it could be one item, or the list {separated(cell)!r:.80}. Choose with --list-separator none or "
+            f"--list-separator ,"
+        )
+    separator = separator or ("|" if "|" in cell else ";")
+    return (separated(cell.strip("[]"), separator) or cell) if separator in cell else cell
+
+
+def list_of(parse: Callable[[object], T]) -> Callable[[object], list[T]]:
+    """The parser of a column whose cells are lists.
+
+    Args:
+        parse: Parses one item.
+    """
+
+    def parse_list(cell: object) -> list[T]:
         if (items := as_list(cell)) is None:
             raise UserError('expected a list, such as ["first", "second"]')
         return [parse(item) for item in items]
@@ -64,7 +113,7 @@ def list_of(parse: Callable[[Any], Any]) -> Callable[[Any], list[Any]]:
     return parse_list
 
 
-def parse_text(cell: Any) -> str:
+def parse_text(cell: object) -> str:
     if not isinstance(cell, str | int | float) or (isinstance(cell, float) and math.isnan(cell)):
         raise UserError("expected text")
     text = unicodedata.normalize("NFC", str(cell).strip())  # macOS splits accents off, and tokenizers mind
@@ -82,21 +131,21 @@ def parse_number(cell: Any) -> float:
     return number
 
 
-def parse_count(cell: Any) -> int:
+def parse_count(cell: object) -> int:
     number = parse_number(cell)
     if not number.is_integer() or not 0 <= number < 2**31:
         raise UserError("expected a whole number from 0 up")
     return int(number)
 
 
-def parse_id(cell: Any) -> str:
+def parse_id(cell: object) -> str:
     """Kept as JSON, so that a number comes back a number and `007` stays text."""
     if isinstance(cell, float) and cell.is_integer():  # pandas writes a column with a gap so
         cell = int(cell)
     return json.dumps(cell if isinstance(cell, int) else parse_text(cell))
 
 
-def parse_box(cell: Any) -> list[float]:
+def parse_box(cell: object) -> list[float]:
     items = as_list(cell) or (re.split(r"[\s,;]+", cell.strip("[]() \t")) if isinstance(cell, str) else [])
     if len(items) != 4:
         raise UserError("expected four numbers: x1, y1, x2, y2 in pixels")
@@ -106,7 +155,7 @@ def parse_box(cell: Any) -> list[float]:
     return box
 
 
-def embedded_picture(cell: Any) -> bytes | None:
+def embedded_picture(cell: object) -> bytes | None:
     """The encoded picture, if the cell holds one rather than naming one."""
     if isinstance(cell, Mapping) and (cell.get("bytes") or cell.get("path")):
         if not isinstance(content := cell.get("bytes") or Path(str(cell["path"])).read_bytes(), bytes):
@@ -119,16 +168,21 @@ def embedded_picture(cell: Any) -> bytes | None:
     return cell if isinstance(cell, bytes) else None
 
 
-def parse_image(cell: Any) -> str:
+def is_embedded(key: str) -> bool:
+    return key.startswith(EMBEDDED_PREFIX) and "." not in key
+
+
+def parse_image(cell: object) -> str:
     if (picture := embedded_picture(cell)) is not None:
         return EMBEDDED_PREFIX + hashlib.sha256(picture).hexdigest()[:24]
     return image_key(parse_text(int(cell) if isinstance(cell, float) and cell.is_integer() else cell))
 
 
-ID = Column("id", pa.string(), parse_id)
+ID = Column("id", pa.string(), parse_id, aliases=("question_id",))
 IMAGE = Column("image", pa.string(), parse_image, required=True)
 EXTRA_IMAGE = Column("extra_image", pa.string(), parse_image)
-TEXT = Column("text", pa.string(), parse_text, required=True, stand_in="input_ids")
+_TEXT_NAMES = ("caption", "title", "sentence", "question", "description", "tweet", "review", "comment")
+TEXT = Column("text", pa.string(), parse_text, required=True, stand_in="input_ids", aliases=_TEXT_NAMES)
 INPUT_IDS = Column("input_ids", pa.list_(pa.int32()), list_of(parse_count))
 TOKENIZER = Column("tokenizer", pa.string(), parse_text)
 BOX = Column("box", pa.list_(pa.float64()), parse_box, target=True)

@@ -5,7 +5,7 @@ import logging
 from collections import UserDict, defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import cached_property
-from typing import Any, Self, TypeVar
+from typing import Any, Self, TypeVar, overload
 
 import numpy as np
 import pyarrow as pa
@@ -15,15 +15,18 @@ from ..processing.regions import Regions
 from ..runtime.errors import UserError
 from ..runtime.identity import digest
 from .arrow_files import cells_at, take_rows
+from .columns import Column
 from .combined import append_regions, require_same_features
-from .digests import table_digest
-from .holdout import held_out_photos
-from .keys import missing_image_advice, with_numbers_resolved
+from .digests import cell_hashes, table_digest
+from .holdout import photos_aside
+from .keys import Keys, find_keys, find_places
 from .store import RegionSource
+from .tables import Table
 
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
+Indices = Sequence[int] | np.ndarray
 
 
 class Example(UserDict[str, Any]):
@@ -35,7 +38,14 @@ class Example(UserDict[str, Any]):
 
 
 class Examples:
-    """A task's examples: a map-style dataset for `Trainer`, made by `load_examples`."""
+    """A task's examples: a map-style dataset for `Trainer`, made by `load_examples`.
+
+    Args:
+        task: The name of the task that they were read for.
+        table: The parsed rows.
+        regions: Where their photos' regions are.
+        extra: A second source, whose regions follow those of `regions` in each photo.
+    """
 
     def __init__(
         self, task: str, table: pa.Table, regions: RegionSource | None = None, extra: RegionSource | None = None
@@ -44,6 +54,20 @@ class Examples:
         self._regions, self.extra = regions, extra
         self._memo: dict[Hashable, Any] = {}
         self._taken_from: tuple[dict[Hashable, Any], np.ndarray] | None = None
+
+    @classmethod
+    def read(cls, task: str, tables: Sequence[Table], columns: Sequence[Column]) -> Self:
+        """The tables' rows, united and still without regions."""
+        return cls(task, pa.concat_tables(table.read(columns) for table in tables))
+
+    @property
+    def reading(self) -> dict[str, Any]:
+        """How the first table was read: its `columns`, `list_separator` and `class_names`."""
+        return json.loads((self.table.schema.metadata or {}).get(b"reading", "{}"))
+
+    def class_names(self, column: str) -> list[str] | None:
+        """The names of a dataset's `ClassLabel` column, in the dataset's order."""
+        return self.reading.get("class_names", {}).get(column)
 
     @cached_property
     def _encoded(self) -> tuple[pa.Array, np.ndarray]:
@@ -64,10 +88,21 @@ class Examples:
         """N,photos of an example: places in `keys`."""
         return self._encoded[1]
 
+    @cached_property
+    def photo_hashes(self) -> np.ndarray:
+        """A number for each of `keys`, which copies of a photo share. Without regions, it is of the key alone."""
+        if self._regions is None:
+            return cell_hashes(pa.chunked_array([self.keys]))
+        return self._regions.photo_hashes(self.catalog["row"])
+
     def __len__(self) -> int:
         return len(self.table)
 
-    def __getitem__(self, index: int | slice) -> Any:
+    @overload
+    def __getitem__(self, index: int) -> Example: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[Example]: ...
+    def __getitem__(self, index: int | slice) -> Example | list[Example]:
         """One row or, for a slice, a list of rows as a collator takes it."""
         places = range(len(self))[index]
         return Example(self, places) if isinstance(places, int) else [Example(self, place) for place in places]
@@ -96,13 +131,22 @@ class Examples:
         if pc.index(known, self.keys[0]).as_py() < 0 <= pc.index(known, self._extra_keys[0]).as_py() and extra is None:
             # The rows know each photo under two keys, and this is the store of the second.
             tied = tied.with_column("image", pc.coalesce(self.table["extra_image"], self.table["image"]))
-        tied = tied.with_numbers_resolved(known)
+        tied = tied.joined_to(known, regions.name)
         _ = tied.catalog
         return tied
 
-    def with_numbers_resolved(self, known: pa.Array | pa.ChunkedArray) -> Self:
-        """The same rows, with numeric image ids replaced by the keys among `known` that they stand for."""
-        if (keys := with_numbers_resolved(self.keys, known)).equals(self.keys):
+    def joined_to(self, known: Keys, holder: str) -> Self:
+        """The same rows, with each photo under its key among `known`."""
+        return self.with_keys(find_keys(self.keys, known, self.where_photo, holder))
+
+    def with_numbers_resolved(self, known):  # leaving
+        from .keys import with_numbers_resolved
+
+        return self.with_keys(with_numbers_resolved(self.keys, known))
+
+    def with_keys(self, keys: pa.Array) -> Self:
+        """The same rows, with these in place of `keys`."""
+        if keys.equals(self.keys):
             return self
         cells = keys.take(self.photos.ravel())
         if "images" not in self.table.column_names:
@@ -114,7 +158,7 @@ class Examples:
         table = self.table.set_column(self.table.column_names.index(name), name, values)
         return type(self)(self.task, table, self._regions, self.extra)
 
-    def select(self, indices: Any) -> Self:
+    def select(self, indices: Indices) -> Self:
         """The rows at these indices."""
         indices = np.asarray(indices, dtype=np.int32)
         part = type(self)(self.task, take_rows(self.table, indices), self._regions, self.extra)
@@ -122,8 +166,8 @@ class Examples:
         return part
 
     def split_by_photo(self, fraction: float, seed: int = 0) -> tuple[Self, Self]:
-        """The examples to train on and those set aside, with no photo in both."""
-        return self.split_at(*held_out_photos([self], fraction, seed))
+        """The examples to train on and those set aside, with no photo, or copy of one, in both."""
+        return self.split_at(*photos_aside([self.photo_hashes[self.photos]], fraction, seed))
 
     def split_at(self, aside: np.ndarray) -> tuple[Self, Self]:
         """The same, given which of each example's photos are set aside."""
@@ -152,14 +196,14 @@ class Examples:
         place = pc.index(self.table["has_targets"], False).as_py()
         return None if place < 0 else place
 
-    def rows(self, indices: Any) -> list[dict[str, Any]]:
+    def rows(self, indices: Indices) -> list[dict[str, Any]]:
         columns = [cells_at(column, indices) for column in self.table.columns]
         rows = [dict(zip(self.table.column_names, cells, strict=True)) for cells in zip(*columns, strict=True)]
         for index, row in zip(indices, rows, strict=True):
             row["id"] = int(index) if row["id"] is None else json.loads(row["id"])
         return rows
 
-    def values(self, column: str, indices: Any = None) -> list[Any]:
+    def values(self, column: str, indices: Indices | None = None) -> list[Any]:
         return self.table[column].to_pylist() if indices is None else cells_at(self.table[column], indices)
 
     def each(self, column: str) -> Iterator[Any]:
@@ -169,6 +213,9 @@ class Examples:
 
     def where(self, index: int) -> str:
         return f"{self.table['source'][int(index)].as_py()}, row {self.table['row'][int(index)].as_py()}"
+
+    def where_photo(self, photo: int) -> str:
+        return self.where(self.first_row_of(photo))
 
     def describe_rows(self, indices: np.ndarray, most: int = 64) -> str:
         rows: dict[str, list[str]] = defaultdict(list)
@@ -222,21 +269,14 @@ class Examples:
         return catalog
 
     def _look_up(self, keys: pa.Array, source: RegionSource) -> dict[str, np.ndarray]:
-        places = pc.index_in(keys, source.catalog["key"])
-        if places.null_count:
-            photo = pc.index(places.is_null(), True).as_py()
-            key = keys[photo].as_py()
-            raise UserError(
-                f"{self.where(self.first_row_of(photo))}: {source.name} has no image '{key}' ({places.null_count} of "
-                f"the {len(keys)} photos are missing). {missing_image_advice(key, source)}"
-            )
+        places = find_places(keys, source.catalog["key"], self.where_photo, source.name)
         found = source.catalog.drop_columns("key").take(places)
         return {name: found[name].to_numpy() for name in found.column_names} | {"row": places.to_numpy()}
 
     def first_row_of(self, photo: int) -> int:
         return int((self.photos == photo).any(1).argmax())
 
-    def read_photos(self, photos: Sequence[int] | np.ndarray, class_probs: bool = False) -> list[Regions]:
+    def read_photos(self, photos: Indices, class_probs: bool = False) -> list[Regions]:
         """The regions of these places in `keys`."""
         read, catalog = {}, self.catalog
         for photo in set(map(int, photos)):

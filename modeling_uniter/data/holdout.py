@@ -1,32 +1,39 @@
 """Choosing the photos to validate on, where an example may link two of them."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
-import pyarrow as pa
 from scipy.sparse import csr_array
 from scipy.sparse.csgraph import connected_components, reverse_cuthill_mckee
 
 from ..runtime.errors import UserError
+from .seeding import mix
 
 
-def held_out_photos(corpora: Sequence[Any], fraction: float, seed: int = 0) -> list[np.ndarray]:
-    """For each `Examples`, a mask like its `photos`. A photo that corpora share is set aside in all of them or none."""
+def photos_aside(
+    photos: Sequence[np.ndarray], fraction: float, seed: int = 0, by_appearance: bool = False
+) -> list[np.ndarray]:
+    """Which to set aside, given for each corpus the N,photos of an example hashes of its photos.
+
+    The choice follows from the hashes alone, so copies share a side and the order of rows does not matter. Runs of
+    format 1 chose `by_appearance`: among photos numbered as the tables first name them.
+    """
     if not 0 < fraction < 1:
         raise UserError(f"The share of photos to set aside must be between 0 and 1, not {fraction}.")
-    united = pa.concat_arrays([corpus.keys for corpus in corpora]).dictionary_encode()
-    places = np.split(united.indices.to_numpy(), np.cumsum([len(corpus.keys) for corpus in corpora])[:-1])
-    photos = [its_places[corpus.photos] for its_places, corpus in zip(places, corpora, strict=True)]
-    aside = _choose(np.concatenate(photos), len(united.dictionary), fraction, seed)
-    return [aside[its_photos] for its_photos in photos]
+    united = np.concatenate(photos)
+    distinct, numbers = np.unique(united if by_appearance else mix(united, seed), return_inverse=True)
+    numbers = numbers.reshape(united.shape)
+    if by_appearance and united.shape[1] == 1:
+        numbers = np.random.default_rng(seed).permutation(len(distinct))[numbers]
+    aside = _choose(numbers, len(distinct), fraction, seed)[numbers]
+    return np.split(aside, np.cumsum(list(map(len, photos)))[:-1])
 
 
 def _choose(photos: np.ndarray, count: int, fraction: float, seed: int) -> np.ndarray:
     """A mask over `count` photos. `photos` has each example's; linked ones stay together unless they are too many."""
     wanted = min(max(round(fraction * count), 2 if photos.shape[1] > 1 else 1), count - 1)
     if photos.shape[1] == 1:  # no links, so no graph of millions
-        return np.random.default_rng(seed).permutation(count) < wanted
+        return np.arange(count) < wanted
     links = csr_array((np.ones(len(photos)), (photos[:, 0], photos[:, -1])), shape=(count, count))
     groups, group_of_photo = connected_components(links, directed=False)
     turn = np.random.default_rng(seed).permutation(groups)[group_of_photo]
@@ -38,3 +45,10 @@ def _choose(photos: np.ndarray, count: int, fraction: float, seed: int) -> np.nd
             wanted = size
             break
     return np.isin(np.arange(count), order[:wanted])
+
+
+def held_out_photos(corpora, fraction):  # leaving: use SplitPlan
+    from .splits import _by_appearance
+
+    photos = [ids[corpus.photos] for ids, corpus in zip(_by_appearance(corpora), corpora, strict=True)]
+    return photos_aside(photos, fraction, by_appearance=True)

@@ -1,36 +1,74 @@
-"""Matching what a table calls a photo to the key that it has in a store or folder."""
+"""Joining what a table calls a photo to the key that it has in a store or folder."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 from itertools import islice
 from pathlib import PurePosixPath
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from ..runtime.errors import UserError
+from .photos import image_key
+
 logger = logging.getLogger(__name__)
 
+Keys = pa.Array | pa.ChunkedArray | Collection[str]
+
 MOST_COMPARED = 200_000
+AMBIGUOUS = -1
 _NUMERIC_ID = r"^0*(?P<number>\d+)(?:\.0)?$"
 _NUMBERED_FILE = r"(?:^|[/_])0*(?P<number>\d+)(?:\.[A-Za-z]\w*)?$"
 
 
-def with_numbers_resolved(named: pa.Array, known: pa.Array | pa.ChunkedArray) -> pa.Array:
-    """`named`, with each numeric id that is no key replaced by the only key whose file has that number.
+def as_array(keys: Keys) -> pa.Array | pa.ChunkedArray:
+    return keys if isinstance(keys, pa.Array | pa.ChunkedArray) else pa.array(list(keys), pa.string())
 
-    So 139 finds `000000000139.jpg` or `val/COCO_val2014_000000000139.jpg`. If two files have it, it finds neither.
+
+def match_places(named: Keys, known: Keys) -> pa.Array:
+    """For each name, the place in `known` of the photo that fits it: AMBIGUOUS if several do, and null if none does.
+
+    In turn, a name is tried as a key, as a file's number, as the end of a key, as a path that ends in a key, and so
+    again without regard to letter case and without the file's ending.
     """
-    ids = pc.struct_field(pc.extract_regex(named, _NUMERIC_ID), "number")
-    if ids.null_count == len(ids):
-        return named
-    numbers = pc.struct_field(pc.extract_regex(known, _NUMBERED_FILE), "number")
-    files = pa.table({"number": numbers, "key": known}).drop_null().group_by("number")
-    single = files.aggregate([("key", "count"), ("key", "min")]).filter(pc.field("key_count") == 1)
-    found = single["key_min"].combine_chunks().take(pc.index_in(ids, single["number"]))
-    resolved = pc.if_else(pc.is_in(named, known), named, pc.coalesce(found, named))
-    if (place := pc.index(pc.not_equal(resolved, named), True).as_py()) >= 0:
-        logger.info("Reading numeric ids as file numbers: %s is %s.", named[place], resolved[place])
-    return resolved
+    named, known = as_array(named), as_array(known)
+    places = _whole(pc.index_in(named, known))
+    if not places.null_count or not len(known):
+        return places
+    names = _whole(named.filter(places.is_null()))
+    found = pa.nulls(len(names), pa.int32())
+    for wanted, forms in _spellings(names, _whole(known)):
+        found = pc.coalesce(found, _only_fit(wanted, forms))
+        if not found.null_count:
+            break
+    return _without_merged(named, pc.replace_with_mask(places, places.is_null(), found), places.is_null())
+
+
+def find_places(named: Keys, known: Keys, where: Callable[[int], str], holder: str) -> pa.Array:
+    """The same, where every name must fit one photo. `where` says where the name at a place is written."""
+    named, known = as_array(named), as_array(known)
+    places = match_places(named, known).fill_null(AMBIGUOUS)
+    if (first := pc.index(places, AMBIGUOUS).as_py()) >= 0:
+        name, count = named[first].as_py(), pc.sum(pc.equal(places, AMBIGUOUS)).as_py()
+        share = f" ({count} of the {len(named)} photos are missing)" if len(named) > 1 else ""
+        advice = missing_image_advice(name, known[:MOST_COMPARED].to_pylist())
+        raise UserError(f"{where(first)}: {holder} has no image '{name}'{share}. {advice}".removeprefix(": "))
+    return places
+
+
+def find_keys(named: Keys, known: Keys, where: Callable[[int], str], holder: str = "the folder of photos") -> pa.Array:
+    named, known = as_array(named), as_array(known)
+    keys = _whole(known.take(find_places(named, known, where, holder)))
+    if (first := pc.index(pc.not_equal(keys, named), True).as_py()) >= 0:
+        logger.info(
+            "%s: '%s' is taken for the photo '%s', and other names likewise.", holder, named[first], keys[first]
+        )
+    return keys
+
+
+def find_key(name: object, known: Collection[str], holder: str) -> str:
+    key = image_key(str(name))
+    return key if key in known else find_keys([key], known, lambda _: "", holder)[0].as_py()
 
 
 def missing_image_advice(key: str, keys: Iterable[str]) -> str:
@@ -41,5 +79,63 @@ def missing_image_advice(key: str, keys: Iterable[str]) -> str:
     wanted = essence(key)
     if similar := list(islice((known for known in islice(keys, MOST_COMPARED) if essence(known) == wanted), 2)):
         guesses = " or ".join(f"'{known}'" for known in similar)
-        return f"Did you mean {guesses}? A key is the photo's path inside its folder or archive, exactly as there."
+        return f"Did you mean {guesses}? A name must fit one photo, and names in different folders different photos."
     return f"Keys look like '{next(iter(keys), '')}'. Extract the missing photos, or remove their rows."
+
+
+def _whole(array: pa.Array | pa.ChunkedArray) -> pa.Array:
+    return array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array
+
+
+def _spellings(names: pa.Array, keys: pa.Array) -> Iterator[tuple[pa.Array, list[pa.Array]]]:
+    """The names in one spelling after another, each with the spellings of the keys to look for it among."""
+    if (ids := _group(names, _NUMERIC_ID)).null_count < len(ids):
+        yield ids, [_group(keys, _NUMBERED_FILE)]
+    yield from _with_other_folders(names, keys)
+    names, keys = pc.utf8_lower(names), pc.utf8_lower(keys)
+    yield from _with_other_folders(names, keys)
+    yield from _with_other_folders(names, pc.replace_substring_regex(keys, r"\.[a-z]\w*$", ""))
+
+
+def _with_other_folders(names: pa.Array, keys: pa.Array) -> Iterator[tuple[pa.Array, list[pa.Array]]]:
+    yield names, list(_endings(keys))
+    yield from ((ending, [keys]) for ending in islice(_endings(names), 1, None))
+
+
+def _endings(paths: pa.Array) -> Iterator[pa.Array]:
+    """The paths, and then the same with one leading folder fewer each time. Those with none left are null."""
+    while paths.null_count < len(paths):
+        yield paths
+        paths = _group(paths, r"^[^/]*/(?P<rest>.+)")
+
+
+def _group(texts: pa.Array, pattern: str) -> pa.Array:
+    return pc.struct_field(pc.extract_regex(texts, pattern), 0)
+
+
+def _only_fit(wanted: pa.Array, forms: list[pa.Array]) -> pa.Array:
+    places = pa.array(range(len(forms[0])), pa.int32())
+    pairs = pa.table({"form": pa.chunked_array(forms), "place": pa.chunked_array([places] * len(forms))})
+    fits = pairs.drop_null().group_by("form").aggregate([("place", "count"), ("place", "min")])
+    only = pc.if_else(pc.equal(fits["place_count"], 1), fits["place_min"], pa.scalar(AMBIGUOUS, pa.int32()))
+    return _whole(only.take(pc.index_in(wanted, fits["form"])))
+
+
+def _without_merged(named: pa.Array, places: pa.Array, is_loose: pa.Array) -> pa.Array:
+    """`2023/a.jpg` and `2024/a.jpg` are two photos, so a key `a.jpg` that fits both stands for neither."""
+    pairs = pa.table({"place": places, "folder": pc.utf8_lower(_group(named, r"^(?P<folder>.*/)"))}).drop_null()
+    folders = pairs.group_by("place").aggregate([("folder", "distinct")])
+    merged = [
+        place
+        for place, paths in zip(
+            *folders.filter(pc.list_value_length(pc.field("folder_distinct")) > 1).to_pydict().values(), strict=True
+        )
+        if not all(f"/{max(paths, key=len)}".endswith(f"/{path}") for path in paths)
+    ]
+    is_merged = pc.and_(pc.is_in(places, pa.array(merged, pa.int32())), is_loose)
+    return pc.if_else(is_merged, pa.scalar(AMBIGUOUS, pa.int32()), places)
+
+
+def with_numbers_resolved(named, known):  # leaving: use find_keys
+    places = match_places(named, known)
+    return pc.coalesce(_whole(known.take(pc.if_else(pc.less(places, 0), None, places))), named)

@@ -1,32 +1,41 @@
-"""Rows from every kind of table: delimited text, JSON, Parquet, `datasets` folders, Hub datasets and Python objects."""
+"""Rows from every kind of table: text files, workbooks, JSON, Parquet, `datasets` and Python objects."""
 
-import csv
-import json
+import datetime
+import io
 import os
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from itertools import islice
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
-from ..runtime.errors import UserError
+from python_calamine import CalamineError, CalamineWorkbook
 
-NumberedRows = Iterator[tuple[int, Mapping[str, Any]]]
+from ..runtime.errors import UserError, refusals_as_mistakes
+from ..runtime.files import PathLike
+from .text_files import delimited_rows, json_document, json_lines, text_lines, unpacked
+
+Row = Mapping[str, Any]
+NumberedRows = Iterator[tuple[int, Row]]
+Names = Collection[str]  # plain names of the columns to expect: they tell a header from a title, and columns from rows
+Grid = Sequence[Sequence[object]]
 
 DELIMITERS = ",;\t|"
 MOST_TITLE_LINES = 20
-LARGEST_CELL = 16 << 20
-LONGEST_LINE = 64 << 20
-SPLIT_COLUMN = "split"
-_VALIDATION_NAMES = {"validation", "valid", "val", "dev"}
+WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
+_FILE_ENDINGS = (".csv", ".tsv", ".txt", ".json", ".jsonl", ".parquet", ".gz", ".zip", *WORKBOOKS)
 
 
 @lru_cache(maxsize=4096)
-def plain_name(name: str) -> str:
+def plain_name(name: object) -> str:
     """A column's name without regard to case, spacing or hyphens."""
     return re.sub(r"[\s_-]+", "_", str(name).strip().casefold())
+
+
+def is_empty(cell: object) -> bool:
+    return cell is None or (not cell.strip() if isinstance(cell, str) else isinstance(cell, float) and cell != cell)
 
 
 @dataclass
@@ -34,208 +43,192 @@ class NumberedTable:
     """Part of a stream of rows, each with its number in the whole."""
 
     table_name: str
-    rows: list[tuple[int, dict[str, Any]]]
-
-    def __iter__(self) -> NumberedRows:
-        return iter(self.rows)
+    rows: Sequence[tuple[int, Row]]
 
 
-def table_name(source: Any) -> str:
+@dataclass
+class Sheet:
+    """Rows that can be read again and again, numbered by line in a file and otherwise from 1."""
+
+    rows: Callable[[Names], NumberedRows]
+    size: int | None = None
+    class_names: dict[str, list[str]] = field(default_factory=dict)
+
+
+def table_name(source: object) -> str:
     return str(source) if isinstance(source, str | os.PathLike) else getattr(source, "table_name", "the table")
 
 
-def read_rows(source: Any, expected: Collection[str], split: str | None, role: str | None) -> NumberedRows:
-    """Each non-empty row with its number: the line in a text file, otherwise its place counted from 1.
-
-    Args:
-        expected: Plain names of the columns that will be read. They tell a header from a title.
-        split: One of a dataset's splits or, in a single table, the value to keep of its `split` column.
-        role: The split to take from a dataset that has several when none is named.
-    """
-    name = table_name(source)
-    table = _open(Path(source), expected) if isinstance(source, str | os.PathLike) else source
-    if isinstance(table, Mapping) and _holds_splits(table):
-        table, split = _choose_split(table, split, role, name), None
-    seen: set[str] = set()
-    for number, row in (
-        table if isinstance(table, _TextRows | NumberedTable) else enumerate(_records(table, expected), 1)
-    ):
-        if not isinstance(row, Mapping):
-            raise UserError(f"{name}, row {number}: expected an object with named fields, not {row!r:.60}.")
-        if all(value is None or (isinstance(value, str) and not value.strip()) for value in row.values()):
-            continue
-        if split is not None:
-            found = next((value for key, value in row.items() if plain_name(key) == SPLIT_COLUMN), None)
-            if found is None or not str(found).strip():
-                raise UserError(f"{name}, row {number}: there is no `split` column or value to select '{split}' by.")
-            seen.add(str(found))
-            if not _same_split(str(found), split):
-                continue
-        yield number, row
-    if split is not None and seen and not any(_same_split(found, split) for found in seen):
-        raise UserError(f"{name} has no split '{split}'. It has: {', '.join(sorted(seen)[:10])}.")
+def open_sheets(source: object, expected: Names, encoding: str | None) -> dict[str, Sheet]:
+    """A dataset's splits or a workbook's sheets by their names. Any other table is one sheet, named ""."""
+    if not isinstance(source, str | os.PathLike):
+        return _sheets_in(source, expected)
+    path = Path(source)
+    if not path.is_file() or path.suffix.lower() == ".parquet":
+        return _sheets_in(_load_dataset(path), expected)
+    with unpacked(path) as (suffix, _):
+        if suffix in (".numbers", ".tar", ".tgz", ".parquet", ".pkl", ".feather", ".arrow"):
+            raise UserError(f"{path} cannot be read as a table. Unpack it, or save it as CSV, .xlsx or Parquet.")
+    if suffix in WORKBOOKS:
+        return _workbook_sheets(path, expected)
+    if suffix == ".json" and not _is_json_lines(path, encoding):
+        return _sheets_in(json_document(path, encoding), expected)
+    if suffix in (".json", ".jsonl", ".ndjson"):
+        return {"": Sheet(lambda _: json_lines(path, encoding))}
+    return {"": Sheet(partial(_delimited_records, path, encoding))}
 
 
-class _TextRows:
-    """The rows of a text file, numbered by line."""
-
-    def __init__(self, path: Path, expected: Collection[str]) -> None:
-        self.path, self.expected = path, expected
-
-    def __iter__(self) -> NumberedRows:
-        is_json = self.path.suffix.lower() in (".json", ".jsonl", ".ndjson")
-        try:
-            with self.path.open(encoding="utf-8-sig", newline="") as stream:
-                yield from self._json_lines(stream) if is_json else self._delimited(stream)
-        except UnicodeDecodeError as error:
-            raise UserError(f"{self.path} is not UTF-8 text. Save it as UTF-8 (in Excel: CSV UTF-8).") from error
-
-    def _lines(self, stream: IO[str]) -> Iterator[str]:
-        for number, line in enumerate(iter(partial(stream.readline, LONGEST_LINE + 1), ""), 1):
-            if len(line) > LONGEST_LINE:
-                raise UserError(
-                    f"{self.path}, row {number}: the line is over {LONGEST_LINE >> 20} MB. Put one row on each line."
-                )
-            yield line
-
-    def _json_lines(self, stream: IO[str]) -> NumberedRows:
-        for number, line in enumerate(self._lines(stream), 1):
-            if line.strip():
-                try:
-                    row = json.loads(line)
-                except (ValueError, RecursionError) as error:
-                    raise UserError(
-                        f"{self.path}, row {number}: invalid JSON ({error}). Each line must be one JSON object."
-                    ) from error
-                yield number, row
-
-    def _delimited(self, stream: IO[str]) -> NumberedRows:
-        csv.field_size_limit(LARGEST_CELL)
-        title_lines, delimiter = self._find_header(list(islice(self._lines(stream), MOST_TITLE_LINES + 1)))
-
-        def rows(quoted: bool) -> Any:
-            stream.seek(0)
-            quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
-            lines = islice(self._lines(stream), title_lines, None)
-            return csv.reader(lines, delimiter=delimiter, quoting=quoting, skipinitialspace=True, strict=True)
-
-        # Programs write tab-separated files both with CSV's quoting and with quotation marks as plain text.
-        reader = rows(quoted=delimiter != "\t" or _parses(rows(quoted=True)))
-        number = title_lines + 1
-        try:
-            header: list[str] = next(reader, [])
-            names = [plain_name(name) for name in header]
-            if repeated := [name for name in self.expected if names.count(name) > 1]:
-                raise UserError(f"{self.path} has two columns called `{repeated[0]}`. Rename one.")
-            width = max((place + 1 for place, name in enumerate(names) if name), default=0)
-            number = title_lines + reader.line_num + 1
-            for cells in reader:
-                if any(cell.strip() for cell in cells[width:]):
-                    raise UserError(
-                        f"{self.path}, row {number}: more cells than the header's {width}. "
-                        f"Put quotation marks around text that contains {delimiter!r}."
-                    )
-                if cells != header:  # files joined end to end repeat their header
-                    yield number, dict.fromkeys(header) | dict(zip(header, cells, strict=False))
-                number = title_lines + reader.line_num + 1
-        except csv.Error as error:
-            raise UserError(f"{self.path}, row {number}: {error}. Check its quotation marks.") from error
-
-    def _find_header(self, lines: list[str]) -> tuple[int, str]:
-        """The first line, and the delimiter, that give the most expected column names; failing that, the most cells."""
-
-        def merit(candidate: tuple[int, str]) -> tuple[int, int]:
-            cells = [plain_name(cell.strip(' \r\n"')) for cell in lines[candidate[0]].split(candidate[1])]
-            known = len(set(cells) & set(self.expected))
-            return known, len(cells) if known or candidate[0] == 0 else 0
-
-        candidates = [(place, delimiter) for place in range(len(lines)) for delimiter in DELIMITERS]
-        return max(candidates, key=merit, default=(0, ","))
+def read_cells(path: PathLike, encoding: str | None = None) -> Iterator[tuple[int, list[str]]]:
+    """The numbered rows of a file that has no header. Each line of plain text is one cell."""
+    with unpacked(path) as (suffix, _):
+        delimiter = {".csv": ",", ".tsv": "\t"}.get(suffix)
+    if suffix in WORKBOOKS:
+        return enumerate((list(map(str, cells)) for cells in next(iter(_read_workbook(path).values()), [])), 1)
+    if delimiter:
+        return delimited_rows(path, delimiter, encoding)
+    return ((number, [line]) for number, line in text_lines(path, encoding))
 
 
-def _parses(reader: Iterable[Any]) -> bool:
+def _is_json_lines(path: Path, encoding: str | None) -> bool:
+    """JSON Lines are often named .json."""
     try:
-        for _ in reader:
-            pass
-    except csv.Error:
+        return len(list(islice(json_lines(path, encoding), 2))) != 1
+    except UserError:
         return False
-    return True
 
 
-def _open(path: Path, expected: Collection[str]) -> Any:
-    suffix = path.suffix.lower()
-    if path.is_file() and suffix != ".parquet":
-        if suffix in (".xlsx", ".xls", ".ods", ".numbers", ".gz", ".zip", ".tar"):
-            raise UserError(f"{path} cannot be read as a table. Save it as CSV UTF-8, TSV, JSON Lines or Parquet.")
-        if suffix == ".json":
-            try:
-                return json.loads(path.read_text(encoding="utf-8-sig"))
-            except json.JSONDecodeError as error:
-                if error.msg != "Extra data" and error.doc.strip():  # JSON Lines are often named .json
-                    raise UserError(f"{path}, row {error.lineno}: invalid JSON ({error.msg}).") from error
-            except UnicodeDecodeError:
-                pass  # reported when the rows are read
-            except (ValueError, RecursionError) as error:
-                raise UserError(f"{path}: invalid JSON ({error}).") from error
-        return _TextRows(path, expected)
-    looks_like_file = suffix in (".csv", ".tsv", ".txt", ".json", ".jsonl", ".parquet")
-    if not path.exists() and (looks_like_file or path.is_absolute() or len(path.parts) > 2):
+def _best_header(grid: Grid, expected: Names) -> tuple[int, int, int]:
+    """How many expected names and how many cells the likeliest header has, and minus its place."""
+    merits = (
+        (known := len(set(map(plain_name, cells)).intersection(expected)), len(cells) * (known or not place), -place)
+        for place, cells in enumerate(grid[: MOST_TITLE_LINES + 1])
+    )
+    return max(merits, default=(0, 0, 0))
+
+
+def _delimited_records(path: Path, encoding: str | None, expected: Names) -> NumberedRows:
+    lines = [line[:10_000].replace('"', "") for _, line in islice(text_lines(path, encoding), MOST_TITLE_LINES + 1)]
+    merits = {mark: _best_header([line.split(mark) for line in lines], expected) for mark in DELIMITERS}
+    delimiter = max(merits, key=merits.__getitem__)
+    return _under_header(delimited_rows(path, delimiter, encoding, -merits[delimiter][2]), path, expected)
+
+
+def _under_header(rows: Iterator[tuple[int, Sequence[Any]]], path: Path, expected: Names) -> NumberedRows:
+    header = [str(name) for name in next(rows, (0, []))[1]]
+    names = list(map(plain_name, header))
+    if repeated := [name for name in expected if names.count(name) > 1]:
+        raise UserError(f"{path} has two columns called `{repeated[0]}`. Rename one.")
+    width = max((place + 1 for place, name in enumerate(names) if name), default=0)
+    for number, cells in rows:
+        if not all(map(is_empty, cells[width:])):
+            raise UserError(
+                f"{path}, row {number}: more cells than the header's {width}. "
+                f"Name every column, and put quotation marks around text that contains the separator."
+            )
+        if cells != header:  # files joined end to end repeat their header
+            yield number, dict.fromkeys(header) | dict(zip(header, cells, strict=False))
+
+
+def _read_workbook(path: PathLike) -> dict[str, Grid]:
+    def as_typed(cell: object) -> object:
+        if isinstance(cell, datetime.date | datetime.time | datetime.timedelta):
+            return str(cell)
+        return int(cell) if isinstance(cell, float) and cell.is_integer() else cell
+
+    with unpacked(path) as (_, file), refusals_as_mistakes(f"{path} is not a readable workbook", (CalamineError,)):
+        book = CalamineWorkbook.from_filelike(io.BytesIO(file.read()))
+        grids = {name: book.get_sheet_by_name(name).to_python(skip_empty_area=False) for name in book.sheet_names}
+    return {name: [list(map(as_typed, cells)) for cells in grid] for name, grid in grids.items() if grid}
+
+
+def _workbook_sheets(path: Path, expected: Names) -> dict[str, Sheet]:
+    """Sheets without any expected column, such as notes, do not count."""
+
+    def records(grid: Grid, expected: Names) -> NumberedRows:
+        return _under_header(islice(enumerate(grid, 1), -_best_header(grid, expected)[2], None), path, expected)
+
+    grids = _read_workbook(path)
+    tables = {name: grid for name, grid in grids.items() if _best_header(grid, expected)[0]}
+    if len(tables) < 2:
+        tables = {"": next(iter((tables or grids).values()), [])}
+    return {name: Sheet(partial(records, grid)) for name, grid in tables.items()}
+
+
+def _load_dataset(path: Path) -> object:
+    if not path.exists() and (path.suffix.lower() in _FILE_ENDINGS or path.is_absolute() or len(path.parts) > 2):
         raise FileNotFoundError(f"{path} does not exist.")
 
     import datasets
 
-    try:
+    # Network, Hub and Arrow errors share no base class.
+    with refusals_as_mistakes(f"{path} could not be opened as a file, a dataset folder or a Hub dataset", (Exception,)):
         if path.is_file():
             return datasets.Dataset.from_parquet(str(path))
         if (path / "state.json").exists() or (path / "dataset_dict.json").exists():
             return datasets.load_from_disk(str(path))
         return datasets.load_dataset(path.as_posix())
-    except Exception as error:  # network, Hub and Arrow errors share no base class
-        raise UserError(f"{path} could not be opened as a file, a dataset folder or a Hub dataset: {error}") from error
 
 
-def _holds_splits(table: Mapping[str, Any]) -> bool:
-    return bool(table) and all(hasattr(part, "features") for part in table.values())
+def _sheets_in(table: Any, expected: Names) -> dict[str, Sheet]:
+    if isinstance(table, Mapping) and (parts := _parts_of(table, expected)):
+        return {name: _sheet(part, expected) for name, part in parts.items()}
+    return {"": _sheet(table, expected)}
 
 
-def _same_split(first: str, second: str) -> bool:
-    names = {plain_name(first), plain_name(second)}
-    return len(names) == 1 or names <= _VALIDATION_NAMES
+def _parts_of(table: Row, expected: Names) -> Row:
+    """Whole tables under names: a dataset's splits, or lists of rows such as `data` beside `schema`."""
+    if all(hasattr(part, "features") for part in table.values()):
+        return table
+    if len(table) > 1 and any(plain_name(name) in expected for name in table):
+        return {}
+    lists = {name: part for name, part in table.items() if isinstance(part, list) and part}
+    parts = {name: rows for name, rows in lists.items() if isinstance(rows[0], Mapping)}
+    return {"": parts.popitem()[1]} if len(parts) == 1 else parts
 
 
-def _choose_split(splits: Mapping[str, Any], split: str | None, role: str | None, name: str) -> Any:
-    if split is None and len(splits) == 1:
-        return next(iter(splits.values()))
-    wanted = split or role or ""
-    matches = [wanted] if wanted in splits else [key for key in splits if _same_split(key, wanted)]
-    if len(matches) != 1:
-        raise UserError(f"{name} has the splits {', '.join(splits)}. Name one of them with the split option.")
-    return splits[matches[0]]
-
-
-def _records(table: Any, expected: Collection[str]) -> Iterable[Any]:
+def _sheet(table: Any, expected: Names) -> Sheet:
+    if isinstance(table, NumberedTable):
+        return Sheet(lambda _: iter(table.rows))
     if hasattr(table, "features"):
-        return _dataset_records(table)
+        features = {column: getattr(kind, "feature", kind) for column, kind in (table.features or {}).items()}
+        names = {column: list(kind.names) for column, kind in features.items() if getattr(kind, "names", None)}
+        return Sheet(lambda _: enumerate(_dataset_records(table, names), 1), getattr(table, "num_rows", None), names)
     if hasattr(table, "to_dict") and hasattr(table, "columns"):  # pandas
-        return table.astype(object).where(table.notna(), None).to_dict("records")
-    if not isinstance(table, Mapping):
-        return table if isinstance(table, Iterable) else [table]
-    if all(isinstance(cells, list) for cells in table.values()) and len({len(c) for c in table.values()}) == 1:
-        if len(table) > 1:  # a dictionary of columns
-            return (dict(zip(table, cells, strict=True)) for cells in zip(*table.values(), strict=True))
-        return next(iter(table.values()))  # rows under one key, such as "data"
+        table = table.astype(object).where(table.notna(), None).to_dict("records")
+    elif isinstance(table, Mapping):
+        table = _mapping_records(table, expected)
+    elif isinstance(table, Iterator) or not isinstance(table, Iterable):
+        table = list(table) if isinstance(table, Iterator) else [table]
+    return Sheet(lambda _: enumerate(table, 1))
+
+
+def _mapping_records(table: Row, expected: Names) -> Sequence[object]:
+    """The ways in which pandas writes JSON, a dictionary of columns, or one row."""
+    columns = list(table.values())
+    if all(isinstance(table.get(name), list) for name in ("columns", "data")):
+        names = list(map(str, table["columns"]))
+        return [dict(zip(names, row, strict=False)) if isinstance(row, list) else row for row in table["data"]]
+    if all(isinstance(cells, Mapping) for cells in columns):
+        if not any(plain_name(name) in expected for name in table):
+            return columns
+        return [{name: cells.get(index) for name, cells in table.items()} for index in columns[0]]
+    if all(isinstance(cells, list) and len(cells) == len(columns[0]) for cells in columns):
+        return [dict(zip(table, cells, strict=True)) for cells in zip(*columns, strict=True)]
     return [table]
 
 
-def _dataset_records(dataset: Any) -> Iterator[dict[str, Any]]:
+def _dataset_records(dataset: Any, class_names: Mapping[str, list[str]]) -> Iterator[Row]:
     """Rows with pictures left undecoded, and class labels by name, since numberings differ between datasets."""
-    class_names = {}
-    for column, feature in (dataset.features or {}).items():
-        if names := getattr(getattr(feature, "feature", feature), "names", None):
-            class_names[column] = dict(enumerate(names))
+    numbered = {column: dict(enumerate(names)) for column, names in class_names.items()}
     for batch in dataset.with_format("arrow").iter(batch_size=64):
         for row in batch.to_pylist():
-            for column, names in class_names.items():
+            for column, names in numbered.items():
                 cell = row[column]
-                row[column] = [names[item] for item in cell] if isinstance(cell, list) else names.get(cell)
+                row[column] = list(map(names.get, cell)) if isinstance(cell, list) else names.get(cell)
             yield row
+
+
+def read_rows(source, expected, split, role):  # leaving: use Table.rows
+    from .tables import Table
+
+    return Table(source, split, role=role).rows(expected)

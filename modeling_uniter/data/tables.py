@@ -1,46 +1,139 @@
 """A user's table to checked Arrow columns."""
 
+import copy
+import json
+import logging
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from itertools import islice
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import chain, islice
 from pathlib import Path
-from typing import Any
+from typing import Self
 
 import pyarrow as pa
 from tqdm.auto import tqdm
 
 from ..runtime.errors import UserError
-from ..runtime.identity import digest, file_digest
+from ..runtime.files import PathLike
+from ..runtime.identity import content_digest, digest
 from .arrow_files import cached, collect
-from .columns import EMBEDDED_PREFIX, Column, as_list, embedded_picture, parse_image
-from .table_files import plain_name, read_rows, table_name
+from .columns import LIST_SEPARATORS, Column, as_list, embedded_picture, is_embedded, listed, parse_image  # noqa: F401
+from .split_names import ALL, Role, choose_splits, split_name
+from .table_files import Names, NumberedRows, NumberedTable, Row, Sheet, is_empty, open_sheets, plain_name, table_name
+
+logger = logging.getLogger(__name__)
 
 ROWS_PER_BATCH = 50_000
 CACHED_FROM_BYTES = 16 << 20
+HEADER_ROWS = 100  # rows of JSON may each have other fields
+DEEPEST_CELL = 50
+SPLIT = "split"
+_COUNTS = pa.schema({SPLIT: pa.string(), "rows": pa.int64()})
 
 
 @dataclass
 class Table:
-    """Where a table is, which of its splits to read, and what it calls our columns."""
+    """Where a table is and how to read it.
 
-    source: Any
+    Args:
+        split: The splits to read, between commas, or "all".
+        columns: Our column names to the table's. An empty name says that the table has no such column.
+        role: What the rows are for, which decides the splits when none is named. Without one, a `split` column
+            selects nothing.
+    """
+
+    source: object
     split: str | None = None
     columns: Mapping[str, str] = field(default_factory=dict)
-    role: str | None = None  # the split to take from a dataset that has several when none is named
+    role: Role | None = None
+    encoding: str | None = None
+    list_separator: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.list_separator not in (None, "none", *LIST_SEPARATORS):
+            raise UserError(f"--list-separator is {' or '.join(LIST_SEPARATORS)} or none, not {self.list_separator!r}.")
 
     @property
     def name(self) -> str:
         return table_name(self.source)
 
+    def changed(self, **fields: object) -> Self:
+        """Another view of the same source, which is not opened or counted again."""
+        vars(table := copy.copy(self)).update(fields)
+        return table
+
+    def whole(self) -> Self:
+        """The same, but a `split` column selects only where a split is named."""
+        return self.changed(split=ALL) if self.split is None and len(self._sheets) == 1 else self
+
+    @cached_property
+    def header(self) -> list[str]:
+        first_rows = (islice(self._rows_of(sheet, ()), HEADER_ROWS) for sheet in self._sheets.values())
+        return list(dict.fromkeys(str(name) for _, row in chain(*first_rows) for name in row))
+
+    def has(self, name: str) -> bool:
+        return plain_name(name) in map(plain_name, self.header)
+
+    def aliases_of(self, column: Column) -> list[str]:
+        """The table's columns that may stand for ours, if it has none of that name and none is mapped to it."""
+        if column.name in self.columns or self.has(column.name):
+            return []
+        unused = set(column.aliases).difference(map(plain_name, self.columns.values()))
+        return [name for name in self.header if plain_name(name) in unused]
+
+    def mapped(self, columns: Mapping[str, str]) -> Self:
+        """The same with those of these mappings that it has the columns for. Its own beat them."""
+        usable = {ours: theirs for ours, theirs in columns.items() if not theirs or self.has(theirs)}
+        return self.changed(columns=usable | dict(self.columns))
+
+    @cached_property
+    def splits(self) -> dict[str, int | None]:
+        """The rows of each split, where they are known. It is empty for a table without splits."""
+        if len(self._sheets) > 1 or not self.has(self._split_column):
+            return {name: sheet.size for name, sheet in self._sheets.items() if name}
+
+        def count() -> Iterator[pa.RecordBatch]:
+            counts = Counter(self._split_of(row) for _, row in self._rows_of(*self._sheets.values(), ()))
+            yield pa.record_batch([list(counts), list(counts.values())], _COUNTS)
+
+        key = self._large_content and digest(self._large_content, self._split_column)
+        counts = (cached(key, count, _COUNTS) if key else collect(count(), _COUNTS)).to_pydict()
+        return {name: rows for name, rows in zip(*counts.values(), strict=True) if name}
+
+    def chosen_splits(self) -> list[str]:
+        table = self if self.role else self.whole()
+        if self.splits:
+            return choose_splits(self.splits, table.split, self.role, self.name)
+        if self.split is not None and plain_name(self.split) != ALL:
+            raise UserError(f"{self.name} has no `split` column to select '{self.split}' by.")
+        return []
+
+    def log_splits(self) -> None:
+        counted = {name: f"{name} ({rows:,} rows)" if rows else name for name, rows in self.splits.items()}
+        if used := [counted.pop(name) for name in dict.fromkeys(self.chosen_splits())]:
+            purpose = {"train": "training on", "validation": "validating on"}.get(self.role or "", "using")
+            left = ", ".join(counted.values()) or "none"
+            logger.info("%s: %s %.300s; leaving out %.300s.", self.name, purpose, ", ".join(used), left)
+
+    def rows(self, expected: Names = ()) -> NumberedRows:
+        """The rows of the chosen splits as they are written, each with its number."""
+        for number, row in self._chosen_rows(expected):
+            if _is_too_deep(row):
+                raise UserError(f"{self.name}, row {number}: a cell is nested over {DEEPEST_CELL} deep. Flatten it.")
+            yield number, row
+
+    def their_names(self, names: Iterable[str]) -> dict[str, str]:
+        """The plain name that each of our columns has in the table, to ours. A mapping beats a namesake."""
+        namesakes = {plain_name(name): name for name in names if name not in self.columns}
+        return namesakes | {plain_name(theirs): ours for ours, theirs in self.columns.items() if theirs}
+
     def read(self, columns: Sequence[Column]) -> pa.Table:
         """The parsed columns, with `has_targets`, and each row's `source` and `row` number for later messages."""
-        names = [column.name for column in columns]
-        if unknown := sorted(set(self.columns) - set(names)):
-            raise UserError(f"There is no column `{unknown[0]}` to map. The columns are: {', '.join(names)}.")
-        schema = pa.schema(
-            {column.name: column.type for column in columns} | {"row": pa.int64(), "has_targets": pa.bool_()}
-        )
+        self._require_columns(columns)
+        self.log_splits()
+        schema = pa.schema({c.name: c.type for c in columns} | {"row": pa.int64(), "has_targets": pa.bool_()})
 
         def batches() -> Iterator[pa.RecordBatch]:
             rows = (parsed for number, cells in self._cells(columns) for parsed in self._parse(number, cells, columns))
@@ -48,16 +141,15 @@ class Table:
             while batch := list(islice(rows, ROWS_PER_BATCH)):
                 yield pa.RecordBatch.from_pylist(batch, schema)
 
-        if content := _large_content(self.source):
-            reading = (self.split, sorted(self.columns.items()), self.role, list(map(_describe, columns)))
-            table = cached(digest(content, reading), batches, schema)
+        if self._large_content:
+            reading = (self.split, self.role, sorted(self.columns.items()), self.list_separator)
+            table = cached(digest(self._large_content, reading, [c.described() for c in columns]), batches, schema)
         else:
             table = collect(batches(), schema)
-        if not len(table):
-            raise UserError(f"{self.name} is empty: it has no rows of data.")
         sizes = [len(chunk) for chunk in table["row"].chunks]
         source = pa.DictionaryArray.from_arrays(pa.repeat(pa.scalar(0, pa.int32()), max(sizes)), [self.name])
-        return table.append_column("source", pa.chunked_array([source[:size] for size in sizes]))
+        table = table.append_column("source", pa.chunked_array([source[:size] for size in sizes]))
+        return table.replace_schema_metadata({"reading": json.dumps(self._reading(columns))})
 
     def pictures(self, columns: Sequence[Column]) -> Iterator[tuple[str, bytes]]:
         """The pictures that the table itself holds, with their keys. A second pass, so that none stays in memory."""
@@ -66,26 +158,83 @@ class Table:
                 if (picture := embedded_picture(cell)) is not None:
                     yield parse_image(picture), picture
 
-    def _cells(self, columns: Sequence[Column]) -> Iterator[tuple[int, dict[str, Any]]]:
-        ours = {plain_name(self.columns.get(column.name, column.name)): column.name for column in columns}
-        ours |= {plain_name(theirs): name for name, theirs in self.columns.items()}  # a mapping beats a namesake
-        for place, (number, row) in enumerate(read_rows(self.source, ours, self.split, self.role)):
-            cells = {ours[name]: value for key, value in row.items() if (name := plain_name(key)) in ours}
-            if place == 0:
-                self._require_columns(columns, cells, row)
-            yield number, {name: cell for name, cell in cells.items() if not _is_empty(cell)}
+    @property
+    def _split_column(self) -> str:
+        return plain_name(self.columns.get(SPLIT, SPLIT))
 
-    def _require_columns(self, columns: Sequence[Column], cells: Mapping[str, Any], row: Mapping[str, Any]) -> None:
-        for column in columns:
-            wanted = column.name in self.columns or (column.required and column.stand_in not in cells)
-            if wanted and column.name not in cells:
+    @property
+    def _usual_names(self) -> set[str]:
+        return set(self.their_names(["image", "images", "text", SPLIT]))
+
+    @cached_property
+    def _sheets(self) -> dict[str, Sheet]:
+        return open_sheets(self.source, self._usual_names, self.encoding)
+
+    @cached_property
+    def _large_content(self) -> str | None:
+        """What identifies a table that is too large to parse at every start."""
+        if not isinstance(self.source, str | os.PathLike) or not (path := Path(self.source)).exists():
+            return None
+        size = sum(file.stat().st_size for file in (path, *path.rglob("*")) if file.is_file())
+        return digest(content_digest(path), path.suffixes, self.encoding) if size >= CACHED_FROM_BYTES else None
+
+    def _rows_of(self, sheet: Sheet, expected: Names) -> NumberedRows:
+        for number, row in sheet.rows(self._usual_names.union(expected)):
+            if not isinstance(row, Mapping):
+                raise UserError(f"{self.name}, row {number}: expected an object with named fields, not {row!r:.60}.")
+            if not all(map(is_empty, row.values())):
+                yield number, row
+
+    def _split_of(self, row: Row) -> str:
+        column = self._split_column
+        cell = next((cell for name, cell in row.items() if plain_name(name) == column), None)
+        return "" if is_empty(cell) else split_name(cell)
+
+    def _chosen_rows(self, expected: Names) -> NumberedRows:
+        chosen, sheets = self.chosen_splits(), self._sheets
+        takes_all = plain_name(self.split) == ALL and ALL not in chosen if self.split else not self.role
+        if len(sheets) > 1 or takes_all or (self.splits and not self.has(self._split_column)):
+            for name, sheet in sheets.items():
+                yield from self._rows_of(sheet, expected) if len(sheets) == 1 or name in chosen else ()
+            return
+        for number, row in self._rows_of(*sheets.values(), expected):
+            if bool(split := self._split_of(row)) != bool(chosen):
                 raise UserError(
-                    f"{self.name} has no column `{self.columns.get(column.name, column.name)}`. Its columns are: "
-                    f"{', '.join(map(str, row)):.300}. Map one of them with --column {column.name}=NAME."
+                    f"{self.name}, row {number}: some rows have a `split` and others none. Give every row one, or "
+                    f"ask for the split '{ALL}'."
+                )
+            if split in chosen or not chosen:
+                yield number, row
+
+    def _reading(self, columns: Sequence[Column]) -> dict[str, object]:
+        ours = self.their_names(column.name for column in columns)
+        named = {plain_name(c): names for sheet in self._sheets.values() for c, names in sheet.class_names.items()}
+        class_names = {ours[column]: names for column, names in named.items() if column in ours}
+        return {"columns": dict(self.columns), "list_separator": self.list_separator, "class_names": class_names}
+
+    def _cells(self, columns: Sequence[Column]) -> Iterator[tuple[int, dict[str, object]]]:
+        ours = self.their_names(column.name for column in columns)
+        for number, row in self._chosen_rows(ours):
+            cells = ((ours.get(plain_name(name)), cell) for name, cell in row.items())
+            yield number, {name: cell for name, cell in cells if name and not is_empty(cell)}
+
+    def _require_columns(self, columns: Sequence[Column]) -> None:
+        names = [column.name for column in columns]
+        if unknown := sorted(set(self.columns) - {*names, SPLIT}):
+            raise UserError(f"There is no column `{unknown[0]}` to map. The columns are: {', '.join(names)}.")
+        if not self.header:
+            raise UserError(f"{self.name} is empty: it has no rows of data.")
+        present = {ours for theirs, ours in self.their_names(names).items() if self.has(theirs)}
+        needed = [column.name for column in columns if column.required and column.stand_in not in present]
+        for name in (*filter(self.columns.get, self.columns), *needed):
+            if name not in present:
+                raise UserError(
+                    f"{self.name} has no column `{self.columns.get(name) or name}`. Its columns are: "
+                    f"{', '.join(self.header):.300}. Map one of them with --column {name}=NAME."
                 )
 
-    def _parse(self, number: int, cells: dict[str, Any], columns: Sequence[Column]) -> list[dict[str, Any]]:
-        row: dict[str, Any] = {"row": number}
+    def _parse(self, number: int, cells: Row, columns: Sequence[Column]) -> list[Row]:
+        row: dict[str, object] = {"row": number}
         several = None
         for column in columns:
             cell = cells.get(column.name)
@@ -96,43 +245,43 @@ class Table:
                 continue
             try:
                 if items is None:
-                    row[column.name] = column.parse(cell)
+                    row[column.name] = column.parse(listed(cell, self.list_separator) if column.separable else cell)
                 else:
                     several = [{column.name: column.parse(item)} for item in items]
             except (ValueError, OSError) as error:
                 raise UserError(f"{self.name}, row {number}: `{column.name}` is {cell!r:.80}: {error}.") from error
-        row["has_targets"] = all(
-            row.get(column.name) is not None or column.stand_in in row for column in columns if column.target
-        )
+        row["has_targets"] = all(row.get(c.name) is not None or c.stand_in in row for c in columns if c.target)
         return [row] if several is None else [row | item for item in several]
 
 
-def _large_content(source: Any) -> Any:
-    """What identifies a table that is too large to parse at every start, or None."""
-    if not isinstance(source, str | os.PathLike) or not (path := Path(source)).exists():
-        return None
-    if path.is_file():
-        return (path.suffix.lower(), file_digest(path)) if path.stat().st_size >= CACHED_FROM_BYTES else None
-    files = [(str(file.absolute()), file.stat()) for file in sorted(path.rglob("*")) if file.is_file()]
-    is_large = sum(status.st_size for _, status in files) >= CACHED_FROM_BYTES
-    return [(name, status.st_size, status.st_mtime_ns) for name, status in files] if is_large else None
+TableSource = PathLike | Table | NumberedTable | Iterable[object]  # one table, or a list of them
 
 
-def _describe(column: Column) -> Any:
-    return replace(column, parse=f"{column.parse.__module__}.{column.parse.__qualname__}")  # type: ignore[arg-type]
+def as_tables(
+    data: TableSource,
+    split: str | None,
+    columns: Mapping[str, str] | None,
+    role: Role | None,
+    encoding: str | None = None,
+    list_separator: str | None = None,
+) -> list[Table]:
+    sources = data if isinstance(data, list | tuple) and data and not isinstance(data[0], Mapping) else [data]
+    reading = (None if split is None else str(split), columns or {}, role, encoding, list_separator)
+    return [source if isinstance(source, Table) else Table(source, *reading) for source in sources]
 
 
-def _texts_in(cell: Any) -> list[Any] | None:
+def _texts_in(cell: object) -> list[object] | None:
     if (items := as_list(cell)) is None:
         return None
-    items = [item for item in items if not _is_empty(item)]
+    items = [item for item in items if not is_empty(item)]
     is_one_text = isinstance(cell, str) and not all(isinstance(item, str) for item in items)  # such as "(1944, 1945)"
     return None if is_one_text else items
 
 
-def _is_empty(cell: Any) -> bool:
-    return cell is None or (isinstance(cell, str) and not cell.strip())
-
-
-def is_embedded(key: str) -> bool:
-    return key.startswith(EMBEDDED_PREFIX) and "." not in key
+def _is_too_deep(row: Row) -> bool:
+    level: list[object] = [row]
+    for _ in range(DEEPEST_CELL):
+        parents = [cell.values() if isinstance(cell, Mapping) else cell for cell in level]
+        if not (level := [cell for cells in parents for cell in cells if isinstance(cell, dict | list | tuple)]):  # type: ignore[attr-defined]
+            return False
+    return True

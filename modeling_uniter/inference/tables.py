@@ -1,49 +1,66 @@
 """`uniter evaluate` and `uniter predict` as functions."""
 
 import tempfile
-from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from pathlib import Path
-from typing import Any
 
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 import torch
-from accelerate import PartialState
 
 from ..data.combined import CappedSource
 from ..data.examples import Examples
+from ..data.store import RegionSource, RegionStore
+from ..data.table_photos import Photos, extract_named, rows_showing, without_photos
+from ..data.tables import Table, TableSource, as_tables
+from ..data.training_inputs import TrainingInputs
+from ..model.task_model import UniterTaskModel
+from ..original.region_records import Selection
 from ..processing.processing_uniter import UniterProcessor
 from ..runtime.errors import UserError
-from ..runtime.files import PathLike, require_other_file
+from ..runtime.files import PathLike
+from ..runtime.outputs import OwnedFile
+from ..runtime.processes import gather, on_main
 from ..tasks.prediction_files import RECORD_SUFFIXES, write_records
 from ..tasks.registry import get_collator, get_task
-from ..tasks.task import EVALUATION_TOKENS, Metrics, Record, label_names
-from ..training.inputs import PhotoExtraction, as_tables, open_regions, read_examples
+from ..tasks.task import EVALUATION_TOKENS, Metrics, Record, Task, label_names
+from ..training.inputs import RegionsLike, is_selected, open_regions, read_examples, with_databases
 from .onnx_model import OnnxModel
 from .opening import Model, on_device
+
+Network = UniterTaskModel | OnnxModel
 
 
 def evaluate_model(
     model: Model,
-    data: Any,
+    data: TableSource,
     *,
-    regions: Any = None,
-    extra_regions: Any = None,
-    images: Any = None,
+    regions: RegionsLike = None,
+    extra_regions: RegionsLike = None,
+    images: Photos | None = None,
     task: str | None = None,
     split: str | None = None,
     columns: Mapping[str, str] | None = None,
+    encoding: str | None = None,
+    list_separator: str | None = None,
     shuffle_images: bool = False,
     batch_tokens: int = EVALUATION_TOKENS,
     max_regions: int | None = None,
     bf16: bool = False,
-    **settings: Any,
+    **settings: object,
 ) -> Metrics:
-    """The task's metrics. The data arguments are those of `load_examples`.
+    """The task's metrics. If some photos cannot be read, their rows are left out and `skipped` names them.
 
     Args:
         model: A checkpoint, an adapter, an ONNX export, or the pair that `load_model` returns.
+        data, regions, extra_regions, columns, encoding, list_separator: As for `load_examples`.
+        images: Folders or archives of photos to extract, in place of `regions`.
         task: By default the checkpoint's own; `retrieval` scores a pre-trained checkpoint zero-shot.
+        split: The splits to score, or "all". Of several, the default is the validation split, or else the test split.
         shuffle_images: Give every example another photo, to show how much of the score depends on the photos.
+        batch_tokens: The padded tokens in a batch.
         max_regions: Use only each photo's first, most confident, detected regions.
         bf16: Compute matrix products in bfloat16, which is faster only on hardware that has it.
         settings: The task's settings that shape batches, such as pre-training's `objectives`, and retrieval's
@@ -52,90 +69,126 @@ def evaluate_model(
     network, processor = on_device(model, task)
     entry = get_task(network.task)
     collator = get_collator(entry.name, processor, network.config, **settings)
-    with _examples(network, processor, data, split, columns, regions, extra_regions, images, True) as examples:
-        examples = _capped(examples, max_regions)
+    tables, rows = _read(network, as_tables(data, split, columns, "evaluation", encoding, list_separator))
+    entry.require_targets(rows)
+    with _tied(network, processor, tables, rows, regions, extra_regions, images, max_regions) as (_, examples, skipped):
         entry.check(collator, examples, targets=True)
         scored = examples.with_shuffled_photos() if shuffle_images else examples
         with _precision(network, bf16):
-            return entry.evaluate(network, collator, scored, batch_tokens)
+            return entry.evaluate(network, collator, scored, batch_tokens) | ({"skipped": skipped} if skipped else {})
 
 
 def predict(
     model: Model,
-    data: Any,
+    data: TableSource,
     *,
-    regions: Any = None,
-    extra_regions: Any = None,
-    images: Any = None,
+    regions: RegionsLike = None,
+    extra_regions: RegionsLike = None,
+    images: Photos | None = None,
     task: str | None = None,
     split: str | None = None,
     columns: Mapping[str, str] | None = None,
+    encoding: str | None = None,
+    list_separator: str | None = None,
     output: PathLike | None = None,
     batch_tokens: int = EVALUATION_TOKENS,
     max_regions: int | None = None,
     bf16: bool = False,
 ) -> list[Record]:
-    """One record for each example, in order. The other arguments are those of `evaluate_model`.
+    """One record for each example, in order. One whose photo cannot be read has its `id` and an `error`.
 
     Args:
+        model, data, regions, extra_regions, images, task, columns, encoding, list_separator: As for `evaluate_model`.
+        split: The splits to predict for. The default is every row of a table, and the test split of a dataset.
         output: A file for the task's submission format or, with another format's ending such as `.jsonl`, the records.
+        batch_tokens, max_regions, bf16: As for `evaluate_model`.
     """
-    if output is not None and Path(output).is_dir():
-        raise UserError(f"The output {output} is a folder. Name a file.")
-    if output is not None:
-        require_other_file(output, [data])
+    file = None if output is None else OwnedFile(output, "predict", [data])
     network, processor = on_device(model, task)
     entry = get_task(network.task)
     collator = get_collator(entry.name, processor, network.config)
-    with _examples(network, processor, data, split, columns, regions, extra_regions, images, False) as examples:
-        examples = _capped(examples, max_regions)
+    tables = as_tables(data, split, columns, "test", encoding, list_separator)
+    tables, rows = _read(network, tables, predicting=True)
+    places = pa.array(np.arange(len(rows))).cast(pa.string())  # they stay the ids when rows are left out
+    rows = rows.with_column("id", pc.coalesce(rows.table["id"], places))
+    with _tied(network, processor, tables, rows, regions, extra_regions, images, max_regions) as tied:
+        rows, examples, skipped = tied
         entry.check(collator, examples, targets=False)
         with _precision(network, bf16):
-            records = entry.predict(network, collator, examples, batch_tokens)
-        if output is not None and PartialState().is_main_process:
-            if Path(output).suffix.lower() in RECORD_SUFFIXES - {entry.submission_suffix}:
-                write_records(records, Path(output))
-            else:
-                entry.write(records, examples, Path(output))
+            answers = iter(entry.predict(network, collator, examples, batch_tokens))
+        unreadable = enumerate(rows_showing(rows, skipped))
+        records = [_unanswered(rows, index, skipped) if is_bad else next(answers) for index, is_bad in unreadable]
+        if file is not None:
+            on_main(lambda: _write(entry, records, rows if skipped else examples, file))
     return records
 
 
-def _capped(examples: Examples, count: int | None) -> Examples:
-    if count is None:
-        return examples
-    extra = None if examples.extra is None else CappedSource(examples.extra, count)
-    return examples.with_regions(CappedSource(examples.regions, count), extra)
-
-
-def _precision(network: Any, bf16: bool) -> AbstractContextManager[Any]:
-    if bf16 and isinstance(network, OnnxModel):
-        raise UserError("An export keeps the precision that it was made in. Leave out --bf16.")
-    return torch.autocast(network.device.type, torch.bfloat16) if bf16 else nullcontext()
+def _read(network: Network, tables: Sequence[Table], predicting: bool = False) -> tuple[list[Table], Examples]:
+    columns, fed = get_task(network.task).columns, TrainingInputs.of(network.config)
+    tables = with_databases(network.task, tables, lambda: label_names(network.config))
+    tables = [fed.reading(table.whole() if predicting else table, columns) for table in tables]
+    identifier = next(column for column in columns if column.name == "id")
+    tables = [table.mapped({"id": name for name in table.aliases_of(identifier)[:1]}) for table in tables]
+    examples = read_examples(network.task, tables)
+    fed.require_text(examples)
+    return tables, examples
 
 
 @contextmanager
-def _examples(
-    network: Any,
+def _tied(
+    network: Network,
     processor: UniterProcessor,
-    data: Any,
-    split: str | None,
-    columns: Mapping[str, str] | None,
-    regions: Any,
-    extra_regions: Any,
-    images: Any,
-    targets: bool,
-) -> Iterator[Examples]:
+    tables: Sequence[Table],
+    rows: Examples,
+    regions: RegionsLike,
+    extra_regions: RegionsLike,
+    images: Photos | None,
+    max_regions: int | None,
+) -> Iterator[tuple[Examples, Examples, list[str]]]:
+    """Every row, those that can be answered with their regions as in training, and the unreadable photos."""
     if images and regions:
         raise UserError("Give --regions or --images, not both.")
-    tables = as_tables(data, split, columns, role="validation" if targets else "test")
-    examples = read_examples(network.task, tables, lambda: label_names(network.config))
-    if targets:
-        get_task(network.task).require_targets(examples)
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
-        source = open_regions(regions)
+    fed = TrainingInputs.of(network.config)
+    selection = Selection.from_options(fed.selection or {})
+    source, extra = open_regions(regions, selection), open_regions(extra_regions, selection)
+    fed.require_extra_regions(extra is not None)
+
+    def capped(source: RegionSource) -> RegionSource:
+        count = fed.max_regions if max_regions is None and not is_selected(source) else max_regions
+        return source if count is None else CappedSource(source, count)
+
+    with ExitStack() as stack:
+        skipped: list[str] = []
         if source is None:
-            extraction = PhotoExtraction(images, scratch, processor.get_extractor)
-            source = extraction.run([examples], tables)
-            if extraction.skipped:  # leaving them out would change the score, or drop rows of a submission
-                raise UserError(f"These photos cannot be read: {', '.join(extraction.skipped):.300}. Replace them.")
-        yield examples.with_regions(source, open_regions(extra_regions))
+            scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True)))
+            store, is_shared = _common_folder(scratch)
+            columns = get_task(network.task).columns
+            (rows,), skipped = extract_named([rows], tables, columns, images, store, processor.get_extractor, is_shared)
+            source = RegionStore(store)
+        tied = without_photos(rows, skipped).with_regions(capped(source), None if extra is None else capped(extra))
+        yield rows, tied, skipped
+
+
+def _common_folder(own: Path) -> tuple[Path, bool]:
+    """The main process's folder, if every process of the launch can see it: on several machines they may not."""
+    main, *others = gather(own)
+    return (main, True) if others and all(gather(main.is_dir())) else (own, False)
+
+
+def _unanswered(rows: Examples, index: int, skipped: Sequence[str]) -> Record:
+    key = next(key for key in rows.keys.take(rows.photos[index]).to_pylist() if key in skipped)
+    return {"id": rows.rows([index])[0]["id"], "error": f"The photo '{key}' is damaged or cannot be read."}
+
+
+def _write(entry: Task, records: list[Record], examples: Examples, file: OwnedFile) -> None:
+    with file.draft() as path:
+        if path.suffix.lower() in RECORD_SUFFIXES - {entry.submission_suffix}:
+            write_records(records, path)
+        else:
+            entry.write(records, examples, path)
+
+
+def _precision(network: Network, bf16: bool) -> AbstractContextManager[object]:
+    if bf16 and isinstance(network, OnnxModel):
+        raise UserError("An export keeps the precision that it was made in. Leave out --bf16.")
+    return torch.autocast(network.device.type, torch.bfloat16) if bf16 else nullcontext()

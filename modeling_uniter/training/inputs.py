@@ -11,27 +11,33 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from ..data.columns import Column
+from ..data.columns import Column, is_embedded
 from ..data.combined import DictionarySource, UnitedSources
 from ..data.examples import Examples
 from ..data.extraction import fill_store
 from ..data.keys import missing_image_advice
 from ..data.photos import open_photos
 from ..data.store import MANIFEST, RegionSource, RegionStore
-from ..data.tables import Table, is_embedded
+from ..data.table_photos import Photos, extract_named, without_photos
+from ..data.tables import Table, TableSource, as_tables
+from ..data.training_inputs import for_training
 from ..original.image_db import ImageDatabase, is_image_database
 from ..original.region_records import Selection
 from ..original.text_db import TextDatabase, is_text_database
 from ..processing.extractor_base import Extractor
 from ..processing.extractors import load_extractor
+from ..processing.regions import Regions
 from ..runtime.errors import UserError
 from ..runtime.files import PathLike
 from ..tasks.registry import get_task
 
 logger = logging.getLogger(__name__)
 
+Answers = Callable[[], Sequence[str] | None]  # the list that the original's VQA databases refer to
+RegionsLike = PathLike | Mapping[str, Regions] | Sequence["RegionsLike"] | None
 
-def open_regions(regions: Any, selection: Selection | None = None) -> RegionSource | None:
+
+def open_regions(regions: RegionsLike, selection: Selection | None = None) -> RegionSource | None:
     """A store, a folder of stores, an image database of the original, a dictionary of `Regions`, or a list of them."""
     if regions is None or isinstance(regions, RegionSource):
         return regions
@@ -46,10 +52,16 @@ def open_regions(regions: Any, selection: Selection | None = None) -> RegionSour
     return UnitedSources(sources) if len(sources) > 1 else next(iter(sources), None)
 
 
-def as_tables(data: Any, split: str | None, columns: Mapping[str, str] | None, role: str | None) -> list[Table]:
-    is_several = isinstance(data, list | tuple) and bool(data) and not isinstance(data[0], Mapping)
-    sources = data if is_several else [data]
-    return [source if isinstance(source, Table) else Table(source, split, columns or {}, role) for source in sources]
+def is_selected(source: RegionSource) -> bool:
+    """Whether a `Selection` chose its boxes, as it does in an image database."""
+    return isinstance(source, ImageDatabase) or any(map(is_selected, getattr(source, "sources", ())))
+
+
+def with_databases(task: str, tables: Sequence[Table], answers: Answers) -> list[Table]:
+    return [
+        replace(table, source=TextDatabase(table.source, task, answers)) if is_text_database(table.source) else table
+        for table in tables
+    ]
 
 
 def read_examples(
@@ -57,11 +69,8 @@ def read_examples(
 ) -> Examples:
     """The tables' rows, united and checked, still without regions. `answers` serves the original's VQA databases."""
     entry = get_task(task)
-    tables = [
-        replace(table, source=TextDatabase(table.source, task, answers)) if is_text_database(table.source) else table
-        for table in tables
-    ]
-    return entry.prepare(Examples(task, pa.concat_tables(table.read(entry.columns) for table in tables)))
+    tables = with_databases(task, tables, answers)
+    return entry.prepare(Examples.read(task, tables, entry.columns))
 
 
 @dataclass
@@ -113,34 +122,40 @@ class PhotoExtraction:
 
 def load_examples(
     task: str,
-    data: Any,
-    regions: Any = None,
+    data: TableSource,
+    regions: RegionsLike = None,
     *,
     split: str | None = None,
     columns: Mapping[str, str] | None = None,
-    extra_regions: Any = None,
-    images: Any = None,
+    encoding: str | None = None,
+    list_separator: str | None = None,
+    extra_regions: RegionsLike = None,
+    images: Photos | None = None,
     extractor: str | Extractor | None = None,
 ) -> Examples:
     """A task's examples, checked and tied to their regions: a dataset for `UniterTrainer` or `Trainer`.
 
     Args:
+        task: The task whose columns to read.
         data: A table (a file, a `datasets` folder or object, a Hub name, a list of dictionaries) or a list of tables.
         regions: A store or its path, a list of them, or a dictionary of `Regions`.
-        split: One of the dataset's splits, or the value of the table's `split` column to keep.
+        split: The dataset's splits, or the values of the table's `split` column, to keep. By default, every row.
         columns: Our column names to the table's, such as `{"text": "caption"}`.
+        encoding: That of a text file, if it is not UTF-8.
+        list_separator: What separates the items of a list in a cell: `,`, `;`, `|` or "none".
         extra_regions: A second store, whose regions follow those of `regions` in each photo.
-        images, extractor: With either, the photos in `images`, or those that the table itself holds, are first
-            extracted into the store at the path `regions`.
+        images: Folders or archives of photos, to extract first into the store at the path `regions`.
+        extractor: What extracts them, or those that the table itself holds or names by their paths.
     """
-    tables = as_tables(data, split, columns, role=None)
+    task_columns = get_task(task).columns
+    tables = with_databases(task, as_tables(data, split, columns, None, encoding, list_separator), lambda: None)
+    tables = [for_training(table, task_columns) for table in tables]
     examples = read_examples(task, tables)
     if images is not None or extractor is not None:
         if not isinstance(regions, str | os.PathLike):
             raise UserError("To extract photos, give as `regions` the path of the store to write.")
         chosen = extractor if isinstance(extractor, Extractor) else load_extractor(extractor or "detr")
-        extraction = PhotoExtraction(images, regions, lambda: chosen)
-        regions = extraction.run([examples], tables)
-        examples = extraction.without_skipped(examples)
+        (examples,), skipped = extract_named([examples], tables, task_columns, images, regions, lambda: chosen)
+        examples, regions = without_photos(examples, skipped), Path(regions)
     source = open_regions(regions)
     return examples if source is None else examples.with_regions(source, open_regions(extra_regions))

@@ -16,7 +16,7 @@ from PIL import Image
 from support import random_regions, read_lines, write_lines
 
 import modeling_uniter as mu
-from modeling_uniter.data import arrow_files, photos, table_files, tables, tokens
+from modeling_uniter.data import arrow_files, photos, tables, text_files, tokens
 from modeling_uniter.data.columns import as_list
 from modeling_uniter.data.digests import table_digest
 from modeling_uniter.original.feature_tsv import tsv_lines, tsv_regions
@@ -199,7 +199,7 @@ def test_large_tables_are_parsed_once_and_read_as_small_ones(scenes, processor, 
         monkeypatch.setattr(module, name, 50)
     assert read() == small
     with monkeypatch.context() as patch:
-        patch.delattr(tables, "read_rows")
+        patch.delattr(tables.Table, "_parse")
         assert read() == small
     path.write_text(path.read_text().replace("circle", "square"))
     assert read() != small
@@ -213,7 +213,7 @@ def test_a_digest_follows_the_cells_and_not_their_chunks(cells, size):
 
 
 def test_input_past_a_limit_is_refused(scenes, uniter, tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(table_files, "LONGEST_LINE", 20)
+    monkeypatch.setattr(text_files, "LONGEST_LINE", 20)
     with pytest.raises(ValueError, match="row 1: the line is over"):
         mu.load_examples("vqa", scenes.table("vqa"))
     with pytest.raises(ValueError, match="1 to 4,096"):

@@ -1,0 +1,152 @@
+"""From the training and validation arguments to parts that cannot leak."""
+
+import logging
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+import numpy as np
+import pyarrow as pa
+import xxhash
+
+from ..runtime.errors import UserError
+from .columns import Column
+from .examples import Examples
+from .holdout import photos_aside
+from .photos import PhotoReaders
+from .split_names import Role, splits_called
+from .table_photos import Photos, named_photos, without_photos
+from .tables import Table, TableSource, as_tables
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass
+class DataSet:
+    """One entry of a recipe's `corpora` or `validation_sets`, or the same from the arguments."""
+
+    tables: list[Table]
+    regions: Any = None
+    extra_regions: Any = None
+    name: str | None = None
+    mix: Mapping[str, float] | None = None
+    ratio: float = 1.0
+
+    def own_validation(self) -> Self | None:
+        """The validation splits of those tables for which no split was named."""
+        tables = [table for table in self.tables if table.split is None and splits_called("validation", table.splits)]
+        return replace(self, tables=[table.changed(role="validation") for table in tables]) if tables else None
+
+
+@dataclass
+class SplitPlan:
+    """What to train on and what to validate on.
+
+    Args:
+        released: The run was begun by format 1, and goes on with the rows and the split that it had.
+    """
+
+    corpora: list[DataSet]
+    validation: list[DataSet] = field(default_factory=list)
+    fraction: float | None = None
+    allow_overlap: bool = False
+    released: bool = False
+
+    @classmethod
+    def of(
+        cls,
+        train: TableSource | None,
+        validation: TableSource | None = None,
+        *,
+        train_split: str | None = None,
+        validation_split: str | None = None,
+        validation_fraction: float | None = None,
+        allow_overlap: bool = False,
+        released: bool = False,
+        corpora: Iterable[Mapping[str, object]] | None = None,
+        validation_sets: Iterable[Mapping[str, object]] | None = None,
+        **shared: object,
+    ) -> Self:
+        """An argument beats the recipe's list. `shared` are the fields of an entry that apply unless it has them."""
+
+        def data_set(role: Role, table: TableSource, **entry: Any) -> DataSet:
+            split, columns, *reading = (entry.pop(n, None) for n in ("split", "columns", "encoding", "list_separator"))
+            tables = as_tables(table, split, columns, role, *reading)
+            return DataSet([table.whole() for table in tables] if released else tables, **entry)
+
+        if validation is None and validation_split is not None:
+            validation = train
+        if train is not None:
+            corpora = [{"table": train, "split": train_split}]
+        if validation is not None:
+            validation_sets = [{"table": validation, "split": validation_split}]
+        parts = [data_set("train", **(shared | dict(entry))) for entry in corpora or ()]  # type: ignore[arg-type]
+        held_out = [data_set("validation", **(shared | dict(entry))) for entry in validation_sets or ()]  # type: ignore[arg-type]
+        if not parts:
+            raise UserError("Give a table to train on with --train, or a recipe that lists `corpora`.")
+        if held_out and validation_fraction is not None:
+            raise UserError("Give --validation or --validation-fraction, not both.")
+        if not (held_out or released) and validation_fraction is None:
+            held_out = list(filter(None, map(DataSet.own_validation, parts)))
+        return cls(parts, held_out, validation_fraction, allow_overlap, released)
+
+    @property
+    def has_validation(self) -> bool:
+        return bool(self.validation) or self.fraction is not None
+
+    def divide(self, parts: Sequence[Examples]) -> tuple[list[Examples], list[Examples]]:
+        """The examples to train and to validate on, given those of each corpus and then of each validation set."""
+        corpora, validation = list(parts[: len(self.corpora)]), list(parts[len(self.corpora) :])
+        if self.fraction is None:
+            if validation and not (self.allow_overlap or self.released):
+                require_apart(corpora, validation)
+            return corpora, validation
+        ids = _by_appearance(corpora) if self.released else [corpus.photo_hashes for corpus in corpora]
+        photos = [its_ids[corpus.photos] for its_ids, corpus in zip(ids, corpora, strict=True)]
+        masks = photos_aside(photos, self.fraction, by_appearance=self.released)
+        kept, aside = zip(*map(Examples.split_at, corpora, masks), strict=True)
+        return list(kept), list(aside)
+
+    @contextmanager
+    def open_photos(
+        self, name: str, columns: Sequence[Column], images: Photos | None
+    ) -> Iterator[tuple[Examples, Examples, PhotoReaders]]:
+        """For work on the photos themselves: the examples to train and to validate on, and their photos."""
+        if not self.has_validation:
+            raise UserError("Give --validation, --validation-split or --validation-fraction, or a `split` column.")
+        data_sets = [*self.corpora, *self.validation]
+        parts = [Examples.read(name, data.tables, columns) for data in data_sets]
+        with named_photos(parts, [table for data in data_sets for table in data.tables], columns, images) as photos:
+            readers = dict(iter(photos))
+            hashes = {key: found for key, read in readers.items() if (found := _file_hash(key, read)) is not None}
+            parts = [without_photos(part, readers.keys() - hashes.keys()) for part in photos.parts]
+            for part in parts:
+                part.photo_hashes = np.array([hashes[key] for key in part.keys.to_pylist()], np.uint64)
+            (train,), (validation,) = self.divide(parts)
+            yield train, validation, {key: readers[key] for key in hashes}
+
+
+def require_apart(corpora: Sequence[Examples], validation: Sequence[Examples]) -> None:
+    """Refuse validation photos that are trained on, under whatever name."""
+    trained = np.concatenate([corpus.photo_hashes for corpus in corpora])
+    for examples in validation:
+        if len(shared := np.flatnonzero(np.isin(examples.photo_hashes, trained))):
+            raise UserError(
+                f"{examples.where_photo(shared[0])}: {len(shared)} of the {len(examples.keys)} validation photos, such "
+                f"as '{examples.keys[shared[0]]}', are also in the training data, themselves or as copies. The score "
+                f"would reward remembering them. Split by photo, as --validation-fraction does, or add --allow-overlap."
+            )
+
+
+def _by_appearance(corpora: Sequence[Examples]) -> list[np.ndarray]:
+    numbers = pa.concat_arrays([corpus.keys for corpus in corpora]).dictionary_encode().indices.to_numpy()
+    return np.split(numbers, np.cumsum([len(corpus.keys) for corpus in corpora])[:-1])
+
+
+def _file_hash(key: str, read: Callable[[], bytes]) -> int | None:
+    try:
+        return xxhash.xxh3_64_intdigest(read())
+    except OSError as error:
+        logger.warning("Skipped %s: %s", key, error)
+        return None

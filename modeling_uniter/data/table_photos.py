@@ -1,0 +1,137 @@
+"""The photos that a table names or holds, found and extracted."""
+
+import filecmp
+import logging
+import os
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ..processing.extractor_base import Extractor
+from ..runtime.errors import UserError
+from ..runtime.files import PathLike
+from .columns import Column, is_embedded
+from .examples import Examples
+from .extraction import fill_store
+from .keys import find_keys, match_places
+from .photos import PhotoReaders, image_key, open_photos
+from .tables import Table
+
+logger = logging.getLogger(__name__)
+
+Photos = PathLike | Sequence[PathLike]
+
+
+@dataclass
+class NamedPhotos:
+    """`parts` name each photo by its key: one of `readers`, or that of a picture that their tables hold."""
+
+    parts: list[Examples]
+    readers: PhotoReaders
+    tables: Sequence[Table]
+    columns: Sequence[Column]
+
+    @property
+    def keys(self) -> set[str]:
+        return {key for part in self.parts for key in part.keys.to_pylist()}
+
+    def __iter__(self) -> Iterator[tuple[str, Callable[[], bytes]]]:
+        pending = self.keys
+        yield from ((key, read) for key, read in self.readers.items() if key in pending)  # in their archives' order
+        pending.difference_update(self.readers)
+        for table in self.tables if pending else ():
+            for key, picture in table.pictures(self.columns):
+                if key in pending:
+                    pending.remove(key)
+                    yield key, picture.__bytes__
+
+
+@contextmanager
+def named_photos(
+    parts: Sequence[Examples], tables: Sequence[Table], columns: Sequence[Column], images: Photos | None
+) -> Iterator[NamedPhotos]:
+    """A name is joined to a photo of `images`, unless it is the path of another file."""
+    with ExitStack() as stack:
+        given = stack.enter_context(open_photos(images)) if images else {}
+        known, files = list(given), dict[str, Path]()
+
+        def key_of(name: str, place: int | None, folders: Collection[Path]) -> str | None:
+            if name in given or is_embedded(name):
+                return name
+            key = None if place is None or place < 0 else known[place]
+            if (file := _file_at(name, folders)) is None or (key and _is_same_photo(given[key], file)):
+                return key
+            if not file.samefile(files.setdefault(name, file)):  # another table's photo has this name
+                files[name := image_key(str(file))] = file
+            return name
+
+        def joined(examples: Examples) -> Examples:
+            sources = (name for chunk in examples.table["source"].chunks for name in chunk.dictionary.to_pylist())
+            folders = {Path(), *(Path(name).parent for name in sources if os.path.isfile(name))}
+            matches = zip(examples.keys.to_pylist(), match_places(examples.keys, known).to_pylist(), strict=True)
+            keys = [key_of(name, place, folders) for name, place in matches]
+            if None in keys:
+                _refuse_missing(examples, keys, known, images)
+            return examples.with_keys(pa.array(keys, pa.string()))
+
+        found = list(map(joined, parts))
+        yield NamedPhotos(found, given | {key: file.read_bytes for key, file in files.items()}, tables, columns)
+
+
+def _file_at(name: str, folders: Collection[Path]) -> Path | None:
+    first, *others = [folder / name for folder in sorted(folders) if os.path.isfile(folder / name)] or [None]
+    if different := [file for file in others if not filecmp.cmp(first, file, shallow=False)]:  # type: ignore[type-var]
+        raise UserError(f"'{name}' could be {first} or {different[0]}. Give its folder as --images, or its full path.")
+    return first
+
+
+def _is_same_photo(read: Callable[[], bytes], file: Path) -> bool:
+    try:
+        return read() == file.read_bytes()
+    except OSError:  # extraction names it
+        return True
+
+
+def _refuse_missing(examples: Examples, keys: list[str | None], known: list[str], images: Photos | None) -> None:
+    missing = [photo for photo, key in enumerate(keys) if key is None]
+    name, where = examples.keys[missing[0]], examples.where_photo(missing[0])
+    if not images:
+        raise UserError(
+            f"{where}: there is no file '{name}' here or beside the table. Give --images PHOTOS or --regions STORE."
+        )
+    outside = {key for key in keys if key is not None}.difference(known)
+    holder = str(images) if isinstance(images, str | os.PathLike) else " + ".join(map(str, images))
+    find_keys(examples.keys, [*known, *outside], examples.where_photo, holder)
+
+
+def extract_named(
+    parts: Sequence[Examples],
+    tables: Sequence[Table],
+    columns: Sequence[Column],
+    images: Photos | None,
+    store: PathLike,
+    make_extractor: Callable[[], Extractor],
+    shared: bool = False,
+) -> tuple[list[Examples], list[str]]:
+    """The parts with the store's keys, and the keys that cannot be read. With `shared`, a launch divides the work."""
+    with named_photos(parts, tables, columns, images) as photos:
+        return photos.parts, fill_store(photos, len(photos.keys), store, make_extractor(), None, shared).skipped
+
+
+def rows_showing(examples: Examples, keys: Collection[str]) -> np.ndarray:
+    """A mask of the rows that have one of these photos."""
+    return np.asarray(pc.is_in(examples.keys, pa.array(list(keys), pa.string())))[examples.photos].any(1)
+
+
+def without_photos(examples: Examples, skipped: Collection[str]) -> Examples:
+    if not (unreadable := rows_showing(examples, skipped)).any():
+        return examples
+    if unreadable.all():
+        raise UserError(f"{examples.where(0)} and on: none of these photos can be read.")
+    logger.warning("Left out %d examples whose photos cannot be read.", unreadable.sum())
+    return examples.select(np.flatnonzero(~unreadable))
