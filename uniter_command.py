@@ -2,7 +2,6 @@
 
 import argparse
 import importlib
-import json
 import logging
 import os
 import sys
@@ -26,15 +25,16 @@ COMMANDS = {
     "convert": "convert a checkpoint of the original release, VILLA or MMF",
     "import": "import the original's databases, npz files or bottom-up TSV files",
 }
-JOINING = (
-    "extract",
-    "evaluate",
-    "predict",
-    "index",
-    "shortlist",
-    "ablate",
-    "probe",
-)  # a launch; `train` does by its arguments
+MODULES = {  # of `modeling_uniter.cli`, each with a function NAME_command for these
+    "train_commands": ("train", "demo"),
+    "inference_commands": ("evaluate", "predict", "explain"),
+    "search_commands": ("index", "search", "shortlist"),
+    "data_commands": ("extract", "filter", "import"),
+    "checkpoint_commands": ("convert", "export", "push"),
+    "study_commands": ("ablate", "probe"),
+}
+# These join the processes of a launch before they run. `train` does so by its arguments.
+JOINING = ("extract", "evaluate", "predict", "index", "shortlist", "ablate", "probe")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -51,24 +51,23 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     logging.basicConfig(format="%(message)s")
     logging.getLogger("modeling_uniter").setLevel(logging.INFO)
-    from modeling_uniter.runtime.errors import MISTAKES
-
+    mistakes: tuple[type[Exception], ...] = ()  # until the package is loaded, which Ctrl-C may interrupt
     try:
-        module = importlib.import_module(f"modeling_uniter.cli.{command}_command")
-        options = module.parse(argv[1:])
         from modeling_uniter.cli.running import run_command
+        from modeling_uniter.runtime.errors import MISTAKES
 
-        speaks, result = run_command(module.run, options, joins=command in JOINING)
+        mistakes = MISTAKES
+        (module,) = (name for name, held in MODULES.items() if command in held)
+        declare = getattr(importlib.import_module(f"modeling_uniter.cli.{module}"), f"{command}_command")
+        run_command(command, declare, argv[1:], joins=command in JOINING)
     except KeyboardInterrupt:
         print(f"uniter {command}: interrupted", file=sys.stderr)
         return 130
-    except MISTAKES as error:
+    except mistakes as error:
         if os.environ.get("UNITER_DEBUG"):
             raise
         print(f"uniter {command}: error: {error}", file=sys.stderr)
         return 1
-    if speaks:
-        print(json.dumps(result, indent=2))
     return 0
 
 

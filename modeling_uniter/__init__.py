@@ -18,8 +18,9 @@ from .model.reasoning_head import UniterForVisualReasoning
 from .model.referring_head import UniterForReferringExpression
 from .model.retrieval_head import UniterForImageTextRetrieval
 from .model.transport import word_region_alignment
-from .model.uniter_model import UniterModel
-from .processing.extractors import load_extractor
+from .model.uniter_model import UniterModel, UniterPreTrainedModel
+from .processing.extractor_base import Extractor
+from .processing.extractors import load_extractor, register_extractor
 from .processing.processing_uniter import UniterProcessor
 from .processing.regions import Regions
 
@@ -33,7 +34,14 @@ _LAZY_MODULES = {
     "tasks.classification": ["ClassificationCollator"],
     "tasks.entailment": ["EntailmentCollator"],
     "tasks.nlvr2": ["ReasoningCollator"],
-    "tasks.pretraining_collator": ["PreTrainingCollator"],
+    "tasks.pretrain": ["PreTrainingCollator"],
+    "tasks.collator": ["Collator"],
+    "tasks.objective": ["Objective"],
+    "tasks.objectives": ["register_objective"],
+    "tasks.settings": ["Setting"],
+    "tasks.task": ["Task"],
+    "data.columns": ["Column", "list_of"],
+    "plugins": ["register_task"],
     "tasks.referring": ["ReferringCollator"],
     "tasks.registry": ["get_collator", "get_metric"],
     "tasks.retrieval": ["RetrievalCollator"],
@@ -65,6 +73,7 @@ _LAZY_MODULES = {
 _LAZY = {name: module for module, names in _LAZY_MODULES.items() for name in names}
 
 __all__ = [
+    "Extractor",
     "Regions",
     "UniterConfig",
     "UniterForImageTextRetrieval",
@@ -76,8 +85,10 @@ __all__ = [
     "UniterForVisualQuestionAnswering",
     "UniterForVisualReasoning",
     "UniterModel",
+    "UniterPreTrainedModel",
     "UniterProcessor",
     "load_extractor",
+    "register_extractor",
     "word_region_alignment",
 ]
 __all__ += list(_LAZY)

@@ -18,7 +18,7 @@ from support import ROOT
 import uniter_command
 
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["modeling_uniter.cli.train_command", "modeling_uniter.cli.index_command"])
+CONTEXT.set_forkserver_preload(["modeling_uniter.cli.train_commands", "modeling_uniter.cli.search_commands"])
 
 
 def _run(arguments, log, environment, prepare):

@@ -6,10 +6,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 from PIL import Image, ImageDraw
 
 from ..runtime.errors import UserError
-from ..runtime.files import PathLike, replacing
+from ..runtime.files import PathLike
+from ..runtime.identity import digest
+from ..runtime.outputs import OwnedFolder
 
 CELL = 32
 COLOURS = {
@@ -24,6 +27,7 @@ FORMS = ("circle", "square", "triangle")
 PLACES = ("top left", "top right", "bottom left", "bottom right")
 UNSEEN_QUALITIES = ("heavy", "warm", "old")
 VALIDATION_SHARE = 0.2
+MOST_SCENES = 1_000_000  # of about seven million different ones
 
 Row = dict[str, Any]
 
@@ -54,29 +58,44 @@ def draw_scenes(output_dir: PathLike, count: int = 500, seed: int = 0) -> Path:
     """Write `photos/`, and `TASK.jsonl` for every task with a `split` column of train and validation.
 
     A scene has two shapes in its 2 × 2 cells, so `load_extractor("pixels", cells=2)` suits it.
-    """
-    if count < 10:
-        raise UserError(f"Draw at least 10 scenes, not {count}.")
-    folder, rng = Path(output_dir), random.Random(seed)
-    (folder / "photos").mkdir(parents=True, exist_ok=True)
-    scenes = []
-    for index in range(count):
-        shapes = zip(*(rng.sample(list(kinds), 2) for kinds in (COLOURS, FORMS, PLACES)), strict=True)
-        scenes.append(Scene(f"{index:05d}.png", [Shape(*shape) for shape in shapes]))
-        paint(scenes[-1], rng).save(folder / "photos" / scenes[-1].key)
 
-    held_out = round(count * VALIDATION_SHARE)
+    Args:
+        output_dir: The folder to write to. An earlier drawing there is replaced.
+        count: The number of scenes, of which a fifth are for validation.
+        seed: The same seed draws the same scenes.
+    """
+    if not 10 <= count <= MOST_SCENES:
+        raise UserError(f"Draw from 10 to {MOST_SCENES:,} scenes, not {count}.")
+    output, rng = OwnedFolder(output_dir, "scenes"), random.Random(seed)
+    with output.draft() as draft:
+        for task, rows in _tables(_draw_photos(draft / "photos", count, rng), rng).items():
+            (draft / f"{task}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows), "utf-8", newline="")
+        output.install(draft, stale=output.recorded_files())
+    return Path(output_dir)
+
+
+def _draw_photos(folder: Path, count: int, rng: random.Random) -> list[Scene]:
+    """No two are alike, so none can be in both splits."""
+    folder.mkdir()
+    scenes: dict[str, Scene] = {}
+    while len(scenes) < count:
+        shapes = zip(*(rng.sample(list(kinds), 2) for kinds in (COLOURS, FORMS, PLACES)), strict=True)
+        scene = Scene(f"{len(scenes):05d}.png", [Shape(*shape) for shape in shapes])
+        picture = paint(scene, rng)
+        if scenes.setdefault(digest(np.asarray(picture)), scene) is scene:
+            picture.save(folder / scene.key)
+    return list(scenes.values())
+
+
+def _tables(scenes: list[Scene], rng: random.Random) -> dict[str, list[Row]]:
+    held_out = round(len(scenes) * VALIDATION_SHARE)
     tables: dict[str, list[Row]] = {}
     for split, part in (("train", scenes[held_out:]), ("validation", scenes[:held_out])):
         for scene, other in zip(part, [*part[1:], part[0]], strict=True):
             for task, row in _rows(scene, other, rng):
                 photo = {} if "images" in row else {"image": scene.key}
                 tables.setdefault(task, []).append(photo | row | {"split": split})
-    tables |= {"retrieval": tables["pretrain"], "vcr-pretrain": tables["vcr"]}
-    for task, rows in tables.items():
-        with replacing(folder / f"{task}.jsonl") as stream:
-            stream.writelines(json.dumps(row) + "\n" for row in rows)
-    return folder
+    return tables | {"retrieval": tables["pretrain"], "vcr-pretrain": tables["vcr"]}
 
 
 def paint(scene: Scene, rng: random.Random) -> Image.Image:

@@ -1,7 +1,7 @@
 """Multiple choice with any number of choices."""
 
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 import pyarrow as pa
@@ -18,14 +18,14 @@ from ..processing.text_layout import TextRow, pad_choices
 from ..runtime.errors import UserError
 from .collator import Collator, Inputs
 from .labels import plain_label
-from .task import PAIR_COLUMNS, Metrics, Record, Task, best_first
+from .task import Record, Task, best_first
 
 TEXTS, ID_LISTS = pa.list_(pa.string()), pa.list_(INPUT_IDS.type)
-CHOICES = Column("choices", TEXTS, list_of(parse_text), required=True, stand_in="choice_ids")
+CHOICES = Column("choices", TEXTS, list_of(parse_text), required=True, stand_in="choice_ids", separable=True)
 CHOICE_IDS = Column("choice_ids", ID_LISTS, list_of(INPUT_IDS.parse))
 
 
-def _parse_label(cell: Any) -> str:
+def _parse_label(cell: object) -> str:
     # A number is an index for certain. Text may be an index or a choice, which only the whole row can tell.
     return f"index {cell}" if isinstance(cell, int | float) else f"text {parse_text(cell)}"
 
@@ -37,7 +37,7 @@ def label_column(name: str) -> Column:
 def resolve_labels(examples: Examples, label: str, texts: str, ids: str) -> Examples:
     """Turn a column of indices, or of the right choices' texts, into indices."""
     columns = [examples.values(name) for name in (label, texts, ids)]
-    cells: list[Any] = [(index, *cell.split(" ", 1)) for index, cell in enumerate(columns[0]) if cell is not None]
+    cells = [(index, *cell.split(" ", 1)) for index, cell in enumerate(columns[0]) if cell is not None]
     options = [[plain_label(text) for text in row or []] for row in columns[1]]
     counts = [len(row or its_ids or []) for row, its_ids in zip(columns[1], columns[2], strict=True)]
     if few := [index for index, count in enumerate(counts) if count < 2]:
@@ -76,7 +76,7 @@ class MultipleChoiceCollator(Collator):
 
     segments: ClassVar[tuple[tuple[str, str], ...]] = (("text", "input_ids"), ("choices", "choice_ids"))
 
-    def segment_tokens(self, examples: Examples, indices: np.ndarray) -> list[tuple[Any, ...]]:
+    def segment_tokens(self, examples: Examples, indices: np.ndarray) -> list[tuple[list, ...]]:
         columns = (cells_at(self.tokens(examples, place), indices) for place in range(len(self.segments)))
         return list(zip(*columns, strict=True))
 
@@ -91,9 +91,6 @@ class MultipleChoiceCollator(Collator):
         ]
         return self.choice_inputs(examples, indices, rows)
 
-    def labels(self, examples: Examples, indices: np.ndarray) -> torch.Tensor:
-        return torch.tensor(examples.values("label", indices))
-
     def choice_counts(self, examples: Examples, indices: np.ndarray, segment: int = 1) -> np.ndarray:
         return pc.list_value_length(self.tokens(examples, segment).take(indices)).to_numpy()
 
@@ -103,10 +100,9 @@ class MultipleChoiceCollator(Collator):
 
 class MultipleChoice(Task):
     name = "multiple-choice"
-    columns = (*PAIR_COLUMNS, CHOICES, CHOICE_IDS, label_column("label"))
+    columns = (*Task.columns, CHOICES, CHOICE_IDS, label_column("label"))
     model_class = UniterForMultipleChoice
     collator_class = MultipleChoiceCollator
-    metric_class = "Accuracy"
     also_runs = ("vcr",)
     purpose = "chooses among given answers to a question about a photo"
     sample_text = 'text="What colour is it?", choices=["red", "blue"]'
@@ -125,7 +121,3 @@ class MultipleChoice(Task):
         self, logits: torch.Tensor, examples: Examples, index: int, config: UniterConfig, top_k: int | None
     ) -> list[Record]:
         return ranked_choices(logits, examples.values("choices", [index])[0], top_k)
-
-    def score(self, predictions: list[Record], examples: Examples, config: UniterConfig) -> Metrics:
-        labels = [prediction["label"] for prediction in predictions]
-        return self.metric().compute(predictions=labels, references=examples.values("label"))

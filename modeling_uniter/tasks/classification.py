@@ -2,33 +2,43 @@
 
 import logging
 import re
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TypedDict
 
 import numpy as np
 import pyarrow as pa
 import torch
 
-from ..data.columns import IMAGE, TEXT, Column, as_list, parse_number, parse_text
+from ..data.columns import IMAGE, TEXT, Column, as_list, parse_number, parse_text, separated
 from ..data.examples import Examples
 from ..model.classification_heads import UniterForSequenceClassification
 from ..model.configuration_uniter import UniterConfig
 from ..runtime.errors import UserError
+from ..runtime.options import Options, one_of
 from .collator import Collator
 from .labels import label_indices, merge_spellings, plain_label
-from .settings import PROBLEM_TYPES, Settings
+from .plain_rows import Row
+from .running import Inputs
+from .settings import Setting, Settings
 from .soft_losses import sigmoid_divergence, softmax_divergence
-from .task import SHARED_COLUMNS, Metrics, Record, Task, label_fields, label_names
+from .task import SHARED_COLUMNS, LabellingTask, Metrics, Record, label_fields, label_names
 
 logger = logging.getLogger(__name__)
 
+PROBLEM_TYPES = ("single_label_classification", "multi_label_classification", "regression")
 SINGLE, MULTIPLE, REGRESSION = PROBLEM_TYPES
 _NUMBER = r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?"
 _COMMA_NUMBER = r"[-+]?\d+,\d+"
-_SEPARATORS = r"[;|,]"
 
 
-def _parse_label(cell: Any) -> dict[str, Any]:
+class Label(TypedDict):
+    values: list[str]
+    is_list: bool
+
+
+def _parse_label(cell: object) -> Label:
     items = as_list(cell)
     return {"values": [parse_text(item) for item in ([cell] if items is None else items)], "is_list": items is not None}
 
@@ -37,9 +47,9 @@ def _problem_of(config: UniterConfig) -> str:
     return config.problem_type or (REGRESSION if config.num_labels == 1 else SINGLE)
 
 
-def _names(label: dict[str, Any], problem: str) -> list[str]:
+def _names(label: Label, problem: str) -> list[str]:
     if problem == MULTIPLE and not label["is_list"]:
-        return [name.strip() for name in re.split(_SEPARATORS, label["values"][0]) if name.strip()]
+        return separated(label["values"][0])
     return label["values"]
 
 
@@ -47,19 +57,27 @@ def _infer_problem(examples: Examples) -> str:
     labels = examples.values("label")
     if any(label["is_list"] for label in labels):
         return MULTIPLE
+    if examples.class_names("label"):
+        return SINGLE
     values = [plain_label(label["values"][0]) for label in labels]
     numeric = [bool(re.fullmatch(_NUMBER, value)) for value in values]
     fractional = [is_number and not float(value).is_integer() for value, is_number in zip(values, numeric, strict=True)]
     if all(numeric):
         return REGRESSION if any(fractional) else SINGLE
-    known = set(values)
+    labels_with_part = Counter(part for value in set(values) for part in set(separated(value)))
+    has_fractions = any(fractional)
     for index, value in enumerate(values):
-        parts = [part.strip() for part in re.split(_SEPARATORS, value)]
-        is_odd_number = re.fullmatch(_COMMA_NUMBER, value) or (any(fractional) and not numeric[index])
-        if is_odd_number or (len(parts) > 1 and known.intersection(parts)):
+        parts = separated(value)
+        if re.fullmatch(_COMMA_NUMBER, value) or (has_fractions and not numeric[index]):
             raise UserError(
                 f"{examples.where(index)}: the label '{value}' could be a class name, several labels or a mistyped "
                 f"number. Correct it, or say which with --problem-type ({', '.join(PROBLEM_TYPES)})."
+            )
+        # A comma alone is no sign of a list: ImageNet has "tench, Tinca tinca".
+        if len(parts) > 1 and (re.search("[;|]", value) or any(labels_with_part[part] > 1 for part in parts)):
+            raise UserError(
+                f"{examples.where(index)}: '{value}' could be the {len(parts)} labels {parts} (--problem-type "
+                f"{MULTIPLE}) or one class name (--problem-type {SINGLE}). Say which."
             )
     return SINGLE
 
@@ -68,7 +86,7 @@ def encoded_labels(examples: Examples, config: UniterConfig) -> np.ndarray:
     """N class indices, N,C zeros and ones, or N numbers."""
     problem, indices = _problem_of(config), label_indices(config.id2label)
 
-    def encode(label: dict[str, Any]) -> Any:
+    def encode(label: Label) -> float | np.ndarray:
         names = _names(label, problem)
         if problem != MULTIPLE and len(names) != 1:
             raise UserError(f"the model takes one label for each example, not {len(names)}")
@@ -86,7 +104,7 @@ def encoded_labels(examples: Examples, config: UniterConfig) -> np.ndarray:
         for index, label in enumerate(examples.each("label")):
             try:
                 rows.append(encode(label))
-            except ValueError as error:
+            except UserError as error:
                 raise UserError(f"{examples.where(index)}: {error}.") from error
         return np.array(rows, np.int64 if problem == SINGLE else np.float32)
 
@@ -97,6 +115,17 @@ def encoded_labels(examples: Examples, config: UniterConfig) -> np.ndarray:
 class ClassificationCollator(Collator):
     """Labels follow `config.problem_type` and `config.id2label`. A row without text gets an empty sentence."""
 
+    def from_plain_rows(self, rows: Sequence[Row]) -> Inputs:
+        """A dataset's rows give a `ClassLabel` as its index."""
+        names = label_names(self.config)
+        if _problem_of(self.config) == SINGLE and not any(re.fullmatch(_NUMBER, name) for name in names):
+            by_index = [row.get("label") in range(len(names)) and "image" in row for row in rows]
+            rows = [
+                {**row, "label": names[int(row["label"])]} if known else row
+                for row, known in zip(rows, by_index, strict=True)
+            ]
+        return super().from_plain_rows(rows)
+
     def labels(self, examples: Examples, indices: np.ndarray) -> torch.Tensor:
         return torch.from_numpy(encoded_labels(examples, self.config)[indices])
 
@@ -104,7 +133,7 @@ class ClassificationCollator(Collator):
         encoded_labels(examples, self.config)
 
 
-class Classification(Task):
+class Classification(LabellingTask):
     name = "classification"
     columns = (
         IMAGE,
@@ -115,18 +144,20 @@ class Classification(Task):
     model_class = UniterForSequenceClassification
     collator_class = ClassificationCollator
     metric_class = "ClassificationMetric"
-    settings = ("problem_type",)
+    settings = {"problem_type": Setting(one_of(*PROBLEM_TYPES), f"{', '.join(PROBLEM_TYPES)}; default: by the labels")}
     labels_are_closed = names_its_logits = True
     purpose = "gives a photo, with or without a sentence, the labels or the number that it was trained on"
     reading = "dict(zip(model.config.id2label.values(), logits[0].tolist()))"
 
-    def configure(self, examples: Examples, settings: Settings, previous: UniterConfig | None) -> dict[str, Any]:
+    def configure(self, examples: Examples, settings: Settings, previous: UniterConfig | None) -> Options:
         problem = settings.get("problem_type") or _infer_problem(examples)
         if problem == REGRESSION:
             return {"problem_type": problem} | label_fields(["value"])
         found = merge_spellings(name for label in examples.each("label") for name in _names(label, problem))
         numeric = all(re.fullmatch(_NUMBER, name) for name in found)
         names = sorted(map(plain_label, found), key=float) if numeric else sorted(found, key=str.casefold)
+        if declared := examples.class_names("label"):
+            names = declared + [name for name in names if plain_label(name) not in set(map(plain_label, declared))]
         if (
             previous
             and previous.problem_type == problem
@@ -138,7 +169,7 @@ class Classification(Task):
         logger.info("%s with %d labels: %.200s", problem.replace("_", " ").capitalize(), len(names), ", ".join(names))
         return {"problem_type": problem} | label_fields(names)
 
-    def metric_names(self, collator: Any, examples: Examples) -> list[str]:
+    def metric_names(self, collator: Collator, examples: Examples) -> list[str]:
         if _problem_of(collator.config) == REGRESSION:
             return ["mse", "mae", "pearson", "spearman"]
         return ["accuracy", "macro_f1", "auroc"]
@@ -150,9 +181,9 @@ class Classification(Task):
     def soft_loss(
         self, student: torch.Tensor, teacher: torch.Tensor, temperature: float, objective: str, config: UniterConfig
     ) -> torch.Tensor:
-        if _problem_of(config) == "regression":
+        if _problem_of(config) == REGRESSION:
             return (student - teacher).square().mean()
-        if _problem_of(config) == "multi_label_classification":
+        if _problem_of(config) == MULTIPLE:
             return sigmoid_divergence(student, teacher, temperature) / student.shape[1]
         return softmax_divergence(student, teacher, temperature)
 
@@ -168,8 +199,5 @@ class Classification(Task):
 
     def score(self, predictions: list[Record], examples: Examples, config: UniterConfig) -> Metrics:
         problem = _problem_of(config)
-        scores = [[p["value"]] if problem == REGRESSION else list(p["probabilities"].values()) for p in predictions]
-        references = encoded_labels(examples, config).tolist()
-        return self.metric().compute(
-            predictions=np.ravel(scores).tolist() if problem == REGRESSION else scores, references=references
-        )
+        scores = [p["value"] if problem == REGRESSION else list(p["probabilities"].values()) for p in predictions]
+        return self.metric().compute(predictions=scores, references=encoded_labels(examples, config).tolist())

@@ -1,13 +1,14 @@
 """The base of every task's collator."""
 
 import logging
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import reduce
-from typing import Any, ClassVar
+from typing import ClassVar, Self
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import torch
 
 from ..data.arrow_files import cells_at
@@ -20,36 +21,60 @@ from ..processing.processing_uniter import UniterProcessor
 from ..processing.regions import Regions, pad_regions
 from ..processing.text_layout import TextRow, join_segments, pad_text
 from ..runtime.errors import UserError
+from .plain_rows import Row, TableTask, examples_of
+from .running import Inputs, Network
+
+__all__ = ["Collator", "Inputs"]
 
 logger = logging.getLogger(__name__)
 
-Inputs = dict[str, Any]
 SCANNED_PHOTOS, SCANNED_VALUES = 10_000, 200_000_000  # checked for NaN before a run; every batch is checked as well
+SCANNED_TEXTS, MOST_UNKNOWN = 2000, 0.5
 
 
 @dataclass
 class Collator:
-    """Turns rows of `load_examples` into a model's inputs. Call it on a list of rows, as `Trainer` does.
+    """Turns rows into a model's inputs. Call it on a list of rows, as `Trainer` does.
+
+    The rows are those of `load_examples`, those of a dataset with the task's columns, or what the processor made of
+    them. A subclass usually defines `labels`, and its fields get the task's settings of the same names.
 
     Args:
-        processor: Its tokenizer encodes the text.
+        processor: Its tokenizer encodes the text, and its extractor reads a dataset's pictures.
         config: The model's; it gives the limits and the label names.
+        regions: A `RegionStore`, for a dataset whose rows name their photos.
     """
 
     processor: UniterProcessor
     config: UniterConfig
+    regions: Mapping[str, Regions] | None = field(default=None, kw_only=True, repr=False)
 
+    task: ClassVar[type[TableTask]]  # set by the task that names this class
     # The (text column, ids column) of each segment of the model's text.
     segments: ClassVar[tuple[tuple[str, str], ...]] = (("text", "input_ids"),)
 
-    def __call__(self, rows: Sequence[Example]) -> Inputs:
-        if not all(isinstance(row, Example) and row.examples is rows[0].examples for row in rows):
-            raise UserError("A collator takes rows of one result of `load_examples`. Pass your dataset through that.")
-        examples = rows[0].examples
+    def __call__(self, rows: Sequence[Row]) -> Inputs:
+        if not isinstance(rows[0], Example):
+            return self.from_plain_rows(rows)
+        examples, indices = rows[0].examples, [row.index for row in rows if isinstance(row, Example)]
+        if any(getattr(row, "examples", None) is not examples for row in rows):
+            raise UserError("A batch takes rows of one result of `load_examples`. Give that function all the tables.")
         self.check_once(examples)
+        return self.drawn_batch(examples, np.array(indices))
+
+    def from_plain_rows(self, rows: Sequence[Row]) -> Inputs:
+        if "region_features" in rows[0]:
+            return dict(self.processor.pad(rows))
+        examples = examples_of(rows, self.task(), self.processor, self.regions)
+        self.check_features(examples)
+        self.check_ids(examples)
+        return self.drawn_batch(examples, np.arange(len(examples)))
+
+    def drawn_batch(self, examples: Examples, indices: np.ndarray) -> Inputs:
+        """A batch whose objective and seeds come from torch's generator."""
         mix = self.mix(examples)
         objective = list(mix)[int(torch.tensor(list(mix.values())).multinomial(1))] if len(mix) > 1 else next(iter(mix))
-        batch = Batch(np.array([row.index for row in rows]), torch.randint(2**62, (len(rows),)).numpy())
+        batch = Batch(indices, torch.randint(2**62, (len(indices),)).numpy())
         if examples.targets_missing_at is not None:
             return self.inputs(examples, batch.indices)
         return self.collate(examples, batch, objective)
@@ -57,6 +82,17 @@ class Collator:
     def mix(self, examples: Examples, wanted: Mapping[str, float] | None = None) -> dict[str, float]:
         """The objectives to train on, with their ratios. Only pre-training has more than one."""
         return {examples.task: sum(wanted.values()) if wanted else 1.0}
+
+    def trains_vectors(self, mix: Mapping[str, float]) -> bool:
+        """Whether these objectives teach the encoder to embed texts and photos on their own."""
+        return False
+
+    def needs_labels(self, objective: str) -> bool:
+        """Whether the labels say which tokens the logits are for, so that they depend on the vocabulary."""
+        return False
+
+    def share_draws(self, examples: Examples, other: Self) -> None:
+        """Make a collator with another tokenizer draw the same wrong pairs."""
 
     def collate(self, examples: Examples, batch: Batch, objective: str) -> Inputs:
         """A training batch. Whatever is random in it follows from `batch.seeds`."""
@@ -67,7 +103,8 @@ class Collator:
         return self.text_inputs(examples, indices) | pad_regions(self.photos(examples, examples.photos[indices, 0]))
 
     def labels(self, examples: Examples, indices: np.ndarray) -> torch.Tensor:
-        raise NotImplementedError
+        """The `labels` of the model's `forward`, for these rows."""
+        return torch.tensor(examples.values("label", indices))
 
     def lengths(self, examples: Examples, indices: np.ndarray) -> np.ndarray:
         """The tokens, words and regions together, that each example puts through the encoder to predict."""
@@ -76,21 +113,26 @@ class Collator:
     def training_lengths(self, examples: Examples, batch: Batch, objective: str) -> np.ndarray:
         return self.lengths(examples, batch.indices)
 
+    @property
+    def tokenising(self) -> Hashable:
+        """What the tokens depend on. Memos travel to spawned workers, so their keys hold no `id()`."""
+        return self.segments, self.processor.tokenizer.name_or_path, len(self.processor.tokenizer)
+
     def tokens(self, examples: Examples, segment: int = 0) -> pa.ChunkedArray:
         return column_tokens(examples, self.processor.tokenizer, *self.segments[segment])
 
     def word_counts(self, examples: Examples) -> np.ndarray:
         """The tokens of each example's longest text, before truncation and without special tokens."""
         return examples.memo(
-            ("word counts", self.segments, self.processor.tokenizer.name_or_path, len(self.processor.tokenizer)),
+            ("word counts", self.tokenising),
             lambda: reduce(np.add, (longest_text(self.tokens(examples, place)) for place in range(len(self.segments)))),
         )
 
     def text_lengths(self, examples: Examples) -> np.ndarray:
         limit = self.config.max_position_embeddings
-        counts = self.word_counts(examples)
         return examples.memo(
-            ("text lengths", id(counts), limit), lambda: (counts + len(self.segments) + 1).clip(0, limit)
+            ("text lengths", self.tokenising, limit),
+            lambda: (self.word_counts(examples) + len(self.segments) + 1).clip(0, limit),
         )
 
     def text_row(self, *segments: Sequence[int], separators_lead: bool = True) -> TextRow:
@@ -104,12 +146,13 @@ class Collator:
     def photos(self, examples: Examples, photos: np.ndarray, class_probs: bool = False) -> list[Regions]:
         read = examples.read_photos(photos, class_probs)
         for photo, regions in dict(zip(photos.tolist(), read, strict=True)).items():
-            regions.check_finite(f"'{examples.keys[photo]}' in {examples.regions.name}")
+            regions.check(f"'{examples.keys[photo]}' in {examples.regions.name}")
         return read
 
     def check_once(self, examples: Examples) -> None:
-        # The memo holds on to the collator, so that no other can take its id.
-        examples.memo(("checked", id(self)), lambda: (self, self.check(examples)))  # type: ignore[func-returns-value]
+        limits = (self.config.vocab_size, self.config.max_position_embeddings, self.config.region_feature_size)
+        key = ("checked", type(self).__qualname__, self.tokenising, limits, repr(self.processor.extractor))
+        examples.memo(key, lambda: self.check(examples))
 
     def check(self, examples: Examples) -> None:
         """Refuse, before any work is done, whatever would fail in the middle of it."""
@@ -139,16 +182,31 @@ class Collator:
 
     def check_training(self, examples: Examples, mix: Mapping[str, float]) -> None:
         """The same for what only training needs."""
+        sample = np.random.default_rng(0).choice(len(examples), min(len(examples), SCANNED_TEXTS), replace=False)
+        tokens, tokenizer = (
+            pa.array(cells_at(self.tokens(examples), sample), pa.list_(pa.int32())),
+            self.processor.tokenizer,
+        )
+        unknown = pc.list_flatten(tokens).to_numpy() == tokenizer.unk_token_id
+        if unknown.sum() > MOST_UNKNOWN * len(unknown):
+            row = sample[pc.list_parent_indices(tokens).to_numpy()[unknown]].min()
+            raise UserError(
+                f"{examples.where(row)} and on: the model's vocabulary cannot spell this text, so {unknown.mean():.0%} "
+                f"of its tokens are {tokenizer.unk_token}. Start from a model that knows the language, such as "
+                f"--model google-bert/bert-base-multilingual-cased."
+            )
 
-    def begin_training(self, model: Any, examples: Examples) -> None:
+    def begin_training(self, model: Network, examples: Examples) -> None:
         """Derive from the starting model what training batches need."""
 
     def check_ids(self, examples: Examples) -> None:
         for segment in range(len(self.segments)):
             if found := first_id_beyond(self.tokens(examples, segment), self.config.vocab_size):
+                is_text = examples.values(self.segments[segment][0], [found[0]])[0] is not None
+                remedy = "Resize its embeddings to its tokenizer" if is_text else "Give the text itself, or its own ids"
                 raise UserError(
                     f"{examples.where(found[0])}: token id {found[1]} is past the model's vocabulary of "
-                    f"{self.config.vocab_size}. Give the text itself, or ids from this model's tokenizer."
+                    f"{self.config.vocab_size}. {remedy}."
                 )
         # Ids of a cased vocabulary fit inside an uncased one, where they silently mean other words.
         named = [name for name in examples.table["tokenizer"].unique().to_pylist() if name]

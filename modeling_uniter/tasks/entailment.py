@@ -2,9 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-import numpy as np
 import pyarrow as pa
 import torch
 
@@ -13,17 +11,18 @@ from ..data.examples import Examples
 from ..model.classification_heads import ENTAILMENT_LABELS, UniterForVisualEntailment
 from ..model.configuration_uniter import UniterConfig
 from ..runtime.errors import UserError
-from ..runtime.files import write_json
+from ..runtime.options import Options
 from .collator import Collator
 from .labels import plain_label
+from .prediction_files import write_document
 from .settings import Settings
 from .soft_losses import sigmoid_divergence
-from .task import PAIR_COLUMNS, Metrics, Record, Task, label_fields
+from .task import LabellingTask, Metrics, Record, Task, label_fields
 
 _INDICES = {spelling: index for index, name in enumerate(ENTAILMENT_LABELS) for spelling in (name, str(index))}
 
 
-def _parse_label(cell: Any) -> int:
+def _parse_label(cell: object) -> int:
     if (label := plain_label(parse_text(cell))) not in _INDICES:
         raise UserError("the labels are contradiction (0), entailment (1) and neutral (2)")
     return _INDICES[label]
@@ -33,19 +32,15 @@ def _parse_label(cell: Any) -> int:
 class EntailmentCollator(Collator):
     """Labels are 0 for contradiction, 1 for entailment and 2 for neutral."""
 
-    def labels(self, examples: Examples, indices: np.ndarray) -> torch.Tensor:
-        return torch.tensor(examples.values("label", indices))
 
-
-class Entailment(Task):
+class Entailment(LabellingTask):
     name = "entailment"
-    columns = (*PAIR_COLUMNS, Column("label", pa.int64(), _parse_label, target=True))
+    columns = (*Task.columns, Column("label", pa.int64(), _parse_label, target=True))
     model_class = UniterForVisualEntailment
     collator_class = EntailmentCollator
-    metric_class = "Accuracy"
     purpose = "tells whether a photo entails a sentence, contradicts it or leaves it open"
 
-    def configure(self, examples: Examples, settings: Settings, previous: UniterConfig | None) -> dict[str, Any]:
+    def configure(self, examples: Examples, settings: Settings, previous: UniterConfig | None) -> Options:
         return label_fields(ENTAILMENT_LABELS)
 
     def probabilities(self, logits: torch.Tensor, config: UniterConfig) -> torch.Tensor:
@@ -61,11 +56,10 @@ class Entailment(Task):
         return {"label": ENTAILMENT_LABELS[int(logits.argmax())], "probabilities": probabilities}
 
     def score(self, predictions: list[Record], examples: Examples, config: UniterConfig) -> Metrics:
-        labels = [_INDICES[prediction["label"]] for prediction in predictions]
-        return self.metric().compute(predictions=labels, references=examples.values("label"))
+        return super().score([{"label": _INDICES[record["label"]]} for record in predictions], examples, config)
 
     def write(self, predictions: list[Record], examples: Examples, path: Path) -> None:
-        labels = {str(prediction["id"]): prediction["label"] for prediction in predictions}
+        labels = {str(record["id"]): record.get("label") or {"error": record["error"]} for record in predictions}
         if len(labels) < len(predictions):
             raise UserError("Ids repeat, so a map from id to label would lose rows. Write to a .jsonl file instead.")
-        write_json(path, labels)
+        write_document(labels, path)

@@ -1,10 +1,10 @@
 """Choosing and corrupting the words and regions that pre-training hides."""
 
 import re
-from typing import Any
 
 import numpy as np
 import torch
+from transformers import PreTrainedTokenizerBase
 
 from ..data.seeding import uniform
 from ..model.task_model import IGNORED
@@ -13,7 +13,7 @@ MASK_SHARE, RANDOM_SHARE = 0.8, 0.1  # the rest of the chosen words stay as they
 _CHOOSE_WORD, _CORRUPT_WORD, _REPLACE_WORD, _CHOOSE_REGION, _FORCE_REGION = range(100, 105)
 
 
-def ordinary_word_ids(tokenizer: Any, vocab_size: int) -> torch.Tensor:
+def ordinary_word_ids(tokenizer: PreTrainedTokenizerBase, vocab_size: int) -> torch.Tensor:
     """The ids that may replace a word: no special, added or placeholder token."""
     excluded = {*tokenizer.all_special_ids, *tokenizer.get_added_vocab().values()}
     ids = [
@@ -25,7 +25,11 @@ def ordinary_word_ids(tokenizer: Any, vocab_size: int) -> torch.Tensor:
 
 
 def mask_words(
-    text: dict[str, torch.Tensor], seeds: np.ndarray, rate: float, tokenizer: Any, replacements: torch.Tensor
+    text: dict[str, torch.Tensor],
+    seeds: np.ndarray,
+    rate: float,
+    tokenizer: PreTrainedTokenizerBase,
+    replacements: torch.Tensor,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Corrupted ids and their labels. In a segment where no word is chosen, the first becomes `[MASK]`."""
     ids, types = text["input_ids"], text["token_type_ids"]

@@ -8,24 +8,24 @@ from typing import Any, ClassVar
 import evaluate
 import numpy as np
 from datasets import Features, List, Value
-from scipy.stats import rankdata
+from numpy.typing import ArrayLike
+from scipy import stats
+from sklearn import metrics
 
-from .nlvr2 import sentence_group
-from .recall import recalls
-from .referring import RIGHT_IOU, box_iou
-from .vqa_scoring import answer_accuracy
+from .ranking import recalls
+from .scoring import RIGHT_IOU, answer_accuracy, box_iou, sentence_group
 
 INTEGER, NUMBER, TEXT = Value("int64"), Value("float64"), Value("string")
 Figures = dict[str, float]
 
 
-def _percent(values: Any) -> float:
+def _percent(values: ArrayLike) -> float:
     return 100 * float(np.mean(values))
 
 
 class _Metric(evaluate.Metric):
     # The (predictions, references) forms that the metric takes.
-    forms: ClassVar[list[tuple[Any, Any]]]
+    forms: ClassVar[list[tuple[object, object]]]
 
     def _info(self) -> evaluate.MetricInfo:
         features = [Features(predictions=form[0], references=form[1]) for form in self.forms]
@@ -40,7 +40,7 @@ class Accuracy(_Metric):
     forms = [(INTEGER, INTEGER)]
 
     def _compute(self, predictions: list[int], references: list[int]) -> Figures:
-        return {"accuracy": _percent(np.equal(predictions, references))}
+        return {"accuracy": 100 * metrics.accuracy_score(references, predictions)}
 
 
 class VqaAccuracy(_Metric):
@@ -67,8 +67,8 @@ class Nlvr2Metric(_Metric):
         self,
         predictions: list[int],
         references: list[int],
-        identifiers: Sequence[Any],
-        sentences: Sequence[Any] | None = None,
+        identifiers: Sequence[object],
+        sentences: Sequence[object] | None = None,
     ) -> Figures:
         right = np.equal(predictions, references)
         groups: dict[str, bool] = defaultdict(lambda: True)
@@ -87,7 +87,7 @@ class VcrMetric(_Metric):
         )
     ]
 
-    def _compute(self, predictions: list[dict[str, Any]], references: list[dict[str, int]]) -> Figures:
+    def _compute(self, predictions: list[dict[str, list]], references: list[dict[str, int]]) -> Figures:
         pairs = list(zip(predictions, references, strict=True))
         answers = np.array([np.argmax(p["answer_scores"]) == r["label"] for p, r in pairs])
         rationales = np.array([np.argmax(p["rationale_scores"][r["label"]]) == r["rationale_label"] for p, r in pairs])
@@ -113,37 +113,49 @@ class BoxAccuracy(_Metric):
 
 
 class ClassificationMetric(_Metric):
-    """Class probabilities against an index (one label) or zeros and ones (several), or a number against a number."""
+    """Class indices or names on both sides; class probabilities against an index (one label) or against zeros and
+    ones (several); or, for regression, floats."""
 
-    forms = [(List(NUMBER), INTEGER), (List(NUMBER), List(NUMBER)), (NUMBER, NUMBER)]
+    forms = [(List(NUMBER), INTEGER), (List(NUMBER), List(NUMBER)), (TEXT, TEXT), (NUMBER, NUMBER)]
 
-    def _compute(self, predictions: list[Any], references: list[Any]) -> Figures:
+    def compute(
+        self, *, predictions: ArrayLike | None = None, references: ArrayLike | None = None, **options: Any
+    ) -> Any:
+        """`evaluate` stores indices and floats alike, so their type is noted first."""
+        has_floats = any(np.asarray(values).dtype.kind == "f" for values in (predictions, references))
+        return super().compute(predictions=predictions, references=references, has_floats=has_floats, **options)
+
+    def _compute(self, predictions: list[object], references: list[object], has_floats: bool) -> Figures:
         scores, truth = np.array(list(predictions)), np.array(list(references))
-        if scores.ndim == 1:
-            return {
-                "mse": float(np.mean((scores - truth) ** 2)),
-                "mae": float(np.mean(abs(scores - truth))),
-                "pearson": _correlation(scores, truth),
-                "spearman": _correlation(rankdata(scores), rankdata(truth)),
-            }
-        classes = np.arange(scores.shape[1])
-        chosen = scores.argmax(1)[:, None] == classes if truth.ndim == 1 else scores > 0.5
-        truth = truth[:, None] == classes if truth.ndim == 1 else truth > 0.5
-        mentions = chosen.sum(0) + truth.sum(0)
-        f1 = 2 * (chosen & truth).sum(0)[mentions > 0] / mentions[mentions > 0]
-        # A class that is always or never true has no ROC curve; if all are so, the result is chance.
-        areas = [_area_under_roc(scores[:, c], truth[:, c]) for c in classes if 0 < truth[:, c].sum() < len(truth)]
-        return {
-            "accuracy": _percent((chosen == truth).all(1)),
-            "macro_f1": _percent(f1) if len(f1) else 0.0,
-            "auroc": _percent(areas or 0.5),
-        }
+        if scores.ndim == 2:
+            return _probability_figures(scores, truth)
+        if scores.dtype.kind == "f" and (has_floats or (scores % 1).any() or (truth % 1).any()):
+            return _regression_figures(scores, truth)
+        return _label_figures(scores, truth)
 
 
-def _area_under_roc(scores: np.ndarray, truth: np.ndarray) -> float:
-    positives, negatives = truth.sum(), (~truth).sum()
-    return float((rankdata(scores)[truth].sum() - positives * (positives + 1) / 2) / (positives * negatives))
+def _label_figures(chosen: np.ndarray, truth: np.ndarray) -> Figures:
+    """A class that is neither chosen nor true has no F1."""
+    f1 = metrics.f1_score(truth, chosen, average="macro", zero_division=np.nan)
+    return {"accuracy": 100 * metrics.accuracy_score(truth, chosen), "macro_f1": 100 * float(np.nan_to_num(f1))}
 
 
-def _correlation(first: np.ndarray, second: np.ndarray) -> float:
-    return 100 * float(np.corrcoef(first, second)[0, 1]) if first.std() and second.std() else 0.0
+def _probability_figures(scores: np.ndarray, truth: np.ndarray) -> Figures:
+    if truth.ndim == 1:
+        figures, truth = _label_figures(scores.argmax(1), truth), truth[:, None] == np.arange(scores.shape[1])
+    else:  # an empty column, since scikit-learn would take a single one for two classes
+        truth = truth > 0.5
+        figures = _label_figures(*(np.pad(side, ((0, 0), (0, 1))) for side in (scores > 0.5, truth)))
+    # A class that is always or never true has no ROC curve; if all are so, the result is chance.
+    areas = [metrics.roc_auc_score(true, its) for true, its in zip(truth.T, scores.T, strict=True) if true.std()]
+    return figures | {"auroc": _percent(areas or 0.5)}
+
+
+def _regression_figures(values: np.ndarray, truth: np.ndarray) -> Figures:
+    vary = values.std() and truth.std()
+    return {
+        "mse": metrics.mean_squared_error(truth, values),
+        "mae": metrics.mean_absolute_error(truth, values),
+        "pearson": 100 * float(stats.pearsonr(values, truth).statistic) if vary else 0.0,
+        "spearman": 100 * float(stats.spearmanr(values, truth).statistic) if vary else 0.0,
+    }

@@ -1,9 +1,7 @@
 """NLVR2: a statement about two photos."""
 
-import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -11,35 +9,30 @@ import torch
 
 from ..data.columns import TEXT, Column, list_of, parse_image, parse_text
 from ..data.examples import Examples
-from ..model.configuration_uniter import UniterConfig
+from ..model.configuration_uniter import REASONING_HEADS, UniterConfig
 from ..model.reasoning_head import UniterForVisualReasoning
 from ..processing.regions import pad_region_pairs
 from ..runtime.errors import UserError
+from ..runtime.options import Options, one_of
 from .collator import Collator, Inputs
 from .labels import plain_label
 from .prediction_files import write_csv
-from .settings import Settings
-from .task import SHARED_COLUMNS, Metrics, Record, Task, label_fields
+from .settings import Setting, Settings
+from .task import SHARED_COLUMNS, LabellingTask, Metrics, Record, label_fields
 
 _TRUTH = {"false": 0, "0": 0, "no": 0, "true": 1, "1": 1, "yes": 1}
 
 
-def _parse_pair(cell: Any) -> list[str]:
+def _parse_pair(cell: object) -> list[str]:
     if len(keys := list_of(parse_image)(cell)) != 2:
         raise UserError("expected exactly two photos")
     return keys
 
 
-def _parse_label(cell: Any) -> int:
+def _parse_label(cell: object) -> int:
     if (label := plain_label(parse_text(cell))) not in _TRUTH:
         raise UserError("the labels are True (1) and False (0)")
     return _TRUTH[label]
-
-
-def sentence_group(identifier: Any, sentence: Any) -> str:
-    """The official group of an identifier `split-set-pair-sentence`; for other ids, the sentence itself."""
-    official = re.fullmatch(r"([^-]+-\d+)-\d+-(\d+)", str(identifier))
-    return "-".join(official.groups()) if official else f"sentence {sentence}"
 
 
 @dataclass
@@ -50,18 +43,15 @@ class ReasoningCollator(Collator):
         photos = self.photos(examples, examples.photos[indices].ravel())
         return self.text_inputs(examples, indices) | pad_region_pairs(list(zip(photos[::2], photos[1::2], strict=True)))
 
-    def labels(self, examples: Examples, indices: np.ndarray) -> torch.Tensor:
-        return torch.tensor(examples.values("label", indices))
-
     def lengths(self, examples: Examples, indices: np.ndarray) -> np.ndarray:
         second_text = 0 if self.config.reasoning_head == "triplet" else self.text_lengths(examples)[indices]
         return super().lengths(examples, indices) + second_text
 
 
-class Nlvr2(Task):
+class Nlvr2(LabellingTask):
     name = "nlvr2"
     columns = (
-        Column("images", pa.list_(pa.string()), _parse_pair, required=True),
+        Column("images", pa.list_(pa.string()), _parse_pair, required=True, separable=True),
         TEXT,
         *SHARED_COLUMNS,
         Column("label", pa.int64(), _parse_label, target=True),
@@ -69,16 +59,19 @@ class Nlvr2(Task):
     model_class = UniterForVisualReasoning
     collator_class = ReasoningCollator
     metric_class = "Nlvr2Metric"
-    settings = ("reasoning_head", "second_image_type")
+    settings = {
+        "reasoning_head": Setting(one_of(*REASONING_HEADS), f"how the photos meet: {', '.join(REASONING_HEADS)}"),
+        "second_image_type": Setting(one_of(1, 2), "region type of the second photo, 1 or 2"),
+    }
     submission_suffix = ".csv"
     purpose = "tells whether a sentence is true of two photos"
     sample_text = 'text="The left photo is red."'
     reading = "bool(logits.argmax())"
 
-    def configure(self, examples: Examples, settings: Settings, previous: UniterConfig | None) -> dict[str, Any]:
+    def configure(self, examples: Examples, settings: Settings, previous: UniterConfig | None) -> Options:
         return label_fields(["False", "True"])
 
-    def metric_names(self, collator: Any, examples: Examples) -> list[str]:
+    def metric_names(self, collator: Collator, examples: Examples) -> list[str]:
         return ["accuracy", "consistency"]
 
     def decode(self, logits: torch.Tensor, examples: Examples, index: int, config: UniterConfig) -> Record:
@@ -94,4 +87,4 @@ class Nlvr2(Task):
         )
 
     def write(self, predictions: list[Record], examples: Examples, path: Path) -> None:
-        write_csv(([prediction["id"], prediction["label"]] for prediction in predictions), path)
+        write_csv(([record["id"], record.get("label", record.get("error"))] for record in predictions), path)

@@ -1,38 +1,107 @@
-"""Pre-training on captions, and each objective's validation figures."""
+"""Pre-training on captions."""
 
-from collections import Counter
-from collections.abc import Sequence
-from dataclasses import replace
-from typing import Any, ClassVar
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar, cast
 
 import numpy as np
 import torch
-from torch.nn import functional
+from pydantic import NonNegativeFloat
+from transformers.utils import logging
 
 from ..data.columns import IMAGE, TEXT, Column
 from ..data.examples import Examples
 from ..data.sampler import Batch, cut_by_tokens
 from ..data.seeding import mix
 from ..model.configuration_uniter import UniterConfig
-from ..model.pretraining_head import UniterForPreTraining
-from ..model.task_model import IGNORED, mean_or_zero
+from ..model.pretraining_head import UniterForPreTraining, UniterPreTrainingOutput
+from ..model.task_model import IGNORED
 from ..model.transfer import REGION_PROJECTION
+from ..runtime.errors import UserError
+from ..runtime.options import Options, Share, one_of, typed
 from .anchoring import anchor_region_projection
-from .collator import Inputs
-from .pretraining_collator import PreTrainingCollator
-from .running import forward, run_batches
-from .settings import Settings
-from .soft_losses import softmax_divergence
+from .collator import Collator
+from .objective import TEXT_SWAPS, CorruptingCollator, Sums
+from .objectives import OBJECTIVES, Mix, parse_mix
+from .running import Inputs, Network, forward, run_batches
+from .settings import ANCHORED_START, HARD_NEGATIVE_RATE, LINEAR_STEPS, Setting, Settings
 from .task import SHARED_COLUMNS, Metrics, Record, Task
 
+logger = logging.get_logger(__name__)
+
 CAPTION_COLUMNS: tuple[Column, ...] = (IMAGE, replace(TEXT, one_example_each=True), *SHARED_COLUMNS)
-OBJECTIVE_SETTINGS = (
-    *("objectives", "word_mask_rate", "region_mask_rate", "joint_masking"),
-    *("negative_rate", "hard_negative_rate", "swap", "wra_weight", "anchored_start", "centred_boxes"),
-)
+OBJECTIVE_SETTINGS = {
+    "objectives": Setting(Mix, "objectives and their ratios, such as itm=2,mlm=2,mrfr=1,mrc_kl=1"),
+    "word_mask_rate": Setting(Share, "share of words to mask"),
+    "region_mask_rate": Setting(Share, "share of regions to mask"),
+    "joint_masking": Setting(bool, "mask words and regions together, as in the paper's ablation"),
+    "negative_rate": Setting(Share, "share of ITM pairs that are mismatched"),
+    "swap": Setting(one_of(*TEXT_SWAPS), "what an ITM negative replaces: image, text or either"),
+    "wra_weight": Setting(NonNegativeFloat, "weight of word-region alignment in ITM"),
+    "hard_negative_rate": HARD_NEGATIVE_RATE,
+    "anchored_start": ANCHORED_START,
+    "centred_boxes": ANCHORED_START,
+}
 VALIDATION_SEED = 0
-# Each figure's sum over a batch, and the count to divide by.
-Sums = dict[str, tuple[float, int]]
+
+
+@dataclass
+class PreTrainingCollator(CorruptingCollator):
+    """Each call draws one objective, and masks only the modality that it predicts.
+
+    Args:
+        objectives: Names with their ratios. Without class probabilities in the store, "mrc" and "mrc_kl" drop out.
+    """
+
+    objectives: Mapping[str, float] = field(default_factory=lambda: {"itm": 2, "mlm": 2, "mrfr": 1, "mrc_kl": 1})
+
+    def __post_init__(self) -> None:
+        for name in OBJECTIVE_SETTINGS.keys() & vars(self):
+            setattr(self, name, typed(name, getattr(self, name), OBJECTIVE_SETTINGS[name].kind))
+
+    def drawn_batch(self, examples: Examples, indices: np.ndarray) -> Inputs:
+        """A stock `Trainer` reports a validation loss only for batches that have both kinds of label."""
+        inputs = super().drawn_batch(examples, indices)
+        no_words = torch.full_like(inputs["input_ids"], IGNORED)
+        no_classes = torch.empty(*inputs["region_mask"].shape, 0)
+        return {"labels": no_words, "region_labels": no_classes} | inputs
+
+    def mix(self, examples: Examples, wanted: Mapping[str, float] | None = None) -> dict[str, float]:
+        ratios, store = parse_mix(wanted) if wanted else dict(self.objectives), examples.regions.name
+        if not (by_class := [name for name in ratios if OBJECTIVES[name].needs_class_probs]):
+            return ratios
+        if not examples.catalog["has_class_probs"].any():
+            if len(by_class) == len(ratios):
+                raise UserError(f"{by_class[0]} needs class probabilities, which {store} does not have.")
+            logger.warning_once(f"{store} has no class probabilities, so {' and '.join(by_class)} is left out.")
+            return {name: ratio for name, ratio in ratios.items() if name not in by_class}
+        if examples.num_classes != self.config.num_region_classes:
+            raise UserError(
+                f"{store} has {examples.num_classes} region classes, but the model has "
+                f"{self.config.num_region_classes}. Set `num_region_classes`, or leave out {by_class[0]}."
+            )
+        return ratios
+
+    def trains_vectors(self, mix: Mapping[str, float]) -> bool:
+        return any(OBJECTIVES[name].trains_vectors for name in mix)
+
+    def needs_labels(self, objective: str) -> bool:
+        return OBJECTIVES[objective].needs_labels
+
+    def collate(self, examples: Examples, batch: Batch, objective: str) -> Inputs:
+        return OBJECTIVES[objective].batch(self, examples, batch) | {"objective": OBJECTIVES[objective].selector}
+
+    def training_lengths(self, examples: Examples, batch: Batch, objective: str) -> np.ndarray:
+        """The task's name in place of an objective's asks for the pairs as they are."""
+        if objective == examples.task:
+            return self.lengths(examples, batch.indices)
+        return OBJECTIVES[objective].lengths(self, examples, batch)
+
+    def check_training(self, examples: Examples, mix: Mapping[str, float]) -> None:
+        super().check_training(examples, mix)
+        if any(OBJECTIVES[name].needs_negatives for name in mix):
+            self.require_negatives(examples)
 
 
 class PreTraining(Task):
@@ -40,29 +109,32 @@ class PreTraining(Task):
     columns = CAPTION_COLUMNS
     model_class = UniterForPreTraining
     collator_class = PreTrainingCollator
-    metric_class = "Accuracy"
-    settings: ClassVar[tuple[str, ...]] = (*OBJECTIVE_SETTINGS, "linear_steps")
+    settings: ClassVar[Mapping[str, Setting]] = OBJECTIVE_SETTINGS | {"linear_steps": LINEAR_STEPS}
     matches = True
     purpose = "tells whether a sentence fits a photo, fills in masked words, and is a start for fine-tuning"
     reading = "logits.softmax(1)[0, 1].item()"
 
-    def configure(self, examples: Examples, settings: Settings, previous: UniterConfig | None) -> dict[str, Any]:
+    def without_additions(self, options: Mapping[str, object]) -> Options:
+        kept = super().without_additions(options)
+        if ratios := kept.get("objectives"):
+            kept["objectives"] = {name: r for name, r in parse_mix(ratios).items() if not OBJECTIVES[name].is_addition}
+        return kept
+
+    def configure(self, examples: Examples, settings: Settings, previous: UniterConfig | None) -> Options:
         return {"num_region_classes": examples.num_classes} if examples.num_classes else {}
 
     def anchor(self, model: Any, collator: Any, examples: Examples, new_weights: Sequence[str]) -> None:
         if REGION_PROJECTION in new_weights:
             anchor_region_projection(model, collator, examples)
 
-    def metric_names(self, collator: PreTrainingCollator, examples: Examples) -> list[str]:
-        names = [f"{objective}_{figure}" for objective in collator.mix(examples) for figure in ("loss", "accuracy")]
-        return [name for name in names if name != "mrfr_accuracy"]
+    def metric_names(self, collator: Collator, examples: Examples) -> list[str]:
+        objectives = map(OBJECTIVES.named, collator.mix(examples))
+        return [f"{objective.name}_{figure}" for objective in objectives for figure in objective.figures]
 
     def soft_loss(
         self, student: torch.Tensor, teacher: torch.Tensor, temperature: float, objective: str, config: UniterConfig
     ) -> torch.Tensor:
-        if objective == "mrfr":
-            return mean_or_zero((student - teacher).square())
-        return softmax_divergence(student, teacher, temperature) / (student.shape[1] if objective == "mrc_kl" else 1)
+        return OBJECTIVES[objective].soft_loss(student, teacher, temperature)
 
     def decode(self, logits: torch.Tensor, examples: Examples, index: int, config: UniterConfig) -> Record:
         return {"match_probability": float(logits.softmax(0)[1])}
@@ -72,57 +144,29 @@ class PreTraining(Task):
     ) -> list[Record]:
         return [{"label": "match", "score": float(logits.softmax(0)[1])}]
 
-    def evaluate(self, model: Any, collator: PreTrainingCollator, examples: Examples, tokens: int) -> Metrics:
+    def evaluate(self, model: Network, collator: Collator, examples: Examples, tokens: int) -> Metrics:
         """The masks and negatives are the same at every call, so figures are comparable across checkpoints."""
-        wanted = collator.mix(examples)
-        runnable = {name: ratio for name, ratio in wanted.items() if name in getattr(model, "objectives", wanted)}
-        collator = replace(collator, joint_masking=False, hard_negative_rate=0.0, objectives=runnable or wanted)
-        indices = np.arange(len(examples))
-        batches = [
-            (objective, Batch(indices[places], mix(VALIDATION_SEED, places)))
-            for objective in collator.objectives
-            for places in cut_by_tokens(collator.lengths(examples, indices), tokens // (2 if objective == "itm" else 1))
+        wanted = list(collator.mix(examples))
+        runnable = [name for name in wanted if name in getattr(model, "objectives", wanted)]  # an export has only one
+        plain = replace(cast(PreTrainingCollator, collator), joint_masking=False, hard_negative_rate=0.0)
+        lengths = plain.lengths(examples, np.arange(len(examples)))
+
+        def work(job: tuple[str, np.ndarray]) -> Sums:
+            objective, rows = OBJECTIVES[job[0]], job[1]
+            inputs = objective.validation_batch(plain, examples, Batch(rows, mix(VALIDATION_SEED, rows)))
+            output = forward(model, inputs | {"objective": objective.selector})
+            tensors = {name: value.float().cpu() for name, value in output.items() if torch.is_tensor(value)}
+            return objective.measure(inputs, UniterPreTrainingOutput(**tensors))
+
+        jobs = [
+            (name, rows)
+            for name in runnable or wanted
+            for rows in cut_by_tokens(lengths, tokens // OBJECTIVES[name].validation_rows)
         ]
-
-        def work(job: tuple[str, Batch]) -> Sums:
-            objective, batch = job
-            if objective == "itm":  # every pair once as it is and once mismatched
-                pairs = zip(*(collator.draw_pairs(examples, batch, rate) for rate in (0, 1)), strict=True)
-                inputs = collator.matching_inputs(examples, *map(np.concatenate, pairs))
-            else:
-                inputs = collator.collate(examples, batch, objective)
-            return _validation_sums(objective, inputs, forward(model, inputs))
-
-        totals: dict[str, float] = {}
+        totals: dict[str, float] = defaultdict(float)
         counts: Counter[str] = Counter()
-        for sums in run_batches(model, batches, work):
+        for sums in run_batches(model, jobs, work):
             for name, (total, count) in sums.items():
-                totals[name] = totals.get(name, 0) + total
+                totals[name] += total
                 counts[name] += count
         return {name: total / counts[name] for name, total in totals.items() if counts[name]}
-
-
-def _validation_sums(objective: str, inputs: Inputs, output: Any) -> Sums:
-    logits = output.logits.float().cpu()
-    count = len(logits)
-    # ITM's loss is reported without the alignment term.
-    loss = count * float(functional.cross_entropy(logits, inputs["labels"]) if objective == "itm" else output.loss)
-    if objective == "mrfr":
-        return {"mrfr_loss": (loss, count)}
-    if objective == "itc":
-        found = inputs["labels"][torch.arange(count), logits.argmax(1)]
-        return {"itc_loss": (loss, count), "itc_accuracy": (100.0 * int(found.sum()), count)}
-    sums = {}
-    if objective == "mlm":
-        truth = inputs["labels"][inputs["labels"] != IGNORED]
-    elif objective == "itm":
-        truth = inputs["labels"]
-        if output.get("wra_distance") is not None:
-            for name, label in (("wra_matched_distance", 1), ("wra_mismatched_distance", 0)):
-                sums[name] = (float(output.wra_distance.cpu()[truth == label].sum()), int((truth == label).sum()))
-    else:
-        probs = inputs["region_labels"][inputs["masked_regions"]]
-        truth = probs.argmax(1) if objective == "mrc_kl" else probs[:, 1:].argmax(1) + 1
-        loss *= logits.shape[1] if objective == "mrc_kl" else 1  # the KL of a region, not of a region and class
-    hits = 100.0 * int((logits.argmax(1) == truth).sum())
-    return {f"{objective}_loss": (loss, count), f"{objective}_accuracy": (hits, count)} | sums

@@ -4,7 +4,6 @@ import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -12,31 +11,23 @@ import torch
 
 from ..data.columns import BOX, Column, parse_count
 from ..data.examples import Examples
-from ..model.configuration_uniter import UniterConfig
+from ..model.configuration_uniter import REFERRING_LOSSES, UniterConfig
 from ..model.referring_head import UniterForReferringExpression
 from ..model.task_model import IGNORED
-from ..processing.regions import checked_boxes
+from ..processing.regions import require_pixel_boxes
 from ..runtime.errors import UserError
-from ..runtime.files import write_json
+from ..runtime.options import Share, one_of
 from .collator import Collator
+from .prediction_files import as_number, write_document
+from .scoring import RIGHT_IOU, box_iou
+from .settings import MARGIN, Setting
 from .soft_losses import softmax_divergence
-from .task import PAIR_COLUMNS, Metrics, Record, Task, best_first
-from .vqa import as_number
+from .task import Metrics, Record, Task, best_first
 
 logger = logging.getLogger(__name__)
 
-RIGHT_IOU = 0.5
 UNKNOWN_SIZE = (1, 1)  # the original's databases keep only boxes relative to the photo
 CHECKED_ROWS = 2000
-
-
-def box_iou(boxes: Any, target: Any) -> np.ndarray:
-    """The IoU of pixel xyxy boxes with one target. As in the original, an overlap of one pixel or less is none."""
-    boxes, target = np.asarray(boxes, np.float64), np.asarray(target, np.float64)
-    sides = np.minimum(boxes[..., 2:], target[..., 2:]) - np.maximum(boxes[..., :2], target[..., :2])
-    overlap = np.where((sides > 1).all(-1), sides.prod(-1), 0)
-    areas = (boxes[..., 2:] - boxes[..., :2]).prod(-1) + (target[..., 2:] - target[..., :2]).prod(-1)
-    return overlap / np.maximum(areas - overlap, 1e-12)
 
 
 def photo_sizes(examples: Examples) -> np.ndarray:
@@ -57,7 +48,7 @@ def candidate_boxes(examples: Examples, index: int) -> np.ndarray:
     return corners * np.tile(photo_sizes(examples)[index], 2)
 
 
-def candidate_overlaps(examples: Examples, indices: Any) -> list[np.ndarray]:
+def candidate_overlaps(examples: Examples, indices: np.ndarray) -> list[np.ndarray]:
     targets = examples.values("box", indices)
     return [box_iou(candidate_boxes(examples, index), box) for index, box in zip(indices, targets, strict=True)]
 
@@ -80,15 +71,11 @@ class ReferringCollator(Collator):
                     f"{examples.where(index)}: {examples.regions.name} does not know this photo's size. "
                     f"Add the columns `width` and `height`."
                 )
-            try:
-                if box is not None and (min(box) < 0 or box[2] > size[0] or box[3] > size[1]):
-                    checked_boxes([box], tuple(size))
-            except ValueError as error:
-                raise UserError(
-                    f"{examples.where(index)}: {error} If it refers to another size, add `width` and `height`."
-                ) from error
+            if box is not None:
+                require_pixel_boxes([box], tuple(size), examples.where(index))
 
     def check_training(self, examples: Examples, mix: Mapping[str, float]) -> None:
+        super().check_training(examples, mix)
         sample = np.random.default_rng(0).permutation(len(examples))[:CHECKED_ROWS]
         lost = float((self.labels(examples, sample) == IGNORED).float().mean())
         if lost == 1:
@@ -102,11 +89,16 @@ class ReferringCollator(Collator):
 
 class Referring(Task):
     name = "referring"
-    columns = (*PAIR_COLUMNS, BOX, Column("width", pa.int32(), parse_count), Column("height", pa.int32(), parse_count))
+    columns = (*Task.columns, BOX, Column("width", pa.int32(), parse_count), Column("height", pa.int32(), parse_count))
     model_class = UniterForReferringExpression
     collator_class = ReferringCollator
     metric_class = "BoxAccuracy"
-    settings = ("referring_layers", "referring_loss", "margin", "hard_ratio")
+    settings = {
+        "referring_layers": Setting(one_of(1, 2), "layers in the head, 1 or 2"),
+        "referring_loss": Setting(one_of(*REFERRING_LOSSES), " or ".join(REFERRING_LOSSES)),
+        "margin": MARGIN,
+        "hard_ratio": Setting(Share, "how often the rank loss takes the best-scoring wrong region"),
+    }
     purpose = "finds the region of a photo that a phrase refers to"
     reading = 'inputs["region_positions"][0, logits.argmax(), :4].tolist()'
 
@@ -149,11 +141,10 @@ class Referring(Task):
         def xywh(box: list[float] | None) -> list[float] | None:
             return box and [box[0], box[1], round(box[2] - box[0], 3), round(box[3] - box[1], 3)]
 
-        targets, accuracy = examples.values("box"), None
-        if examples.targets_missing_at is None:
-            accuracy = float((box_iou([p["box"] for p in predictions], targets) > RIGHT_IOU).mean())
-        rows = [
-            {"sent_id": as_number(prediction["id"]), "pred_box": xywh(prediction["box"]), "tgt_box": xywh(target)}
-            for prediction, target in zip(predictions, targets, strict=True)
-        ]
-        write_json(path, {"acc": accuracy, "predictions": rows})
+        rows, right = [], []
+        for record, target in zip(predictions, examples.values("box"), strict=True):
+            found = {"pred_box": xywh(record["box"])} if "box" in record else {"error": record["error"]}
+            rows.append({"sent_id": as_number(record["id"]), **found, "tgt_box": xywh(target)})
+            right.append(bool(target and "box" in record and box_iou(record["box"], target) > RIGHT_IOU))
+        accuracy = float(np.mean(right)) if examples.targets_missing_at is None else None
+        write_document({"acc": accuracy, "predictions": rows}, path)

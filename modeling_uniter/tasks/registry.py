@@ -1,11 +1,13 @@
 """Every task by name. Training, evaluation and prediction know tasks only through these entries."""
 
 from dataclasses import fields
-from typing import Any
+from typing import TYPE_CHECKING
 
 from ..model.configuration_uniter import UniterConfig
+from ..processing.plugins import Registry
 from ..processing.processing_uniter import UniterProcessor
 from ..runtime.errors import UserError
+from ..runtime.options import Options, typed
 from .choice import MultipleChoice
 from .classification import Classification
 from .collator import Collator
@@ -14,47 +16,49 @@ from .nlvr2 import Nlvr2
 from .pretrain import PreTraining
 from .referring import Referring
 from .retrieval import Retrieval
-from .settings import COMMON_SETTINGS, Settings, parse_setting
+from .settings import Settings
 from .task import Task
 from .vcr import Vcr, VcrPreTraining
 from .vqa import Vqa
 
-_ENTRIES = (
-    PreTraining,
-    Retrieval,
-    Vqa,
-    Entailment,
-    Nlvr2,
-    MultipleChoice,
-    Vcr,
-    VcrPreTraining,
-    Referring,
-    Classification,
+if TYPE_CHECKING:
+    from evaluate import Metric
+
+_BUILT_IN: tuple[type[Task], ...] = (
+    *(PreTraining, Retrieval, Vqa, Entailment, Nlvr2, MultipleChoice),
+    *(Vcr, VcrPreTraining, Referring, Classification),
 )
-TASKS: dict[str, Task] = {entry.name: entry() for entry in _ENTRIES}
+TASKS = Registry("task", {entry.name: entry() for entry in _BUILT_IN})
+get_task = TASKS.named
 
 
-def get_task(name: str) -> Task:
-    if name not in TASKS:
-        raise UserError(f"There is no task '{name}'. Choose from {', '.join(TASKS)}.")
-    return TASKS[name]
+def checked_settings(task: Task, settings: Settings) -> Options:
+    if unknown := [name for name in settings if name not in task.settings]:
+        raise UserError(f"The task {task.name} has no setting {unknown[0]}. It has: {', '.join(task.settings)}.")
+    return {name: typed(name, value, task.settings[name].kind) for name, value in settings.items() if value is not None}
 
 
-def checked_settings(task: Task, settings: Settings) -> dict[str, Any]:
-    allowed = (*task.settings, *COMMON_SETTINGS)
-    if unknown := [name for name in settings if name not in allowed]:
-        raise UserError(f"The task {task.name} has no setting {unknown[0]}. It has: {', '.join(allowed)}.")
-    return {name: parse_setting(name, value) for name, value in settings.items() if value is not None}
+def get_collator(task: str, processor: UniterProcessor, config: UniterConfig, **settings: object) -> Collator:
+    """A task's collator.
 
-
-def get_collator(task: str, processor: UniterProcessor, config: UniterConfig, **settings: Any) -> Collator:
-    """The task's collator. Of the task's settings, it takes those that shape batches."""
+    Args:
+        task: The task's name.
+        processor: The model's processor.
+        config: The model's config.
+        settings: The task's settings. The collator takes those that shape batches.
+    """
     entry = get_task(task)
     own = {field.name for field in fields(entry.collator_class)}
     options = {name: value for name, value in checked_settings(entry, settings).items() if name in own}
-    return entry.collator_class(processor, config, **options)
+    collator = entry.collator_class(processor, config, **options)
+    vars(collator)["task"] = type(entry)  # tasks may share a class
+    return collator
 
 
-def get_metric(task: str) -> Any:
-    """The task's `evaluate.Metric`. It needs no download."""
+def get_metric(task: str) -> "Metric":
+    """A task's `evaluate.Metric`. It needs no download.
+
+    Args:
+        task: The task's name.
+    """
     return get_task(task).metric()

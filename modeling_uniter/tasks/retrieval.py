@@ -4,10 +4,10 @@ import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
 
 import numpy as np
 import torch
+from pydantic import NonNegativeInt, PositiveInt
 
 from ..data.examples import Examples
 from ..data.negatives import NONE
@@ -17,17 +17,19 @@ from ..model.configuration_uniter import UniterConfig
 from ..model.retrieval_head import UniterForImageTextRetrieval
 from ..processing.regions import pad_regions
 from ..runtime.errors import UserError
-from .collator import Collator, Inputs
+from .collator import Collator
+from .matching import MatchingCollator
 from .pretrain import CAPTION_COLUMNS
-from .pretraining_collator import MatchingCollator, negatives_of, require_negatives
-from .recall import RANKS, RECALL_NAMES, recalls
-from .reranking import DEPTH, Shortlists
-from .running import on_device, run_batches
+from .ranking import DEPTH, RANKS, RECALL_NAMES, Shortlists
+from .running import Inputs, Network, on_device, reduce_batches
+from .settings import HARD_NEGATIVE_RATE, LINEAR_STEPS, MARGIN, Setting
 from .soft_losses import sigmoid_divergence
 from .task import Metrics, Record, Task
-from .vectors import embed_photos, embed_texts
+from .vectors import embed_photos, embed_texts, score_jointly
 
 logger = logging.getLogger(__name__)
+
+JOINT = "joint_"  # before the figures of scoring every pair, where the checkpoint itself ranks by a shortlist
 
 
 @dataclass
@@ -35,26 +37,28 @@ class RetrievalCollator(MatchingCollator):
     """Each example becomes its true pair, `num_negatives` pairs with a wrong photo and as many with a wrong caption.
 
     With `config.num_hard_negatives`, the two kinds form a group each, so that the model mines both directions.
+
+    Args:
+        num_negatives: Wrong pairs of each kind.
+        all_pairs: Evaluate by scoring every pair jointly, even if the model has a shortlist.
     """
 
     num_negatives: int = 1
     all_pairs: bool = False
 
     def collate(self, examples: Examples, batch: Batch, objective: str) -> Inputs:
-        negatives, count = negatives_of(examples, self), self.num_negatives
+        negatives, count = self.negatives(examples), self.num_negatives
         anchors, seeds = batch.indices.repeat(count), mix(batch.seeds[:, None], np.arange(count)).ravel()
         wrong_photos = self.wrong_photos(examples, anchors, seeds).reshape(-1, count)
         wrong_rows = negatives.wrong_captions(anchors, seeds).reshape(-1, count)
         pairs = []
         for row, its_photos, its_rows in zip(batch.indices, wrong_photos, wrong_rows, strict=True):
             photo = examples.photos[row, 0]
-            pairs += [(row, photo, 1), *((row, other, 0) for other in its_photos if other != NONE)]
+            pairs += [(row, photo), *((row, other) for other in its_photos if other != NONE)]
             if self.config.num_hard_negatives:
-                pairs.append((row, photo, 1))
-            pairs += [(other, photo, 0) for other in its_rows if other != NONE]
-        rows, photos, labels = np.array(pairs).T
-        inputs = self.text_inputs(examples, rows) | pad_regions(self.photos(examples, photos))
-        return inputs | {"labels": torch.tensor(labels)}
+                pairs.append((row, photo))
+            pairs += [(other, photo) for other in its_rows if other != NONE]
+        return self.pair_inputs(examples, *np.array(pairs).T)
 
     def training_lengths(self, examples: Examples, batch: Batch, objective: str) -> np.ndarray:
         """An upper bound, since any caption or photo may be drawn."""
@@ -62,12 +66,13 @@ class RetrievalCollator(MatchingCollator):
         return np.full(len(batch.indices), longest * (2 * self.num_negatives + 2))
 
     def check_training(self, examples: Examples, mix: Mapping[str, float]) -> None:
+        super().check_training(examples, mix)
         if self.config.num_hard_negatives > self.num_negatives:
             raise UserError(
                 f"num_hard_negatives ({self.config.num_hard_negatives}) cannot exceed num_negatives "
                 f"({self.num_negatives}), the pool that they are chosen from."
             )
-        require_negatives(examples, self)
+        self.require_negatives(examples)
 
 
 class Retrieval(Task):
@@ -76,14 +81,27 @@ class Retrieval(Task):
     model_class = UniterForImageTextRetrieval
     collator_class = RetrievalCollator
     metric_class = "Recall"
-    settings = ("num_negatives", "num_hard_negatives", "hard_negative_rate", "margin", "linear_steps", "all_pairs")
+    settings = {
+        "num_negatives": Setting(PositiveInt, "wrong photos, and wrong captions, drawn for each pair"),
+        "num_hard_negatives": Setting(NonNegativeInt, "train on only this many best-scoring ones of each kind"),
+        "margin": MARGIN,
+        "all_pairs": Setting(bool, "evaluate by scoring every pair jointly, even if there is a shortlist"),
+        "hard_negative_rate": HARD_NEGATIVE_RATE,
+        "linear_steps": LINEAR_STEPS,
+    }
     also_runs = ("pretrain",)
     matches = True
     purpose = "scores how well a sentence fits a photo, for search"
     reading = "logits.sigmoid().item()"
 
-    def metric_names(self, collator: Any, examples: Examples) -> list[str]:
-        return RECALL_NAMES
+    def metric_names(self, collator: Collator, examples: Examples) -> list[str]:
+        return [JOINT * _uses_shortlist(collator) + name for name in reversed(RECALL_NAMES)]
+
+    def metric_to_follow(self, wanted: str | None, collator: Collator, examples: Examples) -> str:
+        """A shortlist's figures stand still in training: the joint score gets its weight only at the end."""
+        if wanted and _uses_shortlist(collator):
+            wanted = JOINT + wanted.removeprefix("eval_").removeprefix(JOINT)
+        return super().metric_to_follow(wanted, collator, examples)
 
     def headline(self, metrics: Metrics) -> dict[str, float]:
         recall = {side: [metrics[f"{side}_r{rank}"] for rank in RANKS] for side in ("image", "text")}
@@ -103,35 +121,45 @@ class Retrieval(Task):
     ) -> list[Record]:
         return [{"label": "match", "score": float(logits[0].sigmoid())}]
 
-    def evaluate(self, model: Any, collator: Any, examples: Examples, tokens: int) -> Metrics:
+    def evaluate(self, model: Network, collator: Collator, examples: Examples, tokens: int) -> Metrics:
+        if not _uses_shortlist(collator):
+            return joint_recalls(model, collator, examples, tokens)
         own = examples.photos[:, 0]
-        # While the joint score trains, its weight is not yet fitted, and the shortlist would hide its progress.
-        if collator.all_pairs or model.training or not model.has_shortlist:
-            return recalls(score_all_pairs(model, collator, examples, tokens), own)
-        similarities = embed_texts(model, collator, examples) @ embed_photos(model, collator, examples).T
-        alone = recalls(similarities.numpy(), own)
+        lists = Shortlists.of_vectors(embed_texts(model, collator, examples), embed_photos(model, collator, examples))
+        alone = lists.recalls(own)
         if not (weight := model.config.rerank_weight):
             return alone | {"scoring": "shortlist"}
-        reranked = Shortlists.score(model, collator, examples, similarities, tokens).recalls(weight, own)
+        reranked = lists.reranked(score_jointly(model, collator, examples, lists, tokens), weight).recalls(own)
         first_stage = {f"shortlist_{name}": alone[name] for name in ("image_r1", "text_r1", "mean_recall")}
         return reranked | first_stage | {"scoring": f"shortlist, with its best {DEPTH} re-ranked"}
 
+    def validate(self, model: Network, collator: Collator, examples: Examples, tokens: int) -> Metrics:
+        joint = joint_recalls(model, collator, examples, tokens) if _uses_shortlist(collator) else {}
+        return self.evaluate(model, collator, examples, tokens) | {JOINT + name: joint[name] for name in joint}
 
-def score_all_pairs(model: Any, collator: Collator, examples: Examples, tokens: int) -> np.ndarray:
-    """Every text against every photo, in float32: half precision would create ties."""
+
+def _uses_shortlist(collator: Collator) -> bool:
+    config = collator.config
+    return bool(config.linear_path or config.encoder_weight) and not getattr(collator, "all_pairs", False)
+
+
+def joint_recalls(model: Network, collator: Collator, examples: Examples, tokens: int) -> dict[str, float]:
+    """Those of scoring every text against every photo, as the paper does."""
     logger.info("Scoring %d texts against %d photos.", len(examples), len(examples.keys))
     lengths = collator.text_lengths(examples) + int(examples.catalog["num_regions"].mean())
     groups = cut_by_tokens(lengths, tokens)
 
-    @cache  # filled inside `run_batches`, where dropout is off
-    def texts(group: int) -> Any:
+    @cache  # filled inside `reduce_batches`, where dropout is off
+    def texts(group: int) -> object:
         return model.embed_alone(on_device(model, collator.text_inputs(examples, groups[group])))
 
-    def work(photo: int) -> np.ndarray:
-        regions = model.embed_alone(on_device(model, pad_regions(collator.photos(examples, np.array([photo])))))
-        column = np.empty(len(examples), np.float32)
-        for group, rows in enumerate(groups):
-            column[rows] = model.score_texts(texts(group), regions).float().cpu().numpy()
-        return column
+    def work(photos: torch.Tensor) -> Shortlists:
+        scores = torch.empty(len(examples), len(photos))
+        for column, photo in enumerate(collator.photos(examples, photos.numpy())):
+            regions = model.embed_alone(on_device(model, pad_regions([photo])))
+            for group, rows in enumerate(groups):
+                scores[rows, column] = model.score_texts(texts(group), regions).float().cpu()
+        return Shortlists.of_scores(scores, photos)
 
-    return np.stack(run_batches(model, range(len(examples.keys)), work), axis=1)
+    blocks = torch.arange(len(examples.keys)).split(DEPTH)
+    return reduce_batches(model, blocks, work, Shortlists.joined).recalls(examples.photos[:, 0])

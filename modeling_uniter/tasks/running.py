@@ -1,35 +1,50 @@
 """Running a model over batches without gradients, on one process or several."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import chain
 from typing import Any, TypeVar
 
 import torch
 from tqdm.auto import tqdm
+from transformers.utils import ModelOutput
 
 from ..runtime.processes import gather, rank_and_count
 
 T = TypeVar("T")
 R = TypeVar("R")
+Network = Any  # any head, bare or in PEFT's wrapper, or an ONNX export that stands in for one
+Inputs = dict[str, Any]
+
+EVALUATION_TOKENS = 4096
 
 
-def run_batches(model: Any, batches: Sequence[T], work: Callable[[T], R]) -> list[R]:
-    """`work` of every batch, in order. Processes share the batches, and each gets every result once."""
+def run_batches(model: Network, batches: Sequence[T], work: Callable[[T], R]) -> list[R]:
+    """`work` of every batch, in order."""
+    placed = reduce_batches(
+        model, range(len(batches)), lambda place: [(place, work(batches[place]))], lambda parts: list(chain(*parts))
+    )
+    return [result for _, result in sorted(placed, key=lambda pair: pair[0])]
+
+
+def reduce_batches(model: Network, batches: Sequence[T], work: Callable[[T], R], join: Callable[[Iterable[R]], R]) -> R:
+    """`work` of every batch, joined as it comes. Processes share the batches, and each gets the whole result."""
     rank, processes = rank_and_count()
-    was_training = model.training
+    own, was_training = batches[rank::processes], model.training
     model.eval()
     try:
         with torch.no_grad():
-            places = tqdm(range(rank, len(batches), processes), "Scoring", leave=False, delay=3, disable=rank > 0)
-            results = [(place, work(batches[place])) for place in places]
+            progress = tqdm(own, "Scoring", leave=False, delay=3, disable=rank > 0)
+            joined = [join(map(work, progress))] if own else []
     finally:
         model.train(was_training)
-    return [result for _, result in sorted(chain.from_iterable(gather(results)), key=lambda pair: pair[0])]
+    return join(chain.from_iterable(gather(joined)))
 
 
-def forward(model: Any, inputs: Mapping[str, Any]) -> Any:
+def forward(model: Network, inputs: Mapping[str, object]) -> ModelOutput:
     return model(**on_device(model, inputs))
 
 
-def on_device(model: Any, inputs: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: value.to(model.device) if torch.is_tensor(value) else value for name, value in inputs.items()}
+def on_device(model: Network, inputs: Mapping[str, object]) -> Inputs:
+    return {
+        name: value.to(model.device) if isinstance(value, torch.Tensor) else value for name, value in inputs.items()
+    }

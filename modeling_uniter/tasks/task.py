@@ -1,9 +1,9 @@
-"""What a registry entry must say about its task."""
+"""The base of every task."""
 
 import importlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 import torch
@@ -12,28 +12,46 @@ from ..data.columns import EXTRA_IMAGE, ID, IMAGE, INPUT_IDS, TEXT, TOKENIZER, C
 from ..data.examples import Examples
 from ..data.sampler import cut_by_tokens
 from ..model.configuration_uniter import UniterConfig
+from ..model.uniter_model import UniterPreTrainedModel
 from ..runtime.errors import UserError
+from ..runtime.options import Options, read_options
 from .collator import Collator
 from .prediction_files import write_records
-from .running import forward, run_batches
-from .settings import Settings
+from .running import EVALUATION_TOKENS, Network, forward, run_batches
+from .settings import COMMON_SETTINGS, Setting, Settings
 from .soft_losses import softmax_divergence
+
+if TYPE_CHECKING:
+    from evaluate import Metric
+
+__all__ = ["EVALUATION_TOKENS", "Metrics", "Record", "Task"]
 
 Record = dict[str, Any]
 Metrics = dict[str, Any]
 
-EVALUATION_TOKENS = 4096
+RECIPES = Path(__file__).with_name("recipes")
 SHARED_COLUMNS = (ID, EXTRA_IMAGE, INPUT_IDS, TOKENIZER)
-PAIR_COLUMNS = (IMAGE, TEXT, *SHARED_COLUMNS)
 
 
 class Task:
+    """What training, evaluation, prediction and the pipeline know of a task. Give a subclass to `register_task`.
+
+    It must have `name`, `model_class` and `decode`. The rest suits a task whose `label` is a class index.
+
+    Attributes:
+        name: What commands and checkpoints call it.
+        model_class: Its head, a `UniterPreTrainedModel` whose output has `loss` and `logits`.
+        columns: Its table's columns. Add your own to these.
+        collator_class: The `Collator` that makes its batches.
+        settings: Its own options by name, each a `Setting`. Those that every task has are added.
+    """
+
     name: ClassVar[str]
-    columns: ClassVar[tuple[Column, ...]]
-    model_class: ClassVar[Any]
-    collator_class: ClassVar[type[Collator]]
-    metric_class: ClassVar[str]  # its name in `metrics`, which is imported only when needed
-    settings: ClassVar[tuple[str, ...]] = ()  # the entries of `SETTINGS` that apply, beyond the common ones
+    model_class: ClassVar[type[UniterPreTrainedModel]]
+    columns: ClassVar[tuple[Column, ...]] = (IMAGE, TEXT, *SHARED_COLUMNS)
+    collator_class: ClassVar[type[Collator]] = Collator
+    settings: ClassVar[Mapping[str, Setting]] = {}
+    metric_class: ClassVar[str] = "Accuracy"  # its name in `metrics`, which is imported only when needed
     also_runs: ClassVar[tuple[str, ...]] = ()  # tasks whose checkpoints can do this one without training
     labels_are_closed: ClassVar[bool] = False  # every label must be known, so those set aside count too
     names_its_logits: ClassVar[bool] = False  # by `config.id2label`, which comes from the data
@@ -44,15 +62,31 @@ class Task:
     input_targets: ClassVar[tuple[str, ...]] = ()  # targets that are part of the model's input
 
     # For model cards: what the model does, the processor's text arguments, and an expression that reads `logits`.
-    purpose: ClassVar[str]
+    purpose: ClassVar[str] = "reads a photo together with a sentence"
     sample_text: ClassVar[str] = 'text="a red bus"'
-    reading: ClassVar[str] = "model.config.id2label[logits.argmax().item()]"
+    reading: ClassVar[str] = "logits.argmax(-1).tolist()"
+
+    def __init_subclass__(cls) -> None:
+        cls.settings = {**cls.settings, **COMMON_SETTINGS}
+        if "task" not in vars(cls.collator_class):
+            cls.collator_class.task = cls
+
+    def recipes(self) -> dict[str, Options]:
+        """Sets of options by name. `laptop` is the default, and a task that has none takes classification's."""
+        shared, own = read_options(RECIPES / "shared.yaml"), RECIPES / f"{self.name}.yaml"
+        named = read_options(own if own.exists() else RECIPES / "classification.yaml")
+        return {name: shared["laptop" if name == "laptop" else "paper"] | options for name, options in named.items()}
+
+    def without_additions(self, options: Mapping[str, object]) -> Options:
+        """The options, less those that switch on what the paper lacks."""
+        additions = {name for name, setting in self.settings.items() if setting.is_addition}
+        return {name: value for name, value in options.items() if name not in additions}
 
     def prepare(self, examples: Examples) -> Examples:
         """Checks and conversions that need a whole row."""
         return examples
 
-    def configure(self, examples: Examples, settings: Settings, previous: UniterConfig | None) -> dict[str, Any]:
+    def configure(self, examples: Examples, settings: Settings, previous: UniterConfig | None) -> Options:
         """Config fields that follow from the training data. `previous` is the config of a start on the same task."""
         return {}
 
@@ -66,41 +100,21 @@ class Task:
         self, student: torch.Tensor, teacher: torch.Tensor, temperature: float, objective: str, config: UniterConfig
     ) -> torch.Tensor:
         """The loss against a teacher's logits, on the scale of the head's own loss."""
-        return softmax_divergence(student, teacher, temperature)
-
-    def metric_names(self, collator: Any, examples: Examples) -> list[str]:
-        """What `evaluate` reports that can pick the best checkpoint."""
-        return ["accuracy"]
-
-    def headline(self, metrics: Metrics) -> dict[str, float]:
-        """The figures that the paper tabulates for this task."""
-        return {self.name: metrics["accuracy"]}
+        return softmax_divergence(student.flatten(0, -2), teacher.flatten(0, -2), temperature)
 
     def decode(self, logits: torch.Tensor, examples: Examples, index: int, config: UniterConfig) -> Record:
-        """One example's prediction."""
+        """One example's prediction, from its row of the batch's logits."""
         raise NotImplementedError
 
     def ranked(
         self, logits: torch.Tensor, examples: Examples, index: int, config: UniterConfig, top_k: int | None
     ) -> list[Record]:
         """One example's result in a pipeline, best first."""
-        scores = self.probabilities(logits, config)
-        return [{"label": config.id2label[place], "score": score} for place, score in best_first(scores, top_k)]
+        return [self.decode(logits, examples, index, config)]
 
-    def probabilities(self, logits: torch.Tensor, config: UniterConfig) -> torch.Tensor:
-        return logits.softmax(0)
+    def predict(self, model: Network, collator: Collator, examples: Examples, tokens: int) -> list[Record]:
+        """Every example's prediction, computed in batches of this many padded tokens."""
 
-    def score(self, predictions: list[Record], examples: Examples, config: UniterConfig) -> Metrics:
-        raise NotImplementedError
-
-    def write(self, predictions: list[Record], examples: Examples, path: Path) -> None:
-        """The task's submission format, where it has one."""
-        write_records(predictions, path)
-
-    def metric(self) -> Any:
-        return getattr(importlib.import_module(".metrics", __package__), self.metric_class)(keep_in_memory=True)
-
-    def predict(self, model: Any, collator: Collator, examples: Examples, tokens: int) -> list[Record]:
         def work(indices: np.ndarray) -> list[tuple[int, Record]]:
             logits = forward(model, collator.inputs(examples, indices)).logits.float().cpu()
             rows = zip(indices.tolist(), examples.rows(indices), logits, strict=True)
@@ -110,8 +124,38 @@ class Task:
         records = dict(pair for result in run_batches(model, batches, work) for pair in result)
         return [records[index] for index in range(len(examples))]
 
-    def evaluate(self, model: Any, collator: Any, examples: Examples, tokens: int) -> Metrics:
+    def score(self, predictions: list[Record], examples: Examples, config: UniterConfig) -> Metrics:
+        """The figures of these predictions, in percent."""
+        labels = [prediction["label"] for prediction in predictions]
+        return self.metric().compute(predictions=labels, references=examples.values("label"))
+
+    def metric(self) -> "Metric":
+        return getattr(importlib.import_module(".metrics", __package__), self.metric_class)(keep_in_memory=True)
+
+    def evaluate(self, model: Network, collator: Collator, examples: Examples, tokens: int) -> Metrics:
         return self.score(self.predict(model, collator, examples, tokens), examples, model.config)
+
+    def validate(self, model: Network, collator: Collator, examples: Examples, tokens: int) -> Metrics:
+        """The figures of `evaluate`, and any others that show the progress of training."""
+        return self.evaluate(model, collator, examples, tokens)
+
+    def metric_names(self, collator: Collator, examples: Examples) -> list[str]:
+        """The figures that can pick a run's best state. The first does by default."""
+        return ["accuracy"]
+
+    def metric_to_follow(self, wanted: str | None, collator: Collator, examples: Examples) -> str:
+        names = self.metric_names(collator, examples)
+        if (name := (wanted or names[0]).removeprefix("eval_")) not in names:
+            raise UserError(f"There is no '{wanted}' to compare. Set metric_for_best_model to: {', '.join(names)}.")
+        return name
+
+    def headline(self, metrics: Metrics) -> dict[str, float]:
+        """The figures that the paper tabulates for this task."""
+        return {self.name: metrics["accuracy"]}
+
+    def write(self, predictions: list[Record], examples: Examples, path: Path) -> None:
+        """The task's submission format, where it has one. A row without a prediction has `id` and `error`."""
+        write_records(predictions, path)
 
     def check(self, collator: Collator, examples: Examples, targets: bool) -> None:
         if examples.task != self.name:
@@ -130,6 +174,22 @@ class Task:
             )
 
 
+class LabellingTask(Task):
+    """A task with one logit for each of `config.id2label`."""
+
+    ranked_as: ClassVar[str] = "label"
+    reading = "model.config.id2label[logits.argmax().item()]"
+
+    def probabilities(self, logits: torch.Tensor, config: UniterConfig) -> torch.Tensor:
+        return logits.softmax(0)
+
+    def ranked(
+        self, logits: torch.Tensor, examples: Examples, index: int, config: UniterConfig, top_k: int | None
+    ) -> list[Record]:
+        best = best_first(self.probabilities(logits, config), top_k)
+        return [{self.ranked_as: config.id2label[place], "score": score} for place, score in best]
+
+
 def best_first(scores: torch.Tensor, count: int | None) -> list[tuple[int, float]]:
     ordered, places = scores.sort(descending=True, stable=True)
     return list(zip(places[:count].tolist(), ordered[:count].tolist(), strict=True))
@@ -139,5 +199,5 @@ def label_names(config: UniterConfig) -> list[str]:
     return [config.id2label[index] for index in range(config.num_labels)]
 
 
-def label_fields(names: Sequence[str]) -> dict[str, Any]:
+def label_fields(names: Sequence[str]) -> Options:
     return {"id2label": dict(enumerate(names)), "label2id": {name: index for index, name in enumerate(names)}}

@@ -4,7 +4,6 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -18,6 +17,7 @@ from ..model.choice_head import UniterForMultipleChoice
 from ..model.configuration_uniter import UniterConfig
 from ..processing.text_layout import pad_text
 from ..runtime.errors import UserError
+from ..runtime.options import Options
 from .choice import (
     CHOICE_IDS,
     CHOICES,
@@ -29,8 +29,7 @@ from .choice import (
 )
 from .collator import Collator, Inputs
 from .prediction_files import write_csv
-from .pretrain import OBJECTIVE_SETTINGS, PreTraining
-from .pretraining_collator import PreTrainingCollator
+from .pretrain import OBJECTIVE_SETTINGS, PreTraining, PreTrainingCollator
 from .settings import Settings
 from .task import SHARED_COLUMNS, Metrics, Record, Task
 
@@ -39,7 +38,7 @@ SEGMENTS = (*MultipleChoiceCollator.segments, ("rationales", "rationale_ids"))
 _REFERENCE = re.compile("\0(\\d+)\0")  # stands for an object until the row's `objects` are at hand
 
 
-def _parse_sentence(cell: Any) -> str:
+def _parse_sentence(cell: object) -> str:
     """Plain text, or VCR's own form: a list of words and of lists of object indices."""
     if (items := as_list(cell)) is None:
         return parse_text(cell)
@@ -69,7 +68,7 @@ COLUMNS = (
     replace(CHOICE_IDS, name="rationale_ids"),
     label_column("label"),
     label_column("rationale_label"),
-    Column("objects", CHOICES.type, list_of(parse_text)),
+    Column("objects", CHOICES.type, list_of(parse_text), separable=True),
 )
 
 
@@ -142,7 +141,7 @@ class Vcr(Task):
     def prepare(self, examples: Examples) -> Examples:
         return _prepare(examples)
 
-    def metric_names(self, collator: Any, examples: Examples) -> list[str]:
+    def metric_names(self, collator: Collator, examples: Examples) -> list[str]:
         return ["q_ar", "q_a", "qa_r"]
 
     def headline(self, metrics: Metrics) -> dict[str, float]:
@@ -177,16 +176,21 @@ class Vcr(Task):
         )
 
     def write(self, predictions: list[Record], examples: Examples, path: Path) -> None:
-        shapes = {np.shape(prediction["rationale_scores"]) for prediction in predictions}
+        shapes = {np.shape(record["rationale_scores"]) for record in predictions if "error" not in record}
         if len(shapes) > 1:
             raise UserError("The leaderboard's CSV needs the same number of choices in every row. Use a .jsonl file.")
-        answers, rationales = shapes.pop()
+        answers, rationales = shapes.pop() if shapes else (0, 0)
         header = ["annot_id", *(f"answer_{answer}" for answer in range(answers))]
         header += [f"rationale_conditioned_on_a{a}_{r}" for a in range(answers) for r in range(rationales)]
         if all(re.fullmatch(r"\w+-\d+", str(prediction["id"])) for prediction in predictions):
             predictions = sorted(predictions, key=lambda prediction: int(prediction["id"].split("-")[1]))
-        rows = ([p["id"], *p["answer_scores"], *np.ravel(p["rationale_scores"]).tolist()] for p in predictions)
-        write_csv([header, *rows], path)
+        write_csv([header, *map(_leaderboard_row, predictions)], path)
+
+
+def _leaderboard_row(record: Record) -> list[object]:
+    if "error" in record:
+        return [record["id"], record["error"]]
+    return [record["id"], *record["answer_scores"], *np.ravel(record["rationale_scores"]).tolist()]
 
 
 @dataclass
@@ -222,6 +226,6 @@ class VcrPreTraining(PreTraining):
     def prepare(self, examples: Examples) -> Examples:
         return _prepare(examples)
 
-    def configure(self, examples: Examples, settings: Settings, previous: UniterConfig | None) -> dict[str, Any]:
+    def configure(self, examples: Examples, settings: Settings, previous: UniterConfig | None) -> Options:
         types = {"type_vocab_size": UniterForMultipleChoice.num_types}
         return super().configure(examples, settings, previous) | types

@@ -1,7 +1,6 @@
 """Running a model over a table's texts alone, its photos alone, or chosen pairs of them."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 import torch
@@ -11,10 +10,9 @@ from ..data.examples import Examples
 from ..data.sampler import cut_by_tokens
 from ..model.shortlist import CONTRASTIVE_TEMPERATURE
 from ..processing.regions import Regions, pad_regions
-from .collator import Collator, Inputs
+from .collator import Collator
 from .ranking import Shortlists, reranked, similarities
-from .running import forward, on_device, run_batches
-from .task import EVALUATION_TOKENS
+from .running import EVALUATION_TOKENS, Inputs, Network, forward, on_device, run_batches
 
 Embed = Callable[[Inputs], torch.Tensor]
 
@@ -27,7 +25,7 @@ def photo_inputs(photos: Sequence[Regions]) -> Inputs:
 
 
 def in_order(
-    model: Any, lengths: np.ndarray, work: Callable[[np.ndarray], torch.Tensor], tokens: int = EVALUATION_TOKENS
+    model: Network, lengths: np.ndarray, work: Callable[[np.ndarray], torch.Tensor], tokens: int = EVALUATION_TOKENS
 ) -> torch.Tensor:
     """One row of `work` for each of `lengths`, computed in batches of similar lengths."""
     batches = cut_by_tokens(lengths, tokens)
@@ -35,7 +33,7 @@ def in_order(
     return rows[np.concatenate(batches).argsort()]
 
 
-def embed_texts(model: Any, collator: Collator, examples: Examples, embed: Embed | None = None) -> torch.Tensor:
+def embed_texts(model: Network, collator: Collator, examples: Examples, embed: Embed | None = None) -> torch.Tensor:
     """A row for each example: by default, its shortlist vector."""
 
     def work(rows: np.ndarray) -> torch.Tensor:
@@ -45,7 +43,7 @@ def embed_texts(model: Any, collator: Collator, examples: Examples, embed: Embed
 
 
 def embed_photos(
-    model: Any, collator: Collator, examples: Examples, embed: Embed | None = None, photos: np.ndarray | None = None
+    model: Network, collator: Collator, examples: Examples, embed: Embed | None = None, photos: np.ndarray | None = None
 ) -> torch.Tensor:
     """A row for each of `examples.keys`, or for its places `photos`: by default, the shortlist vector."""
     chosen = np.arange(len(examples.keys)) if photos is None else photos
@@ -56,17 +54,17 @@ def embed_photos(
     return in_order(model, examples.catalog["num_regions"][chosen], work)
 
 
-def embed_regions(model: Any, photos: Sequence[Regions], embed: Embed | None = None) -> torch.Tensor:
+def embed_regions(model: Network, photos: Sequence[Regions], embed: Embed | None = None) -> torch.Tensor:
     return (embed or model.photo_vectors)(on_device(model, photo_inputs(photos)))
 
 
-def joint_scores(model: Any, inputs: Inputs) -> torch.Tensor:
+def joint_scores(model: Network, inputs: Inputs) -> torch.Tensor:
     """The retrieval head's logit or, which is the same before fine-tuning, ITM's logit for a match."""
     return forward(model, inputs).logits[:, -1].float()
 
 
 def score_pairs(
-    model: Any, collator: Collator, examples: Examples, rows: np.ndarray, photos: np.ndarray, tokens: int
+    model: Network, collator: Collator, examples: Examples, rows: np.ndarray, photos: np.ndarray, tokens: int
 ) -> torch.Tensor:
     def work(places: np.ndarray) -> torch.Tensor:
         regions = pad_regions(collator.photos(examples, photos[places]))
@@ -78,14 +76,14 @@ def score_pairs(
 
 
 def score_jointly(
-    model: Any, collator: Collator, examples: Examples, lists: Shortlists, tokens: int = EVALUATION_TOKENS
+    model: Network, collator: Collator, examples: Examples, lists: Shortlists, tokens: int = EVALUATION_TOKENS
 ) -> Shortlists:
     """The same candidates with the joint model's scores."""
     pairs, places = lists.pairs().unique(dim=0, return_inverse=True)  # the two directions share many
     return lists.with_scores(score_pairs(model, collator, examples, *pairs.numpy().T, tokens)[places])
 
 
-def match_logits(model: Any, collator: Collator, examples: Examples) -> torch.Tensor:
+def match_logits(model: Network, collator: Collator, examples: Examples) -> torch.Tensor:
     """Each text against the examples' one photo, scored as search would, and scaled for a softmax."""
     rows = np.arange(len(examples))
 

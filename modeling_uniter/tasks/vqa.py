@@ -2,9 +2,8 @@
 
 import json
 import logging
-import os
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -13,6 +12,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import torch
+from pydantic import NonNegativeInt, PositiveInt
 
 from ..data.columns import Column, as_list, parse_number, parse_text
 from ..data.examples import Examples
@@ -20,15 +20,17 @@ from ..model.classification_heads import UniterForVisualQuestionAnswering
 from ..model.configuration_uniter import UniterConfig
 from ..model.vqa_shortcut import modality_means
 from ..runtime.errors import UserError
-from ..runtime.files import read_json, write_json
+from ..runtime.options import Options
 from .answer_fit import fit_answer_matcher
+from .answer_lists import read_answer_list, respelled
 from .collator import Collator
 from .labels import label_indices, merge_spellings, plain_label
+from .prediction_files import as_number, write_document
 from .running import on_device, run_batches
-from .settings import Settings
+from .scoring import agreement_score
+from .settings import ANCHORED_START, Setting, Settings
 from .soft_losses import sigmoid_divergence
-from .task import PAIR_COLUMNS, Metrics, Record, Task, best_first, label_fields, label_names
-from .vqa_scoring import agreement_score
+from .task import LabellingTask, Metrics, Record, Task, label_fields, label_names
 
 logger = logging.getLogger(__name__)
 
@@ -37,7 +39,7 @@ PRIOR_ROWS = 20_000
 STANDARDISING_ROWS = 512
 
 
-def _parse_answers(cell: Any) -> list[str] | None:
+def _parse_answers(cell: object) -> list[str] | None:
     items = as_list(cell)
     answers = [
         item.get("answer") if isinstance(item, Mapping) else item for item in ([cell] if items is None else items)
@@ -45,7 +47,7 @@ def _parse_answers(cell: Any) -> list[str] | None:
     return [parse_text(answer) for answer in answers] or None
 
 
-def _parse_scores(cell: Any) -> list[tuple[str, float]]:
+def _parse_scores(cell: object) -> list[tuple[str, float]]:
     scores = json.loads(cell) if isinstance(cell, str) else cell
     if not isinstance(scores, Mapping):
         raise UserError('expected answers with their scores, such as {"yes": 1.0, "no": 0.3}')
@@ -55,7 +57,7 @@ def _parse_scores(cell: Any) -> list[tuple[str, float]]:
     return pairs
 
 
-def soft_scores(row: Mapping[str, Any]) -> dict[str, float]:
+def soft_scores(row: Record) -> dict[str, float]:
     """Each plain answer's worth as a training target."""
     if row["answers"] is None:
         return {plain_label(answer): score for answer, score in row["answer_scores"]}
@@ -63,25 +65,11 @@ def soft_scores(row: Mapping[str, Any]) -> dict[str, float]:
     return {answer: agreement_score(count, len(row["answers"])) for answer, count in counts.items()}
 
 
-def read_answer_list(source: Any) -> list[str]:
-    """Answers in index order, from a list, an answer → index map, a JSON or text file of one, or a run folder."""
-    if isinstance(source, str | os.PathLike) and Path(source).is_dir():
-        source = next(Path(source).glob("ans2label.json"), Path(source, "ckpt", "ans2label.json"))
-    name = str(source) if isinstance(source, str | os.PathLike) else "The answer list"
-    if isinstance(source, str | os.PathLike):
-        if Path(source).suffix.lower() == ".json":
-            source = read_json(source)
-        else:
-            source = [line.strip() for line in Path(source).read_text("utf-8-sig").splitlines() if line.strip()]
-    if isinstance(source, Mapping):
-        if set(map(str, source.values())) != set(map(str, range(len(source)))):
-            raise UserError(f"{name} must map answers to the indices 0 to {len(source) - 1}, each once.")
-        source = sorted(source, key=lambda answer: int(source[answer]))
-    if not isinstance(source, list | tuple) or not source or not all(isinstance(answer, str) for answer in source):
-        raise UserError(f"{name} must hold a list of answers, or a map from answer to index.")
-    if repeated := [answer for answer, count in Counter(source).items() if count > 1]:
-        raise UserError(f"{name} has the answer '{repeated[0]}' twice. Remove one.")
-    return list(source)
+def _answers_given(examples: Examples) -> Iterator[str]:
+    """Each question's different answers."""
+    for batch in examples.table.select(["answers", "answer_scores"]).to_batches(10_000):
+        for row in batch.to_pylist():
+            yield from dict.fromkeys(row["answers"] or dict(row["answer_scores"]))
 
 
 @dataclass
@@ -97,6 +85,7 @@ class VqaCollator(Collator):
         return targets
 
     def check_training(self, examples: Examples, mix: Mapping[str, float]) -> None:
+        super().check_training(examples, mix)
         rows = examples.rows(sample_rows(examples))
         covered = np.mean([not self._indices.keys().isdisjoint(soft_scores(row)) for row in rows])
         if not covered:
@@ -121,34 +110,37 @@ def _embedding_means(model: Any, collator: Collator, examples: Examples, rows: n
     return torch.cat(run_batches(model, np.array_split(rows, len(rows) // 32 + 1), work))
 
 
-class Vqa(Task):
+class Vqa(LabellingTask):
     name = "vqa"
     columns = (
-        *PAIR_COLUMNS,
-        Column("answers", pa.list_(pa.string()), _parse_answers, target=True, stand_in="answer_scores"),
+        *Task.columns,
+        Column("answers", pa.list_(pa.string()), _parse_answers, target=True, stand_in="answer_scores", separable=True),
         Column("answer_scores", pa.map_(pa.string(), pa.float64()), _parse_scores),
         Column("answer_type", pa.string(), parse_text),
     )
     model_class = UniterForVisualQuestionAnswering
     collator_class = VqaCollator
     metric_class = "VqaAccuracy"
-    settings = ("answers", "max_answers", "min_answer_count", "vqa_shortcut", "answer_epochs", "anchored_start")
+    settings = {
+        "answers": Setting(list[str] | dict[str, int] | str, "the answer list: a JSON, text or table file"),
+        "max_answers": Setting(PositiveInt, "most answers in a list built from the data"),
+        "min_answer_count": Setting(PositiveInt, "questions that an answer needs to enter that list"),
+        "vqa_shortcut": Setting(bool, "add a head that reads the embeddings, for small tables", is_addition=True),
+        "answer_epochs": Setting(NonNegativeInt, "epochs of a head on the linear path; 0 for none", is_addition=True),
+        "anchored_start": ANCHORED_START,
+    }
+    ranked_as = "answer"
     names_its_logits = True
     hub_task = "visual-question-answering"
     purpose = "answers a question about a photo, from a fixed list of answers"
     sample_text = 'text="What colour is it?"'
 
-    def configure(self, examples: Examples, settings: Settings, previous: UniterConfig | None) -> dict[str, Any]:
+    def configure(self, examples: Examples, settings: Settings, previous: UniterConfig | None) -> Options:
         if "answers" in settings:
-            return label_fields(read_answer_list(settings["answers"]))
+            return label_fields(respelled(read_answer_list(settings["answers"]), Counter(_answers_given(examples))))
         if previous is not None:
             return label_fields(label_names(previous))
-        counts = merge_spellings(
-            answer
-            for batch in examples.table.select(["answers", "answer_scores"]).to_batches(10_000)
-            for row in batch.to_pylist()
-            for answer in dict.fromkeys(row["answers"] or dict(row["answer_scores"]))
-        )
+        counts = merge_spellings(_answers_given(examples))
         frequent = counts.most_common(settings.get("max_answers", OFFICIAL_ANSWER_COUNT))
         answers = [answer for answer, count in frequent if count >= settings.get("min_answer_count", 1)]
         if not answers:
@@ -179,10 +171,8 @@ class Vqa(Task):
     def decode(self, logits: torch.Tensor, examples: Examples, index: int, config: UniterConfig) -> Record:
         return {"answer": config.id2label[int(logits.argmax())], "score": float(logits.max().sigmoid())}
 
-    def ranked(
-        self, logits: torch.Tensor, examples: Examples, index: int, config: UniterConfig, top_k: int | None
-    ) -> list[Record]:
-        return [{"answer": config.id2label[n], "score": score} for n, score in best_first(logits.sigmoid(), top_k)]
+    def probabilities(self, logits: torch.Tensor, config: UniterConfig) -> torch.Tensor:
+        return logits.sigmoid()
 
     def score(self, predictions: list[Record], examples: Examples, config: UniterConfig) -> Metrics:
         answers = [prediction["answer"] for prediction in predictions]
@@ -195,10 +185,9 @@ class Vqa(Task):
         return {"accuracy": 100 * float(np.mean(earned)), "scoring": "mean target score"}
 
     def write(self, predictions: list[Record], examples: Examples, path: Path) -> None:
-        write_json(path, [{"question_id": as_number(p["id"]), "answer": p["answer"]} for p in predictions])
-
-
-def as_number(identifier: Any) -> Any:
-    """The server wants numeric ids, which a CSV file or a database holds as text."""
-    text = str(identifier)
-    return int(text) if text.isascii() and text.isdigit() and str(int(text)) == text else identifier
+        rows = [
+            {"question_id": as_number(record["id"])}
+            | {key: record[key] for key in ("answer", "error") if key in record}
+            for record in predictions
+        ]
+        write_document(rows, path)

@@ -4,13 +4,6 @@ laptop:
   batch_size: 16
   learning_rate: 1.0e-4
   max_steps: 1000
-  warmup_steps: 0.1
-  max_grad_norm: 1.0
-  hidden_dropout_prob: 0.1
-  attention_probs_dropout_prob: 0.0
-  logging_steps: 50
-  save_steps: 0.25
-  save_total_limit: 2
 base: &base
   reasoning_head: pair-biattn
   batch_tokens: 10240
@@ -18,10 +11,6 @@ base: &base
   max_steps: 8000
   max_grad_norm: 2.0
   seed: 77
-  warmup_steps: 0.1
-  hidden_dropout_prob: 0.1
-  attention_probs_dropout_prob: 0.1
-  max_train_tokens: 60
   eval_steps: 500
   save_steps: 500
 large:

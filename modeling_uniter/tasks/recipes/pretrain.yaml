@@ -10,12 +10,6 @@ laptop:
   learning_rate: 2.0e-4
   max_steps: 1200
   warmup_steps: 0.05
-  max_grad_norm: 1.0
-  hidden_dropout_prob: 0.1
-  attention_probs_dropout_prob: 0.0
-  logging_steps: 50
-  save_steps: 0.25
-  save_total_limit: 2
 base: &base
   objectives: {itm: 3, mlm: 4, mrfr: 2, mrc_kl: 2}
   wra_weight: 0.1
@@ -25,9 +19,6 @@ base: &base
   max_steps: 200000
   warmup_steps: 0.05
   max_grad_norm: 0.8333333333333334
-  hidden_dropout_prob: 0.1
-  attention_probs_dropout_prob: 0.1
-  max_train_tokens: 60
   eval_steps: 5000
   save_steps: 5000
 large:

@@ -8,13 +8,6 @@ laptop:
   batch_size: 16
   learning_rate: 5.0e-5
   max_steps: 400
-  warmup_steps: 0.1
-  max_grad_norm: 1.0
-  hidden_dropout_prob: 0.1
-  attention_probs_dropout_prob: 0.0
-  logging_steps: 50
-  save_steps: 0.25
-  save_total_limit: 2
 base: &base
   num_negatives: 399
   num_hard_negatives: 31
@@ -24,10 +17,6 @@ base: &base
   learning_rate: 5.0e-5
   max_steps: 5000
   max_grad_norm: 1.0
-  warmup_steps: 0.1
-  hidden_dropout_prob: 0.1
-  attention_probs_dropout_prob: 0.1
-  max_train_tokens: 60
   eval_steps: 500
   save_steps: 500
 large:

@@ -4,13 +4,6 @@ laptop:
   batch_tokens: 800
   learning_rate: 1.0e-4
   max_steps: 1000
-  warmup_steps: 0.1
-  max_grad_norm: 1.0
-  hidden_dropout_prob: 0.1
-  attention_probs_dropout_prob: 0.0
-  logging_steps: 50
-  save_steps: 0.25
-  save_total_limit: 2
 base: &base
   objectives: {mlm: 2, mrfr: 1, mrc_kl: 1}
   batch_tokens: 98304
@@ -18,9 +11,6 @@ base: &base
   learning_rate: 3.0e-5
   max_steps: 45000
   max_grad_norm: 0.0
-  warmup_steps: 0.1
-  hidden_dropout_prob: 0.1
-  attention_probs_dropout_prob: 0.1
   max_train_tokens: 220
   eval_steps: 2000
   save_steps: 2000

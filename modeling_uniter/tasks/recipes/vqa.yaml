@@ -7,13 +7,6 @@ laptop:
   batch_size: 32
   learning_rate: 1.0e-4
   max_steps: 700
-  warmup_steps: 0.1
-  max_grad_norm: 1.0
-  hidden_dropout_prob: 0.1
-  attention_probs_dropout_prob: 0.0
-  logging_steps: 50
-  save_steps: 0.25
-  save_total_limit: 2
 base: &base
   batch_tokens: 102400
   micro_batches: 20
@@ -21,10 +14,6 @@ base: &base
   head_lr_multiplier: 10
   max_steps: 6000
   max_grad_norm: 0.4
-  warmup_steps: 0.1
-  hidden_dropout_prob: 0.1
-  attention_probs_dropout_prob: 0.1
-  max_train_tokens: 60
   eval_steps: 500
   save_steps: 500
 large:

@@ -1,4 +1,4 @@
-"""The official VQA accuracy, as defined by the evaluation code of March 2021."""
+"""The rules of the official scorers: VQA's of March 2021, NLVR2's, and the original's for boxes."""
 
 import json
 import re
@@ -7,6 +7,10 @@ from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from numpy.typing import ArrayLike
+
+RIGHT_IOU = 0.5
 FULL_AGREEMENT = 3
 MOST_PERIODS = 32  # the official scorer passes a flag, whose value is 32, as the count of replacements
 
@@ -45,3 +49,18 @@ def answer_accuracy(prediction: str, answers: Sequence[str]) -> float:
     if len(set(given)) > 1 or len(given) <= FULL_AGREEMENT:  # a unanimous panel is matched to the letter
         prediction, *given = map(normalise_answer, (prediction, *given))
     return agreement_score(given.count(prediction), len(given))
+
+
+def sentence_group(identifier: object, sentence: object) -> str:
+    """The official group of an identifier `split-set-pair-sentence`; for other ids, the sentence itself."""
+    official = re.fullmatch(r"([^-]+-\d+)-\d+-(\d+)", str(identifier))
+    return "-".join(official.groups()) if official else f"sentence {sentence}"
+
+
+def box_iou(boxes: ArrayLike, target: ArrayLike) -> np.ndarray:
+    """The IoU of pixel xyxy boxes with one target. As in the original, an overlap of one pixel or less is none."""
+    boxes, target = np.asarray(boxes, np.float64), np.asarray(target, np.float64)
+    sides = np.minimum(boxes[..., 2:], target[..., 2:]) - np.maximum(boxes[..., :2], target[..., :2])
+    overlap = np.where((sides > 1).all(-1), sides.prod(-1), 0)
+    areas = (boxes[..., 2:] - boxes[..., :2]).prod(-1) + (target[..., 2:] - target[..., :2]).prod(-1)
+    return overlap / np.maximum(areas - overlap, 1e-12)

@@ -1,0 +1,52 @@
+"""The commands that make stores and tables."""
+
+from dataclasses import asdict
+from typing import Any
+
+from ..data.extraction import extract_photos
+from ..data.overlap import remove_overlap
+from ..data.store import RegionStore
+from ..original.importing import import_original
+from ..processing.extractors import load_extractor
+from .parser import Parser, Run, pop_extractor_settings
+
+
+def extract_command(parser: Parser) -> Run:
+    """Turn folders and archives of photos into a region store."""
+    parser.add_argument("photos", nargs="+", metavar="PHOTOS", help="folders, or tar or zip archives")
+    parser.add_argument("--output-dir", required=True, metavar="STORE", help="a new store, or one to bring up to date")
+    parser.add_argument("--boxes", metavar="TABLE", help="your own boxes: columns `image` and `boxes` (or `box`)")
+    parser.add_argument("--shard", metavar="I/N", help="take one of N parts of the photos, for a store of its own")
+    parser.add_argument("--device", help="default: cuda where there is one, else cpu")
+    parser.add_reading_flags()
+    parser.add_extractor_flags()
+    return _extract
+
+
+def _extract(photos: list[str], output_dir: str, device: str | None = None, **options: Any) -> object:
+    extractor = load_extractor(**pop_extractor_settings(options), device=device)
+    report = extract_photos(photos, output_dir, extractor, **options, shared=True)
+    return {"store": output_dir, "photos": len(RegionStore(output_dir))} | asdict(report)
+
+
+def filter_command(parser: Parser) -> Run:
+    """Drop from a pre-training table every photo of the evaluation tables, and report the counts."""
+    parser.add_argument("data", metavar="TABLE")
+    parser.add_list("--evaluation", "TABLE", required=True)
+    parser.add_argument("--output", required=True, metavar="FILE", help="the JSON Lines table to write")
+    parser.add_list("--images", "PHOTOS", "the table's photos, to find near-duplicates too")
+    parser.add_list("--evaluation-images", "PHOTOS", "default: those of --images")
+    parser.add_argument("--split", help="the split of TABLE to keep")
+    parser.add_argument("--evaluation-split", help="the splits of the evaluation tables, such as val,test")
+    parser.add_reading_flags()
+    return remove_overlap
+
+
+def import_command(parser: Parser) -> Run:
+    """Turn the original's image or text LMDBs, npz files or bottom-up TSV files into a region store or a table."""
+    parser.add_argument("source", metavar="SOURCE")
+    parser.add_argument("--output-dir", required=True, metavar="DIR", help="an unfinished import there is continued")
+    parser.add_argument("--answers", metavar="FILE_OR_RUN", help="for VQA's texts: ans2label.json, or a run folder")
+    parser.add_argument("--task", choices=["vqa", "entailment"], help="for texts that could be either")
+    parser.add_selection_flags()
+    return import_original

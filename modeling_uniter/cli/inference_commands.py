@@ -1,0 +1,124 @@
+"""The commands that run a trained model."""
+
+from pathlib import Path
+from typing import Any
+
+from ..inference.explanation import explain
+from ..inference.opening import Model, on_device
+from ..inference.tables import evaluate_model, predict
+from ..original.region_records import SELECTION_OPTIONS, Selection
+from ..processing.photo import load_photo
+from ..runtime.errors import UserError
+from ..runtime.options import Options
+from ..tasks.registry import TASKS, get_task
+from ..training.inputs import open_regions
+from .parser import Parser, Run
+
+ROW_FLAGS = ("text", "choices", "rationales")
+
+
+def evaluate_command(parser: Parser) -> Run:
+    """Score a model on a table. Metrics are in percent."""
+    _add_shared_flags(parser, "the table's validation rows, or else its test rows")
+    parser.add_list("--data", "TABLE", required=True)
+    parser.add_switch("--shuffle-images", "give every example another photo, as a control")
+    parser.add_argument("--objectives", help="for a pre-trained model: those to score, such as itm,mlm")
+    parser.add_switch("--all-pairs", "retrieval: score every pair jointly, as in the paper")
+    return lambda **options: evaluate_model(**_opened(options))
+
+
+def predict_command(parser: Parser) -> Run:
+    """Predict for a table, or for one photo and sentence."""
+    _add_shared_flags(parser, "every row of a table, and a dataset's test split")
+    source = parser.add_mutually_exclusive_group(required=True)
+    source.add_argument("--data", action="extend", nargs="+", metavar="TABLE")
+    summary = "a photo (two for nlvr2), or its key in --regions"
+    source.add_argument("--image", action="extend", nargs="+", metavar="PHOTO", help=summary)
+    parser.add_argument("--text", help="the sentence that goes with --image")
+    parser.add_list("--choices", "TEXT", "with --image: the answers to choose from")
+    parser.add_list("--rationales", "TEXT", "with --image: the rationales to choose from")
+    parser.add_argument("--output", metavar="FILE", help="write the task's submission format; .jsonl keeps the records")
+    return _predict
+
+
+def _predict(image: list[str] | None = None, **options: Any) -> object:
+    row = {name: options.pop(name) for name in ROW_FLAGS if name in options}
+    if image is None and row:
+        raise UserError("--text, --choices and --rationales go with --image, not with --data.")
+    options = _opened(options)
+    if image is not None:
+        photos = image if options.keys() & {"regions", "images"} else list(map(_readable_photo, image))
+        row |= {"image": photos[0]} if len(photos) == 1 else {"images": photos}
+        _require_flags(row, options["model"][0].task)
+        options["data"] = [row]
+    records = predict(**options)
+    if image is not None and "error" in records[0]:
+        raise UserError(records[0]["error"])
+    if "output" in options:
+        return {"output": options["output"], "predictions": len(records)}
+    return (
+        records if image is None else {name: value for name, value in records[0].items() if name not in ("id", "image")}
+    )
+
+
+def _readable_photo(path: str) -> bytes:
+    load_photo(path)  # fails here, by its name, if it is no picture
+    return Path(path).read_bytes()
+
+
+def _require_flags(row: Options, task: str) -> None:
+    flags = {"image": "one --image", "images": "two photos after --image"} | {name: f"--{name}" for name in ROW_FLAGS}
+    for column in get_task(task).columns:
+        if column.required and column.name not in row:
+            raise UserError(f"A {task} model needs {flags.get(column.name, f'--data with `{column.name}`')}.")
+
+
+def explain_command(parser: Parser) -> Run:
+    """Show the transport plan and the attention between a sentence's words and a photo's regions."""
+    parser.add_argument("model", metavar="MODEL", help="a checkpoint or LoRA adapter of any task")
+    parser.add_argument("--image", required=True, metavar="PHOTO")
+    parser.add_argument("--text", required=True)
+    parser.add_argument("--output", required=True, metavar="FILE", help="a page (.html) or a picture (.png)")
+    parser.add_argument("--layer", type=int, metavar="N", help="show this layer's attention, from 1; default: the mean")
+    parser.add_argument("--head", type=int, metavar="N", help="the same for a head")
+    parser.add_list("--regions", "STORE", "take the photo's regions from here")
+    parser.add_argument("--weights", help="the bottom-up detector: a Hub name or a file")
+    return _explain
+
+
+def _explain(model: str, image: str, text: str, weights: str | None = None, **options: Any) -> object:
+    found = explain(_model(model, None, weights), image, text, **options)
+    words = [
+        {"word": word, "region": found.region_names[best], "box": [round(edge) for edge in found.boxes[best].tolist()]}
+        for word, best in zip(found.words, found.plan.argmax(1).tolist(), strict=True)
+    ]
+    return {"output": options["output"], "words": words}
+
+
+def _add_shared_flags(parser: Parser, default_split: str) -> None:
+    parser.add_argument("model", metavar="MODEL", help="a checkpoint, adapter or export: a folder or a Hub name")
+    parser.add_argument("--task", choices=list(TASKS), help="default: the checkpoint's own")
+    parser.add_argument("--split", help=f"a split, several as a,b or all; default: {default_split}")
+    parser.add_argument("--batch-tokens", type=int, metavar="N", help="padded tokens in a batch")
+    parser.add_argument("--max-regions", type=int, metavar="N", help="use only each photo's first N detected regions")
+    parser.add_switch("--bf16", "compute in bfloat16: faster on hardware that has it")
+    parser.add_argument("--weights", help="the bottom-up detector: a Hub name or a file")
+    parser.add_reading_flags(list_cells=True)
+    parser.add_region_flags()
+    parser.add_selection_flags()
+
+
+def _opened(options: Options) -> Options:
+    """The options, with the model and the stores opened as their flags say."""
+    selection = Selection.from_options({name: options.pop(name, None) for name in SELECTION_OPTIONS})
+    selected = options.keys() & {"regions", "extra_regions"} if selection else ()  # or the checkpoint's selection holds
+    stores = {name: open_regions(options[name], selection) for name in selected}
+    model = _model(options["model"], options.pop("task", None), options.pop("weights", None))
+    return options | stores | {"model": model}
+
+
+def _model(name: str, task: str | None, weights: str | None) -> Model:
+    model, processor = on_device(name, task)
+    if weights:
+        processor.use_weights(weights)
+    return model, processor

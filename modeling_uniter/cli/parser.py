@@ -1,0 +1,141 @@
+"""The parser that every command fills, and the flags that several share."""
+
+import argparse
+from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from transformers import HfArgumentParser
+
+from ..processing.extractors import DEFAULT_EXTRACTOR, EXTRACTORS
+from ..runtime.errors import UserError
+from ..runtime.options import Options, typed
+
+Run = Callable[..., object]  # it gets the flags that were given as keywords, and its result is printed
+
+_OF_EXTRACTOR = "extractor."  # before the names of its settings, which a plugin chooses
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _flag_value(kind: object, text: str) -> object:
+    try:
+        return typed("it", text, kind)
+    except UserError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
+class NameMapping(argparse.Action):
+    """A repeatable NAME=OTHER option, collected in a dictionary."""
+
+    def __call__(
+        self, parser: argparse.ArgumentParser, namespace: object, value: Any, option: str | None = None
+    ) -> None:
+        name, equals, other = (part.strip() for part in value.partition("="))
+        mapping = getattr(namespace, self.dest) or {}
+        if not name or not equals or mapping.get(name, other) != other:
+            parser.error(f"{option} takes {self.metavar} once for each name, not '{value}'")
+        setattr(namespace, self.dest, mapping | {name: other})
+
+
+class _Help(argparse.Action):
+    """Lists the options that `const` picks, given the arguments before it."""
+
+    def __call__(self, parser: argparse.ArgumentParser, namespace: argparse.Namespace, *unused: object) -> None:  # type: ignore[override]
+        shown = self.const(namespace)
+        for action in parser._actions:
+            if action.option_strings and action.dest not in shown and not isinstance(action, _Help):
+                action.help = argparse.SUPPRESS
+        parser.print_help()
+        parser.exit()
+
+
+class Parser(argparse.ArgumentParser):
+    """Numbers are read as in a recipe. A flag that is not given is left to the function's default."""
+
+    def __init__(self, command: str, description: str | None) -> None:
+        super().__init__(f"uniter {command}", description=description, allow_abbrev=False, add_help=False)
+        self.add_argument("-h", "--help", action="help", help="show this help")
+        for kind in (int, float):
+            self.register("type", kind, partial(_flag_value, kind))
+
+    def given(self, argv: Sequence[str]) -> Options:
+        return {name: value for name, value in vars(self.parse_args(argv)).items() if value is not None}
+
+    def shorten_help(
+        self,
+        main: Callable[[argparse.Namespace], Collection[str]],
+        hidden: Callable[[argparse.Namespace], Collection[str]],
+    ) -> None:
+        """`--help` lists the `main` options, and `--help-all` all but the `hidden` ones."""
+
+        def others(namespace: argparse.Namespace) -> Collection[str]:
+            return {action.dest for action in self._actions}.difference(hidden(namespace))
+
+        self._optionals.conflict_handler = "resolve"
+        self.add_argument("-h", "--help", action=_Help, nargs=0, const=main, help="show the main options")
+        self.add_argument("--help-all", action=_Help, nargs=0, const=others, help="show every option")
+
+    def add_switch(self, name: str, help: str) -> None:
+        self.add_argument(name, action="store_const", const=True, help=help)
+
+    def add_list(self, name: str, metavar: str, help: str | None = None, **options: Any) -> None:
+        self.add_argument(name, action="extend", nargs="+", metavar=metavar, help=help, **options)
+
+    def add_reading_flags(self, list_cells: bool = False) -> None:
+        summary = "read a column under another name, such as text=caption; repeatable"
+        self.add_argument("--column", dest="columns", action=NameMapping, metavar="OURS=YOURS", help=summary)
+        self.add_argument("--encoding", metavar="NAME", help="of the tables, such as cp1252; default: UTF-8")
+        if list_cells:
+            self.add_argument("--list-separator", metavar="MARK", help="between a cell's answers: , ; | or none")
+
+    def add_split_flags(self, required: bool = False) -> None:
+        self.add_list("--train", "TABLE", "training tables; they unite", required=required)
+        self.add_list("--validation", "TABLE", "default: the rows whose `split` is validation")
+        self.add_argument("--validation-fraction", type=float, metavar="F", help="share of photos to set aside instead")
+        self.add_argument("--train-split", metavar="NAME", help="a split, several as a,b or all; default: train")
+        self.add_argument("--validation-split", metavar="NAME", help="the same; without --validation, from --train")
+        self.add_switch("--allow-overlap", "validate on photos that are trained on too, where that is meant")
+
+    def add_region_flags(self) -> None:
+        self.add_list("--regions", "STORE", "region stores or image databases; they unite")
+        self.add_list("--images", "PHOTOS", "folders or archives to extract first")
+        self.add_list("--extra-regions", "STORE", "regions to append to each photo's")
+
+    def add_selection_flags(self) -> None:
+        group = self.add_argument_group("regions to take from the original's image databases and npz files")
+        group.add_argument("--conf-th", type=float, help="confidence that a box must exceed, or -1 (default: 0.2)")
+        group.add_argument("--min-bb", type=int, help="fewest boxes (default: 10)")
+        group.add_argument("--max-bb", type=int, help="most boxes (default: 100)")
+        group.add_argument("--num-bb", type=int, help="with --conf-th -1, this many boxes (default: 36)")
+
+    def add_training_flags(self, kind: type, **summaries: str) -> None:
+        """One for each field of these `TrainingArguments`. `summaries` replace their help."""
+        group = self.add_argument_group("training arguments")
+        for action in HfArgumentParser(kind, add_help=False)._actions:
+            action.default, action.required = None, action.dest == "output_dir"
+            action.help = summaries.get(action.dest, action.help)
+            action.metavar = {int: "N", float: "X"}.get(action.type, action.metavar)  # type: ignore[arg-type]
+            group._add_action(action)
+            action.option_strings = action.option_strings[-1:]  # both spellings work, and the one with hyphens is shown
+
+    def add_extractor_flags(self) -> None:
+        """One for each setting of the extractors. Add them last: a plugin's may bear a name that is taken."""
+        group = self.add_argument_group("extractor")
+        group.add_argument("--extractor", choices=list(EXTRACTORS), help=f"default: {DEFAULT_EXTRACTOR}")
+        described = {key: kind.described_settings() for key, kind in EXTRACTORS.items()}
+        for name, setting in (item for settings in described.values() for item in settings.items()):
+            defaults = {key: settings[name].default for key, settings in described.items() if name in settings}
+            users = "; ".join(key if default is None else f"{key}: {default}" for key, default in defaults.items())
+            with suppress(argparse.ArgumentError):  # extractors share settings
+                summary = f"{setting.help} ({users})".replace("%", "%%")
+                group.add_argument(flag(name), dest=_OF_EXTRACTOR + name, metavar="X", help=summary)
+
+
+def pop_extractor_settings(options: Options) -> Options:
+    """Take the extractor's flags out of `options`, as arguments of `load_extractor`."""
+    given = {name.removeprefix(_OF_EXTRACTOR): options.pop(name) for name in list(options) if _OF_EXTRACTOR in name}
+    return given | ({"name": options.pop("extractor")} if "extractor" in options else {})

@@ -1,0 +1,91 @@
+"""The commands that train."""
+
+import argparse
+import tempfile
+from contextlib import suppress
+
+from ..fitting.starting import DEFAULT_MODEL
+from ..inference.demo import STEPS, run_demo
+from ..processing.extractors import load_extractor
+from ..runtime.errors import UserError
+from ..runtime.options import Options
+from ..tasks.registry import TASKS
+from ..tasks.settings import COMMON_SETTINGS
+from ..training.arguments import UniterTrainingArguments
+from ..training.run import train_model
+from .parser import NameMapping, Parser, Run, flag, pop_extractor_settings
+
+MAIN_OPTIONS = (
+    *("model", "train", "validation", "validation_fraction", "columns", "regions", "images", "output_dir"),
+    *("recipe", "lora", "overwrite", "max_steps", "batch_size", "learning_rate"),
+)
+MAIN_SETTINGS = 6  # a task lists those that matter most first
+
+
+def train_command(parser: Parser) -> Run:
+    """Pre-train or fine-tune a model. A flag beats the recipe. Name the TASK before --help to see its settings."""
+    parser.usage = "%(prog)s TASK --train TABLE (--regions STORE | --images PHOTOS) --output-dir DIR [options]"
+    parser.shorten_help(_main_options, _settings_of_other_tasks)
+    parser.add_argument("task", choices=list(TASKS), metavar="TASK", help=", ".join(TASKS))
+    parser.add_argument("--model", help=f"a UNITER checkpoint or a BERT-style text model; default: {DEFAULT_MODEL}")
+    parser.add_split_flags()
+    parser.add_reading_flags(list_cells=True)
+    parser.add_region_flags()
+    parser.add_argument("--recipe", metavar="NAME", help="laptop (default), base, large, or a YAML or JSON file")
+    parser.add_switch("--lora", "train and save a LoRA adapter")
+    parser.add_argument("--lora-rank", type=int, metavar="N", help="implies --lora; default: 16")
+    parser.add_argument("--teacher", metavar="MODEL", help="a checkpoint for the same task, to distil into --model")
+    parser.add_switch("--overwrite", "replace an earlier result in the output folder")
+
+    group = parser.add_argument_group("with one of the original's JSON configs as the recipe")
+    group.add_argument("--remap", action=NameMapping, metavar="THEIRS=YOURS", help="such as /txt=txt_db; repeatable")
+    group.add_argument("--original-gpus", type=int, metavar="N", help="its GPU count; default: the one in its name")
+    group.add_argument("--model-config", metavar="JSON", help="the model config of an unconverted --model")
+    parser.add_selection_flags()
+    parser.add_training_flags(
+        UniterTrainingArguments,
+        output_dir="where the model goes; the same command again resumes",
+        max_steps="updates to train for; default: the recipe's",
+        batch_size="examples in an update, over all devices",
+        learning_rate="the peak rate",
+    )
+
+    group = parser.add_argument_group("task settings")
+    for name, setting in (item for task in TASKS.values() for item in task.settings.items()):
+        values: Options = {"nargs": "?", "const": True, "metavar": "BOOL"} if setting.kind is bool else {"metavar": "X"}
+        with suppress(argparse.ArgumentError):  # tasks share settings
+            group.add_argument(flag(name), help=setting.help.replace("%", "%%"), **values)
+    parser.add_extractor_flags()
+    return _train
+
+
+def _main_options(given: argparse.Namespace) -> list[str]:
+    own = [name for name in TASKS[given.task].settings if name not in COMMON_SETTINGS] if given.task else []
+    return [*MAIN_OPTIONS, *own[:MAIN_SETTINGS]]
+
+
+def _settings_of_other_tasks(given: argparse.Namespace) -> set[str]:
+    every = {name for task in TASKS.values() for name in task.settings}
+    return every.difference(TASKS[given.task].settings if given.task else every)
+
+
+def _train(**options: object) -> object:
+    if extractor := pop_extractor_settings(options):
+        if "regions" in options:
+            raise UserError("Extractor options go with --images. A store's regions are already extracted.")
+        options["extractor"] = load_extractor(**extractor, device="cpu" if options.get("use_cpu") else None)
+    return train_model(**options)  # type: ignore[arg-type]
+
+
+def demo_command(parser: Parser) -> Run:
+    """Pre-train a tiny UNITER on drawn scenes, and print its held-out recall beside chance. Nothing is downloaded."""
+    parser.add_argument("--output-dir", metavar="DIR", help="keep the scenes, the store and the model here")
+    parser.add_argument("--max-steps", type=int, default=STEPS, metavar="N", help="default: %(default)s")
+    return _demo
+
+
+def _demo(max_steps: int, output_dir: str | None = None) -> object:
+    if output_dir:
+        return run_demo(output_dir, max_steps)
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+        return {name: value for name, value in run_demo(scratch, max_steps).items() if name != "model"}

@@ -1,0 +1,140 @@
+"""The base of every pre-training objective, and what objectives make their batches with."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from typing import ClassVar
+
+import numpy as np
+import torch
+from torch.nn.utils.rnn import pad_sequence
+
+from ..data.examples import Examples
+from ..data.negatives import NONE
+from ..data.sampler import Batch
+from ..data.seeding import uniform
+from ..model.pretraining_head import UniterForPreTraining, UniterPreTrainingOutput
+from ..processing.regions import pad_regions
+from .masking import mask_regions, mask_words, ordinary_word_ids
+from .matching import MatchingCollator
+from .running import Inputs
+from .soft_losses import softmax_divergence
+
+Sums = dict[str, tuple[float, int]]  # each figure's sum over a batch, and the count to divide by
+TEXT_SWAPS = {"image": 0, "text": 1, "either": 0.5}  # the share of mismatches that replace the text
+_SWAP = 200
+
+
+@dataclass
+class CorruptingCollator(MatchingCollator):
+    """Masks words and regions, and mismatches pairs.
+
+    Args:
+        word_mask_rate, region_mask_rate: The chance that a word or region is chosen.
+        joint_masking: Mask both modalities for every masked objective, as in the paper's ablation.
+        negative_rate: The chance that an ITM pair is mismatched.
+        swap: What a mismatch replaces: "image", "text" or "either".
+    """
+
+    word_mask_rate: float = field(default=0.15, kw_only=True)
+    region_mask_rate: float = field(default=0.15, kw_only=True)
+    joint_masking: bool = field(default=False, kw_only=True)
+    negative_rate: float = field(default=0.5, kw_only=True)
+    swap: str = field(default="image", kw_only=True)
+
+    def masked_inputs(self, examples: Examples, batch: Batch, words: bool, class_probs: bool = False) -> Inputs:
+        """With masked words and their `labels` or, if not `words`, with `masked_regions`."""
+        photos = self.photos(examples, examples.photos[batch.indices, 0], class_probs)
+        inputs = self.text_inputs(examples, *batch) | pad_regions(photos)
+        eligible = inputs["region_mask"].bool()
+        if class_probs:
+            classes = self.config.num_region_classes
+            probs = [torch.zeros(len(p), classes) if p.class_probs is None else p.class_probs.float() for p in photos]
+            inputs["region_labels"] = pad_sequence(probs, batch_first=True)
+            eligible &= inputs["region_labels"].any(2)  # boxes that no detector saw have no target
+        if words or self.joint_masking:
+            tokenizer = self.processor.tokenizer
+            inputs["input_ids"], labels = mask_words(inputs, batch.seeds, self.word_mask_rate, tokenizer, self._words)
+            if words:
+                inputs["labels"] = labels
+        if not words or self.joint_masking:
+            inputs["masked_regions"] = mask_regions(eligible, batch.seeds, self.region_mask_rate)
+        return inputs
+
+    def draw_pairs(self, examples: Examples, batch: Batch, rate: float) -> tuple[np.ndarray, np.ndarray]:
+        """The row of each pair's text, and its photo. A pair stays true if nothing mismatches it."""
+        rows, photos = batch.indices.copy(), examples.photos[batch.indices, 0].copy()
+        mismatch, side = uniform(batch.seeds, _SWAP, 2).T
+        swaps_text = side < TEXT_SWAPS[self.swap]
+        for values, swapped, draw in (
+            (photos, ~swaps_text, partial(self.wrong_photos, examples)),
+            (rows, swaps_text, self.negatives(examples).wrong_captions),
+        ):
+            places = np.flatnonzero((mismatch < rate) & swapped)
+            drawn = draw(batch.indices[places], batch.seeds[places])
+            values[places[drawn != NONE]] = drawn[drawn != NONE]
+        return rows, photos
+
+    @cached_property
+    def _words(self) -> torch.Tensor:
+        return ordinary_word_ids(self.processor.tokenizer, self.config.vocab_size)
+
+
+class Objective:
+    """One way to pre-train: its batch, its loss and its validation figures. Give a subclass to `register_objective`.
+
+    It must have `name`, `batch` and `loss`, and works with the layers that `UniterForPreTraining` has.
+
+    Attributes:
+        name: What `--objectives` calls it, in lower case.
+        figures: Those of `measure` that can pick a run's best state, without the name before them.
+    """
+
+    name: ClassVar[str]
+    figures: ClassVar[tuple[str, ...]] = ("loss",)
+    needs_class_probs: ClassVar[bool] = False  # it drops out where the store has none
+    needs_negatives: ClassVar[bool] = False
+    needs_labels: ClassVar[bool] = False  # they say which tokens the logits are for
+    trains_vectors: ClassVar[bool] = False  # of texts and photos on their own
+    validation_rows: ClassVar[int] = 1  # that an example becomes in `validation_batch`
+    is_addition: ClassVar[bool] = False  # the paper lacks it
+
+    def batch(self, collator: CorruptingCollator, examples: Examples, batch: Batch) -> Inputs:
+        """The encoder's inputs, and a tensor as `labels`. Whatever is random must follow from `batch.seeds`."""
+        raise NotImplementedError
+
+    def loss(
+        self, model: UniterForPreTraining, inputs: Inputs, labels: torch.Tensor | None
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """The mean loss and the logits. `model.uniter(**inputs)` encodes the batch."""
+        raise NotImplementedError
+
+    def measure(self, inputs: Inputs, output: UniterPreTrainingOutput) -> Sums:
+        """Each validation figure's sum over a batch, and the count to divide by."""
+        count = self.count_loss_terms(inputs)
+        return {f"{self.name}_loss": (count * float(output["loss"]), count)}
+
+    def count_loss_terms(self, inputs: Mapping[str, torch.Tensor]) -> int:
+        """How many terms the loss averages over."""
+        return len(inputs["input_ids"])
+
+    def validation_batch(self, collator: CorruptingCollator, examples: Examples, batch: Batch) -> Inputs:
+        return self.batch(collator, examples, batch)
+
+    def lengths(self, collator: CorruptingCollator, examples: Examples, batch: Batch) -> np.ndarray:
+        """The tokens that each example puts through the encoder."""
+        return collator.lengths(examples, batch.indices)
+
+    def soft_loss(self, student: torch.Tensor, teacher: torch.Tensor, temperature: float) -> torch.Tensor:
+        """The loss against a teacher's logits, on the scale of the objective's own."""
+        return softmax_divergence(student, teacher, temperature)
+
+    @property
+    def selector(self) -> object:
+        """The head's argument `objective`."""
+        return self
+
+    def __call__(self, model: UniterForPreTraining, **inputs: torch.Tensor) -> UniterPreTrainingOutput:
+        """The head calls this inside its `forward`, where DDP and mixed precision apply."""
+        labels, _ = inputs.pop("labels", None), inputs.pop("region_labels", None)
+        return UniterPreTrainingOutput(*self.loss(model, inputs, labels))
