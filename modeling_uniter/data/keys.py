@@ -49,10 +49,8 @@ def find_places(named: Keys, known: Keys, where: Callable[[int], str], holder: s
     named, known = as_array(named), as_array(known)
     places = match_places(named, known).fill_null(AMBIGUOUS)
     if (first := pc.index(places, AMBIGUOUS).as_py()) >= 0:
-        name, count = named[first].as_py(), pc.sum(pc.equal(places, AMBIGUOUS)).as_py()
-        share = f" ({count} of the {len(named)} photos are missing)" if len(named) > 1 else ""
-        advice = missing_image_advice(name, known[:MOST_COMPARED].to_pylist())
-        raise UserError(f"{where(first)}: {holder} has no image '{name}'{share}. {advice}".removeprefix(": "))
+        count = pc.sum(pc.equal(places, AMBIGUOUS)).as_py()
+        raise missing_photo(named[first].as_py(), count, len(named), known, where(first), holder)
     return places
 
 
@@ -60,15 +58,19 @@ def find_keys(named: Keys, known: Keys, where: Callable[[int], str], holder: str
     named, known = as_array(named), as_array(known)
     keys = _whole(known.take(find_places(named, known, where, holder)))
     if (first := pc.index(pc.not_equal(keys, named), True).as_py()) >= 0:
-        logger.info(
-            "%s: '%s' is taken for the photo '%s', and other names likewise.", holder, named[first], keys[first]
-        )
+        logger.info("%s: '%s' is taken for '%s', and other names likewise.", holder, named[first], keys[first])
     return keys
 
 
 def find_key(name: object, known: Collection[str], holder: str) -> str:
     key = image_key(str(name))
     return key if key in known else find_keys([key], known, lambda _: "", holder)[0].as_py()
+
+
+def missing_photo(name: str, missing: int, count: int, known: Keys, where: str, holder: str) -> UserError:
+    share = f" ({missing} of the {count} photos are missing)" if count > 1 else ""
+    advice = missing_image_advice(name, as_array(known)[:MOST_COMPARED].to_pylist())
+    return UserError(f"{where}: {holder} has no image '{name}'{share}. {advice}".removeprefix(": "))
 
 
 def missing_image_advice(key: str, keys: Iterable[str]) -> str:
@@ -124,13 +126,11 @@ def _only_fit(wanted: pa.Array, forms: list[pa.Array]) -> pa.Array:
 def _without_merged(named: pa.Array, places: pa.Array, is_loose: pa.Array) -> pa.Array:
     """`2023/a.jpg` and `2024/a.jpg` are two photos, so a key `a.jpg` that fits both stands for neither."""
     pairs = pa.table({"place": places, "folder": pc.utf8_lower(_group(named, r"^(?P<folder>.*/)"))}).drop_null()
-    folders = pairs.group_by("place").aggregate([("folder", "distinct")])
+    folders = pairs.group_by("place").aggregate([("folder", "distinct")]).rename_columns({"folder_distinct": "all"})
     merged = [
-        place
-        for place, paths in zip(
-            *folders.filter(pc.list_value_length(pc.field("folder_distinct")) > 1).to_pydict().values(), strict=True
-        )
-        if not all(f"/{max(paths, key=len)}".endswith(f"/{path}") for path in paths)
+        photo["place"]
+        for photo in folders.filter(pc.list_value_length(pc.field("all")) > 1).to_pylist()
+        if not all(f"/{max(photo['all'], key=len)}".endswith(f"/{folder}") for folder in photo["all"])
     ]
     is_merged = pc.and_(pc.is_in(places, pa.array(merged, pa.int32())), is_loose)
     return pc.if_else(is_merged, pa.scalar(AMBIGUOUS, pa.int32()), places)

@@ -1,13 +1,12 @@
 """Random numbers that are a function of an example's seed, so they do not depend on batches, workers or ranks."""
 
-from typing import Any
-
 import numpy as np
+from numpy.typing import ArrayLike
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
 
-def mix(seeds: Any, salt: Any) -> np.ndarray:
+def mix(seeds: ArrayLike, salt: ArrayLike) -> np.ndarray:
     """New 64-bit seeds, unrelated to the old ones: SplitMix64's output function. The arguments broadcast."""
     state = np.atleast_1d(seeds).astype(np.uint64) + _GOLDEN * (np.atleast_1d(salt).astype(np.uint64) + np.uint64(1))
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):

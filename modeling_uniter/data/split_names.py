@@ -17,6 +17,10 @@ def split_name(cell: object) -> str:
     return _SPELLINGS.get(name := plain_name(str(cell)), name)
 
 
+def is_held_out(split: str) -> bool:
+    return split_name(split).startswith(("validation", "test"))
+
+
 def splits_called(name: str, splits: Collection[str]) -> list[str]:
     return [name] if name in splits else [split for split in splits if split_name(split) == split_name(name)]
 
@@ -31,14 +35,14 @@ def choose_splits(splits: Collection[str], asked: str | None, role: Role | None,
         missing = [name for name in found if not found[name]]
         if missing and (len(splits) > 1 or len(missing) == len(found)):
             raise UserError(f"{table} has no split '{missing[0]}'. It has: {listed}.")
-        return [split for named in found.values() for split in named]
+        return [split for split in splits if any(split in named for named in found.values())]
     if role == "held out":
         return [split for split in splits if split_name(split) != "train"] or list(splits)
     for name in ("validation", "test") if role == "evaluation" else filter(None, [role]):
         if chosen := splits_called(name, splits):
             return chosen
     first, *others = splits
-    if others or (role == "train" and split_name(first).startswith(("validation", "test"))):
+    if others or (role == "train" and is_held_out(first)):
         flag = _FLAGS.get(role or "", "--split")
         raise UserError(f"{table} has the splits {listed}. Name those to use with {flag}, or give {flag} {ALL}.")
     return [first]

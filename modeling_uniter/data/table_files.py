@@ -59,11 +59,17 @@ def table_name(source: object) -> str:
     return str(source) if isinstance(source, str | os.PathLike) else getattr(source, "table_name", "the table")
 
 
+def is_database(source: object) -> bool:
+    return isinstance(source, str | os.PathLike) and Path(source, "data.mdb").is_file()
+
+
 def open_sheets(source: object, expected: Names, encoding: str | None) -> dict[str, Sheet]:
     """A dataset's splits or a workbook's sheets by their names. Any other table is one sheet, named ""."""
     if not isinstance(source, str | os.PathLike):
         return _sheets_in(source, expected)
     path = Path(source)
+    if is_database(path):
+        raise UserError(f"{path} is a database of the original release. Make a table of it with `uniter import`.")
     if not path.is_file() or path.suffix.lower() == ".parquet":
         return _sheets_in(_load_dataset(path), expected)
     with unpacked(path) as (suffix, _):
@@ -209,9 +215,10 @@ def _mapping_records(table: Row, expected: Names) -> Sequence[object]:
         names = list(map(str, table["columns"]))
         return [dict(zip(names, row, strict=False)) if isinstance(row, list) else row for row in table["data"]]
     if all(isinstance(cells, Mapping) for cells in columns):
-        if not any(plain_name(name) in expected for name in table):
-            return columns
-        return [{name: cells.get(index) for name, cells in table.items()} for index in columns[0]]
+        indices = list(dict.fromkeys(index for cells in columns for index in cells))
+        if any(plain_name(name) in expected for name in table) or all(str(index).isdigit() for index in indices):
+            return [{name: cells.get(index) for name, cells in table.items()} for index in indices]
+        return columns
     if all(isinstance(cells, list) and len(cells) == len(columns[0]) for cells in columns):
         return [dict(zip(table, cells, strict=True)) for cells in zip(*columns, strict=True)]
     return [table]

@@ -18,8 +18,8 @@ from ..runtime.files import PathLike
 from .columns import Column, is_embedded
 from .examples import Examples
 from .extraction import fill_store
-from .keys import find_keys, match_places
-from .photos import PhotoReaders, image_key, open_photos
+from .keys import AMBIGUOUS, match_places, missing_photo
+from .photos import PhotoFile, image_key, open_photos, photo_file
 from .tables import Table
 
 logger = logging.getLogger(__name__)
@@ -32,7 +32,7 @@ class NamedPhotos:
     """`parts` name each photo by its key: one of `readers`, or that of a picture that their tables hold."""
 
     parts: list[Examples]
-    readers: PhotoReaders
+    readers: dict[str, PhotoFile]
     tables: Sequence[Table]
     columns: Sequence[Column]
 
@@ -63,7 +63,7 @@ def named_photos(
         def key_of(name: str, place: int | None, folders: Collection[Path]) -> str | None:
             if name in given or is_embedded(name):
                 return name
-            key = None if place is None or place < 0 else known[place]
+            key = None if place is None or place == AMBIGUOUS else known[place]
             if (file := _file_at(name, folders)) is None or (key and _is_same_photo(given[key], file)):
                 return key
             if not file.samefile(files.setdefault(name, file)):  # another table's photo has this name
@@ -76,37 +76,36 @@ def named_photos(
             matches = zip(examples.keys.to_pylist(), match_places(examples.keys, known).to_pylist(), strict=True)
             keys = [key_of(name, place, folders) for name, place in matches]
             if None in keys:
-                _refuse_missing(examples, keys, known, images)
+                raise _missing(examples, keys, known, images)
             return examples.with_keys(pa.array(keys, pa.string()))
 
         found = list(map(joined, parts))
-        yield NamedPhotos(found, given | {key: file.read_bytes for key, file in files.items()}, tables, columns)
+        yield NamedPhotos(found, given | {key: photo_file(file) for key, file in files.items()}, tables, columns)
 
 
 def _file_at(name: str, folders: Collection[Path]) -> Path | None:
-    first, *others = [folder / name for folder in sorted(folders) if os.path.isfile(folder / name)] or [None]
-    if different := [file for file in others if not filecmp.cmp(first, file, shallow=False)]:  # type: ignore[type-var]
-        raise UserError(f"'{name}' could be {first} or {different[0]}. Give its folder as --images, or its full path.")
-    return first
+    files = [folder / name for folder in sorted(folders) if os.path.isfile(folder / name)]
+    for other in files[1:]:
+        if not (other.samefile(files[0]) or filecmp.cmp(files[0], other, shallow=False)):
+            raise UserError(f"'{name}' could be {files[0]} or {other}. Write its full path in the table.")
+    return next(iter(files), None)
 
 
 def _is_same_photo(read: Callable[[], bytes], file: Path) -> bool:
     try:
-        return read() == file.read_bytes()
+        return read() == photo_file(file)()
     except OSError:  # extraction names it
         return True
 
 
-def _refuse_missing(examples: Examples, keys: list[str | None], known: list[str], images: Photos | None) -> None:
-    missing = [photo for photo, key in enumerate(keys) if key is None]
-    name, where = examples.keys[missing[0]], examples.where_photo(missing[0])
+def _missing(examples: Examples, keys: list[str | None], known: list[str], images: Photos | None) -> UserError:
+    name, where = examples.keys[keys.index(None)].as_py(), examples.where_photo(keys.index(None))
     if not images:
-        raise UserError(
+        return UserError(
             f"{where}: there is no file '{name}' here or beside the table. Give --images PHOTOS or --regions STORE."
         )
-    outside = {key for key in keys if key is not None}.difference(known)
     holder = str(images) if isinstance(images, str | os.PathLike) else " + ".join(map(str, images))
-    find_keys(examples.keys, [*known, *outside], examples.where_photo, holder)
+    return missing_photo(name, keys.count(None), len(keys), known, where, holder)
 
 
 def extract_named(

@@ -20,8 +20,19 @@ from ..runtime.files import PathLike
 from ..runtime.identity import content_digest, digest
 from .arrow_files import cached, collect
 from .columns import LIST_SEPARATORS, Column, as_list, embedded_picture, is_embedded, listed, parse_image  # noqa: F401
-from .split_names import ALL, Role, choose_splits, split_name
-from .table_files import Names, NumberedRows, NumberedTable, Row, Sheet, is_empty, open_sheets, plain_name, table_name
+from .split_names import ALL, Role, choose_splits, is_held_out, split_name
+from .table_files import (
+    Names,
+    NumberedRows,
+    NumberedTable,
+    Row,
+    Sheet,
+    is_database,
+    is_empty,
+    open_sheets,
+    plain_name,
+    table_name,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -66,7 +77,8 @@ class Table:
 
     def whole(self) -> Self:
         """The same, but a `split` column selects only where a split is named."""
-        return self.changed(split=ALL) if self.split is None and len(self._sheets) == 1 else self
+        is_single = is_database(self.source) or len(self._sheets) == 1
+        return self.changed(split=ALL) if self.split is None and is_single else self
 
     @cached_property
     def header(self) -> list[str]:
@@ -74,7 +86,7 @@ class Table:
         return list(dict.fromkeys(str(name) for _, row in chain(*first_rows) for name in row))
 
     def has(self, name: str) -> bool:
-        return plain_name(name) in map(plain_name, self.header)
+        return bool(name) and plain_name(name) in map(plain_name, self.header)
 
     def aliases_of(self, column: Column) -> list[str]:
         """The table's columns that may stand for ours, if it has none of that name and none is mapped to it."""
@@ -91,6 +103,8 @@ class Table:
     @cached_property
     def splits(self) -> dict[str, int | None]:
         """The rows of each split, where they are known. It is empty for a table without splits."""
+        if is_database(self.source):
+            return {}
         if len(self._sheets) > 1 or not self.has(self._split_column):
             return {name: sheet.size for name, sheet in self._sheets.items() if name}
 
@@ -112,7 +126,7 @@ class Table:
 
     def log_splits(self) -> None:
         counted = {name: f"{name} ({rows:,} rows)" if rows else name for name, rows in self.splits.items()}
-        if used := [counted.pop(name) for name in dict.fromkeys(self.chosen_splits())]:
+        if used := [counted.pop(name) for name in self.chosen_splits()]:
             purpose = {"train": "training on", "validation": "validating on"}.get(self.role or "", "using")
             left = ", ".join(counted.values()) or "none"
             logger.info("%s: %s %.300s; leaving out %.300s.", self.name, purpose, ", ".join(used), left)
@@ -187,24 +201,28 @@ class Table:
 
     def _split_of(self, row: Row) -> str:
         column = self._split_column
-        cell = next((cell for name, cell in row.items() if plain_name(name) == column), None)
+        cell = next((cell for name, cell in row.items() if plain_name(name) == column), None) if column else None
         return "" if is_empty(cell) else split_name(cell)
 
     def _chosen_rows(self, expected: Names) -> NumberedRows:
         chosen, sheets = self.chosen_splits(), self._sheets
+        by_column = len(sheets) == 1 and (not self.splits or self.has(self._split_column))
         takes_all = plain_name(self.split) == ALL and ALL not in chosen if self.split else not self.role
-        if len(sheets) > 1 or takes_all or (self.splits and not self.has(self._split_column)):
-            for name, sheet in sheets.items():
-                yield from self._rows_of(sheet, expected) if len(sheets) == 1 or name in chosen else ()
-            return
-        for number, row in self._rows_of(*sheets.values(), expected):
-            if bool(split := self._split_of(row)) != bool(chosen):
-                raise UserError(
-                    f"{self.name}, row {number}: some rows have a `split` and others none. Give every row one, or "
-                    f"ask for the split '{ALL}'."
-                )
-            if split in chosen or not chosen:
-                yield number, row
+        for name in chosen if len(sheets) > 1 else sheets:
+            for number, row in self._rows_of(sheets[name], expected):
+                split = "" if takes_all else self._split_of(row)
+                if by_column and not takes_all and bool(split) != bool(chosen):
+                    raise UserError(
+                        f"{self.name}, row {number}: some rows have a `split` and others none. Give every row one, "
+                        f"or ask for the split '{ALL}'."
+                    )
+                if not by_column and self.role == "train" and is_held_out(split) and not is_held_out(name):
+                    raise UserError(
+                        f"{self.name}, row {number} of {name}: its `split` is {split}, which is not for training. "
+                        f"Remove such rows, or ignore that column with --column split=."
+                    )
+                if not (by_column and split) or split in chosen:
+                    yield number, row
 
     def _reading(self, columns: Sequence[Column]) -> dict[str, object]:
         ours = self.their_names(column.name for column in columns)

@@ -22,8 +22,8 @@ from ..runtime.files import PathLike
 
 LONGEST_LINE = 64 << 20
 _UNPACKERS = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
-_DAMAGE = (EOFError, OSError, zlib.error, lzma.LZMAError, zipfile.BadZipFile)
-_FILE_OR_URL = re.compile(r"\.[A-Za-z]{3,4}\s*$|^\s*https?://")
+_DAMAGE = (EOFError, OSError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, NotImplementedError)
+_PHOTO_OR_URL = re.compile(r"\.(jpe?g|png|gif|webp|bmp|tiff?|hei[cf]|avif|npz)\s*$|^https?://", re.IGNORECASE)
 _ID = re.compile(r"^[\w-]{0,40}\d[\w-]{0,40}$")
 
 
@@ -129,16 +129,16 @@ def _cells_of_line(line: str, delimiter: str) -> list[str]:
 
 
 def _are_rows(lines: list[str], delimiter: str, where: str) -> bool:
-    """Whether the lines between two quotation marks are rows, by having a file's name where the first has one."""
+    """Whether the lines between two quotation marks are rows, by having a photo's name where the first has one."""
     first, *others = (_cells_of_line(line, delimiter) for line in lines if line.strip())
 
     def share(pattern: re.Pattern[str], cells: list[str]) -> bool:
         pairs = zip(first, cells, strict=False)
         return len(cells) >= len(first) > 1 and any(pattern.search(one) and pattern.search(two) for one, two in pairs)
 
-    if all(share(_FILE_OR_URL, cells) and len(cells) == len(first) for cells in others):
+    if all(share(_PHOTO_OR_URL, cells) and len(cells) == len(first) for cells in others):
         return True
-    if any(share(pattern, cells) for cells in others for pattern in (_FILE_OR_URL, _ID)):
+    if any(share(pattern, cells) for cells in others for pattern in (_PHOTO_OR_URL, _ID)):
         raise UserError(
             f"{where}: a quotation mark joins {len(lines)} lines that look like rows. Remove it or, if they are one "
             f"text, save the table as JSON Lines or .xlsx."

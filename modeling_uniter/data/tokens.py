@@ -8,7 +8,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from tqdm.auto import tqdm
+from transformers import PreTrainedTokenizerBase
 
+from ..processing.text_layout import cut_text
 from ..runtime.identity import digest
 from .arrow_files import cached, collect
 from .digests import cell_hashes, table_digest
@@ -18,7 +20,9 @@ ROWS_PER_CALL = 25_000
 CACHED_FROM_ROWS = 100_000
 
 
-def column_tokens(examples: Examples, tokenizer: Any, text_column: str, ids_column: str) -> pa.ChunkedArray:
+def column_tokens(
+    examples: Examples, tokenizer: PreTrainedTokenizerBase, text_column: str, ids_column: str
+) -> pa.ChunkedArray:
     """Ids without special tokens: a list for each row, or a list of lists where the column holds several texts.
 
     A row's text is tokenised if it has any; otherwise its ids are taken as given.
@@ -29,11 +33,11 @@ def column_tokens(examples: Examples, tokenizer: Any, text_column: str, ids_colu
     return examples.row_memo(key, lambda: _tokenise(examples.table.select(columns), tokenizer))
 
 
-def _tokenise(table: pa.Table, tokenizer: Any) -> pa.ChunkedArray:
+def _tokenise(table: pa.Table, tokenizer: PreTrainedTokenizerBase) -> pa.ChunkedArray:
     nested, schema = pa.types.is_list(table[0].type), pa.schema({"tokens": table[1].type})
 
-    def encode(texts: list[Any], given: list[Any]) -> Iterator[Any]:
-        flat = [text for cell in texts if cell is not None for text in (cell if nested else [cell])]
+    def encode(texts: list[Any], given: list[Any]) -> Iterator[object]:
+        flat = [cut_text(text) for cell in texts if cell is not None for text in (cell if nested else [cell])]
         bare = {"add_special_tokens": False, "return_attention_mask": False, "return_token_type_ids": False}
         encoded = iter(tokenizer(flat, **bare, verbose=False)["input_ids"] if flat else [])
         for cell, ids in zip(texts, given, strict=True):
@@ -51,16 +55,15 @@ def _tokenise(table: pa.Table, tokenizer: Any) -> pa.ChunkedArray:
     return cached(digest(table_digest(table), _describe(tokenizer)), batches, schema)["tokens"]
 
 
-def _describe(tokenizer: Any) -> Any:
+def _describe(tokenizer: PreTrainedTokenizerBase) -> object:
     backend = getattr(tokenizer, "backend_tokenizer", None)
     rules = tokenizer.init_kwargs if backend is None else json.loads(backend.to_str())
-    lasting = {
-        name: rule for name, rule in rules.items() if name not in ("truncation", "padding")
-    }  # each call sets them
+    set_by_each_call = ("truncation", "padding")
+    lasting = {name: rule for name, rule in rules.items() if name not in set_by_each_call}
     return lasting, sorted(tokenizer.get_vocab().items()), tokenizer.cls_token_id, tokenizer.sep_token_id
 
 
-def _bare(ids: list[int], tokenizer: Any) -> list[int]:
+def _bare(ids: list[int], tokenizer: PreTrainedTokenizerBase) -> list[int]:
     wrapped = len(ids) >= 2 and ids[0] == tokenizer.cls_token_id and ids[-1] == tokenizer.sep_token_id
     return ids[1:-1] if wrapped else ids
 

@@ -16,6 +16,8 @@ from .tables import SPLIT, Table
 
 logger = logging.getLogger(__name__)
 
+_TEXT_COLUMNS = (TEXT.name, INPUT_IDS.name)
+
 
 def for_training(table: Table, columns: Sequence[Column]) -> Table:
     """Finds an optional text under its other usual names, and says which columns are used and which ignored."""
@@ -32,7 +34,7 @@ def for_training(table: Table, columns: Sequence[Column]) -> Table:
     described = ", ".join(name if plain_name(name) == role else f"{name} (as {role})" for name, role in used.items())
     ignored = ", ".join(name for name in table.header if name and name not in used)
     logger.info("%s: using the columns %s; ignoring %.300s.", table.name, described, ignored or "none")
-    if text and ignored and not {TEXT.name, INPUT_IDS.name} & {*used.values(), *table.columns}:
+    if text and ignored and {*used.values(), *table.columns}.isdisjoint(_TEXT_COLUMNS):
         logger.warning(
             "%s has no `text`, so only its photos are used. If one of %.300s is the text, give --column text=NAME.",
             *(table.name, ignored),
@@ -74,9 +76,9 @@ class TrainingInputs:
 
     @property
     def max_regions(self) -> int | None:
-        return (
-            self.selection and int(self.selection["num_bb" if self.selection["conf_th"] == -1 else "max_bb"])
-        ) or None
+        if not self.selection:
+            return None
+        return int(self.selection["num_bb" if self.selection["conf_th"] == -1 else "max_bb"])
 
     def reading(self, table: Table, columns: Sequence[Column]) -> Table:
         """The table, read as the training table was unless it is told otherwise."""
@@ -89,7 +91,7 @@ class TrainingInputs:
             if table.has(table.columns.get(TEXT.name) or TEXT.name):
                 logger.info("%s: its text is ignored, since the model was trained on photos alone.", table.name)
             return table.changed(columns={**table.columns, TEXT.name: ""})
-        if self.text == "some" and not (TEXT.name in table.columns or table.has(TEXT.name) or table.has("input_ids")):
+        if self.text == "some" and TEXT.name not in table.columns and not any(map(table.has, _TEXT_COLUMNS)):
             raise self._missing_text(table.name)
         return table
 
@@ -118,5 +120,5 @@ class TrainingInputs:
 
 
 def _has_text(examples: Examples) -> np.ndarray:
-    present = [name for name in (TEXT.name, INPUT_IDS.name) if name in examples.table.column_names]
+    present = [name for name in _TEXT_COLUMNS if name in examples.table.column_names]
     return np.any([examples.table[name].is_valid().to_numpy() for name in present] or [np.ones(len(examples))], axis=0)

@@ -3,6 +3,7 @@
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -128,7 +129,7 @@ def _read(network: Network, tables: Sequence[Table], predicting: bool = False) -
     tables = with_databases(network.task, tables, lambda: label_names(network.config))
     tables = [fed.reading(table.whole() if predicting else table, columns) for table in tables]
     identifier = next(column for column in columns if column.name == "id")
-    tables = [table.mapped({"id": name for name in table.aliases_of(identifier)[:1]}) for table in tables]
+    tables = [table.mapped(dict(zip(["id"], table.aliases_of(identifier), strict=False))) for table in tables]
     examples = read_examples(network.task, tables)
     fed.require_text(examples)
     return tables, examples
@@ -162,8 +163,8 @@ def _tied(
         if source is None:
             scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True)))
             store, is_shared = _common_folder(scratch)
-            columns = get_task(network.task).columns
-            (rows,), skipped = extract_named([rows], tables, columns, images, store, processor.get_extractor, is_shared)
+            columns, extractor = get_task(network.task).columns, partial(processor.get_extractor, network.device)
+            (rows,), skipped = extract_named([rows], tables, columns, images, store, extractor, is_shared)
             source = RegionStore(store)
         tied = without_photos(rows, skipped).with_regions(capped(source), None if extra is None else capped(extra))
         yield rows, tied, skipped

@@ -154,7 +154,7 @@ def load_examples(
     if images is not None or extractor is not None:
         if not isinstance(regions, str | os.PathLike):
             raise UserError("To extract photos, give as `regions` the path of the store to write.")
-        chosen = extractor if isinstance(extractor, Extractor) else load_extractor(extractor or "detr")
+        chosen = extractor if isinstance(extractor, Extractor) else load_extractor(extractor)
         (examples,), skipped = extract_named([examples], tables, task_columns, images, regions, lambda: chosen)
         examples, regions = without_photos(examples, skipped), Path(regions)
     source = open_regions(regions)

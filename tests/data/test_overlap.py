@@ -64,3 +64,45 @@ def test_a_table_without_photos_is_refused(tmp_path):
     with pytest.raises(ValueError, match="row 1: `image` must name a photo"):
         remove_overlap([{"file": "a.jpg"}], [{"image": "a.jpg"}], tmp_path / "kept.jsonl")
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "removed"),
+    [
+        ({"image": "train2017/000000000042.jpg"}, {"image": 42}, True),
+        ({"image": 42}, {"image": "x/photo_42.jpg"}, True),
+        ({"image": "photos/a.jpg"}, {"image": "A.JPG"}, True),
+        ({"image": "a.jpg"}, {"image": r"C:\photos\a.jpg"}, True),
+        ({"image": "train/a.jpg"}, {"image": "test/a.jpg"}, False),
+        ({"image": "a.jpg", "coco_id": -1, "url": "N/A"}, {"image": "b.jpg", "coco_id": -1, "url": "N/A"}, False),
+        ({"image": "a.jpg", "flickr_id": "null"}, {"image": "b.jpg", "flickr_id": "null"}, False),
+        ({"image": "1.jpg", "url": "a.example/1"}, {"image": "1.jpg", "url": "b.example/1"}, False),
+        ({"image": "42.jpg", "coco_id": 7}, {"image": 42, "coco_id": 42}, False),
+        ({"image": "vg_000000000042.npz"}, {"image": "coco_val2014_000000000042.npz"}, False),
+        ({"image": "coco_train2014_000000000042.npz"}, {"image": "visual_grounding_coco_gt_000000000042.npz"}, True),
+        ({"image": "a.jpg", "flickr_id": 1000092795}, {"image": "flickr30k_001000092795.npz"}, True),
+        ({"image": "flickr30k_001000092795.npz"}, {"image": "1000092795.jpg"}, True),
+    ],
+)
+def test_what_counts_as_one_photo(tmp_path, ours, theirs, removed):
+    assert remove_overlap([ours], [theirs], tmp_path / "kept.jsonl")["rows_removed"] == removed
+
+
+def test_every_split_but_train_is_removed(tmp_path):
+    rows = [{"image": f"{split}.jpg", "split": split} for split in ("train", "val", "testA", "testB")]
+    for split, kept in ((None, [0]), ("val,testB", [0, 2])):
+        remove_overlap(rows, rows, tmp_path / "kept.jsonl", evaluation_split=split)
+        assert read_lines(tmp_path / "kept.jsonl") == [rows[place] for place in kept]
+
+
+def test_pictures_decide_between_namesakes(scenes, tmp_path):
+    for name, number in (("ours/x/a.png", 0), ("ours/y/a.png", 1), ("ours/b.png", 2), ("t/a.png", 1), ("t/b.png", 3)):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(scenes.photos / f"0000{number}.png", tmp_path / name)
+    ours, theirs = (
+        [{"image": name} for name in names] for names in (["x/a.png", "y/a.png", "b.png"], ["a.png", "b.png"])
+    )
+    with pytest.raises(ValueError, match=r"'a.png' could be several photos"):
+        remove_overlap(ours, theirs, tmp_path / "kept.jsonl")
+    remove_overlap(ours, theirs, tmp_path / "kept.jsonl", images=tmp_path / "ours", evaluation_images=tmp_path / "t")
+    assert read_lines(tmp_path / "kept.jsonl") == ours[::2]

@@ -9,7 +9,6 @@ from hypothesis import strategies as st
 from support import random_regions, write_lines
 
 from modeling_uniter import load_examples
-from modeling_uniter.data.holdout import held_out_photos
 
 ROWS = [("007", "dir/a.jpg", "NA"), ("8", "b.jpg", 'a "red", café; 🙂')]
 CLEAN = 'id,image,text\n007,dir/a.jpg,NA\n8,b.jpg,"a ""red"", café; 🙂"\n'
@@ -98,12 +97,3 @@ def test_setting_aside_and_shuffling_go_by_photo(scenes):
     assert (len(aside.keys), len(kept) + len(aside)) == (40, len(examples))
     assert set(kept.keys.to_pylist()).isdisjoint(aside.keys.to_pylist())
     assert all(old != new for old, new in zip(examples.keys, examples.with_shuffled_photos().keys, strict=True))
-
-
-def test_a_photo_of_two_corpora_is_set_aside_in_both():
-    corpora = [
-        load_examples("pretrain", [{"image": n, "text": "x"} for n in keys]) for keys in (range(60), range(30, 99))
-    ]
-    parts = [corpus.split_at(aside) for corpus, aside in zip(corpora, held_out_photos(corpora, 0.3), strict=True)]
-    kept, aside = ({row["image"] for part in side for row in part} for side in zip(*parts, strict=True))
-    assert kept.isdisjoint(aside) and (len(kept), len(aside)) == (69, 30)

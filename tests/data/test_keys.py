@@ -1,0 +1,70 @@
+"""Joining a table's names to photos."""
+
+import shutil
+
+import pytest
+from support import write_lines
+
+import modeling_uniter as mu
+from modeling_uniter.data.keys import find_key, find_keys
+
+KEYS = ["00001.png", "trip/Beach.JPG", "trip/day/sun.jpg", "x/twin.jpg", "y/twin.jpg", "case.jpg", "CASE.jpg"]
+
+
+@pytest.mark.parametrize(
+    ("key", "names"),
+    [
+        ("00001.png", [1, "photos/00001.png", "/home/me/00001.png", r"C:\Users\me\photos\00001.png", "00001.PNG"]),
+        ("trip/Beach.JPG", ["beach.jpg", "Beach", "https://a.example/trip/Beach.JPG", r"D:\TRIP\beach.jpg"]),
+        ("trip/day/sun.jpg", ["day/sun.jpg", "../all/trip/day/sun.jpg"]),
+        ("y/twin.jpg", ["all/y/twin.jpg"]),
+        ("CASE.jpg", ["all/CASE.jpg"]),
+    ],
+)
+def test_a_name_finds_the_only_photo_that_fits(key, names):
+    assert {find_key(name, KEYS, "the store") for name in names} == {key}
+
+
+@pytest.mark.parametrize("name", ["twin.jpg", "Case.jpg", "other/sun.jpg", "un.jpg", "00001.jpg", "2"])
+def test_a_name_that_fits_several_or_none_is_refused(name):
+    with pytest.raises(ValueError, match=f"^the store has no image '{name}'"):
+        find_key(name, KEYS, "the store")
+
+
+def test_names_in_different_folders_do_not_become_one_photo():
+    assert set(find_keys(["00001.png", "a/00001.png", "/b/a/00001.PNG"], KEYS, str).to_pylist()) == {"00001.png"}
+    with pytest.raises(ValueError, match="has no image '2023/00001"):
+        find_keys(["2023/00001.png", "2024/00001.png"], KEYS, str)
+
+
+@pytest.fixture
+def features(scenes, tmp_path):
+    def read(table, **options):
+        extractor = mu.load_extractor("pixels", cells=2)
+        examples = mu.load_examples("pretrain", table, tmp_path / "store", extractor=extractor, **options)
+        return [regions.features.tolist() for regions in examples.read_photos(examples.photos[:, 0])]
+
+    store = mu.RegionStore(scenes.store)
+    return read, [store[f"0000{number}.png"].features.tolist() for number in range(3)]
+
+
+def test_paths_that_exist_need_no_folder_of_photos(scenes, features, tmp_path, monkeypatch):
+    (tmp_path / "project/data").mkdir(parents=True)
+    monkeypatch.chdir(tmp_path / "project")
+    shutil.copy(scenes.photos / "00000.png", "here.png")
+    shutil.copy(scenes.photos / "00001.png", "data/beside.png")
+    rows = [{"image": name, "text": "x"} for name in ("here.png", "beside.png", str(scenes.photos / "00002.png"))]
+    read, expected = features
+    assert read(table := write_lines(tmp_path / "project/data/t.jsonl", rows)) == expected
+    shutil.copy(scenes.photos / "00002.png", "beside.png")
+    with pytest.raises(ValueError, match=r"'beside.png' could be"):
+        read(table)
+    with pytest.raises(ValueError, match=r"row 1: there is no file 'gone.png'.*--images"):
+        read([{"image": "gone.png", "text": "x"}])
+
+
+def test_a_path_that_exists_beats_its_namesake_among_the_photos(scenes, features, tmp_path):
+    other = shutil.copy(scenes.photos / "00002.png", tmp_path / "00001.png")
+    rows = [{"image": name, "text": "x"} for name in (r"C:\photos\00000.PNG", 1, str(other))]
+    read, expected = features
+    assert read(rows, images=scenes.photos) == expected
