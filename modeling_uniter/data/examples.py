@@ -121,8 +121,10 @@ class Examples:
         """How many classes the regions' probabilities cover, if they have any."""
         return self.regions.num_classes or (None if self.extra is None else self.extra.num_classes)
 
-    def with_regions(self, regions: RegionSource, extra: RegionSource | None = None) -> Self:
-        """The same rows, tied to regions. Every photo must be there."""
+    def with_regions(self, regions: RegionSource | None, extra: RegionSource | None = None) -> Self:
+        """The same rows, tied to regions if there are any. Every photo must be there."""
+        if regions is None:
+            return self
         if extra is not None:
             require_same_features(regions, extra)
         tied = type(self)(self.task, self.table, regions, extra)

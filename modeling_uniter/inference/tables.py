@@ -11,14 +11,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import torch
 
-from ..data.combined import CappedSource
 from ..data.examples import Examples
-from ..data.store import RegionSource, RegionStore
 from ..data.table_photos import Photos, extract_named, rows_showing, without_photos
 from ..data.tables import Table, TableSource, as_tables
 from ..data.training_inputs import TrainingInputs
 from ..model.task_model import UniterTaskModel
-from ..original.region_records import Selection
 from ..processing.processing_uniter import UniterProcessor
 from ..runtime.errors import UserError
 from ..runtime.files import PathLike
@@ -27,7 +24,7 @@ from ..runtime.processes import gather, on_main
 from ..tasks.prediction_files import RECORD_SUFFIXES, write_records
 from ..tasks.registry import get_collator, get_task
 from ..tasks.task import EVALUATION_TOKENS, Metrics, Record, Task, label_names
-from ..training.inputs import RegionsLike, is_selected, open_regions, read_examples, with_databases
+from ..training.inputs import RegionsLike, open_as_trained, read_examples, with_databases
 from .onnx_model import OnnxModel
 from .opening import Model, on_device
 
@@ -150,14 +147,8 @@ def _tied(
     if images and regions:
         raise UserError("Give --regions or --images, not both.")
     fed = TrainingInputs.of(network.config)
-    selection = Selection.from_options(fed.selection or {})
-    source, extra = open_regions(regions, selection), open_regions(extra_regions, selection)
+    source, extra = (open_as_trained(named, fed, max_regions) for named in (regions, extra_regions))
     fed.require_extra_regions(extra is not None)
-
-    def capped(source: RegionSource) -> RegionSource:
-        count = fed.max_regions if max_regions is None and not is_selected(source) else max_regions
-        return source if count is None else CappedSource(source, count)
-
     with ExitStack() as stack:
         skipped: list[str] = []
         if source is None:
@@ -165,9 +156,8 @@ def _tied(
             store, is_shared = _common_folder(scratch)
             columns, extractor = get_task(network.task).columns, partial(processor.get_extractor, network.device)
             (rows,), skipped = extract_named([rows], tables, columns, images, store, extractor, is_shared)
-            source = RegionStore(store)
-        tied = without_photos(rows, skipped).with_regions(capped(source), None if extra is None else capped(extra))
-        yield rows, tied, skipped
+            source = open_as_trained(store, fed, max_regions)
+        yield rows, without_photos(rows, skipped).with_regions(source, extra), skipped
 
 
 def _common_folder(own: Path) -> tuple[Path, bool]:

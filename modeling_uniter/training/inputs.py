@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from ..data.columns import Column, is_embedded
-from ..data.combined import DictionarySource, UnitedSources
+from ..data.combined import CappedSource, DictionarySource, UnitedSources
 from ..data.examples import Examples
 from ..data.extraction import fill_store
 from ..data.keys import missing_image_advice
@@ -20,7 +20,7 @@ from ..data.photos import open_photos
 from ..data.store import MANIFEST, RegionSource, RegionStore
 from ..data.table_photos import Photos, extract_named, without_photos
 from ..data.tables import Table, TableSource, as_tables
-from ..data.training_inputs import for_training
+from ..data.training_inputs import TrainingInputs, for_training
 from ..original.image_db import ImageDatabase, is_image_database
 from ..original.region_records import Selection
 from ..original.text_db import TextDatabase, is_text_database
@@ -50,6 +50,14 @@ def open_regions(regions: RegionsLike, selection: Selection | None = None) -> Re
         return DictionarySource(regions)
     sources = [source for part in regions if (source := open_regions(part, selection)) is not None]
     return UnitedSources(sources) if len(sources) > 1 else next(iter(sources), None)
+
+
+def open_as_trained(regions: RegionsLike, fed: TrainingInputs, max_regions: int | None = None) -> RegionSource | None:
+    """With the boxes chosen as they were in training, unless the database or `max_regions` says otherwise."""
+    if (source := open_regions(regions, Selection.from_options(fed.selection or {}))) is None:
+        return None
+    count = fed.max_regions if max_regions is None and not is_selected(source) else max_regions
+    return source if count is None else CappedSource(source, count)
 
 
 def is_selected(source: RegionSource) -> bool:
@@ -157,5 +165,4 @@ def load_examples(
         chosen = extractor if isinstance(extractor, Extractor) else load_extractor(extractor)
         (examples,), skipped = extract_named([examples], tables, task_columns, images, regions, lambda: chosen)
         examples, regions = without_photos(examples, skipped), Path(regions)
-    source = open_regions(regions)
-    return examples if source is None else examples.with_regions(source, open_regions(extra_regions))
+    return examples.with_regions(open_regions(regions), open_regions(extra_regions))

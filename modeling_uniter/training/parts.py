@@ -72,7 +72,7 @@ def read_training_data(
 
     for place, data in enumerate(data_sets):
         regions = source(store if data.regions is None else data.regions)
-        parts[place] = parts[place].with_regions(regions, source(data.extra_regions))  # type: ignore[arg-type]
+        parts[place] = parts[place].with_regions(regions, source(data.extra_regions))
         require_same_features(parts[0].regions, parts[place].regions)
 
     corpora, validation = plan.divide(parts)

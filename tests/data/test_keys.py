@@ -55,7 +55,8 @@ def test_paths_that_exist_need_no_folder_of_photos(scenes, features, tmp_path, m
     shutil.copy(scenes.photos / "00001.png", "data/beside.png")
     rows = [{"image": name, "text": "x"} for name in ("here.png", "beside.png", str(scenes.photos / "00002.png"))]
     read, expected = features
-    assert read(table := write_lines(tmp_path / "project/data/t.jsonl", rows)) == expected
+    table = write_lines(tmp_path / "project/data/t.jsonl", rows)
+    assert read(table) == expected
     shutil.copy(scenes.photos / "00002.png", "beside.png")
     with pytest.raises(ValueError, match=r"'beside.png' could be"):
         read(table)
