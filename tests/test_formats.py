@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from pathlib import Path
 
 import datasets
 import pytest
@@ -20,8 +19,6 @@ def stored(tmp_path, monkeypatch):
 @pytest.fixture
 def answered(stored):
     """The VQA models' training calls and predictions. They were made in a folder called /project."""
-    adapter = Path("adapter/adapter_config.json")
-    adapter.write_text(json.dumps(read_json(adapter) | {"base_model_name_or_path": str(Path("vqa").absolute())}))
     return read_json("expected_vqa.json")
 
 

@@ -13,7 +13,7 @@ PACKAGE = ROOT / "modeling_uniter"
 LAYERS = ["cli", "ablation", "probing", "search", "inference", "training", "fitting", "checkpoints", "original"]
 LAYERS += ["tasks", "sentences", "data", "runtime"]
 TRAVELLING = {"model": {"torch", "transformers", "huggingface_hub"}}
-TRAVELLING["processing"] = TRAVELLING["model"] | {"numpy", "PIL", "safetensors", "torchvision"}
+TRAVELLING["processing"] = TRAVELLING["model"] | {"numpy", "PIL", "pillow_heif", "safetensors", "torchvision"}
 
 
 def imports(path):

@@ -51,7 +51,7 @@ class OwnedFolder:
         The caller has seen that `marker` is a file of this owner's format. Cards stay the user's, who may have edited.
         """
         if marker not in self._recorded():
-            self.claim(*(name for name in [*names(), marker] if Path(name).name != CARD))
+            self.claim(*(name for name in [*names(), marker] if name != CARD))
 
     def claim(self, *names: str) -> None:
         """Record files as they are now. The caller has read them, and seen that they are of this owner's format."""
@@ -105,9 +105,13 @@ class OwnedFolder:
             flush_to_disk(files[name])
         self._record({name: digests[name] for name in moved})
         self.remove([*([last] if last in moved else []), *(name for name in stale if name not in files)])
+        for folder in sorted(draft.iterdir()):  # a new subfolder appears whole
+            if folder.is_dir() and not os.path.lexists(self.path / folder.name):
+                folder.rename(self.path / folder.name)
         for name in moved:
-            (self.path / name).parent.mkdir(parents=True, exist_ok=True)
-            files[name].replace(self.path / name)
+            if files[name].exists():
+                (self.path / name).parent.mkdir(parents=True, exist_ok=True)
+                files[name].replace(self.path / name)
 
     @contextmanager
     def file(self, name: str) -> Iterator[Path]:

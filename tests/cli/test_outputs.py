@@ -111,7 +111,8 @@ def test_a_users_files_stay(command, tmp_path):
 
 def test_a_killed_command_finishes_when_repeated(command, tmp_path, capsys):
     folder = tmp_path / "out"
-    for renames in {0, len(command.names) // 2}:
+    entries = {name.partition("/")[0] for name in command.names}  # a subfolder may get its name in one step
+    for renames in sorted({0, len(entries) // 2}):
         killed = Command(command.arguments(folder), tmp_path / "log", prepare=partial(die_at_rename, folder, renames))
         assert killed.end() == -signal.SIGKILL, killed.output("err")[-2000:]
     capsys.readouterr()
