@@ -88,7 +88,7 @@ class BottomUpExtractor(Extractor):
         if self.preset == "uniter" and min(width, height) > STRIDE:
             across = down = scale  # Caffe samples with the factor that it asked for, not with the rounded sizes' own
         bgr = pil_to_tensor(image).flip(0)[None].to(self.device, torch.float32)
-        # Given factors, torch rounds the size down. Repeating the last pixels leaves enough to cut the rounded size from.
+        # Given factors, torch rounds the size down. Repeated last pixels leave enough to cut ours from.
         spare = pad(bgr, (0, math.ceil(2 / across), 0, math.ceil(2 / down)), "replicate")
         resized = interpolate(spare, scale_factor=(down, across), mode="bilinear")[..., :height, :width]
         return resized - resized.new_tensor(BGR_MEAN)[:, None, None], resized.new_tensor([across, down] * 2)

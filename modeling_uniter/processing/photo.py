@@ -47,7 +47,7 @@ class Photo:
 
 
 def read_photo(picture: object, name: object = None, reduce: bool = True) -> Photo:
-    """From a path, encoded bytes, an open file, a `datasets` cell, a PIL image, or an array or tensor of one picture."""
+    """From a path, encoded bytes, an open file, a `datasets` cell, a PIL image, an array or a tensor."""
     if isinstance(picture, Photo):
         return picture
     if isinstance(picture, Mapping):

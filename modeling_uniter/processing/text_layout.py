@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 import torch
-from torch.nn.functional import pad
 from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedTokenizerBase
 
@@ -50,11 +49,6 @@ def pad_text(rows: Sequence[TextRow], pad_id: int) -> dict[str, torch.Tensor]:
         "attention_mask": padded([[1] * len(ids) for ids, _ in rows], 0),
         "token_type_ids": padded([types for _, types in rows], 0),
     }
-
-
-def widen_text(text: dict[str, torch.Tensor], width: int, pad_id: int) -> dict[str, torch.Tensor]:
-    missing = max(width - text["input_ids"].shape[-1], 0)
-    return {name: pad(rows, (0, missing), value=pad_id if name == "input_ids" else 0) for name, rows in text.items()}
 
 
 def pad_choices(questions: Sequence[Sequence[TextRow]], pad_id: int) -> dict[str, torch.Tensor]:

@@ -1,0 +1,84 @@
+"""Rows that were made one by one, as one padded batch."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import torch
+
+from .errors import UserError
+
+Row = dict[str, torch.Tensor]
+
+OF_EACH_TOKEN = ("input_ids", "attention_mask", "token_type_ids", "special_tokens_mask", "offset_mapping")
+OF_EACH_REGION = ("region_features", "region_positions", "region_mask")
+LABEL_NAMES = ("labels", "label", "label_ids")
+NO_LABEL = -100
+
+
+def pad_rows(
+    rows: Sequence[Mapping[str, object]], pad_id: int, least_tokens: int = 0, multiple: int | None = None
+) -> Row:
+    """Columns that hold no numbers, such as the photo and the text themselves, are left out."""
+    if not rows or not all(isinstance(row, Mapping) and row.keys() & {"input_ids", "region_features"} for row in rows):
+        raise UserError("Padding takes rows that the processor made: `dataset.map(processor)` gives them.")
+    read = [_without_batch_axis(_numbers_of(row)) for row in rows]
+    columns = {name: [row[name] for row in read] for name in read[0] if all(name in row for row in read)}
+    texts = columns.get("input_ids", [])
+    width = max([least_tokens, *(ids.shape[-1] for ids in texts)])
+    width = math.ceil(width / multiple) * multiple if multiple else width
+    batch = {}
+    for name, values in columns.items():
+        is_label = name == "labels" and not any(value.is_floating_point() for value in values)
+        follows_text = name in OF_EACH_TOKEN or (is_label and all(map(_labels_each_token, read)))
+        fill = NO_LABEL if is_label else {"input_ids": pad_id, "special_tokens_mask": 1}.get(name, 0)
+        batch[name] = stack_padded(values, fill, {texts[0].ndim - 1: width} if follows_text else {})
+    return batch
+
+
+def stack_padded(values: Sequence[torch.Tensor], fill: int = 0, sizes: Mapping[int, int] | None = None) -> torch.Tensor:
+    """Each axis is as long as the longest value has it, or as `sizes` says."""
+    longest = map(max, zip(*(value.shape for value in values), strict=True))
+    shape = [(sizes or {}).get(axis, size) for axis, size in enumerate(longest)]
+    kind = torch.float32 if any(value.is_floating_point() for value in values) else values[0].dtype
+    stacked = values[0].new_full((len(values), *shape), fill, dtype=kind)
+    for place, value in enumerate(values):
+        stacked[(place, *map(slice, value.shape))] = value
+    return stacked
+
+
+def _numbers_of(row: Mapping[str, object]) -> Row:
+    """Of a dataset's own `label` and the `labels` made from it, the latter counts."""
+    numbers = {name: _as_tensor(cell) for name, cell in row.items() if name not in LABEL_NAMES}
+    if given := next((name for name in LABEL_NAMES if row.get(name) is not None), None):
+        if (labels := _as_tensor(row[given])) is None:
+            raise UserError(f"`{given}` must hold numbers, not {row[given]!r:.60}. `class_encode_column` makes them.")
+        numbers["labels"] = labels if labels.is_floating_point() else labels.long()
+    return {name: tensor for name, tensor in numbers.items() if tensor is not None}
+
+
+def _as_tensor(cell: object) -> torch.Tensor | None:
+    if isinstance(cell, torch.Tensor):
+        return cell
+    try:
+        return (
+            torch.tensor(np.asarray(cell)) if isinstance(cell, int | float | list | np.ndarray | np.generic) else None
+        )
+    except (TypeError, ValueError):
+        return None
+
+
+def _without_batch_axis(row: Row) -> Row:
+    """The processor gives a batch, also for one example. The regions show it best: a text may have one choice."""
+    lead = row["region_features"][..., 0] if "region_features" in row else row["input_ids"]
+    if lead.ndim == 1 or len(lead) > 1:
+        return row
+    batched = [name for name in row if name in OF_EACH_REGION or (name in OF_EACH_TOKEN and row[name].ndim > 1)]
+    batched += ["labels"] * ("labels" in row and row["labels"].ndim > 1)
+    return row | {name: row[name].squeeze(0) for name in batched}
+
+
+def _labels_each_token(row: Row) -> bool:
+    if "input_ids" not in row or row["labels"].ndim != 1:
+        return False
+    return len(row["labels"]) in (row["input_ids"].numel(), row.get("attention_mask", torch.zeros(())).sum())
