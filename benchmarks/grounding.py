@@ -11,7 +11,6 @@ import json
 import re
 from collections import defaultdict
 from pathlib import Path
-from typing import Any
 
 import torch
 from PIL import Image
@@ -29,7 +28,7 @@ def places_of(name: str, words: list[str]) -> list[int]:
     return []
 
 
-def grounding(model: str, table: str, store: str, boxes: Path, split: str) -> dict[str, Any]:
+def grounding(model: str, table: str, store: str, boxes: Path, split: str) -> dict[str, object]:
     objects: dict[str, dict[str, list[list[float]]]] = defaultdict(lambda: defaultdict(list))
     for row in map(json.loads, boxes.read_text("utf-8").splitlines()):
         for name, box in zip(row["names"], row["boxes"], strict=True):

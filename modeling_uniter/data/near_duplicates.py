@@ -4,7 +4,7 @@ import numpy as np
 from PIL import Image
 from scipy.fft import dctn
 
-from ..processing.photo import load_photo
+from ..processing.photo import read_photo
 
 THUMBNAIL, FREQUENCIES = 64, 16
 BITS = FREQUENCIES**2
@@ -13,7 +13,7 @@ MOST_DIFFERING_BITS = 48  # unrelated photos differ in about half of the bits
 
 def picture_hash(content: bytes) -> np.ndarray:
     """±1 for each low spatial frequency: is it above their median?"""
-    grey = load_photo(content).convert("L").resize((THUMBNAIL, THUMBNAIL), Image.Resampling.LANCZOS)
+    grey = read_photo(content).image.convert("L").resize((THUMBNAIL, THUMBNAIL), Image.Resampling.LANCZOS)
     spectrum = dctn(np.asarray(grey, np.float64), norm="ortho")[:FREQUENCIES, :FREQUENCIES].ravel().round(6)
     return np.where(spectrum > np.median(spectrum), 1, -1).astype(np.float32)
 

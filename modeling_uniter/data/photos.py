@@ -48,7 +48,7 @@ class PhotoFile:
         return self.read()
 
 
-class Photos(dict[str, PhotoFile]):
+class PhotoListing(dict[str, PhotoFile]):
     """Photos by key, with the count of other files by ending, and the real paths of subfolders that would not open."""
 
     def __init__(self) -> None:
@@ -68,10 +68,10 @@ def photo_file(path: PathLike) -> PhotoFile:
 
 
 @contextmanager
-def open_photos(sources: PathLike | Sequence[PathLike]) -> Iterator[Photos]:
+def open_photos(sources: PathLike | Sequence[PathLike]) -> Iterator[PhotoListing]:
     """The photos of folders, archives and single files. Archives are read in place, never unpacked."""
     paths = [Path(sources)] if isinstance(sources, str | os.PathLike) else [Path(source) for source in sources]
-    photos = Photos()
+    photos = PhotoListing()
     with ExitStack() as archives:
         for path in paths:
             for name, photo in _list_source(path, archives, photos.unreadable_folders):

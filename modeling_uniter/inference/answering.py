@@ -1,29 +1,38 @@
 """A pipeline's work on one batch of rows, through its task's columns, collator and ranking."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 import torch
+from cachetools import LRUCache
 
 from ..data.combined import DictionarySource
 from ..data.examples import Examples
+from ..data.keys import find_key
 from ..data.store import RegionSource
 from ..data.table_files import NumberedTable
 from ..data.tables import Table
-from ..model.shortlist import CONTRASTIVE_TEMPERATURE
+from ..data.training_inputs import TrainingInputs
+from ..processing.photo import read_photo
 from ..processing.processing_uniter import UniterProcessor
 from ..processing.regions import Regions
 from ..runtime.errors import UserError
+from ..runtime.identity import digest
 from ..tasks.registry import get_collator, get_task
 from ..tasks.running import forward
-from ..tasks.task import EVALUATION_TOKENS, Record, best_first
-from ..tasks.vectors import embed_photos, embed_texts, score_pairs
-from .photo_cache import PhotoCache
-from .pipeline_inputs import DEPTHS, Row
+from ..tasks.task import Record, best_first
+from ..tasks.vectors import match_logits
+from ..training.inputs import RegionsLike, open_as_trained
+from .opening import Network
+from .pipeline_inputs import Row
 
 CANDIDATES = "candidate_labels"
+OPTIONAL_COLUMNS = ("text", "objects")
+KEPT_PHOTOS = 512
 
 
 @dataclass
@@ -35,37 +44,72 @@ class Batch:
 
 
 class Answering:
-    def __init__(self, model: Any, processor: UniterProcessor, fills_masks: bool) -> None:
-        self.model, self.task, self.fills_masks = model, get_task(model.task), fills_masks
+    def __init__(self, model: Network, processor: UniterProcessor, fills_masks: bool) -> None:
+        self.model, self.processor, self.task, self.fills_masks = model, processor, get_task(model.task), fills_masks
         self.collator = get_collator(self.task.name, processor, model.config)
-        self.photos = PhotoCache(processor)
-        columns = [column.name for column in self.task.columns]
+        self.fed = TrainingInputs.of(model.config)
+        self.fed.require_extra_regions(given=False)
+        self._extracted: LRUCache[str, Regions] = LRUCache(KEPT_PHOTOS)
+        columns = {column.name: column for column in self.task.columns}
         self.paired = "images" in columns
-        optional = ["boxes"] * (not self.paired) + [CANDIDATES] * (self.task.matches and not fills_masks)
-        self.fields = {"image": int(self.paired), "text": 0}
-        self.fields |= {name: depth for name, depth in DEPTHS.items() if name in (*columns, *optional)}
-        self.fields |= {column.name: 0 for column in self.task.columns if column.name in self.task.input_targets}
+        self.needed = [
+            "image",
+            *(name for name in columns if columns[name].required and name not in ("image", "images")),
+        ]
+        taken = [name for name in (*self.needed[1:], *OPTIONAL_COLUMNS, *self.task.input_targets) if name in columns]
+        self.fields = {"image": int(self.paired)} | {name: _nesting(columns[name].type) for name in taken}
+        if not self.paired:
+            self.fields["boxes"] = 2
+        if self.task.matches and not fills_masks:
+            self.fields[CANDIDATES] = 1
+        self.renamed = {theirs: ours for ours, theirs in self.fed.columns.items() if ours in taken}
+
+    def open_store(self, regions: RegionsLike) -> RegionSource | None:
+        return open_as_trained(regions, self.fed)
 
     def read(self, rows: Mapping[int, Row], store: RegionSource | None) -> Batch:
         batch = Batch({}, {})
         for number, row in rows.items():
-            needed = [c.name for c in self.task.columns if c.required and c.name in self.fields and c.name != "image"]
-            if absent := [name for name in ("image", *needed) if name not in row and CANDIDATES not in row]:
+            if absent := [name for name in self.needed if name not in row and CANDIDATES not in row]:
                 raise UserError(f"Example {number} needs `{absent[0]}`. The inputs are: {', '.join(self.fields)}.")
             if CANDIDATES in row and ("text" in row or "image" not in row):
                 raise UserError(f"Example {number}: give `image` with either `text` or `{CANDIDATES}`.")
-            if self.paired and not (isinstance(row["image"], list | tuple | np.ndarray) and len(row["image"]) == 2):
-                raise UserError(f"Example {number}: this task takes two photos, as `images=[left, right]`.")
             photos = row["image"] if self.paired else [row["image"]]
+            if not isinstance(photos, list | tuple | np.ndarray) or len(photos) != 1 + self.paired:
+                raise UserError(f"Example {number}: this task takes two photos, as `images=[left, right]`.")
             keys = [f"photo {place} of example {number}" for place in range(1, len(photos) + 1)]
             for key, photo in zip(keys, photos, strict=True):
-                batch.regions[key] = self.photos.regions(photo, row.get("boxes"), store)
+                batch.regions[key] = self._regions(photo, key, row.get("boxes"), store)
             cells = {name: value for name, value in row.items() if name not in ("image", "boxes")}
+            if "text" in self.fields and "text" not in self.needed:
+                text = cells.get("text")
+                cells["text"] = self.fed.text_for(None if text is None else str(text), f"Example {number}")
             batch.rows[number] = cells | ({"images": keys} if self.paired else {"image": keys[0]})
         return batch
 
-    def answer(self, batch: Batch, top_k: int | None, hypothesis_template: str) -> list[Any]:
-        results = {
+    def _regions(self, photo: object, name: str, boxes: object, store: RegionSource | None) -> Regions:
+        """With a store, a photo's name is one of its keys. Others are extracted once, however often they come."""
+        is_name = isinstance(photo, str | os.PathLike)
+        if boxes is not None and (isinstance(photo, Regions) or (is_name and store is not None)):
+            raise UserError("`boxes` need the photo itself: the features of stored regions are already fixed.")
+        if isinstance(photo, Regions):
+            return photo
+        if is_name and store is not None:
+            return store[find_key(photo, store, store.name)]
+        if is_name:
+            name, photo = str(photo), Path(str(photo)).read_bytes()
+            content = np.frombuffer(photo, np.uint8)
+        else:
+            photo = read_photo(photo, name.capitalize())
+            content = np.asarray(photo.image)
+        key = digest(content, content.shape, None if boxes is None else np.asarray(boxes, object).tolist())
+        if key not in self._extracted:
+            found = self.processor.get_extractor(self.model.device)(read_photo(photo, name), boxes)
+            self._extracted[key] = found.first(self.fed.max_regions or len(found)) if boxes is None else found
+        return self._extracted[key]
+
+    def answer(self, batch: Batch, top_k: int | None, hypothesis_template: str) -> list[object]:
+        results: dict[int, object] = {
             number: self._classify(number, row, batch, hypothesis_template)[:top_k]
             for number, row in batch.rows.items()
             if CANDIDATES in row
@@ -78,8 +122,8 @@ class Answering:
 
     def _examples(self, rows: list[tuple[int, Row]], batch: Batch) -> Examples:
         columns = [replace(column, one_example_each=False) for column in self.task.columns]
-        table = Table(NumberedTable("The input", rows)).read(columns)
-        examples = self.task.prepare(Examples(self.task.name, table)).with_regions(DictionarySource(batch.regions))
+        examples = Examples.read(self.task.name, [Table(NumberedTable("The input", rows))], columns)
+        examples = self.task.prepare(examples).with_regions(DictionarySource(batch.regions))
         self.task.check(self.collator, examples, targets=False)
         return examples
 
@@ -89,31 +133,27 @@ class Answering:
 
     def _classify(self, number: int, row: Row, batch: Batch, template: str) -> list[Record]:
         """Zero-shot: each label's sentence against the photo, by the score that search would rank them with."""
-        labels = row[CANDIDATES]
-        labels = [label.strip() for label in labels.split(",")] if isinstance(labels, str) else list(labels)
+        given = row[CANDIDATES]
+        labels = (
+            [label.strip() for label in given.split(",")]
+            if isinstance(given, str)
+            else np.asarray(given, object).ravel().tolist()
+        )
         if not labels or "{}" not in template:
             raise UserError(f"Give at least one of `{CANDIDATES}`, and a `hypothesis_template` that holds {{}}.")
         pairs = [(number, {"image": row["image"], "text": template.replace("{}", str(label))}) for label in labels]
-        model, collator, examples = self.model, self.collator, self._examples(pairs, batch)
-        weight, scores = 1.0, torch.zeros(len(labels))
-        if model.has_shortlist:
-            similarities = embed_texts(model, collator, examples) @ embed_photos(model, collator, examples)[0]
-            weight = model.config.rerank_weight / CONTRASTIVE_TEMPERATURE
-            scores = similarities / CONTRASTIVE_TEMPERATURE
-        if weight:
-            places = np.arange(len(labels))
-            scores = scores + weight * score_pairs(model, collator, examples, places, 0 * places, EVALUATION_TOKENS)
+        scores = match_logits(self.model, self.collator, self._examples(pairs, batch))
         return [{"label": labels[place], "score": score} for place, score in best_first(scores.softmax(0), None)]
 
-    def _fill(self, examples: Examples, top_k: int | None) -> list[Any]:
-        tokenizer = self.collator.processor.tokenizer
+    def _fill(self, examples: Examples, top_k: int | None) -> list[object]:
+        tokenizer = self.processor.tokenizer
         inputs = self.collator.inputs(examples, np.arange(len(examples)))
         masks = inputs["input_ids"] == tokenizer.mask_token_id
         if not masks.any(1).all():
             number = examples.values("row")[int(masks.any(1).int().argmin())]
             raise UserError(f"Example {number}: the text has no {tokenizer.mask_token} to fill.")
         shares = forward(self.model, inputs | {"objective": "mlm"}).logits.float().softmax(1).cpu()
-        results: list[list[Any]] = [[] for _ in range(len(examples))]
+        results: list[list[list[Record]]] = [[] for _ in range(len(examples))]
         for (index, place), row in zip(masks.nonzero().tolist(), shares[:, : len(tokenizer)], strict=True):
             ids = inputs["input_ids"][index, : int(inputs["attention_mask"][index].sum())].tolist()
             results[index].append(
@@ -128,3 +168,7 @@ class Answering:
                 ]
             )
         return [by_mask[0] if len(by_mask) == 1 else by_mask for by_mask in results]
+
+
+def _nesting(kind: pa.DataType) -> int:
+    return 1 + _nesting(kind.value_type) if hasattr(kind, "value_type") else 0

@@ -1,29 +1,34 @@
 """`uniter explain` as a function: which regions go with which words."""
 
+import base64
 import html
 import io
+import json
 import os
 import unicodedata
 from dataclasses import dataclass, field
+from importlib import resources
 from pathlib import Path
-from typing import Any
 
 import torch
 from PIL import Image
+from transformers import PreTrainedTokenizerBase
 
-from ..data.keys import missing_image_advice
-from ..data.photos import image_key
+from ..data.keys import find_key
+from ..data.training_inputs import TrainingInputs
 from ..model.transport import word_region_alignment
-from ..processing.photo import load_photo
+from ..processing.photo import Photo, Size, read_photo
 from ..processing.regions import Regions
+from ..processing.text_layout import cut_text
 from ..runtime.errors import UserError
-from ..runtime.files import PathLike, replacing, require_other_file
+from ..runtime.files import PathLike
+from ..runtime.outputs import OwnedFile
 from ..tasks.running import forward
-from ..training.inputs import open_regions
-from .explanation_page import page_of
-from .explanation_picture import draw_explanation
+from ..training.inputs import RegionsLike, open_as_trained
 from .opening import Model, on_device
+from .thumbnails import data_url
 
+LARGEST_PHOTO = (1024, 1024)
 MOST_TOKENS, MOST_REGIONS = 128, 256
 FORMATS = (".html", ".htm", ".png")
 
@@ -35,15 +40,22 @@ class Explanation:
     `[CLS]` and `[SEP]` take part in the computation, but are not among the words.
 
     Args:
-        boxes: K,4 as x1, y1, x2, y2 in the photo's pixels.
+        words: As they were typed.
+        region_names: Each region's number, and its object where the extractor names one.
+        photo: Upright, and reduced if it is a very large JPEG.
+        size: Its (width, height) before any reduction.
+        boxes: K,4 as x1, y1, x2, y2 in the pixels of that size.
         plan: W,K: the mass that optimal transport moves between the last layer's states.
-        words_to_regions, regions_to_words: Attention, as layers,heads,W,K and layers,heads,K,W.
-        layer, head: The attention that is shown first, counted from 1. None is the mean over all.
+        words_to_regions: Attention, as layers,heads,W,K.
+        regions_to_words: Attention, as layers,heads,K,W.
+        layer: The layer whose attention is shown first, counted from 1. None is the mean over all.
+        head: The same for a head.
     """
 
     words: list[str]
     region_names: list[str]
     photo: Image.Image = field(repr=False)
+    size: Size
     boxes: torch.Tensor = field(repr=False)
     plan: torch.Tensor = field(repr=False)
     words_to_regions: torch.Tensor = field(repr=False)
@@ -52,30 +64,63 @@ class Explanation:
     head: int | None = None
 
     def save(self, path: PathLike) -> None:
-        """Write a picture (`.png`) or a page (`.html`) that needs no other file."""
-        _check_format(path)
-        content = self._repr_png_() if Path(path).suffix.lower() == ".png" else page_of(self).encode()
-        with replacing(path, binary=True) as stream:
-            stream.write(content)
+        """Write a picture or a page that needs no other file.
+
+        Args:
+            path: It ends in `.png` or `.html`.
+        """
+        with _output(path).draft() as draft:
+            draft.write_bytes(self._repr_png_() if draft.suffix.lower() == ".png" else self._page().encode())
+
+    def _page(self) -> str:
+        """Users' text reaches the page only as JSON, which its script sets as text."""
+        data = {
+            "words": self.words,
+            "regions": self.region_names,
+            "boxes": (self.boxes / torch.tensor(self.size * 2)).tolist(),
+            "photo": data_url(self.photo, LARGEST_PHOTO),
+            "aspect": self.size[0] / self.size[1],
+            "layers": self.words_to_regions.shape[0],
+            "heads": self.words_to_regions.shape[1],
+            "layer": self.layer or 0,
+            "head": self.head or 0,
+            "plan": _packed(self.plan),
+            "wordsToRegions": _packed(self.words_to_regions),
+            "regionsToWords": _packed(self.regions_to_words),
+        }
+        template = (resources.files(__package__) / "explanation.html").read_text("utf-8")
+        return template.replace("EXPLANATION", json.dumps(data).replace("<", "\\u003c"))
 
     def _repr_html_(self) -> str:
         frame = 'sandbox="allow-scripts" title="Words and regions" style="width: 100%; height: 720px; border: 0"'
-        return f'<iframe {frame} srcdoc="{html.escape(page_of(self))}"></iframe>'
+        return f'<iframe {frame} srcdoc="{html.escape(self._page())}"></iframe>'
 
     def _repr_png_(self) -> bytes:
-        draw_explanation(self).savefig(buffer := io.BytesIO(), format="png", dpi=100)
+        from .explanation_picture import draw_explanation
+
+        layer, head = self.layer, self.head
+        chosen = tuple(slice(None) if number is None else slice(number - 1, number) for number in (layer, head))
+        scope = f"{f'layer {layer}' if layer else 'all layers'}, {f'head {head}' if head else 'all heads'}"
+        matrices = {
+            "Transport plan": self.plan,
+            f"Attention from words to regions\n{scope}": self.words_to_regions[chosen].mean((0, 1)),
+            f"Attention from regions to words\n{scope}": self.regions_to_words[chosen].mean((0, 1)).T,
+        }
+        photo, shown = Photo(self.photo, self.size), list(matrices)[bool(layer or head)]
+        figure = draw_explanation(photo, self.boxes, self.words, self.region_names, matrices, shown)
+        figure.savefig(buffer := io.BytesIO(), format="png", dpi=100)
         return buffer.getvalue()
 
 
 @torch.no_grad()
 def explain(
     model: Model,
-    image: Any,
+    image: object,
     text: str,
     *,
     output: PathLike | None = None,
-    regions: Any = None,
-    boxes: Any = None,
+    regions: Regions | RegionsLike = None,
+    boxes: object = None,
     layer: int | None = None,
     head: int | None = None,
 ) -> Explanation:
@@ -84,19 +129,20 @@ def explain(
     Args:
         model: A checkpoint, an adapter, or the pair that `load_model` returns.
         image: A path, PIL image or array.
+        text: One sentence.
         output: A `.png` or `.html` file to write.
         regions: The photo's `Regions`, or a store that has it, in place of extracting them.
         boxes: Pixel boxes to describe instead of detected ones.
-        layer, head: The attention to show first, counted from 1; by default the mean over all.
+        layer: The layer whose attention to show first, counted from 1; by default the mean over all.
+        head: The same for a head.
     """
     if output is not None:
-        _check_format(output)
-        require_other_file(output, [image])
+        _output(output, [image])
     if not isinstance(text, str) or not text.strip():
         raise UserError("Give one sentence as the text.")
     if regions is not None and boxes is not None:
         raise UserError("Give `regions` or `boxes`, not both: the features of stored regions are already fixed.")
-    photo, text = load_photo(image), unicodedata.normalize("NFC", text)
+    photo, text = read_photo(image), unicodedata.normalize("NFC", cut_text(text))
     network, processor = on_device(model, None)
     if not hasattr(network, "uniter"):
         raise UserError("Explaining needs a task's checkpoint. An export keeps neither states nor attention.")
@@ -105,7 +151,12 @@ def explain(
         if chosen is not None and not 1 <= chosen <= count:
             raise UserError(f"The {name} must be between 1 and {count}, not {chosen}.")
     words, pieces = _words_of(text, processor.tokenizer, min(MOST_TOKENS, config.max_position_embeddings))
-    found = processor.get_extractor()(photo, boxes) if regions is None else _stored_regions(regions, image)
+    fed = TrainingInputs.of(config)
+    if regions is None:
+        found = processor.get_extractor(network.device)(photo, boxes)
+        found = found.first(fed.max_regions or len(found)) if boxes is None else found
+    else:
+        found = regions if isinstance(regions, Regions) else _stored_regions(regions, image, fed)
     if len(found) > MOST_REGIONS:
         raise UserError(f"The photo has {len(found)} regions, and an explanation takes at most {MOST_REGIONS}.")
 
@@ -119,7 +170,8 @@ def explain(
     explanation = Explanation(
         words,
         [f"{n} {name}".strip() for n, name in enumerate(found.objects or [""] * len(found), 1)],
-        photo,
+        photo.image,
+        photo.size,
         found.positions[:, :4] * torch.tensor(photo.size * 2),
         pieces @ plan,
         pieces / pieces.sum(1, keepdim=True) @ attention[..., :tokens, tokens:],
@@ -132,12 +184,18 @@ def explain(
     return explanation
 
 
-def _check_format(path: PathLike) -> None:
+def _output(path: PathLike, inputs: object = ()) -> OwnedFile:
+    file = OwnedFile(path, "explain", inputs)
     if Path(path).suffix.lower() not in FORMATS:
         raise UserError(f"The explanation {path} must end in .html or .png.")
+    return file
 
 
-def _words_of(text: str, tokenizer: Any, limit: int) -> tuple[list[str], torch.Tensor]:
+def _packed(values: torch.Tensor) -> str:
+    return base64.b64encode(values.numpy().astype("<f4").tobytes()).decode()
+
+
+def _words_of(text: str, tokenizer: PreTrainedTokenizerBase, limit: int) -> tuple[list[str], torch.Tensor]:
     """The words as they were typed, and W,T with ones at each word's tokens."""
     encoded = tokenizer(text, verbose=False)
     if (count := len(encoded["input_ids"])) > limit:
@@ -149,15 +207,8 @@ def _words_of(text: str, tokenizer: Any, limit: int) -> tuple[list[str], torch.T
     return words, torch.tensor([[float(owner == number) for owner in owners] for number in numbers])
 
 
-def _stored_regions(regions: Any, image: Any) -> Regions:
-    """A store's key is the end of the photo's path."""
-    if isinstance(regions, Regions):
-        return regions
-    store = open_regions(regions)
+def _stored_regions(regions: RegionsLike, image: object, fed: TrainingInputs) -> Regions:
+    store = open_as_trained(regions, fed)
     if store is None or not isinstance(image, str | os.PathLike):
         raise UserError("With a store as `regions`, give the photo by its path.")
-    parts = Path(os.path.abspath(image)).parts
-    keys = [image_key("/".join(parts[start:])) for start in range(1, len(parts))]
-    if (key := next((key for key in keys if key in store), None)) is None:
-        raise UserError(f"{store.name} has no image '{keys[-1]}'. {missing_image_advice(keys[-1], store)}")
-    return store[key]
+    return store[find_key(os.path.abspath(image), store, store.name)]

@@ -4,37 +4,43 @@ import io
 import os
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TypeGuard
 
-from ..data.store import RegionSource
+from datasets import DatasetDict, IterableDatasetDict
+
+from ..processing.processing_uniter import depth, is_picture_cell
 from ..runtime.errors import UserError
-from ..training.inputs import open_regions
 
-Row = dict[str, Any]
+Row = dict[str, object]
 ALIASES = {"question": "text", "images": "image"}
-# How deeply one example's value nests. A value that nests deeper holds one for each example.
-DEPTHS = {"choices": 1, "rationales": 1, "objects": 1, "candidate_labels": 1, "boxes": 2}
 
 
 @dataclass
 class Call:
     rows: Iterable[Row]
-    store: RegionSource | None
-    gather: Callable[[Iterator[Any]], Any]  # gives the results the shape of the input
+    gather: Callable[[Iterator[object]], object]  # gives the results the shape of the input
 
 
-def read_call(fields: Mapping[str, int], first: Any, text: Any, arguments: Row) -> Call:
-    """`fields` are the task's, each with its depth. `first` is a photo or several, or a row or several."""
-    store = None
-    if _is_store(regions := arguments.pop("regions", None)):
-        store = open_regions(regions)
-    elif regions is not None:
+def is_store(regions: object) -> TypeGuard[str | os.PathLike[str] | Mapping]:
+    return isinstance(regions, str | os.PathLike | Mapping)
+
+
+def read_call(
+    fields: Mapping[str, int], renamed: Mapping[str, str], first: object, text: object, arguments: Row
+) -> Call:
+    """`first` is a photo or several, or a row or several.
+
+    Args:
+        fields: The task's inputs, and how deeply one example's value nests. One that nests deeper holds several.
+        renamed: The training table's own names of columns, to ours.
+    """
+    if (regions := arguments.pop("regions", None)) is not None:
         arguments["images" if "image" in arguments else "image"] = regions
     has_rows = _holds_rows(first)
     given = [("image", None if has_rows else first), ("text", text), *arguments.items()]
     shared = _named(((name, value) for name, value in given if value is not None), fields, strict=True)
     if has_rows:
-        return _call_with_rows(first, shared, fields, store)
+        return _call_with_rows(first, shared, fields, renamed)
 
     lists = {name: value for name, value in shared.items() if _depth(name, value) > fields[name]}
     counts = {name: len(values) for name, values in lists.items()}
@@ -42,25 +48,27 @@ def read_call(fields: Mapping[str, int], first: Any, text: Any, arguments: Row) 
         found = " but ".join(f"{count} of `{name}`" for name, count in counts.items())
         raise UserError(f"There are {found}. Give as many of each, or just one.")
     rows = (shared | dict(zip(lists, values, strict=True)) for values in zip(*lists.values(), strict=True))
-    return Call(rows, store, list) if lists else Call([shared], store, next)
+    return Call(rows, list) if lists else Call([shared], next)
 
 
-def _call_with_rows(rows: Any, shared: Row, fields: Mapping[str, int], store: RegionSource | None) -> Call:
-    def read(row: Any) -> Row:
+def _call_with_rows(rows: Iterable[object], shared: Row, fields: Collection[str], renamed: Mapping[str, str]) -> Call:
+    def read(row: object) -> Row:
         if not _is_row(row):  # a stream of photos
             return shared | {"image": row}
+        cells = {name: cell for name, cell in row.items() if cell is not None}
+        cells |= {ours: cells.pop(theirs) for theirs, ours in renamed.items() if theirs in cells}
         # A dataset's other columns, its targets included, are passed over.
-        named = (("image" if name == "regions" else name, cell) for name, cell in row.items() if cell is not None)
+        named = (("image" if name == "regions" else name, cell) for name, cell in cells.items())
         return _named(named, fields, strict=False) | shared
 
+    if isinstance(rows, DatasetDict | IterableDatasetDict):
+        raise UserError(f"Give one split of this dataset: {', '.join(map(str, rows))}.")
     if isinstance(rows, Mapping):
-        if all(hasattr(part, "features") and hasattr(part, "column_names") for part in rows.values()) and rows:
-            raise UserError(f"Give one split of this dataset: {', '.join(map(str, rows))}.")
-        return Call([read(rows)], store, next)
-    return Call(map(read, rows), store, list if isinstance(rows, list | tuple) else iter)
+        return Call([read(rows)], next)
+    return Call(map(read, rows), list if isinstance(rows, list | tuple) else iter)
 
 
-def _named(pairs: Iterable[tuple[str, Any]], fields: Collection[str], strict: bool) -> Row:
+def _named(pairs: Iterable[tuple[str, object]], fields: Collection[str], strict: bool) -> Row:
     row = {}
     for given, value in pairs:
         if (name := ALIASES.get(given, given)) in row:
@@ -72,16 +80,11 @@ def _named(pairs: Iterable[tuple[str, Any]], fields: Collection[str], strict: bo
     return row
 
 
-def _is_store(regions: Any) -> bool:
-    return isinstance(regions, str | os.PathLike | Mapping)
+def _is_row(value: object) -> TypeGuard[Mapping[str, object]]:
+    return isinstance(value, Mapping) and not is_picture_cell(value)
 
 
-def _is_row(value: Any) -> bool:
-    """`datasets` holds an undecoded picture as a dictionary too."""
-    return isinstance(value, Mapping) and set(value) != {"bytes", "path"}
-
-
-def _holds_rows(value: Any) -> bool:
+def _holds_rows(value: object) -> TypeGuard[Iterable[object]]:
     if isinstance(value, list | tuple):
         return not value or _is_row(value[0])
     is_dataset = hasattr(value, "__getitem__") and hasattr(value, "__len__")
@@ -89,9 +92,8 @@ def _holds_rows(value: Any) -> bool:
     return _is_row(value) or ((is_dataset or isinstance(value, Iterable)) and not is_one_photo)
 
 
-def _depth(name: str, value: Any) -> int:
-    if hasattr(value, "ndim"):
-        return max(value.ndim - 3, 0) if name == "image" else value.ndim
-    if isinstance(value, str | bytes | Mapping) or not (hasattr(value, "__getitem__") and hasattr(value, "__len__")):
-        return 0
-    return 1 + (_depth(name, value[0]) if len(value) else 0)
+def _depth(name: str, value: object) -> int:
+    """A picture's own axes do not count."""
+    if name == "image" and isinstance(value, list | tuple):
+        return 1 + _depth(name, next(iter(value), None))
+    return max(depth(value) - 3, 0) if name == "image" and hasattr(value, "ndim") else depth(value)

@@ -4,24 +4,35 @@ import os
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any
+from numbers import Integral
+from typing import TYPE_CHECKING, Any, Self
 
 import torch
 from transformers import Pipeline, pipelines
 
-from ..processing.processing_uniter import UniterProcessor
+from ..processing.plugins import plugin_names
+from ..processing.processing_uniter import HUB_OPTIONS, UniterProcessor
 from ..runtime.errors import UserError
+from ..runtime.files import PathLike
 
-PREFIX, VQA, FILL_MASK = "uniter-", "visual-question-answering", "uniter-fill-mask"
-BORROWED_TASKS = {VQA: "vqa", FILL_MASK: "pretrain"}
+if TYPE_CHECKING:
+    from ..data.store import RegionSource
+    from .answering import Batch
+    from .opening import Network
+    from .pipeline_inputs import Row
+
+PREFIX, FILL_MASK = "uniter-", "uniter-fill-mask"
+BORROWED_TASKS = {"visual-question-answering": "vqa", "vqa": "vqa", FILL_MASK: "pretrain"}
 DEFAULTS = {"top_k": 5, "hypothesis_template": "a photo of {}"}
 BATCH_SIZE = 8
 
 
 def register_pipelines(tasks: Iterable[str]) -> None:
-    for name in (*BORROWED_TASKS, *(PREFIX + task for task in tasks)):
-        pipelines.PIPELINE_REGISTRY.register_pipeline(name, UniterPipeline, _NamedModel, type="multimodal")
-    getattr(pipelines, "REMOVED_TASKS", {}).pop(VQA, None)  # Transformers would refuse the name before looking it up
+    """A plugin's entry point is named after its task, so its pipeline is known before the plugin is imported."""
+    for name in (*BORROWED_TASKS, *(PREFIX + task for task in (*tasks, *plugin_names()))):
+        if name not in pipelines.PIPELINE_REGISTRY.supported_tasks:
+            pipelines.PIPELINE_REGISTRY.register_pipeline(name, UniterPipeline, _NamedModel, type="multimodal")
+            getattr(pipelines, "REMOVED_TASKS", {}).pop(name, None)  # Transformers would refuse it before looking it up
 
 
 @dataclass
@@ -33,16 +44,16 @@ class _NamedModel:
     device = None
 
     @classmethod
-    def from_pretrained(cls, name: str, **options: Any) -> "_NamedModel":
+    def from_pretrained(cls, name: str, **options: object) -> Self:
         return cls(name, options)
 
-    def load(self, task: str) -> tuple[Any, UniterProcessor]:
+    def load(self, task: str) -> "tuple[Network, UniterProcessor]":
         from ..checkpoints.hub_files import local_folder
         from .opening import open_model
 
         if self.options.get("device_map") is not None:
             raise UserError("UNITER's pipelines run on one device. Give `device` instead of `device_map`.")
-        hub = {name: self.options.get(name) for name in ("revision", "token", "cache_dir", "local_files_only")}
+        hub = {name: self.options[name] for name in HUB_OPTIONS if name in self.options}
         model, processor = open_model(local_folder(self.name, **hub), task)
         dtype = self.options.get("dtype")
         return (model.to(dtype) if isinstance(dtype, torch.dtype) else model), processor
@@ -54,7 +65,13 @@ class UniterPipeline(Pipeline):
     _load_processor = _load_tokenizer = False
     _load_image_processor = _load_video_processor = _load_feature_extractor = False
 
-    def __init__(self, model: Any, task: str, processor: Any = None, **options: Any) -> None:
+    def __init__(
+        self,
+        model: "Network | _NamedModel",
+        task: str,
+        processor: UniterProcessor | PathLike | None = None,
+        **options: object,
+    ) -> None:
         from .answering import Answering
         from .opening import on_device
 
@@ -73,41 +90,44 @@ class UniterPipeline(Pipeline):
         super().__init__(model, processor=processor, task=task, **options)
         self._answering = Answering(self.model, processor, fills_masks=task == FILL_MASK)
 
-    def _sanitize_parameters(self, **options: Any) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
+    def _sanitize_parameters(self, **options: object) -> "tuple[Row, Row, Row]":
         if unknown := sorted(options.keys() - DEFAULTS.keys()):
             raise UserError(f"This pipeline has no option `{unknown[0]}`. It has: {', '.join(DEFAULTS)}.")
-        if (count := options.get("top_k")) is not None and count < 1:
-            raise UserError(f"`top_k` must be at least 1, or None for all, not {count}.")
+        if (count := options.get("top_k")) is not None and not (isinstance(count, Integral) and count >= 1):
+            raise UserError(f"`top_k` must be at least 1, or None for all, not {count!r}.")
         return {}, {}, options
 
-    def __call__(self, image: Any = None, text: Any = None, *, batch_size: int | None = None, **arguments: Any) -> Any:
+    def __call__(
+        self, image: object = None, text: object = None, *, batch_size: int | None = None, **arguments: object
+    ) -> object:
         """One example gives its result, lists give a list, and a dataset or generator gives an iterator."""
-        from .pipeline_inputs import read_call
+        from .pipeline_inputs import is_store, read_call
 
         given = {name: arguments.pop(name) for name in DEFAULTS if name in arguments}
         options = DEFAULTS | self._postprocess_params | self._sanitize_parameters(**given)[2]
         size = (self._batch_size or BATCH_SIZE) if batch_size is None else batch_size
         if size < 1:
             raise UserError(f"`batch_size` must be at least 1, not {size}.")
-        call = read_call(self._answering.fields, image, text, arguments)
+        store = self._answering.open_store(arguments.pop("regions")) if is_store(arguments.get("regions")) else None
+        call = read_call(self._answering.fields, self._answering.renamed, image, text, arguments)
 
-        def results() -> Iterator[Any]:
+        def results() -> Iterator[object]:
             rows = enumerate(call.rows, 1)
             while batch := dict(islice(rows, size)):
-                yield from self.postprocess(self.forward(self.preprocess(batch, store=call.store), **options))
+                yield from self.postprocess(self.forward(self.preprocess(batch, store=store), **options))
 
         return call.gather(results())
 
-    def preprocess(self, rows: Mapping[int, dict[str, Any]], store: Any = None) -> Any:
+    def preprocess(self, rows: "Mapping[int, Row]", store: "RegionSource | None" = None) -> "Batch":
         return self._answering.read(rows, store)
 
-    def _forward(self, batch: Any, **options: Any) -> Any:
-        return self._answering.answer(batch, **options)
+    def _forward(self, batch: "Batch", top_k: int | None, hypothesis_template: str) -> list[object]:
+        return self._answering.answer(batch, top_k, hypothesis_template)
 
-    def postprocess(self, results: Any) -> Any:
+    def postprocess(self, results: list[object]) -> list[object]:
         return results
 
-    def save_pretrained(self, save_directory: str | os.PathLike[str], **options: Any) -> None:
+    def save_pretrained(self, save_directory: PathLike, **options: object) -> None:
         """An ordinary checkpoint. Transformers would mark it as needing `trust_remote_code`, and omit the processor."""
         self.model.save_pretrained(save_directory, **options)
         self.processor.save_pretrained(save_directory)

@@ -60,10 +60,10 @@ def _numbers_of(row: Mapping[str, object]) -> Row:
 def _as_tensor(cell: object) -> torch.Tensor | None:
     if isinstance(cell, torch.Tensor):
         return cell
+    if not isinstance(cell, int | float | list | np.ndarray | np.generic):
+        return None
     try:
-        return (
-            torch.tensor(np.asarray(cell)) if isinstance(cell, int | float | list | np.ndarray | np.generic) else None
-        )
+        return torch.tensor(np.asarray(cell))
     except (TypeError, ValueError):
         return None
 

@@ -82,16 +82,17 @@ class Regions:
         return replace(self, **{name: part[:count] for name, part in parts.items() if part is not None})
 
     def check(self, name: str) -> None:
-        """Refuse numbers that are not finite, and boxes that cannot belong to the photo."""
+        """For regions that come in from a user. Those read back from a store need only `check_finite`."""
+        self.check_finite(name)
+        if self.stored_positions is None:
+            require_pixel_boxes(self.boxes.tolist(), self.size, name)
+
+    def check_finite(self, name: str) -> None:
         for field in ("features", "boxes", "class_probs"):
             values = getattr(self, field)
             # The extremes show any NaN or infinity, in a fraction of the time that testing each value takes.
             if values is not None and values.numel() and not all(map(math.isfinite, values.detach().aminmax())):
                 raise UserError(f"The {field} of {name} contain NaN or infinite values. Extract that photo again.")
-        if self.stored_positions is None:
-            require_pixel_boxes(self.boxes.tolist(), self.size, name)
-
-    check_finite = check
 
 
 def require_pixel_boxes(boxes: Sequence[Sequence[float]], size: Size, where: str = "") -> None:

@@ -105,6 +105,20 @@ def test_markup_stays_text_in_the_page_the_notebook_and_the_picture(model, scene
         assert holder.locator("img").count() == 1 and page.title() != "run"
 
 
+@pytest.mark.filterwarnings("error:Glyph")
+def test_words_that_the_font_lacks_point_to_the_page(model, scenes, tmp_path, caplog):
+    found = mu.explain(model, scenes.photos / "00001.png", "red 圆 गोल", output=tmp_path / "picture.png")
+    assert found.words == ["red", "圆", "गोल"] and "FILE.html" in caplog.text
+
+
+def test_saving_replaces_only_an_explanation(model, scenes, tmp_path):
+    found = mu.explain(model, scenes.photos / "00001.png", TEXT, output=tmp_path / "ours.html")
+    found.save(tmp_path / "ours.html")
+    (tmp_path / "theirs.html").write_text("notes")
+    with pytest.raises(ValueError, match="already exists"):
+        found.save(tmp_path / "theirs.html")
+
+
 def test_the_command(uniter, pretrained, scenes, tmp_path):
     command = ("explain", pretrained, "--image", scenes.photos / "00001.png", "--output", tmp_path / "out.html")
     result = uniter(*command, "--text", TEXT, "--layer", 2)

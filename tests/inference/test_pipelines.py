@@ -1,3 +1,6 @@
+import json
+import shutil
+
 import datasets
 import numpy as np
 import pytest
@@ -144,6 +147,29 @@ def test_a_loaded_model_and_a_saved_pipeline(ask, vqa, scenes, tmp_path):
         assert again(scenes.photos / "00001.png", QUESTIONS) == ask(scenes.photos / "00001.png", QUESTIONS)
 
 
+def test_the_short_name_a_subfolder_and_the_device(ask, vqa, pretrained, scenes, tmp_path, monkeypatch):
+    shutil.copytree(pretrained, tmp_path / "root")
+    shutil.copytree(vqa, tmp_path / "root/x")
+    inner = pipeline("vqa", model=tmp_path / "root", model_kwargs={"subfolder": "x"}, device="cpu")
+    expected = ask(scenes.photos / "00001.png", QUESTIONS)
+    monkeypatch.setattr("torch.cuda.is_available", lambda: True)  # where the extractor would go by itself
+    assert inner(scenes.photos / "00001.png", QUESTIONS) == expected
+
+
+def test_a_classifier_gets_its_text_as_in_training(train, scenes, tmp_path):
+    rows = [{"image": f"{n:05}.png", "caption": "a red circle", "label": "ab"[n % 2]} for n in range(8)]
+    train("classification", tmp_path, train=rows, train_split=None, columns={"text": "caption"})
+    classify = pipeline("uniter-classification", model=tmp_path)
+    assert classify(rows[0], regions=scenes.store) == classify("00000.png", "a red circle", regions=scenes.store)
+    with pytest.raises(ValueError, match=r"Example 1: there is no text.*`caption`"):
+        classify(scenes.photos / "00000.png")
+    config = json.loads((tmp_path / "config.json").read_text())
+    config["training_inputs"]["extra_regions"] = True
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(ValueError, match="--extra-regions"):
+        pipeline("uniter-classification", model=tmp_path)
+
+
 def test_mistakes_get_a_message(ask, pretrained, scenes):
     photo = scenes.photos / "00001.png"
     for message, work in {
@@ -154,6 +180,8 @@ def test_mistakes_get_a_message(ask, pretrained, scenes):
         "row 2: `text` is empty": lambda: ask(photo, ["what", " "]),
         "has no image 'nine.png'": lambda: ask("nine.png", "what", regions=scenes.store),
         "extractor": lambda: ask(mu.load_extractor("pixels", cells=3)(photo), "what"),
+        "shares": lambda: ask(photo, "what", boxes=[[0.1, 0.1, 0.9, 0.9]]),
+        "vqa.jsonl cannot be read": lambda: ask(scenes.table("vqa"), "what"),
         "at least 1": lambda: ask(photo, "what", top_k=0),
     }.items():
         with pytest.raises(ValueError, match=message):

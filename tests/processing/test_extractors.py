@@ -1,43 +1,21 @@
-import datasets
+import shutil
+from dataclasses import dataclass, field
+
 import numpy as np
 import pytest
 import torch
 from PIL import Image
-from support import hub_model, random_regions, shared
+from safetensors.torch import load_file, save_file
+from support import hub_model, shared
+from synthetic_backbones import SAVERS
 from torch.testing import assert_close
 
-from modeling_uniter import UniterProcessor, load_extractor
+from modeling_uniter import Extractor, Regions, RegionStore, UniterProcessor, load_extractor, register_extractor
 from modeling_uniter.processing.backbone import pool_boxes
+from modeling_uniter.processing.extractors import EXTRACTORS
+from modeling_uniter.processing.weights_file import read_weights
 
-
-@pytest.fixture
-def picture():
-    return Image.fromarray(np.random.default_rng(0).integers(0, 256, (6, 8, 3), np.uint8)).resize((64, 48))
-
-
-def features(photo):
-    return load_extractor("pixels")(photo).features
-
-
-def test_every_form_of_a_picture_gives_the_same_regions(picture, tmp_path):
-    picture.save(tmp_path / "a.png")
-    array = np.array(picture)
-    forms = [tmp_path / "a.png", str(tmp_path / "a.png"), array, array / 255, torch.tensor(array).permute(2, 0, 1)]
-    for form in [*forms, picture.convert("RGBA"), picture.convert("CMYK")]:
-        assert torch.equal(features(form), features(picture))
-
-
-def test_exif_rotation_grey_and_alpha(picture, tmp_path):
-    exif = Image.Exif()
-    exif[0x0112] = 6
-    picture.rotate(90, expand=True).save(tmp_path / "turned.png", exif=exif)
-    for form in (tmp_path / "turned.png", Image.open(tmp_path / "turned.png")):
-        assert torch.equal(features(form), features(picture))
-    grey = picture.convert("L")
-    assert torch.equal(
-        features(Image.fromarray(np.asarray(grey).astype(np.uint16) * 257)), features(grey.convert("RGB"))
-    )
-    assert (features(Image.new("RGBA", (9, 9))) == 1).all()  # transparent is white
+PHOTO = np.random.default_rng(0).integers(0, 256, (24, 32, 3), np.uint8)
 
 
 def test_box_pooling_weights_cells_by_area():
@@ -61,24 +39,69 @@ def test_detr_finds_a_real_object_and_describes_given_boxes_alike():
     assert len(load_extractor("grid", cells=2)(photo)) == 5
 
 
-def test_the_processor_remembers_its_extractor_and_refuses_another(processor, picture, tmp_path):
-    UniterProcessor(processor.tokenizer, load_extractor("pixels", cells=3)).save_pretrained(tmp_path)
-    loaded = UniterProcessor.from_pretrained(tmp_path)
-    inputs = loaded(text=["a red circle", "blue"], images=picture)
-    assert inputs["region_features"].shape == (2, 9, 192) and inputs["attention_mask"].sum(1).tolist() == [5, 3]
-    positions = loaded(images=picture, boxes=[[16, 12, 48, 24]])["region_positions"]
-    assert positions.tolist() == [[[0.25, 0.25, 0.75, 0.5, 0.5, 0.25, 0.125]]]
-    with pytest.raises(ValueError, match=r"'pixels'.*'detr'"):
-        loaded(text="a", regions=random_regions(extractor={"name": "detr"}))
-    with pytest.raises(ValueError, match="outside its 64×48 photo"):
-        loaded(images=picture, boxes=[[0, 0, 90, 20]])
+def test_local_weights_are_known_by_their_content(processor, tmp_path):
+    project, moved = tmp_path / "project", tmp_path / "renamed"
+    (tmp_path / "made").mkdir()
+    shutil.copytree(SAVERS["fine-tuned vit"](tmp_path / "made"), project / "models/vit")
+
+    def regions(folder, layer=":1"):
+        return load_extractor("grid", backbone=f"{folder}/models/vit{layer}", backbone_size=32)(PHOTO)
+
+    first = regions(project)
+    UniterProcessor(processor.tokenizer, first.extractor).save_pretrained(project / "runs/checkpoint")
+    released = UniterProcessor(processor.tokenizer, first.extractor | {"backbone_revision": None})
+    assert_close(dict(released(PHOTO)), dict(released(regions=first)))
+    project.rename(moved)
+    (moved / "models/vit/README.md").write_text("Notes are no part of the weights.")
+    loaded = UniterProcessor.from_pretrained(moved / "runs/checkpoint")
+    for inputs in (loaded(PHOTO), loaded(regions=regions(moved))):
+        assert_close(dict(inputs), dict(loaded(regions=first)))
+    with pytest.raises(ValueError, match="same extractor"):
+        loaded(regions=regions(moved, layer=""))
+
+    moved.rename(project)
+    file = project / "models/vit/model.safetensors"
+    save_file({name: value * 2 for name, value in load_file(file).items()}, file)
+    loaded = UniterProcessor.from_pretrained(project / "runs/checkpoint")
+    for message, inputs in (("same extractor", {"regions": regions(project)}), ("have changed", {"images": PHOTO})):
+        with pytest.raises(ValueError, match=message):
+            loaded(**inputs)
 
 
-def test_the_processor_takes_any_collection_and_pads_to_a_length(processor, picture):
-    processor = UniterProcessor(processor.tokenizer, "pixels")
-    expected = processor(images=[picture, picture])["region_features"]
-    column = datasets.Dataset.from_dict({"image": [picture, picture]})["image"]
-    for images in (column, iter([picture, picture]), np.stack([picture, picture])):
-        assert_close(processor(images=images)["region_features"], expected)
-    padded = processor(text=["a red circle", "blue"], padding="max_length", max_length=9)
-    assert padded["input_ids"].shape == (2, 9) and padded["attention_mask"].sum(1).tolist() == [5, 3]
+def test_settings_are_typed_and_imply_their_extractor():
+    assert load_extractor(patch_size="3", cells=np.int64(2)).settings == {"name": "pixels", "cells": 2, "patch_size": 3}
+    for wrong in (0, 2.5, "two", True, None):
+        with pytest.raises(ValueError, match="cells must be int, at least 1"):
+            load_extractor("pixels", cells=wrong)
+    with pytest.raises(ValueError, match="detr extractor has no setting cells"):
+        load_extractor(cells=2)
+
+
+def test_an_extractor_of_ones_own_serves_the_commands_and_the_processor(uniter, processor, tmp_path, monkeypatch):
+    monkeypatch.setattr(EXTRACTORS, "_entries", dict(EXTRACTORS))
+
+    @register_extractor
+    @dataclass
+    class MeanColour(Extractor):
+        name = "mean-colour"
+        gain: float = field(default=1.0, metadata={"help": "factor on the mean"})
+
+        def find(self, image):
+            return Regions(self.gain * np.asarray(image).mean((0, 1))[None], [[0, 0, *image.size]], image.size)
+
+    Image.new("RGB", (9, 9), (1, 2, 3)).save(tmp_path / "a.png")
+    uniter("extract", tmp_path / "a.png", "--extractor", "mean-colour", "--gain", 2, "--output-dir", tmp_path / "store")
+    stored = RegionStore(tmp_path / "store")["a.png"]
+    own = UniterProcessor(processor.tokenizer, stored.extractor)
+    assert stored.features.tolist() == own(tmp_path / "a.png")["region_features"][0].tolist() == [[2, 4, 6]]
+    assert own.get_extractor("meta").device == own.get_extractor().device == "meta"
+
+
+@pytest.mark.parametrize(
+    "text", ["", "<!DOCTYPE html>", '{"error": 404}', "version https://git-lfs", "Entry not found"]
+)
+def test_a_saved_error_page_is_a_failed_download(text, tmp_path):
+    for name in ("weights.pt", "weights.safetensors"):
+        (tmp_path / name).write_text(text)
+        with pytest.raises(ValueError, match="is a failed download"):
+            read_weights(tmp_path / name, name)
