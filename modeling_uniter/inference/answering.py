@@ -7,7 +7,6 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
-import torch
 from cachetools import LRUCache
 
 from ..data.combined import DictionarySource
@@ -17,6 +16,7 @@ from ..data.store import RegionSource
 from ..data.table_files import NumberedTable
 from ..data.tables import Table
 from ..data.training_inputs import TrainingInputs
+from ..processing.nesting import listed
 from ..processing.photo import read_photo
 from ..processing.processing_uniter import UniterProcessor
 from ..processing.regions import Regions
@@ -45,7 +45,7 @@ class Batch:
 
 class Answering:
     def __init__(self, model: Network, processor: UniterProcessor, fills_masks: bool) -> None:
-        self.model, self.processor, self.task, self.fills_masks = model, processor, get_task(model.task), fills_masks
+        self.model, self.processor, self.task, self.fills_masks = model, processor, get_task(str(model.task)), fills_masks
         self.collator = get_collator(self.task.name, processor, model.config)
         self.fed = TrainingInputs.of(model.config)
         self.fed.require_extra_regions(given=False)
@@ -134,11 +134,7 @@ class Answering:
     def _classify(self, number: int, row: Row, batch: Batch, template: str) -> list[Record]:
         """Zero-shot: each label's sentence against the photo, by the score that search would rank them with."""
         given = row[CANDIDATES]
-        labels = (
-            [label.strip() for label in given.split(",")]
-            if isinstance(given, str)
-            else np.asarray(given, object).ravel().tolist()
-        )
+        labels = [label.strip() for label in given.split(",")] if isinstance(given, str) else listed(given)
         if not labels or "{}" not in template:
             raise UserError(f"Give at least one of `{CANDIDATES}`, and a `hypothesis_template` that holds {{}}.")
         pairs = [(number, {"image": row["image"], "text": template.replace("{}", str(label))}) for label in labels]

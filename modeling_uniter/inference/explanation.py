@@ -144,7 +144,7 @@ def explain(
         raise UserError("Give `regions` or `boxes`, not both: the features of stored regions are already fixed.")
     photo, text = read_photo(image), unicodedata.normalize("NFC", cut_text(text))
     network, processor = on_device(model, None)
-    if not hasattr(network, "uniter"):
+    if not isinstance(encoder := getattr(network, "uniter", None), torch.nn.Module):
         raise UserError("Explaining needs a task's checkpoint. An export keeps neither states nor attention.")
     config = network.config
     for name, chosen, count in (("layer", layer, config.num_hidden_layers), ("head", head, config.num_attention_heads)):
@@ -160,7 +160,7 @@ def explain(
     if len(found) > MOST_REGIONS:
         raise UserError(f"The photo has {len(found)} regions, and an explanation takes at most {MOST_REGIONS}.")
 
-    encoder, was_training = network.uniter, network.uniter.training
+    was_training = encoder.training
     try:
         encoded = forward(encoder.eval(), {**processor(text=text, regions=found), "output_attentions": True})
     finally:

@@ -36,7 +36,7 @@ def draw_explanation(
     rows = math.ceil((len(words) + 1) / COLUMNS)
     heights = [rows * (WIDTH / COLUMNS * min(height / width, 1.3) + 0.3) + 0.35, 0.2 * len(words) + 1.9]
     figure = Figure((WIDTH, sum(heights)), layout="constrained")
-    top, bottom = figure.subfigures(2, height_ratios=heights)
+    top, bottom = figure.subfigures(2, height_ratios=heights, squeeze=False).flat
     if not all(map(_can_draw, typed_words)):
         bottom.suptitle(POINTER)
         logger.warning(POINTER)

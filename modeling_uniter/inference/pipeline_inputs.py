@@ -1,14 +1,13 @@
 """The many ways to call a pipeline, as one stream of rows."""
 
 import io
-import os
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import TypeGuard
 
 from datasets import DatasetDict, IterableDatasetDict
 
-from ..processing.processing_uniter import depth, is_picture_cell
+from ..processing.nesting import depth, is_row, listed
 from ..runtime.errors import UserError
 
 Row = dict[str, object]
@@ -19,10 +18,6 @@ ALIASES = {"question": "text", "images": "image"}
 class Call:
     rows: Iterable[Row]
     gather: Callable[[Iterator[object]], object]  # gives the results the shape of the input
-
-
-def is_store(regions: object) -> TypeGuard[str | os.PathLike[str] | Mapping]:
-    return isinstance(regions, str | os.PathLike | Mapping)
 
 
 def read_call(
@@ -36,13 +31,12 @@ def read_call(
     """
     if (regions := arguments.pop("regions", None)) is not None:
         arguments["images" if "image" in arguments else "image"] = regions
-    has_rows = _holds_rows(first)
-    given = [("image", None if has_rows else first), ("text", text), *arguments.items()]
+    given = [("image", None if _holds_rows(first) else first), ("text", text), *arguments.items()]
     shared = _named(((name, value) for name, value in given if value is not None), fields, strict=True)
-    if has_rows:
+    if _holds_rows(first):
         return _call_with_rows(first, shared, fields, renamed)
 
-    lists = {name: value for name, value in shared.items() if _depth(name, value) > fields[name]}
+    lists = {name: listed(value) for name, value in shared.items() if _depth(name, value) > fields[name]}
     counts = {name: len(values) for name, values in lists.items()}
     if len(set(counts.values())) > 1:
         found = " but ".join(f"{count} of `{name}`" for name, count in counts.items())
@@ -53,7 +47,7 @@ def read_call(
 
 def _call_with_rows(rows: Iterable[object], shared: Row, fields: Collection[str], renamed: Mapping[str, str]) -> Call:
     def read(row: object) -> Row:
-        if not _is_row(row):  # a stream of photos
+        if not is_row(row):  # a stream of photos
             return shared | {"image": row}
         cells = {name: cell for name, cell in row.items() if cell is not None}
         cells |= {ours: cells.pop(theirs) for theirs, ours in renamed.items() if theirs in cells}
@@ -80,16 +74,12 @@ def _named(pairs: Iterable[tuple[str, object]], fields: Collection[str], strict:
     return row
 
 
-def _is_row(value: object) -> TypeGuard[Mapping[str, object]]:
-    return isinstance(value, Mapping) and not is_picture_cell(value)
-
-
 def _holds_rows(value: object) -> TypeGuard[Iterable[object]]:
     if isinstance(value, list | tuple):
-        return not value or _is_row(value[0])
+        return not value or is_row(value[0])
     is_dataset = hasattr(value, "__getitem__") and hasattr(value, "__len__")
     is_one_photo = isinstance(value, str | bytes | Mapping | io.IOBase) or hasattr(value, "ndim")
-    return _is_row(value) or ((is_dataset or isinstance(value, Iterable)) and not is_one_photo)
+    return is_row(value) or ((is_dataset or isinstance(value, Iterable)) and not is_one_photo)
 
 
 def _depth(name: str, value: object) -> int:

@@ -93,7 +93,7 @@ class UniterPipeline(Pipeline):
     def _sanitize_parameters(self, **options: object) -> "tuple[Row, Row, Row]":
         if unknown := sorted(options.keys() - DEFAULTS.keys()):
             raise UserError(f"This pipeline has no option `{unknown[0]}`. It has: {', '.join(DEFAULTS)}.")
-        if (count := options.get("top_k")) is not None and not (isinstance(count, Integral) and count >= 1):
+        if (count := options.get("top_k")) is not None and not (isinstance(count, Integral) and int(count) >= 1):
             raise UserError(f"`top_k` must be at least 1, or None for all, not {count!r}.")
         return {}, {}, options
 
@@ -101,14 +101,16 @@ class UniterPipeline(Pipeline):
         self, image: object = None, text: object = None, *, batch_size: int | None = None, **arguments: object
     ) -> object:
         """One example gives its result, lists give a list, and a dataset or generator gives an iterator."""
-        from .pipeline_inputs import is_store, read_call
+        from .pipeline_inputs import read_call
 
         given = {name: arguments.pop(name) for name in DEFAULTS if name in arguments}
         options = DEFAULTS | self._postprocess_params | self._sanitize_parameters(**given)[2]
         size = (self._batch_size or BATCH_SIZE) if batch_size is None else batch_size
         if size < 1:
             raise UserError(f"`batch_size` must be at least 1, not {size}.")
-        store = self._answering.open_store(arguments.pop("regions")) if is_store(arguments.get("regions")) else None
+        regions, store = arguments.get("regions"), None
+        if isinstance(regions, str | os.PathLike | Mapping):
+            store, arguments["regions"] = self._answering.open_store(regions), None
         call = read_call(self._answering.fields, self._answering.renamed, image, text, arguments)
 
         def results() -> Iterator[object]:

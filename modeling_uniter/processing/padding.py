@@ -43,7 +43,7 @@ def stack_padded(values: Sequence[torch.Tensor], fill: int = 0, sizes: Mapping[i
     kind = torch.float32 if any(value.is_floating_point() for value in values) else values[0].dtype
     stacked = values[0].new_full((len(values), *shape), fill, dtype=kind)
     for place, value in enumerate(values):
-        stacked[(place, *map(slice, value.shape))] = value
+        stacked[place][tuple(slice(size) for size in value.shape)] = value
     return stacked
 
 

@@ -3,7 +3,6 @@
 import inspect
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import torch
 from torch import nn
@@ -52,7 +51,7 @@ class TransformersEncoder(PatchEncoder):
                 model = AutoModel.from_config(whole, dtype=torch.float32)
         else:
             model = AutoModel.from_pretrained(name, config=whole, dtype=torch.float32, **options)
-        self.model: Any = getattr(model, "vision_model", getattr(model, "image_model", model))
+        self.model = getattr(model, "vision_model", getattr(model, "image_model", model))
         parameters, config = inspect.signature(self.model.forward).parameters, self.model.config
         if "pixel_values" not in parameters:
             raise UserError(
@@ -64,16 +63,16 @@ class TransformersEncoder(PatchEncoder):
         self.std = timm_settings["std"] if timm_settings else preprocessing.image_std
         patch = getattr(config, "patch_size", None)
         self.side = size // patch if isinstance(patch, int) else None
-        self.options: dict[str, Any] = {}
+        self.options: dict[str, object] = {}
         if size != getattr(config, "image_size", size) and "interpolate_pos_encoding" in parameters:
             self.options["interpolate_pos_encoding"] = True
         self.shuffles = config.model_type == "vit_mae"  # it hides and shuffles patches unless told otherwise
         if self.shuffles:
             config.mask_ratio = 0.0
-        inner: Any = getattr(self.model, "timm_model", None)
+        inner = getattr(self.model, "timm_model", None)
         self.channels_last = str(getattr(inner, "output_fmt", "")).endswith("NHWC")
         if timm_settings and timm_settings["input_size"][-1] != size and hasattr(inner, "set_input_size"):
-            inner.set_input_size(img_size=(size, size))
+            self.model.timm_model.set_input_size(img_size=(size, size))
 
     def forward(self, pixels: torch.Tensor, layer: int | None) -> GridAndWhole:
         options = self.options | ({} if layer is None else {"output_hidden_states": True})
@@ -111,7 +110,7 @@ class WeightsEncoder(PatchEncoder):
         return functional.layer_norm(inputs, gain.shape, gain, bias, self.epsilon)
 
 
-def count_numbered(state: Mapping[str, Any], prefix: str) -> int:
+def count_numbered(state: Mapping[str, object], prefix: str) -> int:
     return len({name.removeprefix(prefix).partition(".")[0] for name in state if name.startswith(prefix)})
 
 

@@ -1,37 +1,28 @@
 """Text and photos to model inputs."""
 
-import io
 import os
-import unicodedata
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Self, TypeGuard, Unpack
+from typing import Self, Unpack, cast
 
 import torch
 from transformers import BatchFeature, PreTrainedConfig, PreTrainedTokenizerBase, ProcessorMixin
 from transformers.processing_utils import ProcessingKwargs, TextKwargs
-from transformers.utils import logging
 
 from .errors import UserError
 from .extractor_base import REVISION, Extractor, Settings, require_same_extractor, same_extractor
 from .extractors import extractor_class, load_extractor
 from .model_names import after_move, is_by_content
+from .nesting import depth, is_row, is_several, listed
 from .padding import Row, pad_rows
 from .regions import Regions, pad_regions
-from .text_layout import MOST_CHARACTERS, cut_text, join_segments, pad_text
+from .text_rows import TextRows
 from .vocabulary import require_own_tokenizer, vocabulary_digest
-
-logger = logging.get_logger(__name__)
 
 BERT_POSITIONS = 512
 HUB_OPTIONS = ("subfolder", "revision", "token", "cache_dir", "local_files_only")
-TOKENIZER_OPTIONS = {
-    "add_special_tokens",
-    "is_split_into_words",
-    "return_offsets_mapping",
-    "return_special_tokens_mask",
-}
+COLUMNS = {"image": "images", "question": "text"} | {name: name for name in ("images", "text", "boxes", "choices")}
 UNSUPPORTED_OPTIONS = {"text_pair", "text_target", "text_pair_target", "stride", "return_overflowing_tokens"}
 
 
@@ -111,12 +102,12 @@ class UniterProcessor(ProcessorMixin):
     def __call__(
         self,
         images: object = None,
-        text: str | Sequence[str] | Sequence[Sequence[str]] | None = None,
+        text: object = None,
         *,
         regions: object = None,
         boxes: object = None,
-        choices: Sequence[str] | Sequence[Sequence[str]] | None = None,
-        **kwargs: Unpack[ProcessingKwargs],
+        choices: object = None,
+        **kwargs: Unpack[ProcessingKwargs],  # type: ignore[misc]
     ) -> BatchFeature:
         """By default a padded batch of tensors. A single text or photo is repeated to match several of the other.
 
@@ -130,14 +121,15 @@ class UniterProcessor(ProcessorMixin):
             kwargs: As for a tokenizer: `padding`, `truncation`, `max_length`, `pad_to_multiple_of`, `return_tensors`,
                 `is_split_into_words` and so on. Without padding, the result is lists.
         """
-        if isinstance(images, Mapping) and not is_picture_cell(images):
+        if is_row(images):
             return self._encode_columns(images, kwargs)
         if images is not None and regions is not None:
             raise UserError("Give `images` or `regions`, not both.")
         if boxes is not None and images is None:
             raise UserError("`boxes` need `images`: the features of stored regions are already fixed.")
         options = self._text_options(kwargs)
-        parts = [] if text is None else [self._text_rows(text, choices, options)]
+        limit = self._token_limit(options.get("max_length"))
+        parts = [] if text is None else [TextRows(self.tokenizer, options, limit)(text, choices)]
         if images is not None or regions is not None:
             parts.append(self._region_rows(self._extract(images, boxes) if regions is None else regions))
         if not parts:
@@ -188,64 +180,31 @@ class UniterProcessor(ProcessorMixin):
 
     def _encode_columns(self, columns: Mapping[str, object], kwargs: ProcessingKwargs) -> BatchFeature:
         """For `Dataset.map`, which wants lists for a batch, and no batch for a row."""
-        photos, text = (
-            columns.get(name, columns.get(other)) for name, other in (("image", "images"), ("text", "question"))
-        )
-        if photos is None:
+        inputs = {ours: columns[name] for name, ours in COLUMNS.items() if columns.get(name) is not None}
+        if "images" not in inputs:
             raise UserError(f"The dataset needs the column `image`, or `images`. It has: {', '.join(columns)}.")
-        is_row = isinstance(text, str) or not is_several(photos)
-        inputs = {"images": photos, "text": text, "boxes": columns.get("boxes"), "choices": columns.get("choices")}
-        inputs = {name: [cell] if is_row else cell for name, cell in inputs.items() if cell is not None}
-        encoded = self(**inputs, **({"padding": False} | kwargs))
-        return BatchFeature({name: rows[0] for name, rows in encoded.items()}) if is_row else encoded
+        options = {"padding": False, **kwargs}
+        if is_several(inputs["images"]) and not isinstance(inputs.get("text"), str):
+            return self(**inputs, **options)
+        encoded = self(**{name: [cell] for name, cell in inputs.items()}, **options)
+        return BatchFeature({name: rows[0] for name, rows in encoded.items()})
 
-    def _text_rows(self, text: Sequence[object], choices: Sequence[object] | None, options: TextKwargs) -> list[Row]:
-        truncates = options.get("truncation", True) not in (False, None, "do_not_truncate")
-        limit = self._token_limit(options.get("max_length")) if truncates else 2 * MOST_CHARACTERS
-        of_words = bool(options.get("is_split_into_words"))
-        texts = [text] if isinstance(text, str) or (of_words and text and isinstance(text[0], str)) else list(text)
-        if not texts:
-            raise UserError("`text` must be a string or a non-empty list of strings.")
-        texts = [[_plain(word, truncates) for word in one] if of_words else _plain(one, truncates) for one in texts]
-        chosen = {name: value for name, value in options.items() if name in TOKENIZER_OPTIONS}
-        if choices is None:
-            encoded = self.tokenizer(texts, **chosen, return_token_type_ids=True, verbose=False)
-            lengths, ending = list(map(len, encoded["input_ids"])), int(chosen.get("add_special_tokens", True))
-            rows = [
-                {name: _shortened(column[place], limit, ending) for name, column in encoded.items()}
-                for place in range(len(texts))
-            ]
-        else:
-            choices = [choices] * len(texts) if len(choices) and isinstance(choices[0], str) else choices
-            if len(choices) != len(texts) or not all(map(len, choices)):
-                raise UserError(f"`choices` must hold a list of answers for each of the {len(texts)} texts.")
-            bare = {"add_special_tokens": False, "verbose": False}
-            rows, lengths = [], []
-            for question, given in zip(self.tokenizer(texts, **chosen | bare)["input_ids"], choices, strict=True):
-                answers = self.tokenizer([_plain(answer, truncates) for answer in given], **bare)["input_ids"]
-                joined = [join_segments([question, answer], self.tokenizer, limit) for answer in answers]
-                rows.append(pad_text(joined, self.tokenizer.pad_token_id))
-                lengths += [len(question) + len(answer) + 3 for answer in answers]
-        if "truncation" not in options and (cut := sum(length > limit for length in lengths)):
-            logger.warning(f"Truncated {cut} texts to {limit} tokens.")
-        return rows
-
-    def _extract(self, images: object, boxes: object) -> Regions | list[object]:
+    def _extract(self, images: object, boxes: object) -> object:
+        """`Regions`, nested as the images are."""
         if not is_several(images):
-            return self.get_extractor()(images, boxes[0] if depth(boxes) == 3 and len(boxes) == 1 else boxes)
+            is_wrapped = depth(boxes) == 3 and len(listed(boxes)) == 1
+            return self.get_extractor()(images, listed(boxes)[0] if is_wrapped else boxes)
         images = list(images)
-        if boxes is None or (len(images) == 1 and depth(boxes) == 2):
-            boxes = [boxes] * len(images)
-        if len(boxes) != len(images):
-            raise UserError(f"There are {len(images)} photos but {len(boxes)} lists of boxes.")
-        return [self._extract(image, its_boxes) for image, its_boxes in zip(images, boxes, strict=True)]
+        each = [boxes] * len(images) if boxes is None or (len(images) == 1 and depth(boxes) == 2) else listed(boxes)
+        if len(each) != len(images):
+            raise UserError(f"There are {len(images)} photos but {len(each)} lists of boxes.")
+        return list(map(self._extract, images, each))
 
     def _region_rows(self, regions: object) -> list[Row]:
-        batch = list(regions) if is_several(regions) else [regions]
-        paired = bool(batch) and is_several(batch[0])
-        if not batch or (paired and any(not is_several(pair) or len(pair) != 2 for pair in batch)):
+        examples = [listed(example) for example in listed(regions)]
+        if {len(example) for example in examples} not in ({1}, {2}):
             raise UserError("Give one photo, a list of photos, or a list of pairs of photos.")
-        photos: list[Regions] = [photo for pair in batch for photo in pair] if paired else batch
+        photos = cast(list[Regions], [photo for example in examples for photo in example])
         for place, photo in enumerate(photos):
             if not hasattr(photo, "positions"):  # a checkpoint's copy of this code has a class of its own
                 raise UserError(f"`regions` must hold Regions objects, not a {type(photo).__name__}.")
@@ -253,39 +212,6 @@ class UniterProcessor(ProcessorMixin):
             photo.check(f"photo {place}")
             if photo.features.shape[1] != photos[0].features.shape[1]:
                 raise UserError("The photos' features differ in width: they come from different extractors.")
-        if paired:
-            return list(map(pad_regions, batch))
+        if len(photos) > len(examples):
+            return list(map(pad_regions, zip(photos[::2], photos[1::2], strict=True)))
         return [{name: one[0] for name, one in pad_regions([photo]).items()} for photo in photos]
-
-
-def _plain(text: object, may_cut: bool) -> str:
-    if not isinstance(text, str):
-        raise UserError(f"A text must be a string, not {text!r:.60}.")
-    if len(text) > MOST_CHARACTERS and not may_cut:
-        raise UserError(f"A text has {len(text):,} characters. Without `truncation` it may have {MOST_CHARACTERS:,}.")
-    return unicodedata.normalize("NFC", cut_text(text))  # as tables are read
-
-
-def _shortened(values: list[int], limit: int, ending: int) -> torch.Tensor:
-    kept = values if len(values) <= limit else values[: limit - ending] + values[len(values) - ending :]
-    return torch.tensor(kept, dtype=torch.long)
-
-
-def is_picture_cell(value: Mapping[str, object]) -> bool:
-    """`datasets` holds an undecoded picture as a dictionary."""
-    return set(value) == {"bytes", "path"}
-
-
-def is_several(values: object) -> TypeGuard[Iterable[object]]:
-    """True of a list, a dataset's column or a stack of arrays; false of one picture."""
-    is_collection = isinstance(values, Iterable) and not isinstance(values, str | bytes | Mapping | io.IOBase)
-    return is_collection and getattr(values, "ndim", 1) in (1, 4)
-
-
-def depth(nested: object) -> int:
-    """How deeply lists, a dataset's columns or an array's axes nest."""
-    if hasattr(nested, "ndim"):
-        return nested.ndim
-    if not (is_several(nested) and hasattr(nested, "__getitem__")):
-        return 0
-    return 1 + depth(next(iter(nested), None))

@@ -73,7 +73,7 @@ def test_a_huge_text_is_cut_before_it_is_tokenised(processor, monkeypatch):
 
 def test_mistakes_get_a_message(processor):
     for message, options in {
-        "Without `truncation`": {"text": "a" * 20_001, "truncation": False},
+        "without `truncation`": {"text": "a" * 20_001, "truncation": False},
         "no `image`": {"text": "a", "image": PHOTOS[0]},
         "no `text_pair`": {"text": "a", "text_pair": "b"},
         "no `padding_side=left`": {"text": "a", "padding_side": "left"},
