@@ -12,6 +12,8 @@ Row = dict[str, torch.Tensor]
 
 OF_EACH_TOKEN = ("input_ids", "attention_mask", "token_type_ids", "special_tokens_mask", "offset_mapping")
 OF_EACH_REGION = ("region_features", "region_positions", "region_mask")
+# A dataset's columns that the processor reads, and the arguments that they go to.
+COLUMNS = {"image": "images", "question": "text"} | {name: name for name in ("images", "text", "boxes", "choices")}
 LABEL_NAMES = ("labels", "label", "label_ids")
 NO_LABEL = -100
 
@@ -19,7 +21,7 @@ NO_LABEL = -100
 def pad_rows(
     rows: Sequence[Mapping[str, object]], pad_id: int, least_tokens: int = 0, multiple: int | None = None
 ) -> Row:
-    """Columns that hold no numbers, such as the photo and the text themselves, are left out."""
+    """The columns that the rows were made from, and those that hold no numbers, are left out."""
     if not rows or not all(isinstance(row, Mapping) and row.keys() & {"input_ids", "region_features"} for row in rows):
         raise UserError("Padding takes rows that the processor made: `dataset.map(processor)` gives them.")
     read = [_without_batch_axis(_numbers_of(row)) for row in rows]
@@ -49,7 +51,7 @@ def stack_padded(values: Sequence[torch.Tensor], fill: int = 0, sizes: Mapping[i
 
 def _numbers_of(row: Mapping[str, object]) -> Row:
     """Of a dataset's own `label` and the `labels` made from it, the latter counts."""
-    numbers = {name: _as_tensor(cell) for name, cell in row.items() if name not in LABEL_NAMES}
+    numbers = {name: _as_tensor(cell) for name, cell in row.items() if name not in (*COLUMNS, *LABEL_NAMES)}
     if given := next((name for name in LABEL_NAMES if row.get(name) is not None), None):
         if (labels := _as_tensor(row[given])) is None:
             raise UserError(f"`{given}` must hold numbers, not {row[given]!r:.60}. `class_encode_column` makes them.")

@@ -15,14 +15,13 @@ from .extractor_base import REVISION, Extractor, Settings, require_same_extracto
 from .extractors import extractor_class, load_extractor
 from .model_names import after_move, is_by_content
 from .nesting import depth, is_row, is_several, listed
-from .padding import Row, pad_rows
+from .padding import COLUMNS, Row, pad_rows
 from .regions import Regions, pad_regions
 from .text_rows import TextRows
 from .vocabulary import require_own_tokenizer, vocabulary_digest
 
 BERT_POSITIONS = 512
 HUB_OPTIONS = ("subfolder", "revision", "token", "cache_dir", "local_files_only")
-COLUMNS = {"image": "images", "question": "text"} | {name: name for name in ("images", "text", "boxes", "choices")}
 UNSUPPORTED_OPTIONS = {"text_pair", "text_target", "text_pair_target", "stride", "return_overflowing_tokens"}
 
 
