@@ -98,9 +98,7 @@ def derive_card(source: PathLike, folder: Path, name: str, note: str = "", keeps
         shutil.copyfile(curves, folder / CURVES)
     if not (card := Card.read(path)).is_sealed:
         if card.parts.get("library_name:") == metadata_entry("library_name", "peft") and _library(folder) != "peft":
-            card.parts |= dict.fromkeys(
-                ("library_name:", "base_model:", "tags:"), ""
-            )  # PEFT's, on the unmerged adapter
+            card.parts |= dict.fromkeys(("library_name:", "base_model:", "tags:"), "")  # untrue once it is merged
             card.write(folder / CARD)
         else:
             shutil.copyfile(path, folder / CARD)

@@ -10,6 +10,7 @@ import torch
 from ..model.configuration_uniter import UniterConfig
 from ..model.transfer import SENTENCES, transfer_weights
 from ..model.uniter_model import UniterModel, UniterPreTrainedModel
+from ..processing.extractor_base import without_places
 from ..processing.processing_uniter import UniterProcessor
 from ..runtime.identity import digest, weights_digest
 from ..tasks.registry import get_task
@@ -51,7 +52,9 @@ class Checkpoint:
         if self.config.task is not None:
             return self.build(get_task(self.config.task).model_class, self.config)
         model = UniterModel(self.config)
-        model.load_state_dict({name.removeprefix(ENCODER): value for name, value in self.state.items()}, strict=False)
+        model.new_weights = transfer_weights(
+            {key.removeprefix(ENCODER): value for key, value in self.state.items()}, model
+        )
         return model
 
     @cached_property
@@ -64,7 +67,7 @@ class Checkpoint:
         stated = self.config.to_dict().items()
         config = {name: value for name, value in stated if name not in _BOOKKEEPING and value != ignored.get(name)}
         rules = json.loads(tokenizer.backend_tokenizer.to_str()) if tokenizer.is_fast else tokenizer.get_vocab()
-        parts = [config, rules | {"padding": None, "truncation": None}, self.processor.extractor]
+        parts = [config, rules | {"padding": None, "truncation": None}, without_places(self.processor.extractor or {})]
         return digest(self.weights_digest, json.dumps(parts, sort_keys=True, default=str))
 
     def sampled_digest(self) -> str:

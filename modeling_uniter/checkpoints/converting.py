@@ -1,10 +1,9 @@
 """`uniter convert` as a function: an original checkpoint, with all that using it needs."""
 
-from collections.abc import Sequence
 from pathlib import Path
 
 from ..model.transfer import summarise_weights
-from ..original.checkpoints import Config
+from ..original.checkpoints import Answers, Config
 from ..original.conversion import CASED_TOKENIZER, CONVERTED, open_original
 from ..original.region_records import UNITER_FEATURES
 from ..runtime.files import PathLike
@@ -28,7 +27,7 @@ def convert_checkpoint(
     output_dir: PathLike,
     *,
     config: Config = None,
-    answers: PathLike | Sequence[str] | None = None,
+    answers: Answers = None,
     tokenizer: PathLike = CASED_TOKENIZER,
     weights: PathLike | None = None,
 ) -> dict[str, object]:

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from pickle import UnpicklingError
@@ -16,7 +16,7 @@ from transformers.utils import logging as transformers_logging
 from ..model.configuration_uniter import UniterConfig
 from ..model.transfer import REGION_PROJECTION, summarise_weights
 from ..model.uniter_model import UniterModel, UniterPreTrainedModel
-from ..original.conversion import CONVERTED, open_original
+from ..original.conversion import CONVERTED, open_original, require_fitting_tokenizer
 from ..processing.processing_uniter import UniterProcessor
 from ..runtime.errors import UserError, refusals_as_mistakes
 from ..runtime.files import PathLike, read_json
@@ -53,11 +53,20 @@ def load_model(model: PathLike, task: str | None = None) -> tuple[UniterPreTrain
     entry = task_to_run(model, trained_for, task)
     checkpoint.config.task = entry.name
     loaded = checkpoint.build(entry.model_class, checkpoint.config)
-    if (new := summarise_weights(loaded.new_weights)) and entry.name != trained_for:
-        logger.info("Zero-shot: %s is derived from the pre-training heads.", new)
-    elif new and not is_original(model):  # the original's files lack weights that their task never uses
-        raise UserError(f"{model} lacks the weights of {new}. Copy it again, or train them with `uniter train`.")
+    lacking = [name for name in loaded.new_weights if entry.name == trained_for or name.startswith(ENCODER)]
+    if not is_original(model):  # the original's files lack weights that their task never uses
+        require_none_lacking(model, lacking)
+    if loaded.new_weights and entry.name != trained_for:
+        logger.info("Zero-shot: %s is derived from the pre-training heads.", summarise_weights(loaded.new_weights))
     return loaded.eval(), checkpoint.processor
+
+
+def require_none_lacking(model: PathLike, weights: Sequence[str]) -> None:
+    if weights:
+        raise UserError(
+            f"{model} lacks weights of {summarise_weights(weights)}, which its config or tokenizer calls for. "
+            f"Copy it again, or train them with `uniter train`."
+        )
 
 
 def task_to_run(model: PathLike, trained_for: str | None, wanted: str | None) -> Task:
@@ -95,6 +104,9 @@ def read_checkpoint(source: PathLike, original_config: PathLike | None = None) -
             f"{name} has NaN or infinite weights in {summarise_weights(broken)}: its training diverged, or the file "
             f"is damaged. Use an earlier checkpoint, or copy it again."
         )
+    tokenizer = checkpoint.processor.tokenizer
+    if tokenizer.vocab_size <= checkpoint.config.vocab_size < len(tokenizer):  # added tokens get new rows
+        checkpoint.config.vocab_size = len(tokenizer)
     return checkpoint
 
 
@@ -110,7 +122,9 @@ def read_processor(name: PathLike, config: UniterConfig) -> UniterProcessor:
     if not find_file(name, PROCESSOR):
         raise UserError(f"{name} has no processor. Save one beside the weights: `processor.save_pretrained(...)`.")
     with _reading(name):
-        return UniterProcessor.from_pretrained(name, trust_remote_code=False)
+        processor = UniterProcessor.from_pretrained(name, trust_remote_code=False)
+    require_fitting_tokenizer(processor.tokenizer, name, config)
+    return processor
 
 
 def _any_config(name: PathLike) -> PreTrainedConfig:
@@ -140,7 +154,7 @@ def _read_own(name: str) -> Checkpoint:
 def _read_adapter(name: str) -> Checkpoint:
     folder = Path(local_folder(name))
     config = read_config(folder) if find_file(folder, CONFIG) else None
-    base = find_base(folder, getattr(config, "base_digest", None), read_checkpoint)
+    base = find_base(folder, vars(config).pop("base_digest", None) if config else None, read_checkpoint)
     with _reading(folder):
         config, state = merge_adapter(folder, base, config)
     processor = read_processor(folder, config) if find_file(folder, PROCESSOR) else base.processor

@@ -57,7 +57,7 @@ def merge_adapter(adapter: Path, base: Checkpoint, own_config: UniterConfig | No
     from peft import PeftModel, load_peft_weights
 
     saved = {name.removeprefix(_PEFT_PREFIX): value for name, value in load_peft_weights(str(adapter), "cpu").items()}
-    config = _fitting_config(adapter, saved, own_config or base.config)
+    config = _fitting_config(adapter, saved, own_config or base.config, is_own=own_config is not None)
     model = base.build(get_task(str(config.task)).model_class, copy.deepcopy(config))
     model.config.tie_word_embeddings = False  # merging unties the saved copies; the model built from them ties again
     PeftModel.from_pretrained(model, adapter, torch_device="cpu").merge_and_unload()
@@ -65,7 +65,7 @@ def merge_adapter(adapter: Path, base: Checkpoint, own_config: UniterConfig | No
     return config, {name: value for name, value in model.state_dict().items() if name not in absent}
 
 
-def _fitting_config(adapter: Path, saved: State, start: UniterConfig) -> UniterConfig:
+def _fitting_config(adapter: Path, saved: State, start: UniterConfig, is_own: bool) -> UniterConfig:
     """PEFT saves no config, so the head's weights must tell its task and number of labels."""
     hinted = (read_json(adapter / ADAPTER_CONFIG).get("auto_mapping") or {}).get("base_model_class")
     tasks = sorted(TASKS.values(), key=lambda task: (task.model_class.__name__ != hinted, task.name != start.task))
@@ -74,9 +74,7 @@ def _fitting_config(adapter: Path, saved: State, start: UniterConfig) -> UniterC
     for task in tasks:
         for count in dict.fromkeys([start.num_labels, *counts]):
             config = copy.deepcopy(start)
-            if count != start.num_labels or (
-                task.name != start.task and start.task and TASKS[start.task].names_its_logits
-            ):
+            if count != start.num_labels or (task.name != start.task and not is_own):
                 config.update(label_fields([f"LABEL_{index}" for index in range(count)]))
             config.task = task.name
             with torch.device("meta"):

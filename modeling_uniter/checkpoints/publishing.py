@@ -19,7 +19,7 @@ from .card_usage import TEMPLATES, requirements
 from .cards import derive_card
 from .converting import convert_checkpoint
 from .hub_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CARD, CONFIG, GRAPHS, is_export, is_hub_name
-from .loading import is_original, read_checkpoint, read_config, read_processor, require_finished
+from .loading import is_original, read_checkpoint, read_config, read_processor, require_finished, require_none_lacking
 from .merging import stated_base
 from .repository import Files, Repository
 
@@ -78,7 +78,9 @@ def stage(source: Path, folder: Path, repo_id: str) -> Files:
                 copied = [ADAPTER_CONFIG, ADAPTER_WEIGHTS, "adapter_model.bin"]
                 checkpoint.config.save_pretrained(folder)
             else:
-                checkpoint.whole().save_pretrained(folder)
+                model = checkpoint.whole()
+                require_none_lacking(source, model.new_weights)
+                model.save_pretrained(folder)
                 note = "Its adapter is merged into the base." if base else ""
         processor = checkpoint.processor
     for name in copied:

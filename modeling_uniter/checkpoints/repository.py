@@ -12,12 +12,12 @@ from posixpath import dirname
 from huggingface_hub import CommitInfo, CommitOperationAdd, CommitOperationDelete, HfApi
 from huggingface_hub.errors import HfHubHTTPError
 from huggingface_hub.utils import httpx, validate_repo_id
+from pydantic import TypeAdapter
 
 from ..data.store import MANIFEST
 from ..model.configuration_uniter import UniterConfig
 from ..runtime.errors import UserError, refusals_as_mistakes
 from ..runtime.files import json_text, read_json
-from ..runtime.options import typed
 from .card_parts import OPENING, Card, metadata_entry
 from .cards import licence_identifier
 from .hub_files import ADAPTER_CONFIG, CARD, CONFIG
@@ -75,9 +75,7 @@ class Repository:
             there = set(self.api.list_repo_files(self.name, revision=self.revision, repo_type=self.kind))
             earlier = self._earlier_push(there, files, scratch)
             if foreign := sorted(there & {*files, ADAPTER_CONFIG} - {*earlier.files, CARD}):
-                raise UserError(
-                    f"{self.name} has a {foreign[0]} that no push wrote. Delete it, or choose another name."
-                )
+                raise UserError(f"{self.name} has a {foreign[0]} that no push wrote. Delete it, or push elsewhere.")
             folders = set(map(dirname, files))
             stale = [name for name in earlier.files if name in there and name not in files and dirname(name) in folders]
             card = self._card(files[CARD], self._fetch(CARD, scratch) if CARD in there else None, earlier, license)
@@ -99,7 +97,7 @@ class Repository:
 
     def _earlier_push(self, there: Collection[str], files: Files, scratch: str) -> _Pushed:
         if RECORD in there:
-            return typed(f"{RECORD} of {self.name}", read_json(self._fetch(RECORD, scratch)), _Pushed)
+            return TypeAdapter(_Pushed).validate_python(read_json(self._fetch(RECORD, scratch)))
         config = read_json(self._fetch(CONFIG, scratch)) if CONFIG in there else {}
         is_ours = MANIFEST in there or config.get("model_type") == UniterConfig.model_type
         card = Card.read(self._fetch(CARD, scratch)) if CARD in there else Card("")
@@ -109,10 +107,8 @@ class Repository:
     def _card(self, local: Path, remote: Path | None, earlier: _Pushed, license: str | None) -> bytes:
         """The local card, but for what was edited on the Hub."""
         ours, card = Card.read(local), Card.read(remote or local)
-        is_the_users_own = (
-            card.parts[OPENING] and not card.is_sealed and card.fingerprints() != earlier.card and ours.is_sealed
-        )
-        if remote and not is_the_users_own and (both := card.merge(ours, earlier.card)):
+        is_written_there = card.parts[OPENING] and not (card.is_sealed or earlier.card)
+        if remote and not is_written_there and (both := card.merge(ours, earlier.card)):
             logger.warning("The card of %s keeps what was edited on the Hub in: %s", self.name, ", ".join(both))
         if license:
             card.parts["license:"] = metadata_entry("license", licence_identifier(license))
@@ -126,10 +122,11 @@ class Repository:
 
     @contextmanager
     def _asking(self) -> Iterator[None]:
-        try:
-            with refusals_as_mistakes(f"{self.name} could not be published"):
+        failure = f"{self.name} could not be published"
+        with refusals_as_mistakes(failure):
+            try:
                 yield
-        except httpx.HTTPError as error:
-            refused = isinstance(error, HfHubHTTPError) and error.response.status_code in (401, 403)
-            advice = "Run `hf auth login` with a token that may write there." if refused else "Try the command again."
-            raise OSError(f"{self.name} could not be published: {str(error).strip()}\n{advice}") from error
+            except httpx.HTTPError as error:
+                refused = isinstance(error, HfHubHTTPError) and error.response.status_code in (401, 403)
+                advice = "Run `hf auth login` with a token that may write there." if refused else "Push again to go on."
+                raise OSError(f"{failure}: {str(error).strip()}\n{advice}") from error

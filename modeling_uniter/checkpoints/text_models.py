@@ -5,6 +5,7 @@ from transformers import AutoModel, AutoModelForMaskedLM, AutoTokenizer, PreTrai
 
 from ..model.configuration_uniter import UniterConfig
 from ..processing.processing_uniter import UniterProcessor
+from ..processing.vocabulary import require_own_tokenizer
 from ..runtime.errors import UserError
 from .checkpoint import Checkpoint, State
 
@@ -55,9 +56,9 @@ def read_text_model(name: str, text_config: PreTrainedConfig) -> Checkpoint:
 
     tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     tokenizer.model_max_length = len(state[_POSITIONS])
-    has_added_tokens = tokenizer.vocab_size <= text_config.vocab_size < len(tokenizer)  # the word table grows for them
+    require_own_tokenizer(tokenizer, name, text_config.vocab_size)
     config = UniterConfig(
-        vocab_size=len(tokenizer) if has_added_tokens else text_config.vocab_size,
+        vocab_size=text_config.vocab_size,
         mask_token_id=tokenizer.mask_token_id,
         hidden_size=text_config.hidden_size,
         num_hidden_layers=text_config.num_hidden_layers,

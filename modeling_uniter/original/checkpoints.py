@@ -3,18 +3,18 @@
 import logging
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
-from typing import Any
 
 import torch
+from huggingface_hub.errors import StrictDataclassError
 
 from ..model.classification_heads import ENTAILMENT_LABELS
 from ..model.configuration_uniter import UniterConfig
 from ..model.task_model import TYPE_TABLE
 from ..model.transfer import summarise_weights, transfer_weights
-from ..model.uniter_model import UniterModel
-from ..runtime.errors import UserError
+from ..model.uniter_model import UniterModel, UniterPreTrainedModel
+from ..runtime.errors import UserError, refusals_as_mistakes
 from ..runtime.files import PathLike, read_json
 from ..tasks.registry import get_task
 from ..tasks.task import label_fields
@@ -25,7 +25,9 @@ from .key_names import original_names, why_unused
 logger = logging.getLogger(__name__)
 
 State = Mapping[str, torch.Tensor]
-Config = PathLike | Mapping[str, Any] | UniterConfig | None
+Fields = dict[str, object]
+Config = PathLike | Mapping[str, object] | UniterConfig | None
+Answers = PathLike | Sequence[str] | None
 
 HEAD_SIZE = 64  # of one attention head, in every released model
 WORD_TABLE = "uniter.embeddings.word_embeddings.weight"
@@ -52,7 +54,9 @@ class KeyReport:
     new: list[str] = field(default_factory=list)
 
 
-def load_original_checkpoint(checkpoint: PathLike | Mapping[str, Any], config: Config = None) -> Any:
+def load_original_checkpoint(
+    checkpoint: PathLike | Mapping[str, object], config: Config = None
+) -> UniterPreTrainedModel:
     """A checkpoint of the original release, VILLA or MMF as the right class, in float32 and in evaluation mode.
 
     Args:
@@ -63,7 +67,9 @@ def load_original_checkpoint(checkpoint: PathLike | Mapping[str, Any], config: C
     return build_original(read_checkpoint_files(checkpoint), config)[0]
 
 
-def build_original(files: CheckpointFiles, config: Config = None, answers: Any = None) -> tuple[Any, KeyReport]:
+def build_original(
+    files: CheckpointFiles, config: Config = None, answers: Answers = None
+) -> tuple[UniterPreTrainedModel, KeyReport]:
     names = original_names(files.state, files.name)
     state = {names[key]: value for key, value in files.state.items()}
     _require_uniter(state, files.name)
@@ -77,7 +83,9 @@ def build_original(files: CheckpointFiles, config: Config = None, answers: Any =
     ties = (model_class._tied_weights_keys or {}).items()
     tied = all(torch.equal(state[copy], state[source]) for copy, source in ties if {copy, source} <= state.keys())
     values = _encoder_fields(state, config, files) | head_fields | {"task": task, "tie_word_embeddings": tied}
-    model = model_class(UniterConfig(**values | {"converted": True}))
+    with refusals_as_mistakes(f"The config of {files.name}", (ValueError, StrictDataclassError)):
+        model_config = UniterConfig(**values | {"converted": True})
+    model = model_class(model_config)
 
     prefix = "uniter." if task is None else ""
     shapes = {prefix + key: value.shape for key, value in model.state_dict().items()}
@@ -118,7 +126,7 @@ def _require_uniter(state: State, name: str) -> None:
         raise UserError(f"{name}: {flat[0]} is not a matrix. It is not a model of the original's architecture.")
 
 
-def _infer_head(state: State, options: Mapping[str, Any]) -> tuple[str | None, dict[str, Any]]:
+def _infer_head(state: State, options: Mapping[str, object]) -> tuple[str | None, Fields]:
     """The task, and the config fields of its head. `options` are those of the run, where known."""
     trained_with = {ours: options[theirs] for theirs, ours in _RUN_OPTIONS.items() if options.get(theirs) is not None}
     types = len(state.get(TYPE_TABLE, ()))
@@ -141,7 +149,7 @@ def _infer_head(state: State, options: Mapping[str, Any]) -> tuple[str | None, d
     return None, {}
 
 
-def _answer_fields(count: int, answers: Any, files: CheckpointFiles) -> dict[str, Any]:
+def _answer_fields(count: int, answers: Answers, files: CheckpointFiles) -> Fields:
     if (answers := files.descriptions.get("answers") if answers is None else answers) is None:
         logger.warning(
             "%s comes without answer names. Give `uniter convert` the original's ans2label.json as --answers.",
@@ -155,7 +163,7 @@ def _answer_fields(count: int, answers: Any, files: CheckpointFiles) -> dict[str
     return label_fields(names)
 
 
-def _encoder_fields(state: State, config: Config, files: CheckpointFiles) -> dict[str, Any]:
+def _encoder_fields(state: State, config: Config, files: CheckpointFiles) -> Fields:
     layers = {int(match[1]) for key in state if (match := re.match(r"uniter\.encoder\.layer\.(\d+)\.", key))}
     if len(layers) <= max(layers):
         raise UserError(f"{files.name} lacks whole layers: it has only {sorted(layers)}.")

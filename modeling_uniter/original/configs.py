@@ -4,14 +4,19 @@ import logging
 import re
 from collections.abc import Mapping
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, Literal
 
 import torch
+from pydantic import PositiveInt
 
-from ..runtime.errors import UserError
+from ..runtime.errors import UserError, refusals_as_mistakes
+from ..runtime.options import typed
 from .region_records import SELECTION_OPTIONS
 
 logger = logging.getLogger(__name__)
+
+Options = dict[str, Any]
+Paths = str | list[str]
 
 _MARKS = {"num_train_steps", "train_txt_db", "train_txt_dbs", "train_datasets"}
 _RENAMED = {
@@ -34,9 +39,18 @@ _RENAMED_FOR = {
     | {"mlp": "referring_layers", "train_loss": "referring_loss", "margin": "margin", "hard_ratio": "hard_ratio"},
 }
 # What the original does where a config is silent, if our default differs.
-_DEFAULTS_FOR: dict[str, dict[str, Any]] = {"pretrain": {"wra_weight": 0}, "retrieval": {"num_hard_negatives": 0}}
+_DEFAULTS_FOR: dict[str, Options] = {"pretrain": {"wra_weight": 0}, "retrieval": {"num_hard_negatives": 0}}
 _BATCHES_OF_EXAMPLES = ("retrieval", "referring")
 _REASONING_HEADS = {"triplet": "triplet", "paired": "pair", "paired-attn": "pair-biattn"}
+# The options that are computed with here. Those that are only renamed get their types as any recipe's do.
+_KINDS = {
+    **dict.fromkeys(("train_batch_size", "gradient_accumulation_steps"), PositiveInt),
+    **dict.fromkeys(("hard_neg_size", "max_txt_len"), int),
+    **dict.fromkeys(("fp16", "use_img_type"), bool),
+    "grad_norm": float,
+    "betas": tuple[float, float],
+    "model": Literal["triplet", "paired", "paired-attn"],
+}
 _UNMAPPED = {
     "output_dir": "--output-dir gives it",
     "compressed_db": "it is told from the database",
@@ -54,34 +68,34 @@ _UNMAPPED = {
 }
 
 
-def is_original_config(options: Mapping[str, Any]) -> bool:
+def is_original_config(options: Mapping[str, object]) -> bool:
     return not _MARKS.isdisjoint(options)
 
 
 def translate_config(
-    task: str, config: Mapping[str, Any], path: Path, remap: Mapping[str, str] | None, gpus: int | None
-) -> dict[str, Any]:
+    task: str, config: Mapping[str, object], path: Path, remap: Mapping[str, str] | None, gpus: int | None
+) -> Options:
     """Our options for the same run.
 
     Args:
         remap: The container's folders to those here, such as `{"/txt": "data/txt_db"}`.
         gpus: How many the original ran on; by default the count in the file's name.
     """
-    left = {name: value for name, value in config.items() if value is not None}
+    left: Options = {name: value for name, value in config.items() if value is not None}
+    left |= {name: typed(f"{path}: `{name}`", left[name], kind) for name, kind in _KINDS.items() if name in left}
     renamed = _RENAMED | _RENAMED_FOR.get(task, {})
     options = _DEFAULTS_FOR.get(task, {}) | {
         ours: left.pop(theirs) for theirs, ours in renamed.items() if theirs in left
     }
-    try:
+    misshapen = (KeyError, TypeError, AttributeError, ValueError)
+    with refusals_as_mistakes(f"{path} is not laid out as the original's configs are", misshapen):
         options |= _batch(task, left, path, gpus, options) | _training(task, left) | _files(left, remap or {})
-    except (KeyError, TypeError, AttributeError) as error:
-        raise UserError(f"{path} is not laid out as the original's configs are ({error!r}).") from error
     for name in left:
         logger.warning("%s: `%s` is not used: %s.", path.name, name, _UNMAPPED.get(name, f"{task} has no such option"))
     return options
 
 
-def _batch(task: str, left: dict[str, Any], path: Path, gpus: int | None, options: Mapping[str, Any]) -> dict[str, Any]:
+def _batch(task: str, left: Options, path: Path, gpus: int | None, options: Options) -> Options:
     named = re.search(r"(\d+)gpu", path.name, re.IGNORECASE)
     if (gpus := gpus if gpus is not None else int(named[1]) if named else 0) < 1:
         raise UserError(
@@ -91,16 +105,8 @@ def _batch(task: str, left: dict[str, Any], path: Path, gpus: int | None, option
     each, accumulation = left.pop("train_batch_size"), left.pop("gradient_accumulation_steps", 1)
     parts, by_example = gpus * accumulation, task in _BATCHES_OF_EXAMPLES
     unit = "examples" if by_example else "tokens"
-    logger.info(
-        "%s: %d %s × %d GPUs × %d accumulated = an effective batch of %d %s.",
-        path.name,
-        each,
-        unit,
-        gpus,
-        accumulation,
-        each * parts,
-        unit,
-    )
+    factors = f"{each} {unit} × {gpus} GPUs × {accumulation} accumulated"
+    logger.info("%s: %s = an effective batch of %d %s.", path.name, factors, each * parts, unit)
     mined = bool(options.get("num_hard_negatives"))
     # The original sums what we average: accumulated batches and, with hard negatives, the two directions.
     clip = max(left.pop("grad_norm", 2.0), 0) / accumulation / (2 if mined else 1)
@@ -110,8 +116,8 @@ def _batch(task: str, left: dict[str, Any], path: Path, gpus: int | None, option
     return batch | {"micro_batches": each * parts if mined else parts}
 
 
-def _training(task: str, left: dict[str, Any]) -> dict[str, Any]:
-    options: dict[str, Any] = {}
+def _training(task: str, left: Options) -> Options:
+    options: Options = {}
     if "betas" in left:
         options["adam_beta1"], options["adam_beta2"] = left.pop("betas")
     if "dropout" in left:
@@ -132,25 +138,25 @@ def _training(task: str, left: dict[str, Any]) -> dict[str, Any]:
     return options
 
 
-def _files(left: dict[str, Any], remap: Mapping[str, str]) -> dict[str, Any]:
+def _files(left: Options, remap: Mapping[str, str]) -> Options:
     def located(written: str) -> str:
         for theirs in sorted(remap, key=len, reverse=True):
             if PurePosixPath(written).is_relative_to(theirs):
                 return str(Path(remap[theirs], PurePosixPath(written).relative_to(theirs)))
         return written
 
-    def data_set(texts: Any, images: Any) -> dict[str, Any]:
+    def data_set(texts: Paths, images: Paths) -> Options:
         texts, images = ([paths] if isinstance(paths, str) else paths for paths in (texts, images))
         # VCR writes "annotated;detected", and may leave either out.
         kinds = zip(*([located(part) for part in folders.split(";") if part] for folders in images), strict=True)
         stores = dict(zip(("regions", "extra_regions"), (list(dict.fromkeys(kind)) for kind in kinds), strict=False))
         return {"table": [located(text) for text in texts]} | stores
 
-    def mix(entry: Mapping[str, Any]) -> dict[str, float]:
+    def mix(entry: Options) -> dict[str, float]:
         names = [name.replace("mrckl", "mrc_kl") for name in entry["tasks"]]
         return dict(zip(names, entry.get("mix_ratio") or [1] * len(names), strict=True))
 
-    options: dict[str, Any] = {}
+    options: Options = {}
     if "checkpoint" in left:
         options["model"] = located(left.pop("checkpoint"))
     if "model_config" in left and Path(located(left["model_config"])).is_file():

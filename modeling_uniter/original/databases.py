@@ -4,19 +4,22 @@ import weakref
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from ..runtime.errors import UserError
 from ..runtime.extras import extra_module
 
+if TYPE_CHECKING:
+    from lmdb import Environment
+
 # The lmdb package refuses to open an environment twice in one process.
-_open_environments: weakref.WeakValueDictionary[Path, Any] = weakref.WeakValueDictionary()
+_open_environments: weakref.WeakValueDictionary[Path, "Environment"] = weakref.WeakValueDictionary()
 
 DATA_FILE = "data.mdb"
 KEYS_PER_VISIT = 256
 
 
-def open_environment(folder: Path) -> Any:
+def open_environment(folder: Path) -> "Environment":
     """It closes when the last reference goes, which also releases the pages that were read."""
     lmdb, folder = extra_module("lmdb", "original"), folder.resolve()
     if (environment := _open_environments.get(folder)) is None:
@@ -31,7 +34,7 @@ def open_environment(folder: Path) -> Any:
     return environment
 
 
-def read_value(environment: Any, key: str) -> bytes | None:
+def read_value(environment: "Environment", key: str) -> bytes | None:
     with environment.begin() as transaction:
         return transaction.get(key.encode())
 

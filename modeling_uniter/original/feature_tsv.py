@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from ..data.text_files import unpacked
 from ..processing.bottom_up import ATTRIBUTES, OBJECTS
 from ..processing.faster_rcnn import FEATURE_SIZE
 from ..processing.regions import Regions
@@ -23,7 +24,7 @@ _BOM = b"\xef\xbb\xbf"
 
 def tsv_lines(path: Path) -> Iterator[tuple[int, str, list[bytes]]]:
     """Each row's number, its id as written, and its cells, still undecoded."""
-    with path.open("rb") as stream:
+    with unpacked(path) as (_, stream):
         for number, line in enumerate(stream, 1):
             cells = line.removeprefix(_BOM).rstrip().split(b"\t")
             if cells != [b""] and cells[-1].strip().lower() != b"features":  # neither empty nor a header
@@ -33,7 +34,7 @@ def tsv_lines(path: Path) -> Iterator[tuple[int, str, list[bytes]]]:
 def tsv_regions(cells: list[bytes], where: str) -> Regions:
     layout = next((names for names in _LAYOUTS if len(names) == len(cells)), None)
     if layout is None:
-        raise UserError(f"{where} has {len(cells)} tab-separated columns. A bottom-up file has 6, or LXMERT's 10.")
+        raise UserError(f"{where} has {len(cells)} columns, and a bottom-up row 6 or 10. It may be cut short.")
     row = dict(zip(layout, cells, strict=True))
 
     def array(name: str, dtype: str = "<f4") -> torch.Tensor:
@@ -51,5 +52,6 @@ def tsv_regions(cells: list[bytes], where: str) -> Regions:
         raise UserError(
             f"{where} is damaged or cut short ({error}). Copy the file again, or remove the row."
         ) from error
+    regions.check(where)
     regions.extractor = dict(TSV_FEATURES) if regions.features.shape[1] == FEATURE_SIZE else None
     return regions

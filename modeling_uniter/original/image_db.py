@@ -4,15 +4,17 @@ import logging
 from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
+import numpy as np
 import pyarrow as pa
 from tqdm.auto import tqdm
 
+from ..data.arrow_files import cached
 from ..data.store import CATALOG_SCHEMA, RegionSource
 from ..processing.regions import Regions
 from ..runtime.errors import UserError
 from ..runtime.files import PathLike, read_json
+from ..runtime.identity import digest
 from ..tasks.referring import UNKNOWN_SIZE
 from .databases import DATA_FILE, open_environment, read_value, stored_keys
 from .region_records import (
@@ -73,10 +75,16 @@ class ImageRecords:
     def keys(self) -> Iterator[str]:
         return (key for key in stored_keys(self.folder) if key != KEY_LIST)
 
-    def record(self, key: str) -> Record:
+    def where(self, key: str) -> str:
+        return f"'{key}' in {self.folder}"
+
+    def content(self, key: str) -> bytes:
         if (content := read_value(open_environment(self.folder), key)) is None:
             raise UserError(f"{self.folder} lacks '{key}', which {self.counts_file.name} lists. Copy both again.")
-        return decode_record(content, f"'{key}' in {self.folder}")
+        return content
+
+    def record(self, key: str) -> Record:
+        return decode_record(self.content(key), self.where(key))
 
 
 class ImageDatabase(RegionSource):
@@ -91,7 +99,7 @@ class ImageDatabase(RegionSource):
         self.num_classes = first["soft_labels"].shape[1] if "soft_labels" in first else None
         self.extractor = features_origin(self.feature_size)
 
-    def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
+    def __reduce__(self) -> tuple[type, tuple[Path, Selection | None]]:
         return type(self), (self.path, self.selection)
 
     @cached_property
@@ -112,6 +120,16 @@ class ImageDatabase(RegionSource):
             [bool(self.num_classes)] * size,
         ]
         return pa.table(columns, schema=CATALOG_SCHEMA)
+
+    def photo_digests(self, rows: np.ndarray) -> pa.Array:
+        """They take a pass over the database, so they are kept until the system sees any change to its file."""
+
+        def read_all() -> list[pa.RecordBatch]:
+            return [pa.record_batch([RegionSource.photo_digests(self, np.arange(len(self)))], ["photo"])]
+
+        file = (self.records.folder / DATA_FILE).stat()
+        key = digest(file.st_ino, file.st_size, file.st_mtime_ns, file.st_ctime_ns, self._counts)
+        return cached(key, read_all, pa.schema({"photo": pa.string()}))["photo"].take(rows).combine_chunks()
 
     def read_row(self, row: int, class_probs: bool = True) -> Regions:
         key = self.catalog["key"][row].as_py()

@@ -5,20 +5,22 @@ import re
 import zipfile
 import zlib
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 import numpy as np
 import torch
+from pydantic import PositiveInt
 
 from ..processing.faster_rcnn import FEATURE_SIZE
-from ..processing.regions import Regions
+from ..processing.regions import Regions, require_pixel_boxes
 from ..runtime.errors import UserError
 from ..runtime.extras import extra_module
+from ..runtime.options import typed
 from ..tasks.referring import UNKNOWN_SIZE
 
 # The detector's weights stay unstated: the Hub's may not be the very ones that made the original's features.
-UNITER_FEATURES: dict[str, Any] = {"name": "bottom-up", "preset": "uniter"}
+UNITER_FEATURES: dict[str, object] = {"name": "bottom-up", "preset": "uniter"}
 MOST_ANNOTATED_BOXES = 100
 SELECTION_OPTIONS = ("conf_th", "min_bb", "max_bb", "num_bb")
 _FIELDS = ("features", "norm_bb", "conf", "soft_labels")
@@ -31,19 +33,15 @@ class Selection:
     """The leading boxes above `conf_th`, kept within `min_bb` and `max_bb`; with `conf_th` -1, the first `num_bb`."""
 
     conf_th: float = 0.2
-    min_bb: int = 10
-    max_bb: int = 100
-    num_bb: int = 36
-
-    def __post_init__(self) -> None:
-        if min(self.min_bb, self.max_bb, self.num_bb) < 1:
-            raise UserError("min_bb, max_bb and num_bb must be at least 1.")
+    min_bb: PositiveInt = 10
+    max_bb: PositiveInt = 100
+    num_bb: PositiveInt = 36
 
     @classmethod
-    def from_options(cls, options: Mapping[str, Any]) -> "Selection | None":
+    def from_options(cls, options: Mapping[str, object]) -> "Selection | None":
         """None if the options say nothing about it."""
-        kinds = dict(zip(SELECTION_OPTIONS, (float, int, int, int), strict=True))
-        stated = {name: kind(options[name]) for name, kind in kinds.items() if options.get(name) is not None}
+        given = [field for field in fields(cls) if options.get(field.name) is not None]
+        stated = {field.name: typed(field.name, options[field.name], field.type) for field in given}
         return cls(**stated) if stated else None
 
     @property
@@ -87,6 +85,7 @@ def decode_record(content: bytes, where: str) -> Record:
         raise UserError(
             f"{where} has features of shape {features.shape} and `norm_bb` of shape {boxes.shape}, not n×D and n×6."
         )
+    require_pixel_boxes(boxes[:, :4].tolist(), UNKNOWN_SIZE, f"{where}, whose `norm_bb` takes the photo to be 1×1")
     return record
 
 
@@ -94,7 +93,7 @@ def _array(packed: Mapping[bytes, Any]) -> np.ndarray:
     return np.frombuffer(packed[b"data"], np.dtype(packed[b"type"].decode())).reshape(packed[b"shape"])
 
 
-def features_origin(width: int) -> dict[str, Any] | None:
+def features_origin(width: int) -> dict[str, object] | None:
     """Features of another width cannot be the bottom-up detector's."""
     return dict(UNITER_FEATURES) if width == FEATURE_SIZE else None
 
@@ -102,15 +101,14 @@ def features_origin(width: int) -> dict[str, Any] | None:
 def record_regions(record: Record, count: int, class_probs: bool = True) -> Regions:
     """The original keeps no photo size, so boxes are shares of a 1×1 photo. It rounds everything to float16."""
 
-    def leading(name: str) -> Any:
-        return torch.from_numpy(record[name][:count].astype(np.float16)) if name in record else None
-
-    box, scores = leading("norm_bb")[:, :6].float(), leading("conf")
+    wanted = (name for name in record if class_probs or name != "soft_labels")
+    leading = {name: torch.from_numpy(record[name][:count].astype(np.float16)) for name in wanted}
+    box, scores = leading["norm_bb"][:, :6].float(), leading.get("conf")
     return Regions(
-        leading("features"),
+        leading["features"],
         box[:, :4],
         UNKNOWN_SIZE,
-        class_probs=leading("soft_labels") if class_probs else None,
+        class_probs=leading.get("soft_labels"),
         scores=None if scores is None else scores.float().flatten(),
         extractor=features_origin(record["features"].shape[1]),
         stored_positions=torch.cat([box, box[:, 4:5] * box[:, 5:6]], dim=1),

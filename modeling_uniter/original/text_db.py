@@ -13,6 +13,7 @@ from ..model.classification_heads import ENTAILMENT_LABELS
 from ..runtime.errors import UserError
 from ..runtime.extras import extra_module
 from ..runtime.files import PathLike, read_json
+from ..runtime.identity import digest, file_digest
 from .databases import DATA_FILE, open_environment, read_value
 
 Row = dict[str, Any]
@@ -38,7 +39,7 @@ _COLUMNS: dict[str, dict[str, pa.DataType]] = {
 }
 
 
-def is_text_database(path: Any) -> bool:
+def is_text_database(path: object) -> bool:
     return isinstance(path, str | Path) and all(Path(path, name).is_file() for name in (DATA_FILE, "meta.json"))
 
 
@@ -86,6 +87,10 @@ class TextDatabase:
     @property
     def schema(self) -> pa.Schema:
         return pa.schema(_SHARED | _COLUMNS[self.task])
+
+    def digest(self) -> str:
+        files = [self.path / DATA_FILE, *sorted(self.path.glob("*.json"))]
+        return digest([(file.name, file_digest(file)) for file in files])
 
     def __iter__(self) -> Iterator[Row]:
         return self.rows(0, len(self.ids))

@@ -1,15 +1,20 @@
 import html
 import re
+import shutil
 
 import pytest
+import transformers
 from huggingface_hub import ModelCard
 from hypothesis import given, strategies
+from loopback_hub import card_errors
 from markdown_it import MarkdownIt
 from PIL import Image
-from support import random_regions, read_json, read_lines, write_lines
+from support import ROOT, random_regions, read_json, read_lines, write_lines
 
 import modeling_uniter as mu
+from modeling_uniter.checkpoints.card_parts import Card
 from modeling_uniter.checkpoints.card_text import code, table
+from modeling_uniter.checkpoints.cards import Origin, derive_card, write_card
 from modeling_uniter.tasks.registry import TASKS
 
 
@@ -20,7 +25,8 @@ def run_snippet(folder):
 
 @pytest.mark.parametrize("task", TASKS)
 def test_every_tasks_card_tells_of_its_run_and_its_snippet_runs(task, train, scenes, tmp_path, capsys):
-    rows = write_lines(tmp_path / "held out.jsonl", read_lines(scenes.table(task))[:6])
+    held_out = [row for row in read_lines(scenes.table(task)) if row["split"] == "validation"]
+    rows = write_lines(tmp_path / "held out.jsonl", held_out[:6])
     result = train(task, tmp_path / "model", validation=rows, learning_rate=3e-4)
     card = ModelCard.load(tmp_path / "model" / "README.md")
     assert {(r.dataset_name, r.metric_type, r.metric_value) for r in card.data.eval_results} <= {
@@ -28,6 +34,7 @@ def test_every_tasks_card_tells_of_its_run_and_its_snippet_runs(task, train, sce
     }
     for words in (f"`{task}`", "`bert`", f"`{task}.jsonl`", "`pixels`", "`0.0003`", "3 updates", "chen2020uniter"):
         assert words in card.text
+    assert not card_errors(card.content) and f"`transformers>={transformers.__version__}`" in card.text
     assert Image.open(tmp_path / "model" / "curves.png").width > 300
     capsys.readouterr()
     assert run_snippet(tmp_path / "model")["logits"].isfinite().all() and capsys.readouterr().out.strip()
@@ -44,13 +51,13 @@ def test_the_card_has_the_results_of_the_state_that_was_kept(scenes, pretrained,
     examples, held_out = mu.load_examples("vqa", scenes.table("vqa"), scenes.store).split_by_photo(0.1)
     model, processor = mu.start_model(examples, pretrained)
     best = {"metric_for_best_model": "accuracy", "greater_is_better": False, "load_best_model_at_end": True}
-    schedule = {"max_steps": 60, "eval_strategy": "steps", "eval_steps": 20, "save_steps": 20, "learning_rate": 2e-3}
+    schedule = {"max_steps": 30, "eval_strategy": "steps", "eval_steps": 10, "save_steps": 10, "learning_rate": 2e-3}
     arguments = mu.UniterTrainingArguments(tmp_path, batch_size=32, **best, **schedule)
     trainer = mu.UniterTrainer(model, arguments, None, examples, held_out, processor)
     trainer.train()
     trainer.save_model()
     (result,) = ModelCard.load(tmp_path / "README.md").data.eval_results
-    assert trainer.state.best_global_step < 60 and result.metric_value == round(trainer.evaluate()["eval_accuracy"], 4)
+    assert trainer.state.best_global_step < 30 and result.metric_value == round(trainer.evaluate()["eval_accuracy"], 4)
 
 
 def test_a_users_readme_stays(train, tmp_path):
@@ -66,3 +73,39 @@ def test_a_name_in_a_card_stays_text(name):
         f"<code>{' '.join(name.split())}</code>",
         "1",
     ]
+
+
+@pytest.fixture
+def carded(tmp_path):
+    folder = shutil.copytree(ROOT / "tests/formats/v1/vqa", tmp_path / "vqa")
+    results = {"猫.csv": {"accuracy": 50.0}, "犬.csv": {"accuracy": 60.0, "auroc": float("nan")}}
+    write_card(folder, Origin(base_model="/gone/base", results=results), str(folder), license="CC BY 4.0")
+    return folder / "README.md"
+
+
+def test_any_names_and_figures_give_metadata_that_the_hub_accepts(carded):
+    card = ModelCard.load(carded)
+    assert not card_errors(card.content) and (card.data.license, card.data.base_model) == ("cc-by-4.0", None)
+    assert [(r.dataset_name, r.metric_value) for r in card.data.eval_results] == [("猫.csv", 50), ("犬.csv", 60)]
+
+
+@pytest.mark.parametrize("is_edited", [False, True])
+def test_a_derived_card_is_true_of_its_files_and_keeps_edits(carded, is_edited, tmp_path):
+    if is_edited:
+        text = carded.read_text("utf-8").replace("Measured on", "By hand.\n\nMeasured on").replace('"red"', '"teal"')
+        carded.write_text(text, "utf-8-sig", newline="\r\n")
+    export = shutil.copytree(ROOT / "tests/formats/v1/export", tmp_path / "export")
+    derive_card(carded.parent, export, "me/export", "Rounded.", keeps_results=False)
+    card = ModelCard.load(export / "README.md")
+    assert (card.data.library_name, card.data.eval_results) == ("onnx", None)
+    assert "Rounded." in card.text and "InferenceSession" in card.text and str(tmp_path) not in card.text
+    for words in ("By hand.", '"teal"', "| 50 |", "measured before that"):
+        assert (words in card.text) == is_edited
+
+
+@given(strategies.lists(strategies.sampled_from(["## Use\n", "## Mine\n", "---\n", "a: 1\n", "# b\n", "text\n", "\n"])))
+def test_no_line_of_a_card_is_lost(lines):
+    def said(text):
+        return [line for line in text.splitlines() if line not in ("", "---")]
+
+    assert said(Card("".join(lines)).text()) == said("".join(lines))

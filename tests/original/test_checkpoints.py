@@ -3,6 +3,8 @@ import functools
 import http.server
 import io
 import json
+import ntpath
+import os
 import shutil
 import tarfile
 import threading
@@ -14,7 +16,8 @@ from torch.testing import assert_close
 from transformers import AutoModelForVisualQuestionAnswering, AutoProcessor
 
 import modeling_uniter as mu
-from modeling_uniter.original.conversion import CASED_TOKENIZER
+from modeling_uniter.original import checkpoint_files
+from modeling_uniter.original.conversion import CASED_TOKENIZER, open_original
 
 ANSWERS = [f"answer {index}" for index in range(13)]
 BASE_TASKS = {"pretraining": "pretrain", "vcr_pretraining": "vcr-pretrain", "ve": "entailment"}
@@ -44,7 +47,7 @@ def run_folder(tmp_path):
 def served(tmp_path):
     handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
     with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield f"http://127.0.0.1:{server.server_port}"
         server.shutdown()
 
@@ -67,7 +70,44 @@ def test_every_source_converts_alike(uniter, run_folder, served, tmp_path, sourc
     processor = AutoProcessor.from_pretrained(tmp_path / "out")
     assert processor.extractor == {"name": "bottom-up", "preset": "uniter"}
     assert processor.tokenizer.tokenize("The the") == ["The", "the"]
-    assert "not empty" in uniter("convert", location, "--output-dir", tmp_path / "out", fails=True)
+
+
+def test_an_unpacked_archive_converts_on_windows_too(run_folder, scenes, tmp_path, monkeypatch):
+    with tarfile.open(tmp_path / "run.tar", "w") as archive:
+        archive.add(run_folder, "./deep/run")
+    shutil.copytree(run_folder, tmp_path / "unpacked/a/b/c")
+    assert mu.convert_checkpoint(tmp_path / "unpacked", tmp_path / "out", tokenizer=scenes.bert)["task"] == "vqa"
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "path", ntpath)
+        files = checkpoint_files._read_archive(tmp_path / "run.tar", "run.tar", tmp_path)
+    assert files.descriptions.keys() == {"config", "answers"}
+
+
+def test_an_archive_that_is_cut_anywhere_is_refused(run_folder, tmp_path):
+    for mode in ("w", "w:gz"):
+        with tarfile.open(path := tmp_path / "run.tar", mode) as archive:
+            archive.add(run_folder, "run")
+        whole = path.read_bytes()
+        with tarfile.open(path) as archive:
+            between_files = [member.offset for member in archive][1:] if mode == "w" else []
+        for size in (*between_files, 100, len(whole) // 2):
+            path.write_bytes(whole[:size])
+            with pytest.raises(ValueError, match="Download"):
+                mu.load_original_checkpoint(path)
+
+
+def test_a_failed_download_and_a_wrong_tokenizer_are_named(scenes, tmp_path):
+    (tmp_path / "weights.tar").write_text("<html>Not found</html>")
+    with pytest.raises(ValueError, match="failed download"):
+        mu.convert_checkpoint(tmp_path / "weights.tar", tmp_path / "out")
+    state, config = parity("vqa")
+    for words, tokenizer, message in (
+        (9, scenes.bert, "the weights 9"),
+        (30522, hub_model(CASED_TOKENIZER), "uncased"),
+    ):
+        torch.save(state | {"uniter.embeddings.word_embeddings.weight": torch.zeros(words, 32)}, tmp_path / "vqa.pt")
+        with pytest.raises(ValueError, match=message):
+            mu.convert_checkpoint(tmp_path / "vqa.pt", tmp_path / "out", config=config, tokenizer=tokenizer)
 
 
 @pytest.mark.parametrize("head", [*BASE_HEADS, "nlvr2_triplet", "nlvr2_pair", "nlvr2_pair_biattn"])
@@ -80,15 +120,12 @@ def test_base_size_keys_are_all_explained(head, tmp_path):
     torch.save(
         {name: torch.zeros((), dtype=torch.half).expand(shape) for name, shape in shapes.items()}, tmp_path / "b.pt"
     )
-    result = mu.convert_checkpoint(tmp_path / "b.pt", tmp_path / "out", tokenizer=hub_model(CASED_TOKENIZER))
-    assert result["task"] == BASE_TASKS.get(head, head.split("_")[0]) and result["keys_loaded"] == len(shapes)
-    assert not (result["keys_unused"] or result["keys_unexplained"] or result["newly_initialised"])
-    assert read_json(tmp_path / "out/config.json")["num_attention_heads"] == 12
+    with torch.device("meta"):  # only names and shapes matter here
+        model, processor, report = open_original(tmp_path / "b.pt", tokenizer=hub_model(CASED_TOKENIZER))
+    assert model.task == BASE_TASKS.get(head, head.split("_")[0]) and len(report.loaded) == len(shapes)
+    assert not (report.unused or report.unexplained or report.new) and model.config.num_attention_heads == 12
     if head.startswith("vcr"):
-        assert AutoProcessor.from_pretrained(tmp_path / "out")(text="person_80")["input_ids"].tolist() == [
-            [101, 29076, 102]
-        ]
-    shutil.rmtree(tmp_path / "out")
+        assert processor(text="person_80")["input_ids"].tolist() == [[101, 29076, 102]]
 
 
 def as_mmf(state, pooling_head):

@@ -103,3 +103,15 @@ def test_the_shipped_vqa_config_is_our_base_recipe(tmp_path, caplog):
     with pytest.raises(ValueError, match="--original-gpus"):
         read_recipe("vqa", path.rename(tmp_path / "hps.json"))
     assert read_recipe("vqa", tmp_path / "hps.json", gpus=1)["batch_tokens"] == 25600
+
+
+def test_values_mean_what_they_say(tmp_path):
+    def read(**options):
+        (path := tmp_path / "train-2gpu.json").write_text(json.dumps(COMMON | options))
+        return read_recipe("nlvr2", path)
+
+    options = read(train_batch_size="400", use_img_type="false", learning_rate="3e-5")
+    assert (options["batch_tokens"], options["second_image_type"], options["learning_rate"]) == (800, 1, 3e-5)
+    for name, value in {"betas": [0.9], "model": "quad", "train_batch_size": 0, "max_bb": "many"}.items():
+        with pytest.raises(ValueError, match=f"{name}.? cannot be"):
+            read(**{name: value})

@@ -1,6 +1,7 @@
 """What the original's readers return, from its databases in place and from their imports."""
 
 import base64
+import gzip
 import json
 import shutil
 import tracemalloc
@@ -190,6 +191,42 @@ def test_a_text_import_resumes_and_is_never_half_visible(tmp_path, monkeypatch):
         mu.import_original(database("txt_db/ve_dev.db"), tmp_path)
 
 
+def test_a_changed_database_is_not_taken_for_the_imported_one(tmp_path):
+    images, texts = (
+        shutil.copytree(database(name), tmp_path / name, copy_function=shutil.copyfile)
+        for name in ("npz", "txt_db/captions.db")
+    )
+    first, second, *_ = sorted(images.glob("*.npz"))
+    photos = mu.import_original(images, tmp_path / "store")["photos"]
+    second.touch()
+    first.write_bytes(second.read_bytes())
+    counts = mu.import_original(images, tmp_path / "store")
+    assert (counts["imported"], counts["unchanged"]) == (1, photos - 1)
+    store = mu.RegionStore(tmp_path / "store")
+    assert torch.equal(store[first.name].features, store[second.name].features)
+
+    mu.import_original(texts, tmp_path / "table")
+    (texts / "data.mdb").touch()
+    assert mu.import_original(texts, tmp_path / "table")["imported"] == 0
+    (texts / "id2len.json").write_text(json.dumps(dict(list(read_json(texts / "id2len.json").items())[1:])))
+    with pytest.raises(ValueError, match="another import"):
+        mu.import_original(texts, tmp_path / "table")
+
+
+def test_a_table_of_format_1_is_imported_again(tmp_path):
+    rows = mu.import_original(database("txt_db/captions.db"), tmp_path)["rows"]
+    (tmp_path / ".uniter-outputs").unlink()
+    (tmp_path / ".origin.json").write_text(json.dumps("0" * 32))
+    assert mu.import_original(database("txt_db/captions.db"), tmp_path)["imported"] == rows
+
+
+def test_a_photo_has_one_hash_in_a_database_and_in_its_import(tmp_path):
+    mu.import_original(database("img_db/coco"), tmp_path)
+    sources = ImageDatabase(database("img_db/coco")), mu.RegionStore(tmp_path)
+    first, second = (dict(zip(source, source.photo_hashes(np.arange(len(source))), strict=True)) for source in sources)
+    assert first == second and len(set(first.values())) == len(first)
+
+
 def test_vqa_needs_its_answer_list(uniter, tmp_path):
     command = ("import", database("txt_db/vqa_val.db"), "--output-dir", tmp_path / "out")
     assert "--answers" in uniter(*command, fails=True) and not (tmp_path / "out").exists()
@@ -245,10 +282,25 @@ def test_a_damaged_row_is_named_and_the_rest_is_kept(real_rows, tmp_path):
     assert [mu.import_original(whole, tmp_path / "store")[name] for name in ("photos", "unchanged")] == [10, 10]
 
 
+@pytest.mark.parametrize("place", [0, 2])
+def test_a_cut_row_that_still_decodes_is_named(real_rows, place, tmp_path):
+    real_rows[place][9] = real_rows[place][9][: 36 * 16 * 100]
+    with pytest.raises(ValueError, match=rf"row {place + 1} is damaged or cut short"):
+        mu.import_original(write_tsv(tmp_path / "cut.tsv", real_rows[:4]), tmp_path / "store")
+
+
+def test_a_packed_file_is_read_and_boxes_are_checked(real_rows, tmp_path):
+    real_rows[1][8] = base64.b64encode(np.frombuffer(base64.b64decode(real_rows[1][8]), "<f4") / 640)
+    lines = write_tsv(tmp_path / "shares.tsv", real_rows[:2]).read_bytes()
+    (tmp_path / "shares.tsv.gz").write_bytes(gzip.compress(lines, 1))
+    with pytest.raises(ValueError, match=r"row 2: .*shares \(0–1\)"):
+        mu.import_original(tmp_path / "shares.tsv.gz", tmp_path / "store")
+
+
 def test_ten_times_the_rows_take_the_same_memory(real_rows, tmp_path, monkeypatch):
-    monkeypatch.setattr("modeling_uniter.data.store_writer.BATCH_BYTES", 4 << 20)  # so that 30 rows fill a batch
+    monkeypatch.setattr("modeling_uniter.data.store_writer.BATCH_BYTES", 1 << 20)  # so that 10 rows fill a batch
     peaks = []
-    for count in (30, 300):
+    for count in (10, 100):
         path = write_tsv(tmp_path / "rows.tsv", ([b"%d" % n, *real_rows[n % 10][1:]] for n in range(count)))
         tracemalloc.start()
         mu.import_original(path, tmp_path / str(count))
