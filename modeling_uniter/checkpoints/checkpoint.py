@@ -52,9 +52,8 @@ class Checkpoint:
         if self.config.task is not None:
             return self.build(get_task(self.config.task).model_class, self.config)
         model = UniterModel(self.config)
-        model.new_weights = transfer_weights(
-            {key.removeprefix(ENCODER): value for key, value in self.state.items()}, model
-        )
+        state = {name.removeprefix(ENCODER): value for name, value in self.state.items()}
+        model.new_weights = transfer_weights(state, model)
         return model
 
     @cached_property

@@ -8,7 +8,6 @@ from pathlib import Path
 from pickle import UnpicklingError
 
 import torch
-from huggingface_hub.errors import StrictDataclassError
 from safetensors import SafetensorError
 from transformers import AutoConfig, PreTrainedConfig
 from transformers.utils import logging as transformers_logging
@@ -39,6 +38,8 @@ from .merging import find_base, merge_adapter
 from .text_models import read_text_model
 
 logger = logging.getLogger(__name__)
+
+_PARSERS_RAISE = (Exception,)  # that of tokenizers raises nothing narrower
 
 
 def load_model(model: PathLike, task: str | None = None) -> tuple[UniterPreTrainedModel, UniterProcessor]:
@@ -97,7 +98,7 @@ def read_checkpoint(source: PathLike, original_config: PathLike | None = None) -
     elif isinstance(config := _any_config(name), UniterConfig):
         checkpoint = _read_own(name)
     else:
-        with _reading(name):
+        with _reading(name, _PARSERS_RAISE):
             checkpoint = read_text_model(name, config)
     if broken := [key for key, value in checkpoint.state.items() if not value.isfinite().all()]:
         raise UserError(
@@ -121,14 +122,14 @@ def read_config(name: PathLike) -> UniterConfig:
 def read_processor(name: PathLike, config: UniterConfig) -> UniterProcessor:
     if not find_file(name, PROCESSOR):
         raise UserError(f"{name} has no processor. Save one beside the weights: `processor.save_pretrained(...)`.")
-    with _reading(name):
+    with _reading(name, _PARSERS_RAISE):
         processor = UniterProcessor.from_pretrained(name, trust_remote_code=False)
     require_fitting_tokenizer(processor.tokenizer, name, config)
     return processor
 
 
 def _any_config(name: PathLike) -> PreTrainedConfig:
-    with _reading(name):
+    with _reading(name, _PARSERS_RAISE):
         return AutoConfig.from_pretrained(name, trust_remote_code=False)
 
 
@@ -137,9 +138,7 @@ def _read_own(name: str) -> Checkpoint:
         raise UserError(f"{name} is an ONNX export, which only predicts. Give the checkpoint that it came from.")
     config = read_config(name)
     processor = read_processor(name, config)
-    tasks = [*([get_task(config.task)] if config.task else []), *TASKS.values()]
-    task = next((task for task in tasks if task.model_class.__name__ in config.architectures), None)
-    task = task or (tasks[0] if config.task and UniterModel.__name__ not in config.architectures else None)
+    task = _saved_task(config)
     with _reading(name):
         model, info = (task.model_class if task else UniterModel).from_pretrained(
             name, config=config, dtype=torch.float32, output_loading_info=True, ignore_mismatched_sizes=True
@@ -151,11 +150,20 @@ def _read_own(name: str) -> Checkpoint:
     return Checkpoint(name, model.config, state, processor)
 
 
+def _saved_task(config: UniterConfig) -> Task | None:
+    """The class that saved it decides. If no task has that class, it is a subclass of the named task's."""
+    if UniterModel.__name__ in config.architectures:
+        return None
+    named = [get_task(config.task)] if config.task else []
+    of_class = [task for task in (*named, *TASKS.values()) if task.model_class.__name__ in config.architectures]
+    return next(iter(of_class or named), None)
+
+
 def _read_adapter(name: str) -> Checkpoint:
     folder = Path(local_folder(name))
     config = read_config(folder) if find_file(folder, CONFIG) else None
     base = find_base(folder, vars(config).pop("base_digest", None) if config else None, read_checkpoint)
-    with _reading(folder):
+    with _reading(folder, (ValueError, TypeError, KeyError, RuntimeError)):  # PEFT's, on a config or sizes that misfit
         config, state = merge_adapter(folder, base, config)
     processor = read_processor(folder, config) if find_file(folder, PROCESSOR) else base.processor
     return Checkpoint(name, config, state, processor, base.sources)
@@ -171,21 +179,21 @@ def _read_original(name: str, config: PathLike | None) -> Checkpoint:
 
 
 @contextmanager
-def _reading(name: PathLike) -> Iterator[None]:
+def _reading(name: PathLike, refusals: tuple[type[Exception], ...] = (ValueError, KeyError)) -> Iterator[None]:
     """Around other libraries as they read a user's files. They would report on models that are only intermediate."""
     verbosity, bars = transformers_logging.get_verbosity(), transformers_logging.is_progress_bar_enabled()
     transformers_logging.set_verbosity_error()
     transformers_logging.disable_progress_bar()
     try:
-        with refusals_as_mistakes(name, (ValueError, StrictDataclassError)):
-            yield
+        yield
     except (SafetensorError, UnpicklingError, EOFError) as error:
         raise UserError(f"The weights of {name} are truncated or damaged ({error}). Copy them again.") from error
-    except Exception:  # a cut JSON file raises errors of several kinds, and few of them name it
-        for file in Path(name).glob("*.json"):
+    except Exception:
+        for file in Path(name).glob("*.json"):  # a cut one raises errors of several kinds, and few of them name it
             if file.name.startswith(("config", "token", "processor", "adapter", "model")):
                 read_json(file)
-        raise
+        with refusals_as_mistakes(f"{name} cannot be loaded", refusals):
+            raise
     finally:
         transformers_logging.set_verbosity(verbosity)
         if bars:

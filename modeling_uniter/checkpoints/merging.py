@@ -11,16 +11,18 @@ import torch
 from ..model.configuration_uniter import UniterConfig
 from ..runtime.errors import MISTAKES, UserError
 from ..runtime.files import read_json
+from ..runtime.options import typed
 from ..tasks.registry import TASKS, get_task
 from ..tasks.task import label_fields
 from .checkpoint import ENCODER, Checkpoint, State
-from .hub_files import ADAPTER_CONFIG, has_config, is_hub_name
+from .hub_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, has_config, is_hub_name
 
 _PEFT_PREFIX = "base_model.model."
 
 
 def stated_base(adapter: Path) -> str:
-    return str(read_json(adapter / ADAPTER_CONFIG).get("base_model_name_or_path") or "")
+    settings = typed(str(adapter / ADAPTER_CONFIG), read_json(adapter / ADAPTER_CONFIG), dict)
+    return str(settings.get("base_model_name_or_path") or "")
 
 
 def find_base(adapter: Path, recorded_digest: str | None, read: Callable[[str], Checkpoint]) -> Checkpoint:
@@ -56,6 +58,8 @@ def merge_adapter(adapter: Path, base: Checkpoint, own_config: UniterConfig | No
     """The weights leave out any that neither the base nor the adapter has."""
     from peft import PeftModel, load_peft_weights
 
+    if not any(adapter.glob("adapter_model.*")):  # PEFT would look for it on the Hub
+        raise FileNotFoundError(f"{adapter} has no {ADAPTER_WEIGHTS}. Copy it again.")
     saved = {name.removeprefix(_PEFT_PREFIX): value for name, value in load_peft_weights(str(adapter), "cpu").items()}
     config = _fitting_config(adapter, saved, own_config or base.config, is_own=own_config is not None)
     model = base.build(get_task(str(config.task)).model_class, copy.deepcopy(config))

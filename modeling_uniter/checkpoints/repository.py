@@ -9,7 +9,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from posixpath import dirname
 
-from huggingface_hub import CommitInfo, CommitOperationAdd, CommitOperationDelete, HfApi
+from huggingface_hub import CommitInfo, CommitOperationAdd, CommitOperationDelete, HfApi, ModelCard, ModelCardData
 from huggingface_hub.errors import HfHubHTTPError
 from huggingface_hub.utils import httpx, validate_repo_id
 from pydantic import TypeAdapter
@@ -102,17 +102,18 @@ class Repository:
         is_ours = MANIFEST in there or config.get("model_type") == UniterConfig.model_type
         card = Card.read(self._fetch(CARD, scratch)) if CARD in there else Card("")
         own = [name for name in there if is_ours and (name in files or re.fullmatch(_REPLACED, name))]
+        card.unedited |= {*Card(ModelCard.from_template(ModelCardData()).content).fingerprints().values()}  # blanks
         return _Pushed(own, card.own_fingerprints())
 
     def _card(self, local: Path, remote: Path | None, earlier: _Pushed, license: str | None) -> bytes:
         """The local card, but for what was edited on the Hub."""
         ours, card = Card.read(local), Card.read(remote or local)
-        is_written_there = card.parts[OPENING] and not (card.is_sealed or earlier.card)
-        if remote and not is_written_there and (both := card.merge(ours, earlier.card)):
+        is_written_there = card.parts[OPENING] and not earlier.card  # and so it wants none of our parts
+        if remote and (both := card.merge(ours, ours.fingerprints() if is_written_there else earlier.card)):
             logger.warning("The card of %s keeps what was edited on the Hub in: %s", self.name, ", ".join(both))
         if license:
             card.parts["license:"] = metadata_entry("license", licence_identifier(license))
-        same = (path for path in (local, remote) if path and Card.read(path).parts == card.parts)
+        same = (path for path in (local, remote) if path and Card.read(path).fingerprints() == card.fingerprints())
         return path.read_bytes() if (path := next(same, None)) else card.text().encode()
 
     def _fetch(self, name: str, scratch: str) -> Path:

@@ -56,9 +56,7 @@ def read_checkpoint_files(source: PathLike | Mapping[str, object]) -> Checkpoint
         if not path.exists():
             raise FileNotFoundError(f"The checkpoint {name} does not exist.")
         if path.is_dir():
-            near = [
-                file for pattern in ("*", "ckpt/*") for file in path.glob(pattern) if file.suffix in WEIGHT_SUFFIXES
-            ]
+            near = [file for file in (*path.glob("*"), *path.glob("ckpt/*")) if file.suffix in WEIGHT_SUFFIXES]
             path = Path(choose_weights([file.as_posix() for file in near or path.rglob("*")], name))
             name = str(path)
         with refusals_as_mistakes(f"Download {name} again. It is cut short", (tarfile.TarError, EOFError, zlib.error)):

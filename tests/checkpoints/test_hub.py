@@ -224,6 +224,9 @@ def test_a_card_that_is_all_the_users_stays_as_it_is(hub):
         mu.push_to_hub("vqa", f"me/{name}")
     assert hub.repos["models/me/theirs"]["README.md"] == b"Written on the Hub\r\n"
     assert card_of(hub, "blank").data.license == "mit" and "## Use" in card_of(hub, "blank").text
+    mu.load_model("vqa")[0].push_to_hub("me/by-method")  # with Transformers' blank template
+    mu.push_to_hub("vqa", "me/by-method")
+    assert "# UNITER" in card_of(hub, "by-method").text and "## Uses" not in card_of(hub, "by-method").text
     for text in (b"Mine\r\n", b"Mine, corrected"):
         Path("vqa/README.md").write_bytes(text)
         mu.push_to_hub("vqa", "me/mine")
