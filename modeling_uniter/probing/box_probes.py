@@ -3,7 +3,6 @@
 import logging
 import tempfile
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -15,17 +14,16 @@ from ..data.boxes_table import GivenBoxes
 from ..data.columns import BOX, ID, IMAGE, Column, as_list, parse_text
 from ..data.examples import Examples
 from ..data.store import RegionStore
-from ..processing.regions import checked_boxes
 from ..runtime.errors import UserError
 from .metrics import NEGATIVE, POSITIVE, UNKNOWN, attribute_scores, object_scores
-from .probe import Probe, Scores, Standardise, require_box, rows_by_photo
+from .probe import Probe, Recipes, Samples, Scores, Standardise, rows_by_photo
 
 logger = logging.getLogger(__name__)
 
 ROWS_AT_ONCE = 8192
 RARITY_POWER, UNKNOWN_WEIGHT = 0.1, 0.001
-_LINEAR = {"learning_rate": 1e-3, "batch_size": 256, "weight_decay": 0.01, "max_steps": 1500}
-_RECIPES: dict[str, dict[str, Any]] = {"laptop": _LINEAR, "paper": _LINEAR | {"max_steps": -1, "num_train_epochs": 10}}
+_LINEAR: dict[str, object] = {"learning_rate": 1e-3, "batch_size": 256, "weight_decay": 0.01, "max_steps": 1500}
+_RECIPES: Recipes = {"laptop": _LINEAR, "paper": _LINEAR | {"max_steps": -1, "num_train_epochs": 10}}
 
 
 class BoxRows:
@@ -35,7 +33,7 @@ class BoxRows:
     def __len__(self) -> int:
         return len(self.labels)
 
-    def __getitems__(self, rows: Any) -> dict[str, torch.Tensor]:
+    def __getitems__(self, rows: list[int] | np.ndarray | slice) -> dict[str, torch.Tensor]:
         return {"features": torch.tensor(self.features[rows]).float(), "labels": torch.tensor(self.labels[rows]).long()}
 
 
@@ -81,7 +79,7 @@ class AttributeHead(LinearHead):
         return {"loss": losses.sum(1).mean()}
 
 
-class BoxProbe(Probe):
+class BoxProbe(Probe[BoxRows, LinearHead]):
     of_boxes, recipes = True, _RECIPES
 
     def boxes(self) -> dict[str, GivenBoxes]:
@@ -91,16 +89,6 @@ class BoxProbe(Probe):
             for key, rows in rows_by_photo(examples).items():
                 given.setdefault(key, GivenBoxes([], examples.where(rows[0]))).corners += examples.values("box", rows)
         return given
-
-    def check(self, sizes: Any) -> None:
-        for examples in (self.train, self.validation):
-            for key, rows in rows_by_photo(examples).items():
-                boxes = examples.values("box", rows)
-                try:
-                    checked_boxes(boxes, sizes[key])
-                except ValueError:
-                    for row, box in zip(rows, boxes, strict=True):
-                        require_box(box, sizes[key], examples.where(row))
 
     def dataset(self, examples: Examples, store: RegionStore) -> BoxRows:
         with tempfile.TemporaryFile(dir=store.path) as file:  # Visual Genome's are gigabytes
@@ -124,18 +112,16 @@ class ObjectProbe(BoxProbe):
     def labels(self, examples: Examples) -> np.ndarray:
         return np.fromiter(map(self.index_of, examples.each("label")), np.int64)
 
-    def head(self, train: BoxRows) -> nn.Module:
+    def head(self, train: BoxRows) -> LinearHead:
         return LinearHead(train, len(self.classes))
 
-    def score(self, head: LinearHead, validation: BoxRows) -> tuple[Scores, dict[str, Any]]:
+    def score(self, head: LinearHead, validation: BoxRows) -> tuple[Scores, Samples]:
         majority = int(np.bincount(self.labels(self.train)).argmax())
         return object_scores(head.predict(validation).argmax(1), validation.labels, majority), {}
 
 
-def _parse_attributes(cell: Any) -> list[str]:
+def _parse_attributes(cell: object) -> list[str]:
     items = as_list(cell)
-    if items is None and isinstance(cell, str) and set(cell) & set(",;|["):
-        raise UserError('expected one name or a list, such as ["red", "small"]')
     return [name for name in map(parse_text, [cell] if items is None else items) if name]
 
 
@@ -146,7 +132,7 @@ class AttributeProbe(BoxProbe):
         ID,
         IMAGE,
         replace(BOX, required=True),
-        *(Column(name, pa.list_(pa.string()), _parse_attributes) for name in KINDS),
+        *(Column(name, pa.list_(pa.string()), _parse_attributes, separable=True) for name in KINDS),
     )
 
     def prepare(self) -> None:
@@ -171,9 +157,9 @@ class AttributeProbe(BoxProbe):
                 labels[row, list(map(self.index_of, names or []))] = kind
         return labels
 
-    def head(self, train: BoxRows) -> nn.Module:
+    def head(self, train: BoxRows) -> LinearHead:
         return AttributeHead(train, len(self.classes))
 
-    def score(self, head: LinearHead, validation: BoxRows) -> tuple[Scores, dict[str, Any]]:
+    def score(self, head: LinearHead, validation: BoxRows) -> tuple[Scores, Samples]:
         groups = {name: list(map(self.index_of, members)) for name, members in self.groups.items() if members}
         return attribute_scores(head.predict(validation), validation.labels, groups), {}

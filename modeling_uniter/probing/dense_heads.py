@@ -1,7 +1,5 @@
 """The two segmentation heads. Each takes patch grids, B,rows,columns,D, and is built from a sample of patches."""
 
-from typing import Any
-
 import torch
 from torch import nn
 from torch.nn import functional
@@ -21,6 +19,8 @@ ANCHOR_SHARES = (1 / 16, 1 / 8, 1 / 4, 1 / 2, 1)  # of the side; ViTDet's sizes 
 VITDET_WIDTH, SEGMENTER_WIDTH = 256, 768
 SPARSE_STEP = 4  # pixels; it divides STRIDE
 
+Tensors = dict[str, torch.Tensor]
+
 
 class MaskTransformer(nn.Module):
     """Segmenter's decoder (Strudel et al., 2021), after a linear layer that gives every backbone the same width.
@@ -35,8 +35,10 @@ class MaskTransformer(nn.Module):
         self.step = SPARSE_STEP if width < SEGMENTER_WIDTH else 1
         self.class_vectors = nn.Parameter(torch.empty(classes, width))
         heads = width // 64 if width % 64 == 0 else 1
-        options: dict[str, Any] = {"activation": "gelu", "batch_first": True, "norm_first": True}
-        blocks = (nn.TransformerEncoderLayer(width, heads, 4 * width, 0.1, **options) for _ in range(2))
+        blocks = (
+            nn.TransformerEncoderLayer(width, heads, 4 * width, 0.1, "gelu", batch_first=True, norm_first=True)
+            for _ in range(2)
+        )
         self.blocks = nn.Sequential(*blocks, nn.LayerNorm(width))
         for name, weight in self.named_parameters():
             if weight.ndim == 2:
@@ -55,11 +57,11 @@ class MaskTransformer(nn.Module):
         maps = self.across_classes(patches @ classes.transpose(1, 2)).unflatten(1, grids.shape[1:3])
         return maps.permute(0, 3, 1, 2).float().contiguous()
 
-    def logits(self, grids: torch.Tensor, shape: Any) -> torch.Tensor:
+    def logits(self, grids: torch.Tensor, shape: tuple[int, int]) -> torch.Tensor:
         """B,classes,rows,columns of `shape`."""
         return functional.interpolate(self._patch_logits(grids), shape, mode="bilinear")
 
-    def forward(self, grids: torch.Tensor, labels: list[torch.Tensor]) -> dict[str, torch.Tensor]:
+    def forward(self, grids: torch.Tensor, labels: list[torch.Tensor]) -> Tensors:
         maps, truth = self._patch_logits(grids), torch.stack(labels)
         rows, columns = (slice(start, None, self.step) for start in torch.randint(self.step, (2,)).tolist())
         down, across = (
@@ -105,7 +107,7 @@ class SimplePyramid(nn.Module):
             for channels, scale in scalers
         )
 
-    def forward(self, maps: torch.Tensor) -> dict[str, torch.Tensor]:
+    def forward(self, maps: torch.Tensor) -> Tensors:
         levels = {name: level(maps).float().contiguous() for name, level in zip(LEVELS, self.levels, strict=True)}
         return levels | {"64": levels["32"][:, :, ::2, ::2]}
 
@@ -135,8 +137,18 @@ class InstanceHead(nn.Module):
             mask_head=MaskRCNNHeads(width, [width] * 4, 1, _norm),
             mask_predictor=MaskRCNNPredictor(width, width, classes),
         )
+        self._initialise()
 
-    def _run(self, grids: torch.Tensor, targets: Any) -> tuple[Any, dict[str, torch.Tensor]]:
+    def _initialise(self) -> None:
+        """From torchvision's start, narrow proposal layers lose the signal, and the first losses drown the rest."""
+        for weight in (weight for weight in self.detector.rpn.head.conv.parameters() if weight.ndim > 1):
+            nn.init.kaiming_normal_(weight, nonlinearity="relu")
+        boxes, masks = self.detector.roi_heads.box_predictor, self.detector.roi_heads.mask_predictor
+        for layer, spread in ((boxes.cls_score, 0.01), (boxes.bbox_pred, 0.001), (masks.mask_fcn_logits, 0.001)):
+            nn.init.normal_(layer.weight, std=spread)
+            nn.init.zeros_(layer.bias)
+
+    def _run(self, grids: torch.Tensor, targets: list[Tensors] | None) -> tuple[list[Tensors], Tensors]:
         maps = functional.interpolate(
             self.standardise(grids).permute(0, 3, 1, 2), (self.side // STRIDE,) * 2, mode="bilinear"
         )
@@ -147,9 +159,9 @@ class InstanceHead(nn.Module):
             found, second_losses = self.detector.roi_heads(levels, proposals, sizes, targets)
         return found, first_losses | second_losses
 
-    def forward(self, grids: torch.Tensor, labels: list[dict[str, torch.Tensor]]) -> dict[str, Any]:
-        return {"loss": sum(self._run(grids, labels)[1].values())}
+    def forward(self, grids: torch.Tensor, labels: list[Tensors]) -> Tensors:
+        return {"loss": torch.stack([*self._run(grids, labels)[1].values()]).sum()}
 
-    def detect(self, grid: torch.Tensor, shape: tuple[int, int]) -> dict[str, torch.Tensor]:
+    def detect(self, grid: torch.Tensor, shape: tuple[int, int]) -> Tensors:
         """One photo's `boxes`, `labels`, `scores` and soft `masks`, at `shape` (rows, columns)."""
         return self.detector.transform.postprocess(self._run(grid[None], None)[0], [(self.side,) * 2], [shape])[0]

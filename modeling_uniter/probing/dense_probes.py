@@ -4,7 +4,8 @@ import json
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
-from typing import Any, NamedTuple
+from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -14,12 +15,13 @@ from tqdm.auto import tqdm
 from ..data.columns import BOX, ID, IMAGE, Column, parse_text
 from ..data.examples import Examples
 from ..data.store import RegionStore
+from ..processing.photo import Size
 from ..runtime.errors import UserError
-from ..tasks.settings import parse_switch
+from ..runtime.options import typed
 from .dense_heads import STRIDE, InstanceHead, MaskTransformer
-from .masks import Size, coco_masks, draw_mask, encode_mask, parse_mask, require_fit
-from .metrics import BACKGROUND, Overlap, SplitScore, average_precision, coco_map
-from .probe import LabelMap, Probe, Scores, require_box, rows_by_photo
+from .masks import coco_masks, draw_mask, encode_mask, parse_mask, require_fit
+from .metrics import BACKGROUND, Overlap, Record, SplitScore, average_precision, coco_map
+from .probe import Head, LabelMap, Probe, Samples, Scores, rows_by_photo
 
 SAMPLES = 4  # on the page
 SAMPLED_PHOTOS = 64  # to standardise by
@@ -66,7 +68,7 @@ class Photos:
             segments.append(Segment(self.probe.index_of(row["label"]), mask, box, bool(row["crowd"])))
         return regions.features.float().unflatten(0, (math.isqrt(len(regions)), -1)), segments, canvas
 
-    def __getitems__(self, places: list[int]) -> dict[str, Any]:
+    def __getitems__(self, places: list[int]) -> dict[str, object]:
         read = [self.read(place, lambda _: (self.probe.side,) * 2) for place in places]
         labels = [self.probe.target(segments, canvas) for _, segments, canvas in read]
         return {"grids": torch.stack([grid for grid, *_ in read]), "labels": labels}
@@ -87,11 +89,20 @@ def _extent(mask: np.ndarray) -> np.ndarray:
     return np.array([columns[0], rows[0], columns[-1] + 1, rows[-1] + 1] if len(rows) else [0] * 4, float)
 
 
-class DenseProbe(Probe):
+def parse_crowd(cell: object) -> bool:
+    return _is_set(str(cell))
+
+
+@cache  # COCO has a million of them
+def _is_set(text: str) -> bool:
+    return typed("it", text, bool)
+
+
+class DenseProbe(Probe[Photos, Head]):
     of_boxes = False
     columns = (
         *(ID, IMAGE, replace(BOX, target=False), Column("label", pa.string(), parse_text)),
-        *(Column("mask", pa.string(), parse_mask), Column("crowd", pa.bool_(), parse_switch)),
+        *(Column("mask", pa.string(), parse_mask), Column("crowd", pa.bool_(), parse_crowd)),
     )
 
     @property
@@ -110,23 +121,19 @@ class DenseProbe(Probe):
         self.name_classes(list(filter(None, [*self.train.each("label"), *self.validation.each("label")])), first=1)
 
     def check(self, sizes: Mapping[str, Size]) -> None:
+        super().check(sizes)
         for examples in (self.train, self.validation):
-            for row, (key, box, mask) in enumerate(zip(*map(examples.each, ("image", "box", "mask")), strict=True)):
-                if box is not None:
-                    require_box(box, sizes[key], examples.where(row))
-                try:
-                    require_fit(json.loads(mask or "[]"), sizes[key])
-                except ValueError as error:
-                    raise UserError(f"{examples.where(row)}: {error}") from error
+            for row, (key, mask) in enumerate(zip(examples.each("image"), examples.each("mask"), strict=True)):
+                require_fit(json.loads(mask or "[]"), sizes[key], examples.where(row))
 
     def dataset(self, examples: Examples, store: RegionStore) -> Photos:
         return Photos(self, examples, store)
 
-    def target(self, segments: list[Segment], canvas: Size) -> Any:
+    def target(self, segments: list[Segment], canvas: Size) -> object:
         raise NotImplementedError
 
 
-class PartProbe(DenseProbe):
+class PartProbe(DenseProbe[MaskTransformer]):
     name = "parts"
     recipes = {
         "laptop": {"head_width": 128, "learning_rate": 1e-3, "batch_size": 8, "max_steps": 400, "warmup_steps": 0.05},
@@ -141,10 +148,10 @@ class PartProbe(DenseProbe):
     def target(self, segments: list[Segment], canvas: Size) -> torch.Tensor:
         return torch.from_numpy(label_map(segments, canvas))
 
-    def head(self, train: Photos) -> torch.nn.Module:
+    def head(self, train: Photos) -> MaskTransformer:
         return MaskTransformer(train.sample(), self.head_width, len(self.classes) + 1)
 
-    def score(self, head: MaskTransformer, validation: Photos) -> tuple[Scores, dict[str, Any]]:
+    def score(self, head: MaskTransformer, validation: Photos) -> tuple[Scores, Samples]:
         overlap, split = Overlap(len(self.classes) + 1), SplitScore(len(self.classes) + 1)
         precisions, samples = [], {}
         for place, (key, grid, segments, canvas) in enumerate(validation.to_score(head)):
@@ -160,7 +167,7 @@ class PartProbe(DenseProbe):
         return {"miou": overlap.mean_iou()} | split.scores() | {"foreground_map": foreground}, samples
 
 
-class InstanceProbe(DenseProbe):
+class InstanceProbe(DenseProbe[InstanceHead]):
     name = "instances"
     recipes = {
         "laptop": {"head_width": 64, "learning_rate": 1e-3, "batch_size": 2, "max_steps": 800, "warmup_steps": 0.05},
@@ -176,12 +183,12 @@ class InstanceProbe(DenseProbe):
             "masks": torch.tensor(np.array([part.mask for part in kept], np.uint8)).view(-1, *canvas[::-1]),
         }
 
-    def head(self, train: Photos) -> torch.nn.Module:
+    def head(self, train: Photos) -> InstanceHead:
         return InstanceHead(train.sample(), self.head_width, len(self.classes) + 1, self.side)
 
-    def score(self, head: InstanceHead, validation: Photos) -> tuple[Scores, dict[str, Any]]:
-        found: list[dict[str, Any]] = []
-        true: list[dict[str, Any]] = []
+    def score(self, head: InstanceHead, validation: Photos) -> tuple[Scores, Samples]:
+        found: list[Record] = []
+        true: list[Record] = []
         split, samples = SplitScore(len(self.classes) + 1), {}
         for photo, (key, grid, segments, canvas) in enumerate(validation.to_score(head)):
             output = {name: value.cpu().numpy() for name, value in head.detect(grid, canvas[::-1]).items()}
@@ -201,7 +208,7 @@ class InstanceProbe(DenseProbe):
         return {"box_map": boxes, "mask_map": masks} | split.scores() | {"foreground_map": anything}, samples
 
 
-def _record(photo: int, segment: Segment) -> dict[str, Any]:
+def _record(photo: int, segment: Segment) -> Record:
     box = [*segment.box[:2].tolist(), *(segment.box[2:] - segment.box[:2]).tolist()]
     shape = {"bbox": box, "segmentation": encode_mask(segment.mask), "area": int(segment.mask.sum())}
     return {"image_id": photo, "category_id": segment.label, "iscrowd": int(segment.crowd)} | shape

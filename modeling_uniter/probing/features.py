@@ -1,10 +1,9 @@
 """A backbone's features, computed once. The cache is a region store, so it resumes and follows changed photos."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import torch
 from PIL import Image
@@ -15,12 +14,14 @@ from ..data.extraction import fill_store
 from ..data.photos import PhotoReaders
 from ..data.store import RegionStore
 from ..model.uniter_model import UniterModel
-from ..processing.backbone import Backbone, BackboneName, model_type, unit_scale
-from ..processing.extractor_base import Extractor
+from ..processing.backbone import Backbone, model_type, unit_scale
+from ..processing.extractor_base import Extractor, without_places
 from ..processing.extractors import BackboneExtractor, grid_boxes
+from ..processing.model_names import BackboneName
 from ..processing.patch_encoders import pick_layer
 from ..processing.regions import Regions
 from ..runtime.errors import UserError
+from ..runtime.identity import digest
 from ..tasks.running import forward
 
 
@@ -39,7 +40,7 @@ class PatchFeatures(BackboneExtractor):
                 layer.bfloat16()
         return backbone
 
-    def __call__(self, photo: Any, boxes: Any = None) -> Regions:
+    def __call__(self, photo: object, boxes: object = None) -> Regions:
         with torch.autocast(torch.device(self.device).type, torch.bfloat16, enabled=self.bf16):
             return super().__call__(photo, boxes)
 
@@ -54,17 +55,20 @@ class UniterFeatures(Extractor):
 
     name = "uniter"
     checkpoint: str = ""
-    weights: str = field(init=False)  # their digest
 
     def __post_init__(self) -> None:
         self.parsed = BackboneName.parse(self.checkpoint)
         self.start = read_checkpoint(self.parsed.model)
-        self.weights = self.start.digest()
         if self.start.processor.extractor is None:
             raise UserError(f"{self.checkpoint} records no extractor, so it cannot be given photos.")
 
     @cached_property
-    def encoder(self) -> Any:
+    def settings(self) -> dict[str, object]:
+        """The weights by their content, wherever they lie."""
+        return {"name": self.name, "checkpoint": self.parsed.at(self.start.digest())}
+
+    @cached_property
+    def encoder(self) -> UniterModel:
         if not self.parsed.untrained:
             return self.start.whole().base_model.eval().to(self.device)
         with torch.random.fork_rng(devices=[]):
@@ -96,9 +100,7 @@ def open_features(backbone: str, size: int, bf16: bool, of_boxes: bool, device: 
 def cache_features(
     extractor: Extractor, photos: PhotoReaders, boxes: Mapping[str, GivenBoxes] | None, folder: Path
 ) -> RegionStore:
-    report = fill_store(photos.items(), len(photos), folder, extractor, boxes, shared=True)
-    if report.skipped:  # leaving them out would change the score
-        raise UserError(
-            f"These photos cannot be read: {', '.join(report.skipped):.300}. Replace them, or remove their rows."
-        )
-    return RegionStore(folder)
+    store = folder / f"features-{digest(without_places(extractor.settings), [])[:8]}"  # as format 1 named a Hub model's
+    if skipped := fill_store(photos.items(), len(photos), store, extractor, boxes, shared=True).skipped:
+        raise UserError(f"These photos could be read at the start, and now cannot: {', '.join(skipped):.300}.")
+    return RegionStore(store)

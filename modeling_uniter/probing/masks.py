@@ -3,25 +3,34 @@
 import ast
 import json
 from collections.abc import Mapping
-from typing import Any
+from types import ModuleType
+from typing import TypedDict
 
 import numpy as np
 from PIL import Image
 
 from ..data.columns import as_list, parse_count, parse_number
+from ..processing.photo import Size
 from ..runtime.errors import UserError
 from ..runtime.extras import extra_module
 
-Size = tuple[int, int]  # width, height
 LONGEST_SIDE = 100_000
 _EXPECTED = 'expected polygons, such as [[x1, y1, x2, y2, x3, y3]], or COCO\'s {"size": [height, width], "counts": …}'
 
 
-def coco_masks() -> Any:
+class Runs(TypedDict):
+    size: list[int]  # height, width
+    counts: list[int]
+
+
+Mask = Runs | list[list[float]]
+
+
+def coco_masks() -> ModuleType:
     return extra_module("pycocotools.mask", "probing")
 
 
-def parse_mask(cell: Any) -> str:
+def parse_mask(cell: object) -> str:
     """Checked here, where the row is known, since pycocotools trusts its input. Kept as JSON."""
     if isinstance(cell, str) and cell.lstrip().startswith("{"):
         try:
@@ -40,7 +49,7 @@ def parse_mask(cell: Any) -> str:
     return json.dumps([outline for outline in outlines if len(outline) >= 6])  # fewer points enclose nothing
 
 
-def _checked_runs(cell: Mapping[str, Any]) -> dict[str, Any]:
+def _checked_runs(cell: Mapping[str, object]) -> Runs:
     size, counts = list(map(parse_count, as_list(cell.get("size")) or [])), cell.get("counts")
     counts = counts.decode("ascii") if isinstance(counts, bytes) else counts
     runs = _expand(counts) if isinstance(counts, str) else list(map(parse_count, as_list(counts) or []))
@@ -65,16 +74,18 @@ def _expand(text: str) -> list[int]:
     return runs
 
 
-def require_fit(mask: Any, photo: Size) -> None:
+def require_fit(mask: Mask, photo: Size, where: str) -> None:
     if isinstance(mask, dict):
         fits = tuple(mask["size"][::-1]) == photo
     else:  # published outlines overshoot a little
         fits = all((np.abs(np.reshape(outline, (-1, 2)) / photo - 0.5) <= 0.6).all() for outline in mask)
     if not fits:
-        raise UserError(f"The mask does not fit its {photo[0]}×{photo[1]} photo. Give it in that photo's pixels.")
+        raise UserError(
+            f"{where}: The mask does not fit its {photo[0]}×{photo[1]} photo. Give it in that photo's pixels."
+        )
 
 
-def draw_mask(mask: Any, photo: Size, canvas: Size) -> np.ndarray:
+def draw_mask(mask: Mask, photo: Size, canvas: Size) -> np.ndarray:
     """Booleans, rows by columns, of the photo squeezed to `canvas`."""
     if isinstance(mask, dict):
         pixels = (np.arange(len(mask["counts"])) % 2 == 1).repeat(mask["counts"]).reshape(photo).T
@@ -86,5 +97,6 @@ def draw_mask(mask: Any, photo: Size, canvas: Size) -> np.ndarray:
     return tools.decode(tools.merge(tools.frPyObjects(outlines, *canvas[::-1]))).astype(bool, order="C")
 
 
-def encode_mask(pixels: np.ndarray) -> dict[str, Any]:
-    return coco_masks().encode(np.asfortranarray(pixels, np.uint8))
+def encode_mask(pixels: np.ndarray) -> dict[str, object]:
+    runs = coco_masks().encode(np.asfortranarray(pixels, np.uint8))
+    return runs | {"counts": runs["counts"].decode()}

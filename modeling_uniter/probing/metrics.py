@@ -1,23 +1,22 @@
-"""The probes' scores, in percent. docs/probing.md defines each."""
+"""The probes' scores, in percent. docs/studies.md defines each."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import redirect_stdout
 from io import StringIO
-from typing import Any
 
 import numpy as np
+from sklearn.metrics import accuracy_score, average_precision_score, recall_score
 
 from ..runtime.extras import extra_module
 
 NEGATIVE, POSITIVE, UNKNOWN = 0, 1, 2
 BACKGROUND = 0
 
+Record = dict[str, object]  # one of COCO's annotations or detections
+
 
 def average_precision(scores: np.ndarray, is_positive: np.ndarray) -> float:
-    """The mean, over positives, of the precision among all that score at least as high. 0 without positives."""
-    positives, everything = np.sort(scores[is_positive]), np.sort(scores)
-    hits, found = (len(ranked) - ranked.searchsorted(positives) for ranked in (positives, everything))
-    return float((hits / found).mean()) if len(positives) else 0.0
+    return float(average_precision_score(is_positive, scores)) if is_positive.any() else 0.0
 
 
 def attribute_scores(scores: np.ndarray, labels: np.ndarray, groups: Mapping[str, Sequence[int]]) -> dict[str, float]:
@@ -32,10 +31,9 @@ def attribute_scores(scores: np.ndarray, labels: np.ndarray, groups: Mapping[str
 
 
 def object_scores(predicted: np.ndarray, labels: np.ndarray, majority: int) -> dict[str, float]:
-    counts, right = np.bincount(labels), np.bincount(labels, predicted == labels)
     return {
-        "accuracy": 100 * float(right.sum() / len(labels)),
-        "mean_class_accuracy": 100 * float((right[counts > 0] / counts[counts > 0]).mean()),
+        "accuracy": 100 * float(accuracy_score(labels, predicted)),
+        "mean_class_accuracy": 100 * float(recall_score(labels, predicted, labels=np.unique(labels), average="macro")),
         "majority_accuracy": 100 * float((labels == majority).mean()),
     }
 
@@ -82,12 +80,12 @@ class SplitScore:
         }
 
 
-def coco_map(found: list[dict[str, Any]], true: list[dict[str, Any]], photos: int, kind: str, by_class: bool) -> float:
+def coco_map(found: list[Record], true: list[Record], photos: int, kind: str, by_class: bool) -> float:
     """pycocotools' mAP over IoU 0.5 to 0.95, of `bbox` or `segm`. Records have both, and an `image_id` from 0."""
     coco, evaluation = (extra_module(f"pycocotools.{name}", "probing") for name in ("coco", "cocoeval"))
-    labels = sorted({record["category_id"] for record in [*found, *true]})
+    labels = {record["category_id"] for record in [*found, *true]}
 
-    def indexed(records: list[dict[str, Any]]) -> Any:
+    def indexed(records: list[Record]) -> object:
         index = coco.COCO()
         index.dataset = {
             "images": [{"id": photo, "height": 0, "width": 0} for photo in range(photos)],  # masks have their sizes
@@ -99,11 +97,8 @@ def coco_map(found: list[dict[str, Any]], true: list[dict[str, Any]], photos: in
 
     with redirect_stdout(StringIO()):
         judge = evaluation.COCOeval(indexed(true), indexed(found), kind)
-        judge.params.useCats, judge.params.maxDets, judge.params.areaRng = (
-            int(by_class),
-            [100],
-            judge.params.areaRng[:1],
-        )
+        judge.params.useCats, judge.params.maxDets = int(by_class), [100]
+        del judge.params.areaRng[1:]
         judge.evaluate()
         judge.accumulate()
     precisions = judge.eval["precision"]

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import ClassVar, Generic, TypeVar
 
 import numpy as np
 import torch
@@ -11,16 +11,20 @@ from ..data.boxes_table import GivenBoxes
 from ..data.columns import Column
 from ..data.examples import Examples
 from ..data.store import RegionStore
-from ..processing.regions import checked_boxes
-from ..runtime.errors import UserError
+from ..processing.photo import Size
+from ..processing.regions import require_pixel_boxes
 from ..tasks.labels import label_indices, merge_spellings, plain_label
 
 Scores = dict[str, float]
 LabelMap = np.ndarray  # rows by columns, with 0 for the background
+Samples = dict[str, tuple[LabelMap, LabelMap]]  # for a few photos, the predicted and the true segmentation
+Recipes = dict[str, dict[str, object]]
+Rows = TypeVar("Rows")
+Head = TypeVar("Head", bound=torch.nn.Module)
 
 
 @dataclass
-class Probe:
+class Probe(Generic[Rows, Head]):
     train: Examples
     validation: Examples
     backbone_size: int
@@ -29,7 +33,7 @@ class Probe:
 
     name: ClassVar[str]
     columns: ClassVar[tuple[Column, ...]]
-    recipes: ClassVar[dict[str, dict[str, Any]]]
+    recipes: ClassVar[Recipes]
     of_boxes: ClassVar[bool]
 
     def __post_init__(self) -> None:
@@ -43,18 +47,21 @@ class Probe:
         """Those to pool over, or None for every patch."""
         return None
 
-    def check(self, sizes: Mapping[str, tuple[int, int]]) -> None:
+    def check(self, sizes: Mapping[str, Size]) -> None:
         """Refuse annotations that cannot belong to photos of these sizes."""
+        for examples in (self.train, self.validation):
+            for row, (key, box) in enumerate(zip(examples.each("image"), examples.each("box"), strict=True)):
+                if box is not None:
+                    require_pixel_boxes([box], sizes[key], examples.where(row))
 
-    def dataset(self, examples: Examples, store: RegionStore) -> Any:
+    def dataset(self, examples: Examples, store: RegionStore) -> Rows:
         """A map-style dataset whose `__getitems__` gives the head's arguments."""
         raise NotImplementedError
 
-    def head(self, train: Any) -> torch.nn.Module:
+    def head(self, train: Rows) -> Head:
         raise NotImplementedError
 
-    def score(self, head: Any, validation: Any) -> tuple[Scores, dict[str, tuple[LabelMap, LabelMap]]]:
-        """The scores, and for a few photos the predicted and the true segmentation."""
+    def score(self, head: Head, validation: Rows) -> tuple[Scores, Samples]:
         raise NotImplementedError
 
     def name_classes(self, labels: Sequence[str], first: int = 0) -> None:
@@ -69,13 +76,6 @@ def rows_by_photo(examples: Examples) -> dict[str, np.ndarray]:
     order = examples.photos[:, 0].argsort(kind="stable")
     parts = np.split(order, np.bincount(examples.photos[:, 0]).cumsum()[:-1])
     return dict(zip(examples.keys.to_pylist(), parts, strict=True))
-
-
-def require_box(box: list[float], size: tuple[int, int], where: str) -> None:
-    try:
-        checked_boxes([box], size)
-    except ValueError as error:
-        raise UserError(f"{where}: {error}") from error
 
 
 class Standardise(torch.nn.Module):

@@ -5,27 +5,28 @@ import io
 from collections.abc import Mapping, Sequence
 from html import escape
 from pathlib import Path
-from typing import Any
 
 import matplotlib
 import numpy as np
+from matplotlib.artist import Artist
+from matplotlib.container import BarContainer
 from matplotlib.figure import Figure
 from PIL import Image
 
 from ..data.photos import PhotoReaders
-from ..processing.photo import load_photo
-from ..runtime.files import read_json, replacing, write_json
+from ..processing.photo import read_photo
+from ..runtime.files import json_text, read_json
 from ..search.gallery import data_url
-from .probe import LabelMap
+from .folder import PAGE, PAGE_TITLE, REPORT, ProbeFolder, Result
+from .probe import Samples, Scores
 
-STUDY, RESULT = "study.json", "result.json"
 THUMBNAIL = (256, 256)
 MARKERS = "osD^vP<X>*"
-PAGE = """<!doctype html>
+TEMPLATE = """<!doctype html>
 <html lang="en">
 <meta charset="utf-8">
 <meta name="viewport" content="width=device-width, initial-scale=1">
-<title>Semantics against localization</title>
+<title>{title}</title>
 <style>
 body {{ font: 15px/1.4 system-ui, sans-serif; margin: 2rem; overflow-wrap: break-word }}
 div {{ overflow-x: auto }}
@@ -36,37 +37,35 @@ th:first-child, .samples * {{ text-align: left; vertical-align: top }}
 .plot {{ max-width: 100%; margin-top: 1rem }}
 small {{ display: block; max-width: 256px }}
 </style>
-<h1>Semantics against localization</h1>
+<h1>{title}</h1>
 <p>Frozen backbones under small heads. Scores are in percent, and the best of each column is bold.</p>
-{}
+{sections}
 </html>
 """
 
 
-def _colours(labels: Any) -> np.ndarray:
+def _colours(labels: np.ndarray | list[int]) -> np.ndarray:
     """Golden-ratio steps keep neighbouring classes apart."""
     return matplotlib.colormaps["hsv"](np.asarray(labels) * 0.618034 % 1, bytes=True)[..., :3]
 
 
-def save_samples(samples: Mapping[str, tuple[LabelMap, LabelMap]], photos: PhotoReaders, folder: Path) -> None:
+def save_samples(samples: Samples, photos: PhotoReaders, folder: Path) -> None:
     for place, (key, maps) in enumerate(samples.items()):
-        photo = load_photo(photos[key]())
+        photo = read_photo(photos[key]()).image
         photo.thumbnail(THUMBNAIL)
         for labels, target in zip(maps, (folder, folder.parent), strict=True):
             small = np.array(Image.fromarray(labels.astype(np.int32)).resize(photo.size, Image.Resampling.NEAREST))
             tint = np.where(small[..., None] > 0, _colours(small), 0).astype(np.uint8)
-            with replacing(target / f"sample-{place}.png", binary=True) as file:
-                Image.blend(photo, Image.fromarray(tint), 0.55).save(file, "PNG")
-            write_json(target / f"sample-{place}.json", [int(label) for label in np.unique(small) if label])
+            Image.blend(photo, Image.fromarray(tint), 0.55).save(target / f"sample-{place}.png")
+            (target / f"sample-{place}.json").write_text(json_text(np.unique(small[small > 0]).tolist()), "utf-8")
 
 
-def write_report(folder: Path, probes: Sequence[str]) -> None:
+def write_report(folder: ProbeFolder) -> None:
     report, sections = {}, []
-    for probe in probes:
-        files = sorted((folder / probe).glob(f"*/{RESULT}"))
-        if not (results := {file.parent: read_json(file) for file in files}):
+    for probe in folder.probes:
+        if not (results := folder.results(probe)):
             continue
-        study = read_json(folder / probe / STUDY)
+        study = folder.study(probe)
         scores = {result["backbone"]: result["scores"] for result in results.values()}
         report[probe] = {"sample": study["sample"], "classes": len(study["classes"]), "scores": scores}
         sizes = [f"{part['rows']:,} rows on {part['photos']:,} photos" for part in study["sample"].values()]
@@ -75,13 +74,12 @@ def write_report(folder: Path, probes: Sequence[str]) -> None:
         )
         with matplotlib.rc_context({"text.parse_math": False}):  # names stay text
             sections += [_table(scores), _scatter(scores), _bars(scores)]
-        sections.append(_samples(folder / probe, results, study["classes"]))
-    write_json(folder / "report.json", report)
-    with replacing(folder / "report.html") as stream:
-        stream.write(PAGE.format("\n".join(filter(None, sections))))
+        sections.append(_samples(folder.path / probe, results, study["classes"]))
+    folder.write_json(REPORT, report)
+    folder.write_text(PAGE, TEMPLATE.format(title=PAGE_TITLE, sections="\n".join(filter(None, sections))))
 
 
-def _table(scores: Mapping[str, Mapping[str, float]]) -> str:
+def _table(scores: Mapping[str, Scores]) -> str:
     metrics = list(next(iter(scores.values())))
     rows = ["<tr><th>backbone</th>" + "".join(f"<th>{escape(name)}</th>" for name in metrics) + "</tr>"]
     for backbone, own in scores.items():
@@ -94,7 +92,7 @@ def _table(scores: Mapping[str, Mapping[str, float]]) -> str:
     return f"<div><table>{''.join(rows)}</table></div>"
 
 
-def _scatter(scores: Mapping[str, Mapping[str, float]]) -> str:
+def _scatter(scores: Mapping[str, Scores]) -> str:
     if "label_f1" not in next(iter(scores.values())):
         return ""
     figure = Figure((8, 3.6), layout="constrained")
@@ -104,10 +102,10 @@ def _scatter(scores: Mapping[str, Mapping[str, float]]) -> str:
         for place, own in enumerate(scores.values())
     ]
     panel.margins(0.15)
-    return _plot(figure, marks, list(scores), "Semantics against localization")
+    return _plot(figure, marks, list(scores), PAGE_TITLE)
 
 
-def _bars(scores: Mapping[str, Mapping[str, float]]) -> str:
+def _bars(scores: Mapping[str, Scores]) -> str:
     if not (groups := [name for name in next(iter(scores.values())) if name.startswith("map_")]):
         return ""
     figure, width = Figure((10, 3.6), layout="constrained"), 0.8 / len(scores)
@@ -120,7 +118,7 @@ def _bars(scores: Mapping[str, Mapping[str, float]]) -> str:
     return _plot(figure, bars, list(scores), "mAP of each attribute group")
 
 
-def _plot(figure: Figure, marks: Sequence[Any], names: Sequence[str], title: str) -> str:
+def _plot(figure: Figure, marks: Sequence[Artist | BarContainer], names: Sequence[str], title: str) -> str:
     short = [name if len(name) <= 44 else f"{name[:10]}…{name[-33:]}" for name in names]
     figure.legend(marks, short, loc="outside right upper", frameon=False)
     figure.savefig(buffer := io.BytesIO(), format="png", dpi=100)
@@ -129,7 +127,7 @@ def _plot(figure: Figure, marks: Sequence[Any], names: Sequence[str], title: str
     )
 
 
-def _samples(folder: Path, results: Mapping[Path, Any], classes: Sequence[str]) -> str:
+def _samples(folder: Path, results: Mapping[Path, Result], classes: Sequence[str]) -> str:
     def cell(source: Path, place: int, key: str) -> str:
         picture = data_url(source / f"sample-{place}.png", THUMBNAIL)
         names = (

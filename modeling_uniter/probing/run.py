@@ -1,204 +1,179 @@
 """`uniter probe` as a function."""
 
-import io
 import logging
 import os
-import re
-import shutil
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import fields
-from pathlib import Path
-from typing import Any
 
-import pyarrow as pa
 import torch
-from PIL import ExifTags, Image
+from pydantic import PositiveInt
+from tqdm.auto import tqdm
 from transformers import TrainingArguments, set_seed
 
 from ..data.digests import table_digest
-from ..data.examples import Examples
-from ..data.keys import missing_image_advice
-from ..data.photos import PhotoReaders, open_photos
-from ..processing.backbone import BackboneName
+from ..data.photos import PhotoReaders
+from ..data.splits import SplitPlan
+from ..data.table_photos import Photos, without_photos
+from ..data.tables import TableSource
+from ..data.text_files import json_document
 from ..processing.extractor_base import Extractor
-from ..runtime.errors import UserError
-from ..runtime.files import PathLike, read_json, sole_writer, write_json
+from ..processing.photo import Size, read_photo
+from ..runtime.errors import MISTAKES, UserError
+from ..runtime.files import PathLike, json_text, sole_writer
 from ..runtime.identity import digest
+from ..runtime.options import Options, one_of, typed, typed_options
 from ..runtime.processes import on_main
-from ..training.inputs import as_tables
-from ..training.output_folder import identity_of
-from ..training.recipes import override
+from ..training.recipes import ARGUMENT_TYPES, checked_options, override
+from ..training.run_identity import options_identity
 from .box_probes import AttributeProbe, ObjectProbe
 from .dense_probes import InstanceProbe, PartProbe
 from .features import cache_features, open_features
-from .head_training import head_arguments, train_head
+from .folder import PAGE, PHOTOS, REPORT, RESULT, STUDY, ProbeFolder, Result, Study, backbone_folder
+from .head_training import ARGUMENTS, head_arguments, train_head
 from .probe import Probe, Scores
-from .report import RESULT, STUDY, save_samples, write_report
+from .report import save_samples, write_report
 
 logger = logging.getLogger(__name__)
 
 PROBES: dict[str, type[Probe]] = {kind.name: kind for kind in (ObjectProbe, AttributeProbe, InstanceProbe, PartProbe)}
-OPTIONS = ("batch_size", "head_width", *(field.name for field in fields(TrainingArguments) if field.init))
+OPTIONS = {name: ARGUMENT_TYPES[name] for name in ARGUMENTS} | {"batch_size": PositiveInt, "head_width": PositiveInt}
 
 
 def run_probe(
     probe: str,
     backbones: PathLike | Sequence[PathLike],
     *,
-    images: Any,
-    train: Any,
+    train: TableSource,
     output_dir: PathLike,
-    validation: Any = None,
+    images: Photos | None = None,
+    validation: TableSource | None = None,
     train_split: str | None = None,
     validation_split: str | None = None,
     validation_fraction: float | None = None,
+    allow_overlap: bool = False,
     columns: Mapping[str, str] | None = None,
+    encoding: str | None = None,
+    list_separator: str | None = None,
     groups: PathLike | Mapping[str, Sequence[str]] | None = None,
     backbone_size: int = 224,
     recipe: str = "laptop",
     overwrite: bool = False,
-    **options: Any,
+    **options: object,
 ) -> dict[str, Scores]:
-    """Train a probe's head on each frozen backbone, and return each one's scores.
-
-    `output_dir` gets `report.json` and `report.html`, with every probe and backbone that has been run there. Calling
-    it again goes on where it stopped.
+    """Train a probe's head on each frozen backbone, and return each one's scores. Calling it again resumes.
 
     Args:
         probe: "objects", "attributes", "instances" or "parts".
         backbones: Each is `[untrained:]MODEL[:LAYER]`, as an extractor's `backbone` is.
+        train, validation, train_split, validation_split, validation_fraction, allow_overlap: As for `train_model`.
+        output_dir: It gets `report.json` and `report.html`, with every probe and backbone that has been run there.
+        images: Folders or archives of photos.
+        columns, encoding, list_separator: How to read the tables, as for `load_examples`.
         groups: For `attributes`, each group's name and members, or a JSON file of them.
-        options: `batch_size`, `head_width` and the fields of `TrainingArguments`. They beat the recipe's.
+        backbone_size: The side of the square that backbones see.
+        recipe: "laptop" or "paper".
+        overwrite: Replace the probe's results that had other data or options.
+        options: `batch_size`, `head_width` and fields of `TrainingArguments`. They beat the recipe's.
     """
-    if probe not in PROBES or recipe not in PROBES[probe].recipes:
-        raise UserError(f"The probes are {', '.join(PROBES)}, and the recipes laptop and paper.")
-    kind, folder = PROBES[probe], Path(output_dir) / probe
-    plan = _plan(kind, recipe, options, groups)
-    given = [backbones] if isinstance(backbones, str | os.PathLike) else backbones
-    names = list(dict.fromkeys(str(name) for name in given))
-    width = plan.pop("head_width", 0)
-    args = head_arguments(plan, folder)
-    extractors = [open_features(name, backbone_size, args.bf16, kind.of_boxes, str(args.device)) for name in names]
-
-    with open_photos(images) as readers, ExitStack() as held:
-        parts = [_read(kind, train, train_split, columns, "train", readers)]
-        if (validation is None and validation_split is None) == (validation_fraction is None):
-            raise UserError("Give either --validation (or --validation-split), or --validation-fraction.")
-        if validation_fraction is None:
-            parts.append(
-                _read(
-                    kind, train if validation is None else validation, validation_split, columns, "validation", readers
-                )
-            )
-        else:
-            parts = list(parts[0].split_by_photo(validation_fraction))
-        task = kind(parts[0], parts[1], backbone_size, width, _read_groups(groups))
-        photos = _named_photos(parts, readers)
-        on_main(lambda: task.check({key: _upright_size(key, read) for key, read in photos.items()}))
-
-        settings = plan | {"head_width": width, "backbone_size": backbone_size, "the groups": task.groups}
-        settings["the tables"] = [table_digest(part.table.drop_columns(["row", "source"])) for part in parts]
-        on_main(lambda: held.enter_context(sole_writer(Path(output_dir))))
-        on_main(lambda: _begin(folder, task, identity_of(settings), overwrite))
-        results = {}
-        for name in names:
-            results[name] = _probe_one(task, name, extractors.pop(0), photos, plan, folder)  # and let its weights go
-            on_main(lambda: write_report(Path(output_dir), list(PROBES)))
-    return results
-
-
-def _plan(kind: type[Probe], recipe: str, options: Mapping[str, Any], groups: Any) -> dict[str, Any]:
-    if unknown := sorted(set(options) - set(OPTIONS)):
-        raise UserError(f"There is no option `{unknown[0]}`.")
-    plan = override(kind.recipes[recipe], options)
+    probe = typed("The probe", probe, one_of(*PROBES))
+    kind = PROBES[probe]
+    plan = _plan(kind, recipe, options)
     if ("head_width" in plan and kind.of_boxes) or (groups is not None and kind is not AttributeProbe):
         raise UserError("--head-width goes with `instances` and `parts`, and --groups with `attributes`.")
-    if min(plan.get("batch_size", 1), plan.get("head_width", 1)) < 1 or plan.get("max_steps") == 0:
-        raise UserError("--batch-size, --head-width and --max-steps must be at least 1.")
-    return plan
+    if isinstance(groups, str | os.PathLike):
+        groups = json_document(groups, encoding)
+    members = typed("The groups, each a list of attributes,", groups or {}, dict[str, list[str]])
+    size, overwrite = typed("backbone_size", backbone_size, PositiveInt), typed("overwrite", overwrite, bool)
+    width = plan.pop("head_width", 0)
+    args = head_arguments(plan)
+    names = list(map(str, [backbones] if isinstance(backbones, str | os.PathLike) else backbones))
+    extractors = {name: open_features(name, size, args.bf16, kind.of_boxes, str(args.device)) for name in names}
+
+    folder = ProbeFolder(output_dir, PROBES)
+    on_main(folder.adopt_unrecorded)
+    results = [f"{probe}/{backbone_folder(name)}/{RESULT}" for name in names]
+    on_main(lambda: folder.require_free([REPORT, PAGE, f"{probe}/{STUDY}", *results]))
+    released = not overwrite and folder.is_of_format_1(probe)
+    splits = SplitPlan.of(
+        train,
+        validation,
+        train_split=train_split,
+        validation_split=validation_split,
+        validation_fraction=validation_fraction,
+        allow_overlap=allow_overlap,
+        released=released and validation_fraction is not None,
+        columns=columns,
+        encoding=encoding,
+        list_separator=list_separator,
+    )
+    with splits.open_photos(probe, kind.columns, images) as (*parts, named), ExitStack() as held:
+        sizes, contents = on_main(lambda: _survey(named))
+        photos = {key: named[key] for key in sizes}
+        training, held_out = (without_photos(part, named.keys() - sizes) for part in parts)
+        task = kind(training, held_out, size, width, members)
+        on_main(lambda: task.check(sizes))
+        study = _study(task, plan if released else plan | {PHOTOS: contents})
+        on_main(lambda: held.enter_context(sole_writer(folder.path)))
+        on_main(lambda: folder.begin(probe, study, overwrite))
+        scores = {}
+        for name in list(extractors):
+            scores[name] = _probe_one(task, name, extractors.pop(name), photos, args, folder)  # and let its weights go
+            on_main(lambda: write_report(folder))
+    return scores
 
 
-def _read(kind: type[Probe], data: Any, split: str | None, columns: Any, role: str, readers: PhotoReaders) -> Examples:
-    table = pa.concat_tables(table.read(kind.columns) for table in as_tables(data, split, columns, role))
-    examples = Examples(kind.name, table).with_numbers_resolved(pa.array(list(readers), pa.string()))
-    for photo, key in enumerate(examples.keys.to_pylist()):
-        if key not in readers:
-            where = examples.where(examples.first_row_of(photo))
-            raise UserError(f"{where}: there is no photo '{key}'. {missing_image_advice(key, readers)}")
-    return examples
+def _plan(kind: type[Probe], recipe: str, options: Mapping[str, object]) -> Options:
+    width = typed_options(options, OPTIONS, "probe").get("head_width")
+    arguments = checked_options({name: options[name] for name in options if name != "head_width"}, "probe")
+    return override(kind.recipes[typed("recipe", recipe, one_of(*kind.recipes))], arguments | {"head_width": width})
 
 
-def _read_groups(groups: Any) -> dict[str, list[str]]:
-    content = read_json(groups) if isinstance(groups, str | os.PathLike) else groups or {}
-    if not isinstance(content, Mapping) or not all(isinstance(part, list | tuple) for part in content.values()):
-        raise UserError(f'{groups} must list the attributes of each group, as {{"color": ["red", "blue"]}} does.')
-    return {str(name): list(map(str, members)) for name, members in content.items()}
+def _survey(photos: PhotoReaders) -> tuple[dict[str, Size], str]:
+    """The sizes of the photos that can be read, so that every backbone gets the same ones, and a digest of them."""
+    sizes, contents = {}, []
+    for key, read in tqdm(photos.items(), "Checking photos", leave=False, delay=3):
+        try:
+            sizes[key] = read_photo(content := read(), key).size
+            contents.append((key, digest(content)))
+        except MISTAKES as error:
+            logger.warning("%s Its rows are left out.", error)
+    return sizes, digest(sorted(contents))
 
 
-def _named_photos(parts: Sequence[Examples], readers: PhotoReaders) -> PhotoReaders:
-    train, validation = (set(part.keys.to_pylist()) for part in parts)
-    if shared := len(train & validation):
-        logger.warning("%d photos are in both tables, so the scores may reward remembering them.", shared)
-    return {key: read for key, read in readers.items() if key in train or key in validation}
+def _study(task: Probe, settings: Mapping[str, object]) -> Study:
+    parts = {"train": task.train, "validation": task.validation}
+    tables = [table_digest(part.table.drop_columns(["row", "source"])) for part in parts.values()]
+    shape = {"head_width": task.head_width, "backbone_size": task.backbone_size, "the groups": task.groups}
+    sample = {role: {"rows": len(part), "photos": len(part.keys)} for role, part in parts.items()}
+    return Study(
+        settings=options_identity({**settings, **shape, "the tables": tables}), classes=task.classes, sample=sample
+    )
 
 
-def _upright_size(key: str, read: Any) -> tuple[int, int]:
-    try:
-        with Image.open(io.BytesIO(read())) as image:
-            is_turned = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
-            return (image.height, image.width) if is_turned else image.size
-    except Exception as error:  # Pillow raises many kinds of error on a damaged file
-        raise UserError(f"The photo {key} cannot be read. Replace it, or remove its rows.") from error
-
-
-def _begin(folder: Path, task: Probe, settings: dict[str, str], overwrite: bool) -> None:
-    """One folder's backbones are compared, so all of them must have had the same data and options."""
-    earlier = read_json(folder / STUDY)["settings"] if (folder / STUDY).exists() else settings
-    if changed := [name for name in earlier | settings if earlier.get(name) != settings.get(name)]:
-        if not overwrite and any(folder.glob(f"*/{RESULT}")):
-            raise UserError(
-                f"{folder} holds results that differ in {', '.join(changed)}. Choose another --output-dir, or replace "
-                f"them with --overwrite, which keeps the features."
-            )
-        for result in folder.glob(f"*/{RESULT}"):
-            result.unlink()
-    sample = {
-        role: {"rows": len(part), "photos": len(part.keys)}
-        for role, part in (("train", task.train), ("validation", task.validation))
-    }
-    write_json(folder / STUDY, {"settings": settings, "classes": task.classes, "sample": sample})
-
-
-def _probe_one(task: Probe, name: str, extractor: Extractor, photos: PhotoReaders, plan: Any, parent: Path) -> Scores:
+def _probe_one(
+    task: Probe, name: str, extractor: Extractor, photos: PhotoReaders, args: TrainingArguments, folder: ProbeFolder
+) -> Scores:
     logger.info("Probing %s for %s.", name, task.name)
-    folder = parent / f"{re.sub(r'[^A-Za-z0-9]+', '-', name).strip('-')[-60:]}-{digest(name)[:6]}"
-    owner = folder if task.of_boxes else parent.with_name("patches") / folder.name  # both segmentation probes share it
-    features = owner / f"features-{digest(extractor.settings, _file_times(extractor))[:8]}"
-    store = cache_features(extractor, photos, task.boxes(), features)
+    own = folder.path / task.name / backbone_folder(name)
+    cache = own if task.of_boxes else folder.path / "patches" / own.name  # both segmentation probes share it
+    store = cache_features(extractor, photos, task.boxes(), cache)
     prints = store.fingerprints()
-    run = digest(read_json(parent / STUDY)["settings"], features.name, [prints[key] for key in sorted(photos)])
-    if (folder / RESULT).exists() and (earlier := read_json(folder / RESULT))["run"] == run:
+    run = digest(folder.study(task.name)["settings"], store.path.name, [prints[key] for key in sorted(photos)])
+    if (earlier := on_main(lambda: folder.results(task.name).get(own))) and earlier["run"] == run:
         return earlier["scores"]
-    args = head_arguments(plan, folder / f"head-{run[:8]}")
     set_seed(args.seed)
     rows = task.dataset(task.train, store)
-    train_head(head := task.head(rows), rows, args)
+    train_head(head := task.head(rows), rows, args, on_main(lambda: folder.head_states(own, run)))
 
     def finish() -> Scores:
         with torch.no_grad():
             scores, samples = task.score(head, task.dataset(task.validation, store))
-        save_samples(samples, photos, folder)
-        write_json(folder / RESULT, {"backbone": name, "run": run, "scores": scores, "samples": list(samples)})
-        for stale in set(folder.glob("head-*")) - {Path(args.output_dir)}:
-            shutil.rmtree(stale)
+        with folder.draft() as draft:
+            (drafted := draft / task.name / own.name).mkdir(parents=True)
+            save_samples(samples, photos, drafted)
+            result = Result(backbone=name, run=run, scores=scores, samples=list(samples))
+            (drafted / RESULT).write_text(json_text(result), "utf-8")
+            folder.install(draft, last=f"{task.name}/{own.name}/{RESULT}")
         return scores
 
     return on_main(finish)
-
-
-def _file_times(extractor: Extractor) -> list[int]:
-    """A local model has no revision to show that it was trained again."""
-    model = Path(BackboneName.parse(extractor.settings.get("backbone", "")).model)
-    files = [model, *model.glob("*.*")] if model.is_absolute() else []
-    return sorted(file.stat().st_mtime_ns for file in files if file.is_file())

@@ -1,17 +1,19 @@
 """Drawn scenes with a table for each probe: data that needs no download."""
 
+import json
 import random
 from collections import defaultdict
 from pathlib import Path
-from typing import Any
+from typing import Annotated
 
 import numpy as np
 from PIL import Image, ImageDraw
+from pydantic import Field
 
-from ..runtime.errors import UserError
-from ..runtime.files import PathLike, write_json
+from ..runtime.files import PathLike, json_text
+from ..runtime.options import typed
+from ..runtime.outputs import OwnedFolder
 from ..sentences.scenes import COLOURS, FORMS, VALIDATION_SHARE
-from ..tasks.prediction_files import write_records
 
 CELL = 64
 SIZES = {"small": (28, 36), "large": (50, 60)}
@@ -21,12 +23,22 @@ def draw_probe_scenes(output_dir: PathLike, count: int = 200, seed: int = 0) -> 
     """Write `photos/`, `groups.json`, and `PROBE.jsonl` for each probe with a `split` column of train and validation.
 
     A scene has one to three shapes. Each has a name, a colour and a size, and two parts: a top and a darker bottom.
+
+    Args:
+        output_dir: The folder to write to.
+        count: How many scenes to draw, at least 10.
+        seed: Another seed gives other scenes.
     """
-    if count < 10:
-        raise UserError(f"Draw at least 10 scenes, not {count}.")
-    folder, rng = Path(output_dir), random.Random(seed)
-    (folder / "photos").mkdir(parents=True, exist_ok=True)
-    tables: dict[str, list[dict[str, Any]]] = defaultdict(list)
+    folder = OwnedFolder(output_dir, "probe scenes")
+    with folder.draft() as draft:
+        _draw(draft, typed("count", count, Annotated[int, Field(ge=10)]), random.Random(seed))
+        folder.install(draft, stale=folder.recorded_files())
+    return folder.path
+
+
+def _draw(folder: Path, count: int, rng: random.Random) -> None:
+    (folder / "photos").mkdir()
+    tables: dict[str, list[object]] = defaultdict(list)
     for index in range(count):
         pixels = np.zeros((2 * CELL, 2 * CELL, 3), np.uint8)
         photo = {"image": f"{index:05d}.png", "split": "validation" if index < count * VALIDATION_SHARE else "train"}
@@ -45,9 +57,8 @@ def draw_probe_scenes(output_dir: PathLike, count: int = 200, seed: int = 0) -> 
             tables["attributes"].append(located | {"positive_attributes": [colour, size], "negative_attributes": wrong})
         Image.fromarray(pixels).save(folder / "photos" / photo["image"])
     for probe, rows in tables.items():
-        write_records(rows, folder / f"{probe}.jsonl")
-    write_json(folder / "groups.json", {"color": list(COLOURS), "size": list(SIZES)})
-    return folder
+        (folder / f"{probe}.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in rows), "utf-8", newline="")
+    (folder / "groups.json").write_text(json_text({"color": list(COLOURS), "size": list(SIZES)}), "utf-8", newline="")
 
 
 def _shape(form: str, x: int, y: int, side: int) -> np.ndarray:
@@ -60,6 +71,6 @@ def _shape(form: str, x: int, y: int, side: int) -> np.ndarray:
     return np.array(image, np.uint8) > 0
 
 
-def _runs(mask: np.ndarray) -> dict[str, Any]:
+def _runs(mask: np.ndarray) -> dict[str, list[int]]:
     changes = np.flatnonzero(np.diff(mask.T.ravel(), prepend=False))
     return {"size": list(mask.shape), "counts": np.diff([0, *changes, mask.size]).tolist()}

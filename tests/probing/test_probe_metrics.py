@@ -6,22 +6,19 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
-from sklearn.metrics import average_precision_score
 from support import read_json, shared
 
 from modeling_uniter.probing.box_probes import attribute_weights
 from modeling_uniter.probing.dense_heads import MaskTransformer
-from modeling_uniter.probing.dense_probes import Segment, _extent, _record
+from modeling_uniter.probing.dense_probes import Segment, _extent, _record, parse_crowd
 from modeling_uniter.probing.masks import draw_mask, encode_mask, parse_mask
 from modeling_uniter.probing.metrics import (
     Overlap,
     SplitScore,
     attribute_scores,
-    average_precision,
     coco_map,
     object_scores,
 )
-from modeling_uniter.tasks.settings import parse_switch
 
 
 def test_vaws_golden_case():
@@ -37,12 +34,6 @@ def test_vaws_golden_case():
     wanted = read_json(shared("reference/probing/vaw_expected.json")) | dict(enumerate(case["ap"]))
     for name, value in wanted.items():
         assert found["map" if name == "all" else f"map_{name}"] / 100 == pytest.approx(value, abs=1e-6)
-
-
-@given(st.lists(st.tuples(st.integers(0, 4), st.booleans()), min_size=1))
-def test_average_precision_handles_ties_as_scikit_learn_does(pairs):
-    scores, truth = (np.array(side) for side in zip(*pairs, (2, True), strict=True))
-    assert average_precision(scores, truth) == pytest.approx(average_precision_score(truth, scores))
 
 
 def test_rare_attributes_weigh_more_and_unknown_labels_a_thousandth():
@@ -117,11 +108,11 @@ def test_the_lattices_losses_average_to_the_loss_on_every_pixel(monkeypatch):
 
 
 def test_a_crowd_is_marked_as_people_write_it():
-    assert all(parse_switch(cell) is True for cell in (True, 1, 1.0, "1", "TRUE", " Yes"))
-    assert all(parse_switch(cell) is False for cell in (False, 0, 0.0, "0.0", "False", "no"))
+    assert all(parse_crowd(cell) is True for cell in (True, 1, 1.0, "1", "TRUE", " Yes"))
+    assert all(parse_crowd(cell) is False for cell in (False, 0, 0.0, "0.0", "False", "no"))
     for cell in (2, 0.5, "10", "maybe"):
-        with pytest.raises(ValueError, match="true or false"):
-            parse_switch(cell)
+        with pytest.raises(ValueError, match="cannot be"):
+            parse_crowd(cell)
 
 
 def test_polygons_are_scaled_and_slivers_dropped():

@@ -1,72 +1,173 @@
 import copy
 import csv
 import json
+import os
+import shutil
 import signal
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
 from child_processes import flags, launch
+from PIL import Image
+from safetensors.torch import load_file, save_file
 from support import hub_model, read_json, read_lines, write_lines
 from synthetic_backbones import SAVERS
-from transformers import Trainer
+from transformers import Trainer, TrainingArguments
 
 import modeling_uniter as mu
 import uniter_command
+from modeling_uniter.probing.head_training import head_arguments
 from modeling_uniter.processing.backbone import Backbone
+from modeling_uniter.runtime.errors import UserError
 
 
 @pytest.fixture(scope="module")
 def drawn(tmp_path_factory):
     torch.manual_seed(0)
-    folder = mu.draw_probe_scenes(tmp_path_factory.mktemp("drawn"), 200)
+    folder = mu.draw_probe_scenes(tmp_path_factory.mktemp("drawn"), 100)
     backbone = SAVERS["fine-tuned vit"](folder / "vit")
 
     def command(probe, output, backbone=backbone, **options):
         data = {"images": folder / "photos", "train": folder / f"{probe}.jsonl", "backbone": backbone}
-        data |= {"train_split": "train", "validation_split": "validation", "backbone_size": 128, "disable_tqdm": True}
+        data |= {"backbone_size": 128, "disable_tqdm": True}
         return ["probe", probe, *flags(data | {"output_dir": output} | options)]
 
     return SimpleNamespace(folder=folder, backbone=str(backbone), command=command)
 
 
+@pytest.fixture
+def project(drawn, tmp_path, monkeypatch):
+    """Runs a probe on a small project in the working folder."""
+    mu.draw_probe_scenes(tmp_path / "project/shapes", 20)
+    shutil.copytree(drawn.backbone, tmp_path / "project/vit")
+    monkeypatch.chdir(tmp_path / "project")
+
+    def run(**options):
+        given = {"images": "shapes/photos", "train": "shapes/objects.jsonl", "backbone_size": 128, "max_steps": 4}
+        return mu.run_probe("objects", "vit", output_dir="out", **(given | options))["vit"]
+
+    return run
+
+
+@pytest.fixture
+def backbone_calls(monkeypatch):
+    """The model of each call, and a copy of it from before the first."""
+    calls, plain = [], Backbone.__call__
+
+    def watched(backbone, image):
+        calls.append((backbone.model, None if calls else copy.deepcopy(backbone.model)))
+        return plain(backbone, image)
+
+    monkeypatch.setattr(Backbone, "__call__", watched)
+    return calls
+
+
+QUICK_ADAM = {"adam_beta1": 0.5, "adam_beta2": 0.9, "warmup_steps": 0.2}
+
+
 @pytest.mark.parametrize(
     ("probe", "options", "floors"),
     [
-        ("objects", {"max_steps": 100}, {"accuracy": 80}),  # chance is 33
-        ("attributes", {"max_steps": 200}, {"map_color": 90, "map_size": 75}),  # 25 and 50
+        ("objects", {"max_steps": 100, "learning_rate": 0.01}, {"accuracy": 80}),  # chance is 33
+        ("attributes", {"max_steps": 100, "learning_rate": 0.01}, {"map_color": 90, "map_size": 75}),  # 25 and 50
         (
             "parts",
-            {"max_steps": 200, "head_width": 32, "learning_rate": 0.01, "batch_size": 4},
+            {"max_steps": 100, "head_width": 32, "learning_rate": 0.005} | QUICK_ADAM,
             {"miou": 35, "foreground_miou": 75},
         ),
-        ("instances", {"max_steps": 200, "head_width": 32}, {"box_map": 15, "mask_map": 15}),
+        (
+            "instances",
+            {"max_steps": 120, "head_width": 32, "learning_rate": 0.002} | QUICK_ADAM,
+            {"box_map": 15, "mask_map": 15},
+        ),
     ],
 )
 def test_each_probe_learns_its_scenes(drawn, uniter, tmp_path, probe, options, floors):
     groups = {"groups": drawn.folder / "groups.json"} if probe == "attributes" else {}
     name = hub_model("facebook/dinov2-small") + ":6"
-    scores = uniter(*drawn.command(probe, tmp_path, name, backbone_size=112, **options, **groups))
+    scores = uniter(*drawn.command(probe, tmp_path, name, backbone_size=112, save_strategy="no", **options, **groups))
     assert all(scores[name][metric] > floor for metric, floor in floors.items()), scores
     assert read_json(tmp_path / "report.json")[probe]["scores"] == scores
     pictures = {"objects": 0, "attributes": 1}.get(probe, 1 + 2 * 4)
     assert (tmp_path / "report.html").read_text("utf-8").count("<img") == pictures
 
 
-def test_training_leaves_the_backbone_unchanged_and_computes_features_once(drawn, uniter, tmp_path, monkeypatch):
-    calls, plain = [], Backbone.__call__
+def test_training_leaves_the_backbone_unchanged_and_computes_features_once(project, backbone_calls):
+    first = project()
+    torch.testing.assert_close(*(model.state_dict() for model in backbone_calls[0]), atol=0, rtol=0)
+    with pytest.raises(UserError, match="differ in learning_rate"):
+        project(learning_rate=0)
+    assert project(max_steps="4") == first != project(learning_rate=0, overwrite=True)
+    assert len(backbone_calls) == 20
 
-    def watched(backbone, image):
-        calls.append((backbone.model, copy.deepcopy(backbone.model) if not calls else None))
-        return plain(backbone, image)
 
-    monkeypatch.setattr(Backbone, "__call__", watched)
-    command = drawn.command("objects", tmp_path, max_steps=5)
-    first = uniter(*command)
-    torch.testing.assert_close(*(model.state_dict() for model in calls[0]), atol=0, rtol=0)
-    assert "differ in max_steps" in uniter(*command, "--max-steps", 50, fails=True)
-    assert uniter(*command) == first != uniter(*command, "--max-steps", 50, "--overwrite")
-    assert len(calls) == 200
+def test_a_moved_project_is_the_same_and_other_weights_or_photos_are_not(project, backbone_calls, monkeypatch):
+    first = project()
+    monkeypatch.chdir(shutil.move(Path.cwd(), Path.cwd().with_name("moved")))
+    assert project() == first and len(backbone_calls) == 20
+    weights, times = load_file(file := Path("vit/model.safetensors")), file.stat()
+    save_file({name: value + torch.randn_like(value) for name, value in weights.items()}, file, {"format": "pt"})
+    os.utime(file, ns=(times.st_atime_ns, times.st_mtime_ns))
+    project()
+    assert len(backbone_calls) == 40
+    Image.new("RGB", (128, 128)).save("shapes/photos/00009.png")
+    with pytest.raises(UserError, match="differ in the photos"):
+        project()
+
+
+def test_a_folder_of_format_1_goes_on(project):
+    shutil.copytree(Path(__file__).with_name("format_1"), "out")
+    Path("out/objects/notes").mkdir()
+    Path("out/objects/notes/result.json").write_text("{}")
+    with pytest.raises(UserError, match=r"differ in max_steps\."):
+        project(max_steps=5)
+    project()
+    assert read_json("out/report.json")["objects"]["scores"].keys() == {"p/vit", "vit"}
+    project(max_steps=5, overwrite=True)
+    assert read_json("out/report.json")["objects"]["scores"].keys() == {"vit"}
+    assert read_json("out/objects/notes/result.json") == {}
+
+
+def test_a_split_column_is_obeyed_and_a_damaged_photo_costs_only_its_rows(project):
+    (photo := Path("shapes/photos/00000.png")).write_bytes(photo.read_bytes()[:100])
+    project()
+    sample = read_json("out/report.json")["objects"]["sample"]
+    assert (sample["train"]["photos"], sample["validation"]["photos"]) == (16, 3)
+
+
+def test_a_copy_of_a_training_photo_is_not_validated_on(project):
+    shutil.copy("shapes/photos/00009.png", "shapes/photos/00000.png")
+    with pytest.raises(UserError, match="1 of the 4 validation photos"):
+        project()
+    assert project(allow_overlap=True)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"max_steps": "many"}, "max_steps.* cannot be 'many'"),
+        ({"label_smoothing_factor": 0.1}, "no option `label_smoothing_factor`"),
+        ({"recipe": "large"}, "'laptop' or 'paper'"),
+        ({"batch_size": 0}, "greater than 0"),
+    ],
+)
+def test_a_wrong_option_is_refused(project, options, message):
+    with pytest.raises(UserError, match=message):
+        project(**options)
+
+
+def test_several_gpus_without_a_launch_give_one(monkeypatch):
+    monkeypatch.setattr(TrainingArguments, "n_gpu", property(lambda args: 4 if args._n_gpu != 1 else 1))
+    assert head_arguments({"batch_size": 8}).train_batch_size == 8
+
+
+def test_drawing_keeps_a_users_file(tmp_path):
+    (tmp_path / "groups.json").write_text("{}")
+    with pytest.raises(UserError, match="already exists"):
+        mu.draw_probe_scenes(tmp_path, 10)
+    assert [file.name for file in tmp_path.iterdir()] == ["groups.json"]
 
 
 @pytest.mark.parametrize("probe", ["objects", "parts"])
@@ -87,10 +188,9 @@ def test_a_stopped_probe_resumes_to_the_same_scores(drawn, uniter, tmp_path, mon
 
 
 def test_two_processes_probe_together(drawn, tmp_path):
-    first, second = launch(
-        drawn.command("objects", tmp_path / "out", max_steps=200, learning_rate=0.02), tmp_path / "log"
-    )
-    assert json.loads(first.succeed())[drawn.backbone]["accuracy"] > 55 and not second.succeed()
+    options = {"max_steps": 50, "learning_rate": 0.02, "groups": drawn.folder / "groups.json"}
+    first, second = launch(drawn.command("attributes", tmp_path / "out", **options), tmp_path / "log")
+    assert json.loads(first.succeed())[drawn.backbone]["map_color"] > 80 and not second.succeed()  # chance is 25
 
 
 def test_a_uniter_checkpoint_takes_the_box_probes_before_and_after_fine_tuning(drawn, train, uniter, tmp_path):
@@ -103,7 +203,7 @@ def test_a_uniter_checkpoint_takes_the_box_probes_before_and_after_fine_tuning(d
 
 
 def test_a_spreadsheet_gives_the_same_scores_and_its_names_stay_text(drawn, uniter, tmp_path):
-    rows = [row | {"label": f"<b>${row['label']}"} for row in read_lines(drawn.folder / "instances.jsonl")[50:110]]
+    rows = [row | {"label": f"<b>${row['label']}"} for row in read_lines(drawn.folder / "instances.jsonl")[20:70]]
     with (tmp_path / "t.csv").open("w", newline="") as stream:
         header = [["Shapes"], [name.title() for name in rows[0]], []]
         cells = ([int(row["image"][:5]), *list(row.values())[1:]] for row in rows)
@@ -121,8 +221,9 @@ def test_a_spreadsheet_gives_the_same_scores_and_its_names_stay_text(drawn, unit
     ("probe", "change", "message"),
     [
         ("objects", {"box": [0, 0, 300, 9]}, "row 2: Box .* lies outside"),
-        ("objects", {"image": "nowhere.png"}, "row 2: there is no photo"),
-        ("attributes", {"positive_attributes": "red, small"}, "row 2: .*a list"),
+        ("objects", {"box": [0.1, 0.1, 0.5, 0.9]}, "row 2: Box .* shares"),
+        ("objects", {"image": "nowhere.png"}, "row 2: .*nowhere.png"),
+        ("attributes", {"positive_attributes": "red, small"}, "row 2: .*list-separator"),
         ("instances", {"mask": None}, "row 2: give both"),
         ("instances", {"mask": {"size": [2, 2], "counts": [1, 3]}}, "row 2: The mask does not fit"),
         ("parts", {"mask": [[0, 0, 900, 0, 9, 9]]}, "row 2: The mask does not fit"),
@@ -131,8 +232,9 @@ def test_a_spreadsheet_gives_the_same_scores_and_its_names_stay_text(drawn, unit
 )
 def test_bad_rows_are_refused_before_any_feature(drawn, tmp_path, probe, change, message):
     rows = read_lines(drawn.folder / f"{probe}.jsonl")[:30]
+    rows = [{name: row[name] for name in row if name != "split"} for row in rows]
     rows[1] |= change
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises(UserError, match=message):
         mu.run_probe(
             probe,
             drawn.backbone,
