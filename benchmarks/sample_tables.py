@@ -12,6 +12,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from modeling_uniter.runtime.outputs import OwnedFolder
+
 Row = dict[str, Any]
 
 POOL_PHOTOS = 100
@@ -51,7 +53,7 @@ def tables(sample: Path) -> dict[str, list[Row]]:
     photos = {photo["image_id"]: photo for photo in read(sample / "images.jsonl")}
     made: dict[str, list[Row]] = defaultdict(list)
 
-    def add(table: str, image_id: int, **fields: Any) -> None:
+    def add(table: str, image_id: int, **fields: object) -> None:
         made[table].append({"image": photos[image_id]["file_name"], "split": photos[image_id]["split"]} | fields)
 
     first_captions: dict[int, str] = {}
@@ -91,8 +93,7 @@ def tables(sample: Path) -> dict[str, list[Row]]:
 if __name__ == "__main__":
     if len(sys.argv) != 3:
         sys.exit(__doc__)
-    output = Path(sys.argv[2])
-    output.mkdir(parents=True, exist_ok=True)
+    output = OwnedFolder(sys.argv[2], "sample tables")
     for name, rows in tables(Path(sys.argv[1])).items():
-        (output / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
+        output.write_text(f"{name}.jsonl", "".join(json.dumps(row) + "\n" for row in rows))
         print(f"{name}: {len(rows)} rows")

@@ -7,18 +7,23 @@ from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
-from conversion import Row, argument_parser, convert, corners
+from conversion import argument_parser, convert, corners
+from layouts import BOX, ById, Reader, Row, checker
 
-from modeling_uniter.runtime.files import read_json
+LAYOUT = {
+    "images": [{"id": int, "file_name": str}],
+    "categories": [{"id": int, "name": str}],
+    "annotations": [{"image_id": int, "category_id": int, "segmentation": list | dict}],
+}
 
 
-def rows(annotations: Path, without_empty: bool = False) -> Iterator[Row]:
-    content, of_photo = read_json(annotations), defaultdict(list)
-    names = {category["id"]: category["name"] for category in content["categories"]}
+def rows(read: Reader, annotations: Path, without_empty: bool = False) -> Iterator[Row]:
+    content, of_photo = read.json(annotations, LAYOUT), defaultdict(list)
+    categories, checked_box = ById(content["categories"], "id", annotations, "category"), checker(BOX)
     for record in content["annotations"]:
-        box = corners(*record["bbox"]) if record.get("bbox") else None
+        box = corners(*checked_box(record["bbox"], f"A box of {annotations}")) if record.get("bbox") else None
         shape = {"box": box, "mask": record["segmentation"], "crowd": bool(record.get("iscrowd"))}
-        of_photo[record["image_id"]].append({"label": names[record["category_id"]]} | shape)
+        of_photo[record["image_id"]].append({"label": categories[record["category_id"]]["name"]} | shape)
     for photo in content["images"]:
         for row in of_photo[photo["id"]] or ([] if without_empty else [{}]):  # false detections count there too
             yield {"image": photo["file_name"]} | row

@@ -8,11 +8,12 @@ Training photos are in numbered folders, as published; give --flat if yours are 
 from collections.abc import Iterator
 from pathlib import Path
 
-from conversion import Row, argument_parser, convert, json_lines
+from conversion import argument_parser, convert
+from layouts import Reader, Row
 
 
-def rows(annotations: Path, flat: bool) -> Iterator[Row]:
-    for record in json_lines(annotations):
+def rows(read: Reader, annotations: Path, flat: bool) -> Iterator[Row]:
+    for record in read.json_lines(annotations, {"identifier": str, "sentence": str}):
         folder = "" if flat or record.get("directory") is None else f"{record['directory']}/"
         pair = record["identifier"].rpartition("-")[0]
         yield {

@@ -9,11 +9,12 @@ from pathlib import Path
 
 import coco_instances
 import numpy as np
-from conversion import Row, argument_parser, convert
+from conversion import argument_parser, convert
+from layouts import Reader, Row
 from PIL import Image
 
 from modeling_uniter.probing.masks import encode_mask
-from modeling_uniter.runtime.errors import UserError
+from modeling_uniter.runtime.errors import UserError, refusals_as_mistakes
 
 PARTS = {
     "Quadruped": ["Head", "Body", "Foot", "Tail"],
@@ -32,20 +33,20 @@ NAMES = [f"{whole} {part}" for whole, parts in PARTS.items() for part in parts] 
 SYNSET_LENGTH = 9
 
 
-def rows(annotations: Path) -> Iterator[Row]:
+def rows(read: Reader, annotations: Path) -> Iterator[Row]:
     if not annotations.is_dir():
-        for row in coco_instances.rows(annotations):
+        for row in coco_instances.rows(read, annotations):
             yield row | {"image": f"{row['image'][:SYNSET_LENGTH]}/{row['image']}", "box": None, "crowd": None}
         return
-    for file in sorted(annotations.glob("*.png")):
-        values, photo = np.array(Image.open(file)), {"image": f"{file.stem}.JPEG"}
+    for file in sorted(annotations.glob("[!.]*.png")):
+        with refusals_as_mistakes(file, (OSError, SyntaxError)), Image.open(file) as mask:
+            values, photo = np.array(mask), {"image": f"{file.stem}.JPEG"}
         if values.ndim != 2 or values.max() > len(NAMES):
             raise UserError(f"{file} is not a mask of parts. Give annotations/SPLIT, not SPLIT_whole.")
         if not (present := np.unique(values[values < len(NAMES)]).tolist()):
             yield photo
         for value in present:
-            runs = encode_mask(values == value)
-            yield photo | {"label": NAMES[value], "mask": runs | {"counts": runs["counts"].decode()}}
+            yield photo | {"label": NAMES[value], "mask": encode_mask(values == value)}
 
 
 if __name__ == "__main__":

@@ -8,14 +8,18 @@ Photos are expected under the last part of their URL. With --images, those whose
 from collections.abc import Iterator
 from pathlib import Path
 
-from conversion import Row, argument_parser, convert
+from conversion import argument_parser, convert
+from layouts import Reader, Row
 
-from modeling_uniter.runtime.files import read_json
+from modeling_uniter.runtime.errors import UserError
 
 
-def rows(captions: Path) -> Iterator[Row]:
-    content = read_json(captions)
-    for index, (url, text) in enumerate(zip(content["image_urls"], content["captions"], strict=True)):
+def rows(read: Reader, captions: Path) -> Iterator[Row]:
+    content = read.json(captions, {"image_urls": [str], "captions": [str]})
+    urls, texts = content["image_urls"], content["captions"]
+    if len(urls) != len(texts):
+        raise UserError(f"{captions} has {len(urls)} URLs for {len(texts)} captions. Download it again.")
+    for index, (url, text) in enumerate(zip(urls, texts, strict=True)):
         yield {"id": index, "image": url.rpartition("/")[2], "text": text, "url": url}
 
 

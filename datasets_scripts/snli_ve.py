@@ -5,28 +5,29 @@ python snli_ve.py snli_ve_dev.jsonl --output dev.jsonl
 
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Literal
 
-from conversion import Row, argument_parser, convert
-
-from modeling_uniter.data.table_files import plain_name, read_rows
+from conversion import argument_parser, convert
+from layouts import Reader, Row, checker
 
 PHOTO_FIELDS = ("flickr30k_id", "flickr30kid", "flikr30kid")  # each spelling is in a published copy
+LABEL = Literal["entailment", "neutral", "contradiction", "-", ""]
+PAIR = {"id": str | int, "photo": str | int, "text": str, "label": LABEL}
 
 
-def rows(annotations: Path) -> Iterator[Row]:
-    for _, written in read_rows(annotations, ("pairid", "gold_label", *PHOTO_FIELDS), None, None):
-        record = {plain_name(name): value for name, value in written.items()}
-        if record.get("gold_label") == "-":  # SNLI's annotators did not agree
-            continue
-        field = next((name for name in PHOTO_FIELDS if name in record), PHOTO_FIELDS[0])
-        photo = str(record[field]).strip().removesuffix(".jpg")
-        yield {
-            "id": record["pairid"],
-            "image": f"{photo}.jpg",
-            "text": record["hypothesis" if "hypothesis" in record else "sentence2"],
-            "label": record.get("gold_label"),
-            "flickr_id": photo,
+def rows(read: Reader, annotations: Path) -> Iterator[Row]:
+    checked = checker(PAIR)
+    for number, record in read.table(annotations, ("pairid", "gold_label", *PHOTO_FIELDS)):
+        pair = {
+            "id": record.get("pairid"),
+            "photo": next((record[name] for name in PHOTO_FIELDS if name in record), None),
+            "text": record.get("hypothesis", record.get("sentence2")),
+            "label": str(record.get("gold_label", "")).strip().lower(),
         }
+        checked(pair, f"{annotations}, row {number}")
+        if pair["label"] != "-":  # SNLI's annotators did not agree
+            photo = str(pair.pop("photo")).strip().removesuffix(".jpg")
+            yield pair | {"image": f"{photo}.jpg", "label": pair["label"] or None, "flickr_id": photo}
 
 
 if __name__ == "__main__":

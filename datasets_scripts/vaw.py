@@ -7,45 +7,56 @@ The photos are Visual Genome's. With --image-data, boxes are clipped to them.
 
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Annotated
 
-from conversion import Row, argument_parser, clipped, convert, corners, photo_records
+from conversion import argument_parser, clipped, convert, corners
+from layouts import BOX, Reader, Row
+from pydantic import Field
 
 from modeling_uniter.runtime.errors import UserError
-from modeling_uniter.runtime.files import read_json, write_json
+from modeling_uniter.runtime.files import json_text
+from modeling_uniter.runtime.outputs import OwnedFile
+
+ATTRIBUTES = {"positive_attributes": [str], "negative_attributes": [str]}
+PHOTO_ID = int | Annotated[str, Field(pattern="^[0-9]+$")]
+LAYOUT = [{"image_id": PHOTO_ID, "instance_id": str | int, "instance_bbox": BOX} | ATTRIBUTES]
 
 
-def attribute_groups(folder: Path) -> dict[str, list[str]]:
+def attribute_groups(read: Reader, folder: Path) -> dict[str, list[str]]:
     """An attribute goes by the first type that lists it."""
-    index, types, parents = (
-        read_json(folder / f"attribute_{name}.json") for name in ("index", "types", "parent_types")
+    index = read.json(folder / "attribute_index.json", dict[str, int])
+    types, parents = (
+        read.json(folder / f"attribute_{name}.json", dict[str, list[str]]) for name in ("types", "parent_types")
     )
     groups: dict[str, list[str]] = {group: [] for group in parents}
     for attribute in index:
         kind = next((kind for kind, members in types.items() if attribute in members), None)
-        groups[next((group for group, kinds in parents.items() if kind in kinds), "other")].append(attribute)
+        group = next((group for group, kinds in parents.items() if kind in kinds), "other")
+        groups.setdefault(group, []).append(attribute)
     return groups
 
 
-def rows(annotations: list[Path], image_data: Path | None, types: Path | None, groups: Path | None) -> Iterator[Row]:
+def rows(
+    read: Reader, annotations: list[Path], image_data: Path | None, types: Path | None, groups: OwnedFile | None
+) -> Iterator[Row]:
     if (types is None) != (groups is None):
         raise UserError("--types and --groups go together.")
-    members = attribute_groups(types) if types else {}
-    known, photos = (
-        {name for group in members.values() for name in group},
-        photo_records(image_data) if image_data else {},
-    )
-    for record in (record for file in annotations for record in read_json(file)):
+    members = attribute_groups(read, types) if types else {}
+    known = {name for group in members.values() for name in group}
+    photos = read.visual_genome_photos(image_data) if image_data else None
+    for record in (record for file in annotations for record in read.json(file, LAYOUT)):
         box, photo = corners(*record["instance_bbox"]), int(record["image_id"])
         row = {
             "id": record["instance_id"],
             "image": f"{photo}.jpg",
             "box": clipped(box, photos[photo]) if photos else box,
         }
-        for column in ("positive_attributes", "negative_attributes"):
+        for column in ATTRIBUTES:
             row[column] = [name for name in record[column] if name in known or not known]
         yield row
     if groups:
-        write_json(groups, members)
+        with groups.draft() as draft:
+            draft.write_text(json_text(members), "utf-8")
 
 
 if __name__ == "__main__":
@@ -54,4 +65,4 @@ if __name__ == "__main__":
     parser.add_argument("--image-data", type=Path, help="Visual Genome's image_data.json")
     parser.add_argument("--types", type=Path, help="the folder of attribute_index.json and the two files of types")
     parser.add_argument("--groups", type=Path, help="the JSON file to write")
-    convert(parser, rows)
+    convert(parser, rows, other_output="groups")

@@ -9,18 +9,19 @@ from collections.abc import Iterator
 from functools import lru_cache
 from pathlib import Path
 
-from conversion import Row, argument_parser, convert, json_lines
+from conversion import argument_parser, convert
+from layouts import Reader, Row
 
-from modeling_uniter.runtime.files import read_json
-
-
-@lru_cache(maxsize=16)
-def annotated_boxes(path: Path) -> list[list[float]]:
-    return [[round(value, 2) for value in box[:4]] for box in read_json(path)["boxes"]]
+LAYOUT = {"annot_id": str, "img_fn": str, "objects": [str], "question": list}
+LAYOUT |= {"answer_choices": [list], "rationale_choices": [list]}
 
 
-def rows(annotations: Path, metadata: Path | None) -> Iterator[Row]:
-    for record in json_lines(annotations):
+def rows(read: Reader, annotations: Path, metadata: Path | None) -> Iterator[Row]:
+    @lru_cache(maxsize=16)
+    def annotated_boxes(path: Path) -> list[list[float]]:
+        return [[round(value, 2) for value in box[:4]] for box in read.json(path, {"boxes": [[float]]})["boxes"]]
+
+    for record in read.json_lines(annotations, LAYOUT | ({"metadata_fn": str} if metadata else {})):
         yield {
             "id": record["annot_id"],
             "image": record["img_fn"],

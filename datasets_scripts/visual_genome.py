@@ -8,14 +8,15 @@ As in the paper, a description is paired with the whole photo. Its box is kept, 
 from collections.abc import Iterator
 from pathlib import Path
 
-from conversion import Row, argument_parser, clipped, convert, corners, photo_records
+from conversion import argument_parser, clipped, convert, corners
+from layouts import SIZE, Reader, Row
 
-from modeling_uniter.runtime.files import read_json
+REGION = SIZE | {"region_id": int, "image_id": int, "phrase": str, "x": float, "y": float}
 
 
-def rows(descriptions: Path, image_data: Path) -> Iterator[Row]:
-    photos = photo_records(image_data)
-    for entry in read_json(descriptions):
+def rows(read: Reader, descriptions: Path, image_data: Path) -> Iterator[Row]:
+    photos = read.visual_genome_photos(image_data)
+    for entry in read.json(descriptions, [{"regions": [REGION]}]):
         for region in entry["regions"]:
             photo = photos[region["image_id"]]
             box = corners(region["x"], region["y"], max(region["width"], 0), max(region["height"], 0))
@@ -24,7 +25,7 @@ def rows(descriptions: Path, image_data: Path) -> Iterator[Row]:
                 "image": f"{region['image_id']}.jpg",
                 "text": region["phrase"],
                 "box": clipped(box, photo),
-            } | {name: photo[name] for name in ("width", "height", "coco_id", "flickr_id")}
+            } | {name: photo.get(name) for name in ("width", "height", "coco_id", "flickr_id")}
 
 
 if __name__ == "__main__":

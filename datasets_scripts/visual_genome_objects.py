@@ -11,10 +11,11 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import torch
-from conversion import Row, argument_parser, clipped, convert, corners, photo_records, text_lines
+from conversion import argument_parser, clipped, convert, corners
+from layouts import Reader, Row, is_json
 from torchvision.ops import box_iou
 
-from modeling_uniter.runtime.files import read_json
+from modeling_uniter.data.text_files import delimited_rows
 
 CLASSES = frozenset(
     """
@@ -28,15 +29,16 @@ CLASSES = frozenset(
     track train tree truck trunk umbrella vase vegetable vehicle wave wheel window windshield wing wire woman zebra
     """.split()  # noqa: SIM905
 )
+LAYOUT = [{"image_id": int, "objects": [{"object_id": int, "names": [str]} | dict.fromkeys("xywh", float)]}]
 CORRUPT_PHOTOS = {1592, 1722, 4616, 4617}
 TRAIN_SHARE, SMALLEST_SHARE, DUPLICATE_IOU = 0.7, 0.002, 0.9
 _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
 
 
-def read_aliases(path: Path | None) -> dict[str, str]:
-    if path is None or path.suffix.lower() == ".json":
-        return read_json(path) if path else {}
-    lines = ([name.strip() for name in line.split(",")] for _, line in text_lines(path))
+def read_aliases(read: Reader, path: Path) -> dict[str, str]:
+    if is_json(path):
+        return read.json(path, dict[str, str])
+    lines = ([name.strip() for name in cells] for _, cells in delimited_rows(path, ",", read.encoding))
     return {
         name: min(CLASSES & set(names), key=names.index)
         for names in lines
@@ -46,9 +48,9 @@ def read_aliases(path: Path | None) -> dict[str, str]:
     }
 
 
-def rows(objects: Path, image_data: Path, aliases: Path | None) -> Iterator[Row]:
-    photos, entries, other_names = photo_records(image_data), read_json(objects), read_aliases(aliases)
-    entries = [entry for entry in entries if entry["image_id"] not in CORRUPT_PHOTOS]
+def rows(read: Reader, objects: Path, image_data: Path, aliases: Path | None) -> Iterator[Row]:
+    photos, other_names = read.visual_genome_photos(image_data), read_aliases(read, aliases) if aliases else {}
+    entries = [entry for entry in read.json(objects, LAYOUT) if entry["image_id"] not in CORRUPT_PHOTOS]
 
     def classes_of(record: Row) -> list[str]:
         names = (name.lower().translate(_NO_PUNCTUATION).strip() for name in record["names"])

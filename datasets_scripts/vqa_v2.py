@@ -8,23 +8,24 @@ Leave out the annotations for a test set.
 from collections.abc import Iterator
 from pathlib import Path
 
-from conversion import Row, argument_parser, convert
+from conversion import argument_parser, convert
+from layouts import ById, Reader, Row
 
-from modeling_uniter.runtime.errors import UserError
-from modeling_uniter.runtime.files import read_json
+QUESTIONS = {"questions": [{"question_id": int, "image_id": int, "question": str}]}
+ANNOTATIONS = {"annotations": [{"question_id": int, "answers": [{"answer": str}]}]}
 
 
-def rows(questions: Path, annotations: Path | None, subset: str | None) -> Iterator[Row]:
-    content = read_json(questions)
-    subset = (subset or content.get("data_subtype") or "").replace("test-dev", "test")  # they share their photos
+def rows(read: Reader, questions: Path, annotations: Path | None, subset: str | None) -> Iterator[Row]:
+    content = read.json(questions, QUESTIONS)
+    subset = str(subset or content.get("data_subtype") or "").replace("test-dev", "test")  # they share their photos
     stem = f"COCO_{subset}_" if subset.endswith(("2014", "2015")) else ""
-    answers = {entry["question_id"]: entry for entry in read_json(annotations)["annotations"]} if annotations else None
+    answers = None
+    if annotations:
+        answers = ById(read.json(annotations, ANNOTATIONS)["annotations"], "question_id", annotations, "question")
     for question in content["questions"]:
         identifier, image_id = question["question_id"], question["image_id"]
         row = {"id": identifier, "image": f"{stem}{image_id:012d}.jpg", "text": question["question"]}
         if answers is not None:
-            if identifier not in answers:
-                raise UserError(f"{annotations} has no question {identifier}. Give the two files of one split.")
             row["answers"] = [answer["answer"] for answer in answers[identifier]["answers"]]
             row["answer_type"] = answers[identifier].get("answer_type")
         yield row | {"coco_id": image_id}

@@ -1,9 +1,13 @@
+import csv
+import gzip
+import io
 import json
 import pickle
 import runpy
 import sys
 
 import numpy as np
+import openpyxl
 import pytest
 from PIL import Image
 from support import ROOT, read_json, read_lines, shared
@@ -132,6 +136,126 @@ def test_karpathy_lists_split_coco(convert, tmp_path):
     ] == ["val", "train"]
 
 
+def test_one_karpathy_list_makes_no_training_photos(convert, tmp_path):
+    (listed := tmp_path / "karpathy_val_images.txt").write_text("Photos\nval2014/COCO_val2014_000000000007.jpg 7\n")
+    own = {row["split"] for row in read_lines(convert("coco_captions", f"{LAYOUTS}/dataset_coco.json"))}
+    table = convert("coco_captions", f"{LAYOUTS}/dataset_coco.json", "--karpathy", listed)
+    assert {row["split"] for row in read_lines(table)} == own == {"test"}
+    with pytest.raises(SystemExit, match="both the val and the test list"):
+        convert("coco_captions", "data/coco_fullsize/captions.json", "--karpathy", listed)
+    listed.write_text("val2014/COCO_val2014_000000000007.jpg 7\nval2014/COCO_val2014_0000")
+    with pytest.raises(SystemExit, match="row 2"):
+        convert("coco_captions", f"{LAYOUTS}/dataset_coco.json", "--karpathy", listed)
+
+
+def delimited(rows, delimiter, **options):
+    csv.writer(stream := io.StringIO(), delimiter=delimiter, **options).writerows(rows)
+    return stream.getvalue()
+
+
+def split_and_padded(text, delimiter):
+    rows = [line.split(delimiter) for line in text.splitlines()]
+    return delimited([row + [""] * (max(map(len, rows)) - len(row)) for row in rows], delimiter)
+
+
+CAPTIONS = ['A "stop" sign , a café ; 1,000 cars .', '" Hello " says a man .', "A dog ."]
+CC_ROWS = [[text, f"http://a.example/{number}.jpg"] for number, text in enumerate(CAPTIONS)]
+CC = "".join(f"{text}\t{url}\n" for text, url in CC_ROWS)
+FLICKR_ROWS = [["image_name", "comment_number", "comment"], *(["1.jpg", *pair] for pair in enumerate(CAPTIONS))]
+RESULTS = "".join("| ".join(map(str, row)) + "\n" for row in FLICKR_ROWS)
+TOKEN_ROWS = [[f"{image}#{number}", text] for image, number, text in FLICKR_ROWS[1:]]
+TOKENS = "".join("\t".join(row) + "\n" for row in TOKEN_ROWS)
+SAVED = {
+    "conceptual_captions": [
+        *(CC, CC.rstrip(), f"{CC}\n\t\n", f"My photos\n\ncaption\turl\n{CC}"),
+        *(delimited(CC_ROWS, delimiter) for delimiter in "\t,;"),
+        delimited([["url", "caption"], *(row[::-1] for row in CC_ROWS)], "\t"),
+    ],
+    "flickr": [
+        *(RESULTS, RESULTS.rstrip(), f"Flickr30k\n\n{RESULTS}\n", TOKENS, f"image\tcaption\n{TOKENS}"),
+        *(delimited(rows, delimiter) for rows in (FLICKR_ROWS, TOKEN_ROWS) for delimiter in "|\t,;"),
+        *(split_and_padded(RESULTS, delimiter) for delimiter in ",;"),
+        delimited(csv.reader(RESULTS.splitlines()), ","),
+        delimited(FLICKR_ROWS, "|", quoting=csv.QUOTE_ALL),
+    ],
+}
+
+
+@pytest.mark.parametrize(("script", "text"), [(script, text) for script, texts in SAVED.items() for text in texts])
+def test_captions_as_users_save_them(convert, tmp_path, script, text):
+    windows = text.replace("\r", "").replace("\n", "\r\n")
+    for name, content, options in [
+        ("captions.csv", text.encode(), []),
+        ("bom.csv.gz", gzip.compress(windows.encode("utf-8-sig")), []),
+        ("captions.txt", windows.encode("utf-16"), ["--encoding", "utf-16"]),
+    ]:
+        (tmp_path / name).write_bytes(content)
+        rows = read_lines(convert(script, tmp_path / name, *options))
+        assert [(str(row["id"])[-1], row["text"]) for row in rows] == list(zip("012", CAPTIONS, strict=True))
+
+
+def test_flickr_captions_in_a_workbook(convert, tmp_path):
+    book = openpyxl.Workbook()
+    for row in FLICKR_ROWS:
+        book.active.append(row)
+    book.save(tmp_path / "results.xlsx")
+    assert [row["text"] for row in read_lines(convert("flickr", tmp_path / "results.xlsx"))] == CAPTIONS
+
+
+@pytest.mark.parametrize(
+    ("script", "content", "message"),
+    [
+        ("conceptual_captions", CC[:-8], "row 3: the file seems to be cut short"),
+        ("conceptual_captions", CC[:-27], "row 3: expected a caption"),
+        ("conceptual_captions", CC.replace("\n", "\n\t\n", 1), "row 2 has no URL"),
+        ("conceptual_captions", f"\n{CC}", "row 1 has no URL"),
+        ("flickr", TOKENS[:-4], "row 3: the file seems to be cut short"),
+        ("flickr", f"{TOKENS}2.jp", "row 4: expected"),
+        ("flickr", f"{TOKENS}2.jpg#0\tA cat .", "row 4: the file seems to be cut short"),
+        ("nlvr2", '{"identifier": "a-0", "sentence": "a"}\n{"identifier": 1}', r"row 2 is not .* at \['identifier'\]"),
+        ("sbu", '{"image_urls": ["a"], "captions": []}', "1 URLs for 0 captions"),
+        ("sbu", '{"image_urls": ["a"], "capt', "row 1: invalid JSON"),
+        ("snli_ve", "pairID,Flickr30kID,hypothesis,gold_label\n1,2.jpg,A ma", r"row 2 is not .* at \['label'\]"),
+        ("vqa_v2", "[]", "not in the published layout, at the top"),
+    ],
+)
+def test_a_damaged_input_is_refused_with_its_place(convert, tmp_path, script, content, message):
+    (tmp_path / "input.txt").write_text(content, "utf-8")
+    with pytest.raises(SystemExit, match=message):
+        convert(script, tmp_path / "input.txt")
+    assert [file.name for file in tmp_path.iterdir()] == ["input.txt"]
+
+
+@pytest.mark.parametrize(
+    ("photos", "options", "wanted"),
+    [
+        ([0, 2], ["--empty-lines", "count"], {0: 0, 2: 1}),
+        ([0, 2], ["--empty-lines", "skip"], {0: 0, 2: 2}),
+        ([1, 3], ["--empty-lines", "skip"], {1: 0, 3: 2}),
+        ([1, 2], ["--empty-lines", "skip", "--first", 0], {1: 1, 2: 2}),
+        ([1, 2], ["--empty-lines", "skip"], None),
+        ([0, 3], ["--empty-lines", "skip"], None),
+    ],
+)
+def test_conceptual_captions_stay_with_their_photos(convert, tmp_path, photos, options, wanted):
+    (tmp_path / "cc.tsv").write_text(CC.replace("\n", "\n\t\n", 1), "utf-8")
+    (tmp_path / "photos").mkdir()
+    for number in photos:
+        (tmp_path / f"photos/{number:09d}.jpg").write_bytes(b"photo")
+    arguments = ("conceptual_captions", tmp_path / "cc.tsv", "--images", tmp_path / "photos", *options)
+    if wanted is None:
+        with pytest.raises(SystemExit, match="--first 0 or --first 1"):
+            convert(*arguments)
+    else:
+        assert {int(row["image"][:9]): CAPTIONS.index(row["text"]) for row in read_lines(convert(*arguments))} == wanted
+
+
+def test_a_fault_of_ours_keeps_its_traceback(convert, monkeypatch):
+    monkeypatch.setattr("conversion.corners", lambda *box: {}["bug"])
+    with pytest.raises(KeyError, match="bug"):
+        convert("refcoco", *REFCOCO)
+
+
 def test_box_tables(convert, tmp_path):
     assert read_lines(convert("refcoco", *REFCOCO, "--boxes"))[0]["boxes"] == [[103.93, 299.99, 238.15, 477.41]]
     (tmp_path / "dets.json").write_text(json.dumps([{"image_id": 581857, "box": [1, 2, 3, 4]}]))
@@ -157,6 +281,19 @@ def test_a_converter_does_not_write_over_its_input(convert, tmp_path):
     with pytest.raises(SystemExit, match="would replace the input"):
         convert("snli_ve", tmp_path / "table.jsonl")
     assert (tmp_path / "table.jsonl").read_text() == "{}\n"
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [("vaw.json", "replace the input"), ("mine.json", "already exists"), ("table.jsonl", "its own")],
+)
+def test_a_second_output_replaces_nothing_either(convert, tmp_path, name, message):
+    content = shared(f"{FORMATS}/vaw/one_record.json").read_bytes()
+    for file in ("vaw.json", "mine.json"):
+        (tmp_path / file).write_bytes(content)
+    with pytest.raises(SystemExit, match=message):
+        convert("vaw", tmp_path / "vaw.json", "--types", f"{FORMATS}/vaw", "--groups", tmp_path / name)
+    assert [file.read_bytes() for file in tmp_path.iterdir()] == [content] * 2
 
 
 def probe_rows(probe, table):
