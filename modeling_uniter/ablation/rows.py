@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ..model.configuration_uniter import REASONING_HEADS
 
@@ -17,7 +17,7 @@ class Stage:
 
     name: str
     task: str
-    options: Mapping[str, Any] = field(default_factory=dict)
+    options: Mapping[str, object] = field(default_factory=dict)
     corpora: tuple[str, ...] = ()  # the study's entries that it trains on, instead of the task's own
 
 

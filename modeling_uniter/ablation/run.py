@@ -2,96 +2,115 @@
 
 import logging
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from accelerate import PartialState
+from pydantic import NonNegativeInt
 from transformers import AutoConfig, AutoModelForMaskedLM, AutoTokenizer, set_seed
 
+from ..checkpoints.loading import read_checkpoint
 from ..runtime.errors import UserError
-from ..runtime.files import PathLike, read_json, write_json
+from ..runtime.files import PathLike, json_text, read_json
+from ..runtime.options import typed
+from ..runtime.outputs import OwnedFolder
+from ..runtime.processes import on_main
 from ..tasks.registry import get_task
 from ..training.run import train_model
-from .report import Scores, summarise, write_report
+from ..training.run_identity import OtherRun
+from .report import REPORTS, Scores, Summary, adopt_report, summarise, write_report
 from .rows import ROWS, Row, Stage
 from .scene_study import prepare_scene_study
 from .study import Study
 
 logger = logging.getLogger(__name__)
 
+OWNER = "ablate"
+ORIGIN = "origin.json"  # the digest of the text model that an untrained copy has the shape of
+
 
 def run_ablation(
     study: PathLike, output_dir: PathLike, *, rows: Sequence[str] | None = None, seeds: Sequence[int] = (0, 1, 2)
-) -> dict[str, Any]:
-    """Train rows of the paper's ablations, and write `ablation.md`, `ablation.png` and `ablation.json`.
-
-    Calling it again continues where it stopped, and other rows or seeds reuse the finished runs.
+) -> Summary:
+    """Train rows of the paper's ablations. Calling it again resumes, and other rows or seeds reuse finished runs.
 
     Args:
-        study: A study file, as in docs/ablation.md, or "scenes" for drawn scenes.
+        study: A study file, as in docs/studies.md, or "scenes" for drawn scenes.
+        output_dir: It gets the runs, and `ablation.md`, `ablation.png` and `ablation.json`.
         rows: By default, all that the study has data for.
+        seeds: Each row is trained once with each.
     """
-    if not seeds or min(seeds) < 0 or len(set(seeds)) < len(seeds):
-        raise UserError("Give one or more different seeds, none below 0.")
-    folder = Path(output_dir).absolute()
-    with PartialState().main_process_first():
-        plan = Study.read(prepare_scene_study(folder / "scenes") if study == "scenes" else study)
-    names = plan.choose_rows(None if rows is None else list(rows))
-    for row in map(ROWS.__getitem__, names):  # a mistake must not wait for days of training to show
+    numbers = typed("seeds", seeds, list[NonNegativeInt])
+    if not numbers or len(set(numbers)) < len(numbers):
+        raise UserError("Give one or more different seeds.")
+    PartialState()  # joins the processes of a launch
+    folder = OwnedFolder(Path(output_dir).absolute(), OWNER)
+    on_main(lambda: adopt_report(folder))
+    folder.require_free(REPORTS)
+    if study == "scenes":
+        study = on_main(lambda: prepare_scene_study(OwnedFolder(folder.path / "scenes", OWNER)))
+    plan = Study.read(study)
+    scores: Scores = {name: [] for name in plan.choose_rows(typed("rows", rows, list[str] | None))}
+    for row in map(ROWS.__getitem__, scores):  # a mistake must not wait for days of training to show
         for stage in (*row.stages, *plan.scored(row)):
             plan.recipe(stage, scored=stage in row.scored)
-    scores: Scores = {name: [] for name in names}
-    for seed in seeds:
-        for name in names:
+    for seed in numbers:
+        runs = _Runs(plan, seed, folder.path / f"seed-{seed}")
+        for name in scores:
             logger.info("Row %s, seed %d.", name, seed)
-            scores[name].append(_run_row(plan, ROWS[name], seed, folder / f"seed-{seed}"))
-    summary = {"seeds": list(seeds)} | summarise(scores)
-    if PartialState().is_main_process:
-        write_report(summary, folder)
+            scores[name].append(runs.scores(ROWS[name]))
+    summary = summarise(scores, numbers)
+    on_main(lambda: write_report(summary, folder))
     return summary
 
 
-def _run_row(study: Study, row: Row, seed: int, folder: Path) -> dict[str, float]:
-    """A run's folder lies in that of the run it starts from, so rows share their common stages."""
-    model = study.model
-    if row.untrained:
-        folder = folder / "untrained"
-        with PartialState().main_process_first():
-            model = _untrained_copy(model, seed, folder / "model")
-    for stage in row.stages:
-        folder = folder / stage.name
-        _train_once(study, stage, model, seed, folder, scored=False)
-        model = str(folder / "model")
-    scores: dict[str, float] = {}
-    for stage in study.scored(row):
-        metrics = _train_once(study, stage, model, seed, folder / stage.name, scored=True)
-        scores |= get_task(stage.task).headline(metrics)
-    return scores
+@dataclass
+class _Runs:
+    """One seed's runs. Each one's folder lies in that of the run it starts from, so rows share their common stages."""
 
+    study: Study
+    seed: int
+    root: Path
+    results: dict[Path, dict] = field(default_factory=dict)
 
-def _train_once(study: Study, stage: Stage, model: str, seed: int, folder: Path, scored: bool) -> dict[str, Any]:
-    recipe, output = study.recipe(stage, scored), folder / "model"
-    record = {"text_model": study.model, "regions": study.entries.get("regions"), "recipe": recipe}
-    if (folder / "recipe.json").exists() and read_json(folder / "recipe.json") != record:
-        raise UserError(f"{folder} was run with other settings. Restore them, or remove that folder to run it again.")
-    if (output / "results.json").exists():
-        return read_json(output / "results.json")
-    start: dict[str, Any] = {"model": model, "seed": seed, "resume_from_checkpoint": True, "overwrite": True}
-    PartialState().wait_for_everyone()
-    if PartialState().is_main_process:
-        write_json(folder / "recipe.json", record)
-    try:
-        return train_model(stage.task, regions=record["regions"], recipe=recipe, output_dir=output, **start)
-    except (ValueError, FileNotFoundError):
-        if not any(output.glob("checkpoint-*")):  # nothing was trained, so the corrected study may use the folder
-            (folder / "recipe.json").unlink(missing_ok=True)
-        raise
+    def scores(self, row: Row) -> dict[str, float]:
+        model, folder = self.study.model, self.root
+        if row.untrained:
+            folder /= "untrained"
+            model = on_main(lambda: self._untrained_copy(OwnedFolder(folder / "model", OWNER)))
+        for stage in row.stages:
+            folder /= stage.name
+            self._train(stage, model, folder, scored=False)
+            model = str(folder / "model")
+        scores: dict[str, float] = {}
+        for stage in self.study.scored(row):
+            scores |= get_task(stage.task).headline(self._train(stage, model, folder / stage.name, scored=True))
+        return scores
 
+    def _train(self, stage: Stage, model: str, folder: Path, scored: bool) -> dict:
+        """`train_model` knows a finished run by the content of its start and data, and returns its figures."""
+        if folder not in self.results:
+            given = {"regions": self.study.entries.get("regions"), "recipe": self.study.recipe(stage, scored)}
+            try:
+                result = train_model(stage.task, model=model, seed=self.seed, output_dir=folder / "model", **given)
+            except OtherRun as error:
+                raise UserError(
+                    f"{folder} was run with other settings or data: it differs in {', '.join(error.changed)}. Restore "
+                    f"them, choose another --output-dir, or remove that folder to run it again."
+                ) from error
+            self.results[folder] = result
+        return self.results[folder]
 
-def _untrained_copy(model: str, seed: int, folder: Path) -> str:
-    if not (folder / "tokenizer.json").exists():
-        set_seed(seed)
-        config = AutoConfig.from_pretrained(model, trust_remote_code=False)
-        AutoModelForMaskedLM.from_config(config).save_pretrained(folder)
-        AutoTokenizer.from_pretrained(model, trust_remote_code=False).save_pretrained(folder)
-    return str(folder)
+    def _untrained_copy(self, folder: OwnedFolder) -> str:
+        origin = {"text_model": read_checkpoint(self.study.model).digest()}
+        if not (folder.owns(ORIGIN) and read_json(folder.path / ORIGIN) == origin):
+            with folder.draft() as draft:
+                set_seed(self.seed)
+                config = AutoConfig.from_pretrained(self.study.model, trust_remote_code=False)
+                AutoModelForMaskedLM.from_config(config).save_pretrained(draft)
+                AutoTokenizer.from_pretrained(self.study.model, trust_remote_code=False).save_pretrained(draft)
+                (draft / ORIGIN).write_text(json_text(origin), "utf-8")
+                if any(folder.path.parent.glob("*/recipe.json")):  # format 1 made the copy, and kept no record
+                    folder.adopt("config.json", lambda: [file.name for file in draft.iterdir()])
+                folder.install(draft, last=ORIGIN, stale=folder.recorded_files())
+        return str(folder.path)

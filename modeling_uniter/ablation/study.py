@@ -7,6 +7,7 @@ from typing import Any, Self
 from ..fitting.starting import DEFAULT_MODEL
 from ..runtime.errors import UserError
 from ..runtime.files import PathLike
+from ..runtime.options import Options, typed_options
 from ..tasks.registry import TASKS
 from ..training.recipes import read_options_file, read_recipe
 from .rows import ROWS, Row, Stage
@@ -23,18 +24,12 @@ class Study:
     def read(cls, path: PathLike) -> Self:
         if not Path(path).is_file():
             raise FileNotFoundError(f"The study '{path}' is neither a file nor 'scenes'.")
-        written = read_options_file(Path(path).absolute())
-        known = {name.replace("-", "_"): name for name in ("model", "regions", *CORPORA, *TASKS)}
-        entries = {}
-        for key, value in written.items():
-            if (name := known.get(str(key).lower().replace("-", "_"))) is None:
-                raise UserError(f"{path}: there is no entry `{key}`. A study has: {', '.join(known.values())}.")
-            if name in TASKS and not isinstance(value, dict):
-                raise UserError(f"{path}: `{key}` must be a recipe, which maps option names to values.")
-            if name in CORPORA and not isinstance(value, list):
-                raise UserError(f"{path}: `{key}` must be a list of corpora, such as `- table: captions.jsonl`.")
-            entries[name] = value
-        return cls(str(path), entries)
+        tasks = {name.replace("-", "_"): name for name in TASKS}
+        kinds = (
+            {"model": str, "regions": str | list[str]} | dict.fromkeys(CORPORA, list[dict]) | dict.fromkeys(tasks, dict)
+        )
+        entries = typed_options(read_options_file(Path(path).absolute()), kinds, str(path))
+        return cls(str(path), {tasks.get(name, name): value for name, value in entries.items() if value is not None})
 
     @property
     def model(self) -> str:
@@ -60,11 +55,11 @@ class Study:
                 raise UserError(f"{self.origin}: the row {name} needs an entry for {' and '.join(lacking)}.")
         return [name for name in ROWS if name in wanted]
 
-    def recipe(self, stage: Stage, scored: bool) -> dict[str, Any]:
+    def recipe(self, stage: Stage, scored: bool) -> Options:
         """The stage's whole recipe. It builds on the paper's, since `laptop` has additions that the paper lacks."""
         try:
             recipe = read_recipe(stage.task, {"extends": "base"} | self.entries.get(stage.task, {}))
-        except ValueError as error:
+        except UserError as error:
             raise UserError(f"{self.origin}, under `{stage.task}`: {error}") from error
         if stage.corpora:
             recipe["corpora"] = [corpus for name in stage.corpora for corpus in self.entries[name]]
@@ -73,4 +68,6 @@ class Study:
                 raise UserError(f"{self.origin}: `{stage.task}` needs `{needed}`, a list of tables with their splits.")
         if scored and len(recipe["validation_sets"]) > 1:
             raise UserError(f"{self.origin}: `{stage.task}` must have one entry in `validation_sets`.")
-        return recipe | dict(stage.options) | {"extends": None}
+        # A state chosen by the set that then scores it would flatter the row.
+        last_state = {} if recipe.get("metric_for_best_model") else {"load_best_model_at_end": False}
+        return last_state | recipe | dict(stage.options) | {"extends": None}

@@ -1,41 +1,88 @@
+import shutil
+
 import pytest
 import yaml
-from support import ROOT, read_json
+from support import ROOT, read_json, read_lines, write_lines
+from transformers import BertForMaskedLM
 
 import modeling_uniter as mu
-from modeling_uniter.ablation import run, scene_study
-from modeling_uniter.ablation.report import summarise
+from modeling_uniter.ablation import scene_study
+from modeling_uniter.ablation.report import adopt_report, summarise, write_report
 from modeling_uniter.ablation.rows import FINDINGS, ROWS
 from modeling_uniter.ablation.study import Study
+from modeling_uniter.inference.demo import save_tiny_bert
+from modeling_uniter.runtime.errors import UserError
+from modeling_uniter.runtime.outputs import RECORD, OwnedFolder
 
 
 @pytest.fixture
-def write_study(scenes, tmp_path):
+def write_study(tmp_path):
+    """A small project in `project/`, whose study names its files from there."""
+    folder = mu.draw_scenes(tmp_path / "project", 10)
+    mu.extract_regions(folder / "photos", folder / "store", mu.load_extractor("pixels", cells=2))
+    save_tiny_bert(folder, folder / "bert", layers=1)
+
     def write(steps=2, **changes):
         quick = {"extends": None, "max_steps": steps, "batch_size": 4, "save_strategy": "no"}
-        train, held_out = ([{"table": str(scenes.table("vqa")), "split": name}] for name in ("train", "validation"))
-        study = {"model": str(scenes.bert), "regions": str(scenes.store), "pretrain": quick}
-        study |= {"in_domain": [{"table": str(scenes.table("pretrain"))}]}
+        train, held_out = ([{"table": "vqa.jsonl", "split": name}] for name in ("train", "validation"))
+        study = {"model": "bert", "regions": "store", "pretrain": quick, "in_domain": [{"table": "pretrain.jsonl"}]}
         study |= {"vqa": quick | {"corpora": train, "validation_sets": held_out}}
-        (tmp_path / "study.yaml").write_text(yaml.safe_dump(study | changes))
-        return tmp_path / "study.yaml"
+        (folder / "study.yaml").write_text(yaml.safe_dump(study | changes))
+        return folder / "study.yaml"
 
     return write
 
 
-def test_a_study_resumes_and_reports(uniter, write_study, tmp_path, monkeypatch):
-    command = ("ablate", write_study(), "--output-dir", tmp_path / "out", "--seeds", 0, 1, "--rows")
-    first = uniter(*command, "none")
-    trained, train_model = [], run.train_model
-    monkeypatch.setattr(run, "train_model", lambda task, **rest: trained.append(task) or train_model(task, **rest))
-    summary = uniter(*command, "MLM_ITM", "none")
-    assert trained == ["pretrain", "vqa"] * 2 and summary["rows"]["none"] == first["rows"]["none"]
-    accuracy = read_json(tmp_path / "out/seed-1/mlm-itm/vqa/model/results.json")["accuracy"]
-    assert summary["rows"]["mlm-itm"]["meta_sum"]["seeds"][1] == accuracy
-    assert "| mlm-itm | " in (tmp_path / "out/ablation.md").read_text()
-    assert (tmp_path / "out/ablation.png").read_bytes().startswith(b"\x89PNG")
+def test_a_study_resumes_after_a_move_and_reports(uniter, write_study, tmp_path):
+    def ablate(folder, *rows):
+        return uniter("ablate", folder / "study.yaml", "--output-dir", folder / "out", "--seeds", 1, "--rows", *rows)
+
+    first = ablate(write_study().parent, "none")
+    folder = (tmp_path / "project").rename(tmp_path / "moved")
+    finished = (weights := folder / "out/seed-1/untrained/vqa/model/model.safetensors").stat().st_mtime_ns
+    summary = ablate(folder, "MLM_ITM", "none")
+    assert weights.stat().st_mtime_ns == finished and summary["rows"]["none"] == first["rows"]["none"]
+    accuracy = read_json(folder / "out/seed-1/mlm-itm/vqa/model/results.json")["accuracy"]
+    assert summary["rows"]["mlm-itm"]["meta_sum"]["seeds"] == [accuracy]
+    assert "| mlm-itm | " in (folder / "out/ablation.md").read_text("utf-8")
+    assert (folder / "out/ablation.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_changed_study_is_refused(write_study, tmp_path):
+    folder = write_study().parent
+
+    def ablate():
+        return mu.run_ablation(folder / "study.yaml", tmp_path / "out", rows=["none"], seeds=[0])
+
+    def refused(cause):
+        with pytest.raises(UserError, match=f"other settings or data: it differs in .*{cause}"):
+            ablate()
+
+    ablate()
     write_study(steps=3)
-    assert "was run with other settings" in uniter(*command, "none", fails=True)
+    refused("--max-steps")
+    write_study()
+    rows = read_lines(folder / "vqa.jsonl")
+    write_lines(folder / "vqa.jsonl", rows[1:])
+    refused("the training data")
+    write_lines(folder / "vqa.jsonl", rows)
+    config = BertForMaskedLM.from_pretrained(folder / "bert").config
+    config.num_hidden_layers = 2
+    BertForMaskedLM(config).save_pretrained(folder / "bert")
+    refused("the starting model")
+    shutil.rmtree(folder / "store")
+    mu.extract_regions(folder / "photos", folder / "store", mu.load_extractor("pixels", cells=1))
+    refused("the validation data")
+
+
+def test_a_report_without_a_record_is_replaced_unless_it_was_edited(tmp_path):
+    summary = summarise({"none": [{"vqa": 1.0}]}, [0])
+    for edit in ("", "My notes."):
+        write_report(summary, OwnedFolder(folder := tmp_path / f"out{len(edit)}", "ablate"))
+        (folder / RECORD).unlink()
+        (folder / "ablation.md").write_bytes((folder / "ablation.md").read_bytes() + edit.encode())
+        adopt_report(again := OwnedFolder(folder, "ablate"))
+        assert again.owns("ablation.json") and again.owns("ablation.md") == (not edit)
 
 
 @pytest.mark.parametrize(
@@ -43,12 +90,13 @@ def test_a_study_resumes_and_reports(uniter, write_study, tmp_path, monkeypatch)
     [
         ({}, ["vcr-both"], "needs an entry for vcr-pretrain and vcr"),
         ({}, ["best"], "There is no row 'best'"),
-        ({"vqaa": {}}, None, "there is no entry `vqaa`"),
+        ({"vqaa": {}}, None, "there is no option `vqaa`"),
+        ({"in_domain": "pretrain.jsonl"}, None, "`in_domain` cannot be"),
         ({"vqa": {"max_steps": 1}}, None, "`vqa` needs `corpora`"),
     ],
 )
 def test_a_mistake_shows_before_any_training(write_study, tmp_path, changes, rows, message):
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises(UserError, match=message):
         mu.run_ablation(write_study(**changes), tmp_path / "out", rows=rows)
     assert not (tmp_path / "out").exists()
 
@@ -56,7 +104,8 @@ def test_a_mistake_shows_before_any_training(write_study, tmp_path, changes, row
 def test_verdicts_by_hand():
     def verdict(better, worse):
         scores = {"full": better, "no-wra": worse}
-        summary = summarise({name: [{"vqa": value, "nlvr2": 50} for value in runs] for name, runs in scores.items()})
+        runs = {name: [{"vqa": value, "nlvr2": 50} for value in values] for name, values in scores.items()}
+        summary = summarise(runs, [0, 1, 2])
         return summary["findings"][0]["verdict"], summary["rows"]["full"]["meta_sum"]["mean"]
 
     # Gains of deviation 1 over three seeds must exceed 4.303 / √3 = 2.48.
@@ -69,9 +118,9 @@ def test_verdicts_by_hand():
 def test_the_scenes_have_data_for_every_row(tmp_path, monkeypatch):
     monkeypatch.setattr(scene_study, "SCENES", 20)
     monkeypatch.setattr(scene_study, "TEXT_STEPS", 2)
-    study = Study.read(scene_study.prepare_scene_study(tmp_path))
+    study = Study.read(scene_study.prepare_scene_study(OwnedFolder(tmp_path, "ablate")))
     assert study.choose_rows(None) == list(ROWS) and mu.RegionStore(tmp_path / "in_domain/store").num_classes == 4
     assert all(ROWS[better].paper > ROWS[worse].paper for _, better, worse in FINDINGS)
     joint, conditional = (study.recipe(ROWS[name].stages[0], scored=False) for name in ("joint-masking", "no-wra"))
-    assert joint == conditional | {"joint_masking": True}
+    assert joint == conditional | {"joint_masking": True} and joint["load_best_model_at_end"] is False
     assert "full" in Study.read(ROOT / "benchmarks/sample_study.yaml").choose_rows(None)
