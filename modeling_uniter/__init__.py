@@ -23,6 +23,7 @@ from .processing.extractor_base import Extractor
 from .processing.extractors import load_extractor, register_extractor
 from .processing.processing_uniter import UniterProcessor
 from .processing.regions import Regions
+from .runtime.errors import UserError
 
 # Loaded on first use, so that the model runs where datasets, evaluate and peft are absent.
 _LAZY_MODULES = {
@@ -40,6 +41,7 @@ _LAZY_MODULES = {
     "tasks.objectives": ["register_objective"],
     "tasks.settings": ["Setting"],
     "tasks.task": ["Task"],
+    "data.examples": ["Examples"],
     "data.columns": ["Column", "list_of"],
     "plugins": ["register_task"],
     "tasks.referring": ["ReferringCollator"],
@@ -87,6 +89,7 @@ __all__ = [
     "UniterModel",
     "UniterPreTrainedModel",
     "UniterProcessor",
+    "UserError",
     "load_extractor",
     "register_extractor",
     "word_region_alignment",

@@ -1,7 +1,9 @@
 """An option to its type, whether it came as a flag, in a file or as a keyword."""
 
 import difflib
+import json
 import os
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from datetime import date
@@ -74,10 +76,19 @@ def option_name(written: object) -> str:
 def read_options(path: Path) -> Options:
     """A YAML or JSON mapping. YAML 1.2 reads `no`, `0100` and `1e3` as they look, and refuses a duplicate key."""
     with refusals_as_mistakes(f"{path} is not valid UTF-8 YAML or JSON", _UNREADABLE):
-        options = _read_yaml(path.read_bytes())
+        content = path.read_bytes()
+        options = (
+            json.loads(content, object_pairs_hook=_unique) if path.suffix.lower() == ".json" else _read_yaml(content)
+        )
     if not isinstance(options, dict):
         raise UserError(f"{path} must map option names to values, such as `learning_rate: 1e-4`.")
     return options
+
+
+def _unique(pairs: list[tuple[str, object]]) -> Options:
+    if repeated := [name for name, count in Counter(name for name, _ in pairs).items() if count > 1]:
+        raise ValueError(f'found duplicate key "{repeated[0]}"')
+    return dict(pairs)
 
 
 def _read_yaml(content: str | bytes) -> object:

@@ -2,16 +2,16 @@
 
 import os
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from ..data.columns import parse_text
 from ..data.table_files import read_cells
-from ..data.text_files import json_document
+from ..data.text_files import delimited_rows, json_document
 from ..runtime.errors import UserError
 from .labels import plain_label
 
-HEADERS = ("answer", "answers", "label", "labels")
+HEADERS = ("answer", "answers", "answer_text", "name", "label", "labels", "class")  # the likeliest first
 
 
 def read_answer_list(source: object, encoding: str | None = None) -> list[str]:
@@ -41,13 +41,24 @@ def read_answer_list(source: object, encoding: str | None = None) -> list[str]:
 def _read_file(path: Path, encoding: str | None) -> object:
     if ".json" in map(str.lower, path.suffixes[-2:]):
         return json_document(path, encoding)
-    rows = [list(map(parse_text, cells)) for _, cells in read_cells(path, encoding) if any(map(str.strip, cells))]
-    if headed := [place for row in rows[:1] for place, cell in enumerate(row) if cell.casefold() in HEADERS]:
-        place = min(headed, key=lambda place: HEADERS.index(rows[0][place].casefold()))
+    rows = _filled(read_cells(path, encoding))
+    if rows and ";" in rows[0][0] and _answer_column(rows[0][0].split(";")) is not None:  # as Excel saves in Europe
+        rows = _filled(delimited_rows(path, ";", encoding))
+    if rows and (place := _answer_column(rows[0])) is not None:
         return [row[place] for row in rows[1:] if len(row) > place and row[place]]
     if wide := next((row for row in rows if any(row[1:])), None):
         raise UserError(f"{path} has several columns, as in {wide!r:.80}. Give the one to take the header `answer`.")
     return [row[0] for row in rows]
+
+
+def _filled(rows: Iterable[tuple[int, list[str]]]) -> list[list[str]]:
+    return [list(map(parse_text, cells)) for _, cells in rows if any(map(str.strip, cells))]
+
+
+def _answer_column(header: list[str]) -> int | None:
+    names = [name.strip('" ').casefold() for name in header]
+    after_index = 1 if len(names) == 2 and not names[0] else None  # as pandas saves a column
+    return next((names.index(name) for name in HEADERS if name in names), after_index)
 
 
 def respelled(answers: Sequence[str], given: Counter[str]) -> list[str]:

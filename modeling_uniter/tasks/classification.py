@@ -118,13 +118,14 @@ class ClassificationCollator(Collator):
     def from_plain_rows(self, rows: Sequence[Row]) -> Inputs:
         """A dataset's rows give a `ClassLabel` as its index."""
         names = label_names(self.config)
-        if _problem_of(self.config) == SINGLE and not any(re.fullmatch(_NUMBER, name) for name in names):
-            by_index = [row.get("label") in range(len(names)) and "image" in row for row in rows]
-            rows = [
-                {**row, "label": names[int(row["label"])]} if known else row
-                for row, known in zip(rows, by_index, strict=True)
+        if _problem_of(self.config) != SINGLE or "region_features" in rows[0] or any(map(str.isdecimal, names)):
+            return super().from_plain_rows(rows)
+        return super().from_plain_rows(
+            [
+                {**row, "label": names[int(row["label"])]} if row.get("label") in range(len(names)) else row
+                for row in rows
             ]
-        return super().from_plain_rows(rows)
+        )
 
     def labels(self, examples: Examples, indices: np.ndarray) -> torch.Tensor:
         return torch.from_numpy(encoded_labels(examples, self.config)[indices])

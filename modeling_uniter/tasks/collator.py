@@ -146,7 +146,7 @@ class Collator:
     def photos(self, examples: Examples, photos: np.ndarray, class_probs: bool = False) -> list[Regions]:
         read = examples.read_photos(photos, class_probs)
         for photo, regions in dict(zip(photos.tolist(), read, strict=True)).items():
-            regions.check(f"'{examples.keys[photo]}' in {examples.regions.name}")
+            regions.check_finite(f"'{examples.keys[photo]}' in {examples.regions.name}")
         return read
 
     def check_once(self, examples: Examples) -> None:
@@ -183,10 +183,8 @@ class Collator:
     def check_training(self, examples: Examples, mix: Mapping[str, float]) -> None:
         """The same for what only training needs."""
         sample = np.random.default_rng(0).choice(len(examples), min(len(examples), SCANNED_TEXTS), replace=False)
-        tokens, tokenizer = (
-            pa.array(cells_at(self.tokens(examples), sample), pa.list_(pa.int32())),
-            self.processor.tokenizer,
-        )
+        tokens = pa.array(cells_at(self.tokens(examples), sample), pa.list_(pa.int32()))
+        tokenizer = self.processor.tokenizer
         unknown = pc.list_flatten(tokens).to_numpy() == tokenizer.unk_token_id
         if unknown.sum() > MOST_UNKNOWN * len(unknown):
             row = sample[pc.list_parent_indices(tokens).to_numpy()[unknown]].min()

@@ -1,8 +1,15 @@
+import io
 import json
+import re
+import sys
 
 import pytest
+import torch
+from support import write_lines
 
 import uniter_command
+from modeling_uniter.cli import running, train_commands
+from modeling_uniter.tasks.registry import TASKS
 
 
 @pytest.mark.parametrize("command", uniter_command.COMMANDS)
@@ -10,6 +17,53 @@ def test_every_command_has_help(command, capsys):
     with pytest.raises(SystemExit) as stop:
         uniter_command.main([command, "--help"])
     assert stop.value.code == 0 and f"uniter {command}" in capsys.readouterr().out
+
+
+def listed_flags(capsys, *arguments):
+    with pytest.raises(SystemExit):
+        uniter_command.main(arguments)
+    return set(re.findall(r"^  (--[\w-]+)", capsys.readouterr().out, re.M)) - {"--help-all"}
+
+
+@pytest.mark.parametrize("command", [*(("train", task) for task in TASKS), ("train",), ("probe",)], ids=" ".join)
+def test_help_shows_what_matters_and_help_all_the_rest(command, capsys):
+    main, every = (listed_flags(capsys, *command, option) for option in ("--help", "--help-all"))
+    assert {"--train", "--output-dir", "--learning-rate"} < main < every and len(main) <= 20 and "--adam-beta2" in every
+    assert ("--answers" in main) == ("vqa" in command)
+    assert ("--answers" in every) == (command in [("train", "vqa"), ("train",)])
+
+
+def test_flags_are_read_as_a_recipe_is(uniter, monkeypatch):
+    monkeypatch.setattr(train_commands, "train_model", lambda **options: options)
+    flags = "--max-steps 1e3 --seed 0100 --learning_rate 1e-4 --bf16 false --vqa-shortcut --column text="
+    assert uniter("train", "vqa", "--output-dir", "out", *flags.split()) == {
+        **{"task": "vqa", "output_dir": "out", "max_steps": 1000, "seed": 100, "learning_rate": 1e-4, "bf16": False},
+        **{"vqa_shortcut": True, "columns": {"text": ""}},
+    }
+
+
+def test_a_fault_of_ours_keeps_its_traceback(monkeypatch):
+    monkeypatch.setattr(train_commands, "train_model", lambda **options: int("ours"))
+    with pytest.raises(ValueError, match="ours"):
+        uniter_command.main(["train", "vqa", "--output-dir", "out"])
+
+
+def test_any_script_is_readable_in_the_result(pretrained, scenes, tmp_path, monkeypatch):
+    table = write_lines(tmp_path / "table.jsonl", [{"id": "红色 लाल", "image": "00001.png", "text": "red"}])
+    monkeypatch.setattr(sys, "stdout", pipe := io.TextIOWrapper(io.BytesIO(), "cp1252", write_through=True))
+    uniter_command.main(["predict", str(pretrained), "--data", str(table), "--regions", str(scenes.store)])
+    assert '"红色 लाल"' in pipe.buffer.getvalue().decode()
+
+
+@pytest.mark.parametrize(("processes", "on_cpu"), [("1", False), ("2", True)])
+def test_a_launch_on_apple_silicon_joins_on_the_cpu(monkeypatch, processes, on_cpu):
+    monkeypatch.setenv("WORLD_SIZE", processes)
+    for backend in (torch.accelerator, torch.backends.mps):
+        monkeypatch.setattr(backend, "is_available", lambda: True)
+    asked = []
+    monkeypatch.setattr(running, "PartialState", lambda cpu: asked.append(cpu))
+    running.run_command("evaluate", lambda parser: dict, [], joins=True)
+    assert asked == [on_cpu]
 
 
 def test_the_demo_prints_recall_beside_chance(uniter):

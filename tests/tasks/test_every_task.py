@@ -12,7 +12,7 @@ from torch.testing import assert_close
 
 import modeling_uniter as mu
 from modeling_uniter.tasks.registry import TASKS
-from modeling_uniter.training.recipes import ARGUMENT_TYPES, checked_options, named_recipes
+from modeling_uniter.training.recipes import ARGUMENT_TYPES, checked_options
 
 every_task = pytest.mark.parametrize("task", TASKS)
 # The metric, the updates, the least score with the right photos, and the most with shuffled ones.
@@ -128,7 +128,10 @@ def test_lora(task, start, scenes, pretrained, tmp_path):
     model, processor = mu.start_model(examples, base, **unmet_margin)
     fresh = {name: value.clone() for name, value in model.named_parameters() if name in model.new_weights}
     adapted = mu.add_lora(model, rank=2)
-    arguments = mu.UniterTrainingArguments(tmp_path, max_steps=20, learning_rate=1e-2, save_strategy="no", use_cpu=True)
+    steps = 20 if "objectives" in TASKS[task].settings else 4  # each objective must be drawn
+    arguments = mu.UniterTrainingArguments(
+        tmp_path, max_steps=steps, learning_rate=2e-2, save_strategy="no", use_cpu=True
+    )
     trainer = mu.UniterTrainer(adapted, arguments, train_dataset=examples, processing_class=processor)
     trainer.train()
     trainer.save_model()
@@ -153,10 +156,10 @@ def test_lora(task, start, scenes, pretrained, tmp_path):
 
 @every_task
 def test_recipes_hold_only_options_of_their_task(task, tmp_path):
-    recipes = named_recipes(task)
+    recipes = TASKS[task].recipes()
     assert {"laptop", "base", "large"} <= recipes.keys()
     for name, recipe in recipes.items():
-        options = checked_options(recipe, name)
+        options = checked_options(recipe, name, task)
         mu.get_collator(task, None, None, **{key: value for key, value in options.items() if key not in ARGUMENT_TYPES})
         arguments = mu.UniterTrainingArguments(tmp_path, **{k: v for k, v in options.items() if k in ARGUMENT_TYPES})
         assert (arguments.batch_size or arguments.batch_tokens) and 0 < arguments.warmup_steps < 1

@@ -99,3 +99,26 @@ def test_classification_equals_scikit_learn(several):
     }
     result = get_metric("classification").compute(predictions=scores.tolist(), references=truth.tolist())
     assert result == pytest.approx({name: 100 * value for name, value in expected.items()})
+
+
+@pytest.mark.parametrize(
+    ("predictions", "references"), [([0, 1], [0, 0]), (np.array([2, 1]), [2, 2]), (["a", "b"], ["a", "a"])]
+)
+def test_classes_on_both_sides_give_accuracy(predictions, references):
+    metric = get_metric("classification")
+    expected = pytest.approx({"accuracy": 50, "macro_f1": 100 / 3})
+    assert metric.compute(predictions=predictions, references=references) == expected
+    metric.add_batch(predictions=predictions, references=references)
+    assert metric.compute() == expected
+
+
+def test_floats_give_the_errors_of_regression():
+    result = get_metric("classification").compute(predictions=[1.0, 2.0, 6.0], references=[1, 2, 3])
+    assert result == pytest.approx({"mse": 3, "mae": 1, "pearson": 100 * 5 / 28**0.5, "spearman": 100})
+
+
+def test_classes_that_never_occur_do_not_count():
+    compute = get_metric("classification").compute
+    perfect = {"accuracy": 100, "macro_f1": 100, "auroc": 100}
+    assert compute(predictions=[[0.9, 0.1, 0.0], [0.2, 0.8, 0.0]], references=[0, 1]) == perfect
+    assert get_metric("classification").compute(predictions=[[0.9], [0.2]], references=[[1], [0]]) == perfect
