@@ -19,6 +19,7 @@ from .model.referring_head import UniterForReferringExpression
 from .model.retrieval_head import UniterForImageTextRetrieval
 from .model.transport import word_region_alignment
 from .model.uniter_model import UniterModel, UniterPreTrainedModel
+from .processing.data_collator import UniterDataCollator
 from .processing.extractor_base import Extractor
 from .processing.extractors import load_extractor, register_extractor
 from .processing.processing_uniter import UniterProcessor
@@ -78,6 +79,7 @@ __all__ = [
     "Extractor",
     "Regions",
     "UniterConfig",
+    "UniterDataCollator",
     "UniterForImageTextRetrieval",
     "UniterForMultipleChoice",
     "UniterForPreTraining",

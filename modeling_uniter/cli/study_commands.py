@@ -30,7 +30,7 @@ def probe_command(parser: Parser) -> Run:
     summary = "[untrained:]MODEL[:LAYER], where MODEL is a Hub name, a folder, or a file of OFA, MoCo v3 or MAE"
     parser.add_list("--backbone", "NAME", summary, dest="backbones", required=True)
     parser.add_argument("--backbone-size", type=int, metavar="N", help="side of the square that they see; default: 224")
-    parser.add_list("--images", "PHOTOS", "folders or archives", required=True)
+    parser.add_list("--images", "PHOTOS", "folders or archives, unless the table has the photos or their paths")
     parser.add_split_flags(required=True)
     parser.add_reading_flags()
     parser.add_argument("--groups", metavar="JSON", help="for attributes: each group's members")

@@ -16,8 +16,9 @@ from ..model.configuration_uniter import UniterConfig
 from ..processing.regions import pad_regions
 from ..processing.text_layout import TextRow, pad_choices
 from ..runtime.errors import UserError
-from .collator import Collator, Inputs
+from .collator import Collator
 from .labels import plain_label
+from .running import Inputs
 from .task import Record, Task, best_first
 
 TEXTS, ID_LISTS = pa.list_(pa.string()), pa.list_(INPUT_IDS.type)

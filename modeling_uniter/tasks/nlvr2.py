@@ -14,9 +14,10 @@ from ..model.reasoning_head import UniterForVisualReasoning
 from ..processing.regions import pad_region_pairs
 from ..runtime.errors import UserError
 from ..runtime.options import Options, one_of
-from .collator import Collator, Inputs
+from .collator import Collator
 from .labels import plain_label
 from .prediction_files import write_csv
+from .running import Inputs
 from .settings import Setting, Settings
 from .task import SHARED_COLUMNS, LabellingTask, Metrics, Record, label_fields
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
 
-from ..runtime.options import Share, typed
+from ..runtime.options import Share
 
 Settings = Mapping[str, Any]
 
@@ -35,10 +35,6 @@ ANCHORED_START = Setting(bool, "fit newly initialised weights to the data before
 HARD_NEGATIVE_RATE = Setting(Share, "share of wrong photos that are look-alikes of the right one", is_addition=True)
 LINEAR_STEPS = Setting(NonNegativeInt, "updates that fit the shortlist's linear path; 0 for none", is_addition=True)
 MARGIN = Setting(NonNegativeFloat, "margin of the ranking loss")
-
-
-def parse_switch(value: object) -> bool:
-    return typed("it", value, bool)
 
 
 SETTINGS = [

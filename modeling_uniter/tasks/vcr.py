@@ -27,9 +27,10 @@ from .choice import (
     ranked_choices,
     resolve_labels,
 )
-from .collator import Collator, Inputs
+from .collator import Collator
 from .prediction_files import write_csv
 from .pretrain import OBJECTIVE_SETTINGS, PreTraining, PreTrainingCollator
+from .running import Inputs
 from .settings import Settings
 from .task import SHARED_COLUMNS, Metrics, Record, Task
 
