@@ -14,9 +14,9 @@ import torch
 from transformers import AutoTokenizer
 
 from modeling_uniter import Regions, save_regions
-from modeling_uniter.data.arrow_files import read_shard
-from modeling_uniter.data.store import shard_names
-from modeling_uniter.data.store_writer import BATCH_ROWS, DESCRIPTION, write_dataset_state
+from modeling_uniter.data.shards import ShardedFolder
+from modeling_uniter.data.store import MANIFEST, SCHEMA, read_manifest
+from modeling_uniter.data.store_writer import BATCH_ROWS, DESCRIPTION, dataset_files
 from modeling_uniter.fitting.starting import DEFAULT_MODEL
 
 PHOTOS_PER_PAIR, WORDS = 0.4, 11
@@ -28,23 +28,27 @@ def key_of(photo: int) -> str:
 
 
 def write_store(folder: Path, photos: int) -> None:
-    """One batch of tiny photos, written as usual and then repeated under other keys."""
+    """One batch of tiny photos, written as usual and then repeated as other photos."""
     torch.manual_seed(0)
     counts = torch.randint(2, 6, [BATCH_ROWS]).tolist()
     tiny = (
         Regions(torch.randn(n, 8), torch.tensor([[0, 0, 9, 9]] * n), (9, 9), torch.full((n, 4), 0.25)) for n in counts
     )
-    save_regions(((key_of(place), regions) for place, regions in enumerate(tiny)), folder)
-    (first,) = (folder / name for name in shard_names(folder))
-    batch, names = read_shard(first), []
-    for shard in range(0, photos, BATCH_ROWS * BATCHES_PER_SHARD):
-        names.append(f"regions-{shard}.arrow")
-        with pa.ipc.new_stream(str(folder / names[-1]), batch.schema) as stream:
-            for start in range(shard, min(shard + BATCH_ROWS * BATCHES_PER_SHARD, photos), BATCH_ROWS):
-                keys = pa.array(map(key_of, range(start, min(start + BATCH_ROWS, photos))))
-                stream.write_table(batch[: len(keys)].set_column(0, "key", keys))
-    write_dataset_state(folder, names, DESCRIPTION)
-    first.unlink()
+    (first,) = save_regions(((key_of(place), regions) for place, regions in enumerate(tiny)), folder).shards
+    (template,), checksums = first.table.to_batches(), {}
+
+    def batch(start: int) -> pa.RecordBatch:
+        numbers = range(start, min(start + BATCH_ROWS, photos))
+        cells = {"key": list(map(key_of, numbers)), "fingerprint": [f"{number:064x}" for number in numbers]}
+        return pa.record_batch([cells.get(name, template[name][: len(numbers)]) for name in SCHEMA.names], SCHEMA)
+
+    starts = range(0, photos, BATCH_ROWS)
+    with ShardedFolder(folder, "store", MANIFEST) as store:
+        for place in range(0, len(starts), BATCHES_PER_SHARD):
+            shard = store.write("regions", SCHEMA, map(batch, starts[place : place + BATCHES_PER_SHARD]))
+            checksums[shard.path.name] = shard.checksum
+        manifest = read_manifest(folder) | {"checksums": checksums}
+        store.commit({MANIFEST: manifest} | dataset_files(checksums, DESCRIPTION), checksums)
 
 
 def write_table(path: Path, pairs: int, photos: int) -> None:

@@ -98,6 +98,7 @@ class DictionarySource(RegionSource):
         self.num_classes = next((r.class_probs.shape[1] for r in regions.values() if r.class_probs is not None), None)
         for key, photo in self.regions.items():
             require_same_extractor(first.extractor, photo.extractor, first_key, key)
+            photo.check(key)
             if (width := photo.features.shape[1]) != self.feature_size:
                 raise UserError(f"{key} has features of width {width}, but {first_key} has {self.feature_size}.")
 

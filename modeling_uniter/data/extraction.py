@@ -1,6 +1,5 @@
 """Running an extractor over many photos into a region store."""
 
-import hashlib
 import logging
 import re
 import zlib
@@ -8,25 +7,26 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cache
 from itertools import islice
-from typing import Any
 
 import torch
-from PIL import UnidentifiedImageError
 from tqdm.auto import tqdm
 
 from ..processing.extractor_base import Extractor
 from ..processing.extractors import load_extractor
-from ..processing.photo import load_photo
-from ..processing.regions import Regions
+from ..processing.photo import UnreadablePhoto, read_photo
+from ..processing.regions import Regions, checked_boxes
 from ..runtime.errors import UserError
 from ..runtime.files import PathLike
-from ..runtime.processes import gather, rank_and_count
+from ..runtime.processes import gather, on_main, rank_and_count
 from .boxes_table import GivenBoxes, read_boxes
-from .photos import open_photos
+from .digests import photo_digest
+from .photos import PhotoFile, open_photos
 from .store import RegionStore
 from .store_writer import StoreWriter
+from .tables import TableSource
 
 logger = logging.getLogger(__name__)
 
@@ -37,30 +37,49 @@ GPU_THREADS = 4  # enough to decode while the GPU computes
 class ExtractionReport:
     extracted: int = 0
     unchanged: int = 0
-    skipped: list[str] = field(default_factory=list)
+    reasons: dict[str, str] = field(default_factory=dict)  # why each photo that was skipped cannot be read
+    aliases: dict[str, str] = field(default_factory=dict)  # the stored key of each file that is there under another
+    passed_over: int = 0
+    unreadable_folders: list[str] = field(default_factory=list)
+
+    @property
+    def skipped(self) -> list[str]:
+        return list(self.reasons)
 
     def __add__(self, other: "ExtractionReport") -> "ExtractionReport":
-        counts = (self.extracted + other.extracted, self.unchanged + other.unchanged)
-        return ExtractionReport(*counts, self.skipped + other.skipped)
+        pairs = zip(vars(self).values(), vars(other).values(), strict=True)
+        return ExtractionReport(*(one | two if isinstance(one, dict) else one + two for one, two in pairs))
+
+    def left_out(self) -> dict[str, object]:
+        return {"skipped": self.skipped, "passed_over": self.passed_over, "unreadable_folders": self.unreadable_folders}
+
+    def summary(self) -> dict[str, object]:
+        return {"extracted": self.extracted, "unchanged": self.unchanged} | self.left_out()
 
 
 def extract_regions(
     photos: PathLike | Sequence[PathLike],
     output_dir: PathLike,
-    extractor: str | Extractor = "detr",
+    extractor: str | Extractor | None = None,
     *,
-    boxes: Any = None,
+    boxes: TableSource | None = None,
+    encoding: str | None = None,
     shard: str | None = None,
     shared: bool = False,
 ) -> RegionStore:
-    """Extract folders or tar archives into a store, adding new photos and refreshing changed ones.
+    """Extract photos into a store, adding new ones and refreshing those that were edited.
 
-    `boxes` is a table with the columns `image` and `boxes` (or `box`); only the photos that it names are extracted.
-    `shard`, such as "3/64", takes one of 64 parts of the photos, each for a store of its own.
-    With `shared`, every process of a launch makes this call, and they divide the photos.
+    Args:
+        photos: Folders, tar or zip archives, or single photos.
+        output_dir: A new store, or one to bring up to date. Another photo under a key that it has is refused.
+        extractor: An extractor or the name of one, if not the default.
+        boxes: A table with the columns `image` and `boxes` (or `box`). Only the photos that it names are extracted.
+        encoding: That table's, if it is not UTF-8.
+        shard: Such as "3/64": one of 64 parts of the photos, each for a store of its own.
+        shared: Every process of a launch makes this call, and they divide the photos.
     """
-    chosen = load_extractor(extractor) if isinstance(extractor, str) else extractor
-    extract_photos(photos, output_dir, chosen, boxes, shard=shard, shared=shared)
+    chosen = extractor if isinstance(extractor, Extractor) else load_extractor(extractor)
+    extract_photos(photos, output_dir, chosen, boxes, shard=shard, shared=shared, encoding=encoding)
     return RegionStore(output_dir)
 
 
@@ -68,20 +87,22 @@ def extract_photos(
     photos: PathLike | Sequence[PathLike],
     output_dir: PathLike,
     extractor: Extractor,
-    boxes: Any = None,
+    boxes: TableSource | None = None,
     columns: Mapping[str, str] | None = None,
     shard: str | None = None,
     shared: bool = False,
+    encoding: str | None = None,
 ) -> ExtractionReport:
     part, parts = parse_shard(shard or "1/1")
-    with open_photos(photos) as readers:
-        given = None if boxes is None else read_boxes(boxes, readers, columns)
-        wanted = {key: read for key, read in readers.items() if given is None or key in given}
+    with open_photos(photos) as listed:
+        given = None if boxes is None else read_boxes(boxes, listed, columns, encoding)
+        wanted = {key: file for key, file in listed.items() if given is None or key in given}
         # By the key alone, so that adding photos moves none to another shard.
-        wanted = {key: read for key, read in wanted.items() if zlib.crc32(key.encode()) % parts == part}
+        wanted = {key: file for key, file in wanted.items() if zlib.crc32(key.encode()) % parts == part}
         if not wanted:
-            raise UserError(f"None of the {len(readers)} photos falls in shard {shard}. Use fewer shards.")
-        return fill_store(wanted.items(), len(wanted), output_dir, extractor, given, shared)
+            raise UserError(f"None of the {len(listed)} photos falls in shard {shard}. Use fewer shards.")
+        report = fill_store(wanted.items(), len(wanted), output_dir, extractor, given, shared, wanted)
+    return replace(report, passed_over=listed.passed_over.total(), unreadable_folders=listed.unreadable_folders)
 
 
 def parse_shard(text: str) -> tuple[int, int]:
@@ -100,48 +121,49 @@ def fill_store(
     extractor: Extractor,
     boxes: Mapping[str, GivenBoxes] | None = None,
     shared: bool = False,
+    listed: Mapping[str, PhotoFile] | None = None,
 ) -> ExtractionReport:
-    """With `shared`, every process of a launch calls it with the same photos, and takes its share of them."""
+    """With `shared`, every process of a launch calls it with the same photos, and takes its share of them.
+
+    The store notes where the `listed` photos are, and keeps them from being replaced by others of the same name.
+    """
     rank, processes = rank_and_count() if shared else (0, 1)
     report = ExtractionReport()
-    running: deque[tuple[str, str, Future[Regions | Exception]]] = deque()
+    running: deque[tuple[str, str, str, Future[Regions]]] = deque()
 
-    def skip(key: str, error: Exception) -> None:
-        reason = "it is not a picture that Pillow reads" if isinstance(error, UnidentifiedImageError) else error
+    def skip(key: str, reason: object) -> None:
         logger.warning("Skipped %s: %s", key, reason)
-        report.skipped.append(key)
-        progress.update()
+        report.reasons[key] = str(reason)
 
     def store_oldest() -> None:
-        key, fingerprint, future = running.popleft()
-        if isinstance(result := future.result(), Exception):
-            skip(key, result)
-        else:
-            writer.add(key, result, fingerprint, annotated=boxes is not None)
+        key, fingerprint, photo, future = running.popleft()
+        try:
+            writer.add(key, future.result(), fingerprint, boxes is not None, photo)
             report.extracted += 1
-            progress.update()
+        except UnreadablePhoto as error:
+            skip(key, error.reason)
 
     with (
         _pool(extractor) as (pool, size),  # it ends last, so that a stop saves before it waits for any photo
         StoreWriter(output_dir, extractor.settings, extractor.class_names, processes > 1) as writer,
-        tqdm(
-            total=-(-count // processes), desc="Extracting", unit="photo", mininterval=1, disable=rank > 0
-        ) as progress,
     ):
-        for key, read in islice(photos, rank, None, processes):
+        if listed:
+            report.aliases = on_main(lambda: _admit(listed, writer)) if shared else _admit(listed, writer)
+        share = islice(_each_file_once(photos, report.aliases), rank, None, processes)
+        total = -(-count // processes)
+        for name, key, read in tqdm(share, "Extracting", total, unit="photo", mininterval=1, disable=rank > 0):
             try:
                 content = read()
             except OSError as error:
                 skip(key, error)
                 continue
-            given = boxes[key] if boxes else None
-            fingerprint = hashlib.sha256(content + repr(given and given.corners).encode()).hexdigest()[:32]
+            given, photo = boxes[name] if boxes else None, photo_digest(content)
+            fingerprint = photo_digest(content, given.corners) if given else photo
             if writer.fingerprints.get(key) == fingerprint:
                 report.unchanged += 1
-                progress.update()
                 continue
             extractor.load(detect=boxes is None)
-            running.append((key, fingerprint, pool.submit(_extract_one, extractor, content, given)))
+            running.append((key, fingerprint, photo, pool.submit(_extract_one, extractor, content, given)))
             if len(running) > 2 * size:
                 store_oldest()
         while running:
@@ -153,24 +175,39 @@ def fill_store(
     return report
 
 
-def _extract_one(extractor: Extractor, content: bytes, given: GivenBoxes | None) -> Regions | Exception:
-    try:
-        image = load_photo(content)
-    except Exception as error:  # Pillow's decoders raise many kinds of error on a damaged file
-        return error
-    if given is None:
-        return extractor(image)
-    try:
-        return extractor(image, given.corners)
-    except ValueError as error:
-        raise UserError(f"{given.origin}: {error}") from error
+def _admit(listed: Mapping[str, PhotoFile], writer: StoreWriter) -> dict[str, str]:
+    store = cache(lambda: RegionStore(writer.path))
+
+    def is_same(key: str) -> bool | None:
+        try:
+            return store().holds_file(key, photo_digest(listed[key]()))
+        except OSError:  # it will be skipped
+            return None
+
+    return writer.sources.admit({key: file.origin for key, file in listed.items()}, writer.fingerprints, is_same)
+
+
+def _each_file_once(
+    photos: Iterable[tuple[str, Callable[[], bytes]]], aliases: Mapping[str, str]
+) -> Iterator[tuple[str, str, Callable[[], bytes]]]:
+    """Each photo's name as given, and its key in the store."""
+    seen = set()
+    for name, read in photos:
+        if (key := aliases.get(name, name)) not in seen:
+            seen.add(key)
+            yield name, key, read
+
+
+def _extract_one(extractor: Extractor, content: bytes, given: GivenBoxes | None) -> Regions:
+    photo = read_photo(content)
+    return extractor(photo, given and checked_boxes(given.corners, photo.size, given.origin))
 
 
 @contextmanager
 def _pool(extractor: Extractor) -> Iterator[tuple[ThreadPoolExecutor, int]]:
     """One photo on each core, which keeps cores busier than splitting one photo among them."""
     threads = torch.get_num_threads()
-    size = threads if extractor.device == "cpu" else GPU_THREADS
+    size = {"cpu": threads, "mps": 1}.get(torch.device(extractor.device).type, GPU_THREADS)  # MPS crashes on two
     torch.set_num_threads(1)
     pool = ThreadPoolExecutor(size)
     try:

@@ -1,8 +1,8 @@
-"""Where a store's photos came from. That tells an edited photo from its namesake, and a deleted one from a moved one."""
+"""Where a store's photos came from, which tells an edited photo from a namesake, and a deleted from a moved one."""
 
 import os
 from collections import defaultdict
-from collections.abc import Callable, Collection, Container, Iterable, Mapping
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -27,7 +27,7 @@ class PhotoSources:
         try:
             for source in read_json(store / SOURCES)["sources"] if (store / SOURCES).exists() else []:
                 tried = [Path(name) for name in places_to_try(source["path"], source["relative"], store)]
-                holders = (place for place in tried if place.is_file() or _holds_any(place, source["keys"]))
+                holders = (place for place in tried if _is_there(place, source["keys"]))
                 self.places |= dict.fromkeys(source["keys"], next(holders, tried[0]))
         except (KeyError, TypeError) as error:
             raise damaged(store / SOURCES, "it does not list the sources") from error
@@ -50,18 +50,16 @@ class PhotoSources:
                 groups[self.places[key]].append(key)
         return groups
 
-    def forget(self, keys: Iterable[str]) -> None:
-        for key in keys:
-            self.places.pop(key, None)
-
     def admit(self, origins: Mapping[str, str], stored: Container[str], is_same: Comparison) -> dict[str, str]:
-        """Note where photos are, and refuse one that would take another's key. An origin is a path that ends in its key.
+        """Note where photos are, and refuse one that would take another's key. An origin is a photo's whole path.
 
         Returns the keys of those that are the same file as another key, as happens with a folder and its subfolder.
         """
         key_of_file = {image_key(f"{place}/{key}"): key for key, place in self.places.items() if key in stored}
         aliases, contested, as_path = {}, defaultdict(list), cache(Path)
         for key, origin in origins.items():
+            if not image_key(origin).endswith(f"/{key}"):  # the key is a path of its own, and needs no folder
+                continue
             place = as_path(origin.replace("\\", "/").rsplit("/", key.count("/") + 1)[0])
             if (known := key_of_file.setdefault(image_key(origin), key)) != key:
                 aliases[key] = known
@@ -76,8 +74,7 @@ class PhotoSources:
     def _settle(self, earlier: Path | None, place: Path, sameness: Mapping[str, bool | None]) -> None:
         """Keys that came from `earlier` are in `place`: it is that folder after a move, or a copy, or another."""
         same, other = ([key for key in sameness if sameness[key] is verdict] for verdict in (True, False))
-        its_keys = [key for key, its_place in self.places.items() if its_place == earlier]
-        is_gone = earlier is None or not (earlier.is_file() or _holds_any(earlier, its_keys))
+        is_gone = earlier is None or not _is_there(earlier, self._keys_of(earlier))
         if other and not (is_gone and len(same) >= len(other)):
             more = f", and likewise for {len(other) - 1:,} more" * (len(other) > 1)
             raise UserError(
@@ -85,12 +82,13 @@ class PhotoSources:
                 f"that name{more}. Give their common parent folder, rename one, or choose a new --output-dir."
             )
         # A few copies from a drive that is unplugged are not the whole drive after a move.
+        its_keys = list(self._keys_of(earlier))
         moved = its_keys if is_gone and 2 * len(sameness) > len(its_keys) else []
         stayed = set() if is_gone else set(same).difference(self.deleted(same))
         self.places |= dict.fromkeys([*moved, *(key for key in sameness if key not in stayed)], place)
 
     def deleted(self, keys: Collection[str]) -> list[str]:
-        """Those that their folder has lost. A folder that is gone or empty may be on an unplugged drive, and loses none."""
+        """Those that their folder has lost. One that has lost all may be on an unplugged drive, so it loses none."""
 
         @cache
         def names_in(folder: Path) -> dict[str, str] | None:
@@ -104,9 +102,13 @@ class PhotoSources:
             first, _, rest = key.partition("/")  # a key may be spelled otherwise than its file
             return first not in names or lacks(folder / names[first], rest)
 
-        groups = self.grouped(keys)
-        return [key for place in groups if any(place.glob("[!.]*")) for key in groups[place] if lacks(place, key)]
+        lost = self.grouped(key for key in keys if key in self.places and lacks(self.places[key], key))
+        reachable = (place for place in lost if names_in(place) and _is_there(place, self._keys_of(place)))
+        return [key for place in reachable for key in lost[place]]
+
+    def _keys_of(self, place: Path | None) -> Iterator[str]:
+        return (key for key, its_place in self.places.items() if its_place == place)
 
 
-def _holds_any(folder: Path, keys: Iterable[str]) -> bool:
-    return os.path.isdir(folder) and any(os.path.lexists(folder / key) for key in keys)
+def _is_there(place: Path, keys: Iterable[str]) -> bool:
+    return os.path.isfile(place) or (os.path.isdir(place) and any(os.path.lexists(place / key) for key in keys))

@@ -46,7 +46,7 @@ class Shard:
         self.path, self._content, self._checksum = path, map_file(path), checksum
         self.table = read_stream(self._content, path)
         outline, _, self._block_sums = str(checksum or "").partition(":")
-        self.unchecked = set(self._blocks()) if checksum else set()
+        self._unchecked = set(self._blocks()) if checksum else set()
         if checksum and outline != self._outline():
             raise damaged(path, "it does not match its checksum")
 
@@ -57,13 +57,14 @@ class Shard:
 
     def check(self, parts: Iterable[pa.Buffer | None] | None = None) -> None:
         """Refuse damage anywhere or, in a large shard, in these parts of the table's memory."""
-        wanted = self.unchecked.copy()
-        if parts is not None and self._content.size > SMALL_SHARD_BYTES:
-            wanted = {block for part in parts if part for block in self._blocks(part) if block in self.unchecked}
+        if parts is None or not self._unchecked or self._content.size <= SMALL_SHARD_BYTES:
+            wanted = self._unchecked.copy()
+        else:
+            wanted = self._unchecked.intersection(block for part in parts if part for block in self._blocks(part))
         for block in wanted:
             if not self._block_sums.startswith(self._block_sum(block), block * _BLOCK_DIGITS):
                 raise damaged(self.path, "it does not match its checksum")
-        self.unchecked -= wanted
+        self._unchecked -= wanted
 
     def _outline(self) -> str:
         plain = [f.name for f in self.table.schema if pa.types.is_primitive(f.type) or pa.types.is_string(f.type)]
@@ -159,6 +160,5 @@ class ShardedFolder:
             (draft := self._drafts / "listing").mkdir(exist_ok=True)
             (draft / name).write_text(json_text(content), "utf-8")
             self.owned.install(draft)
-        self.owned.remove(
-            name for name in self.owned.recorded_files() if name.endswith(".arrow") and name not in shards
-        )
+        unlisted = set(self.owned.recorded_files()).difference(shards)
+        self.owned.remove(name for name in unlisted if name.endswith(".arrow"))

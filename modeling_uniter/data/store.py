@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from functools import cached_property
 from itertools import accumulate
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -14,6 +15,7 @@ import pyarrow.compute as pc
 import torch
 from huggingface_hub import hf_hub_download, snapshot_download
 
+from ..processing.extractor_base import Settings
 from ..processing.regions import Regions
 from ..runtime.errors import UserError
 from ..runtime.files import PathLike, read_json
@@ -51,7 +53,7 @@ class RegionSource(Mapping[str, Regions]):
     """A read-only mapping from image key to `Regions` that can also describe its photos without reading them."""
 
     name: str
-    extractor: Mapping[str, object] | None
+    extractor: Settings | None
     feature_size: int
     num_classes: int | None
     class_names: list[str] | None = None
@@ -176,25 +178,26 @@ class RegionStore(RegionSource):
     def read_row(self, row: int, class_probs: bool = True) -> Regions:
         place = bisect_right(self._starts, row) - 1
         (shard, batch), row = self._batches[place], row - self._starts[place]
-        cells = {name: batch[name][row] for name in SCHEMA.names if class_probs or name != "class_probs"}
-        arrays = {name: cells[name].as_buffer() for name in ARRAY_TYPES if name in cells and cells[name].is_valid}
-        if shard.unchecked:
-            layouts = [part for name in ARRAY_TYPES for part in batch[name].buffers()[:2]]
-            shard.check([*arrays.values(), *layouts, *batch["objects"].buffers(), *batch["attributes"].buffers()])
-        values = {
-            name: torch.from_numpy(np.frombuffer(content, ARRAY_TYPES[name]).copy()) for name, content in arrays.items()
-        }
-        values |= {name: values[name].view(cells["num_regions"].as_py(), -1) for name in values.keys() - {"scores"}}
+        count, width, height = (batch[name][row].as_py() for name in ("num_regions", "width", "height"))
+        shard.check([*batch["objects"].buffers(), *batch["attributes"].buffers()])
+
+        def array(name: str, *shape: int) -> Any:
+            validity, offsets, content = batch[name].buffers()
+            start, end = np.frombuffer(offsets, np.int64, 2, 8 * row)
+            shard.check([validity, offsets, content[start:end]])
+            values = np.frombuffer(content[start:end], ARRAY_TYPES[name])
+            return torch.from_numpy(values.reshape(count, *shape).copy()) if len(values) else None
+
         return Regions(
-            values["features"],
-            values["boxes"],
-            (cells["width"].as_py(), cells["height"].as_py()),
-            class_probs=values.get("class_probs"),
-            scores=values.get("scores"),
+            array("features", -1),
+            array("boxes", 4),
+            (width, height),
+            class_probs=array("class_probs", -1) if class_probs else None,
+            scores=array("scores"),
             extractor=self.extractor,
-            stored_positions=values.get("positions"),
-            objects=cells["objects"].as_py(),
-            attributes=cells["attributes"].as_py(),
+            stored_positions=array("positions", 7),
+            objects=batch["objects"][row].as_py(),
+            attributes=batch["attributes"][row].as_py(),
         )
 
 

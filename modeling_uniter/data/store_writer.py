@@ -11,10 +11,10 @@ from typing import Self
 
 import pyarrow as pa
 
-from ..processing.extractor_base import require_same_extractor
+from ..processing.extractor_base import Settings, require_same_extractor
 from ..processing.regions import MOST_REGIONS, Regions
 from ..runtime.errors import UserError
-from ..runtime.files import PathLike, write_json
+from ..runtime.files import PathLike
 from ..runtime.identity import digest
 from ..runtime.processes import on_every_process
 from ..runtime.stopping import stops_deferred, termination_unwinds
@@ -27,6 +27,7 @@ BATCH_BYTES = 32 << 20  # each batch costs its readers some kilobytes of memory,
 BATCH_ROWS = 8192
 SHARD_BYTES = 512 << 20
 SHARD_SECONDS = 300
+DESCRIPTION = "UNITER region features"
 
 
 class StoreWriter:
@@ -38,7 +39,7 @@ class StoreWriter:
     def __init__(
         self,
         path: PathLike,
-        extractor: Mapping[str, object] | None,
+        extractor: Settings | None,
         class_names: list[str] | None,
         shared: bool = False,
     ) -> None:
@@ -84,7 +85,7 @@ class StoreWriter:
     def add(
         self, key: str, regions: Regions, fingerprint: str | None = None, annotated: bool = False, photo: str = ""
     ) -> None:
-        """`fingerprint` is a digest of what the regions were made from, and `photo` the `photo_digest` of their file."""
+        """`fingerprint` is a digest of what the regions were made from, and `photo` the `photo_digest` of the file."""
         if not 0 < len(regions) <= MOST_REGIONS:
             raise UserError(f"{key} has {len(regions) or 'no'} regions. A photo must have 1 to {MOST_REGIONS:,}.")
         replace(regions, features=regions.features.half()).check_finite(key)
@@ -115,7 +116,6 @@ class StoreWriter:
 
     def remove(self, keys: Collection[str]) -> None:
         self._outdated.update(keys)
-        self.sources.forget(keys)
         for key in keys:
             del self.fingerprints[key]
 
@@ -166,10 +166,8 @@ class StoreWriter:
         return {shard.path.name: shard.checksum for shard in kept}
 
     def _list(self, checksums: dict[str, str], earlier: list[str]) -> None:
-        """`state.json` is what commits. The sources follow it, so that none is forgotten while its photo is stored."""
-        listings = {MANIFEST: self._manifest | {"checksums": checksums}} | dataset_files(
-            checksums, "UNITER region features"
-        )
+        """`state.json` is what commits. The manifest goes first, so that no listed shard lacks its checksum."""
+        listings = {MANIFEST: self._manifest | {"checksums": checksums}} | dataset_files(checksums, DESCRIPTION)
         if (self.path / INFO).exists():
             del listings[INFO]
         if "sources" in vars(self):
@@ -194,11 +192,6 @@ def dataset_files(shards: Collection[str], description: str) -> dict[str, object
     return {INFO: {"description": description}, STATE: state | unset | formats}
 
 
-def write_dataset_state(folder: Path, shards: list[str], description: str) -> None:
-    for name, content in dataset_files(shards, description).items():
-        write_json(folder / name, content)
-
-
 def save_regions(
     regions: Mapping[str, Regions] | Iterable[tuple[str, Regions]],
     output_dir: PathLike,
@@ -221,5 +214,6 @@ def save_regions(
     with StoreWriter(output_dir, first[1].extractor, class_names) as writer:
         for key, photo in chain([first], pairs):
             require_same_extractor(first[1].extractor, photo.extractor, first[0], key)
+            photo.check(key)
             writer.add(key, photo, annotated=annotated)
     return RegionStore(output_dir)

@@ -2,19 +2,23 @@
 
 import logging
 import os
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, suppress
 from html import escape
 from pathlib import Path
 from typing import Any
 
-from ..data.photos import open_photos
+from ..data.photo_sources import PhotoSources
+from ..data.photos import open_photos, photo_file
+from ..data.table_photos import Photos
 from ..inference.thumbnails import data_url
-from ..processing.regions import Regions
-from ..runtime.errors import UserError
-from ..runtime.files import PathLike, replacing
+from ..runtime.errors import MISTAKES, UserError
+from ..runtime.files import PathLike
+from ..runtime.outputs import OwnedFile
 
 logger = logging.getLogger(__name__)
+
+Hit = dict[str, Any]
 
 THUMBNAIL = (320, 320)
 PAGE = """<!doctype html>
@@ -40,37 +44,53 @@ small {{ display: block; opacity: 0.75 }}
 """
 
 
-def write_gallery(
-    path: PathLike, hits: Sequence[Mapping[str, Any]], text: str | None, photo: Any, images: Any, known: Sequence[str]
-) -> None:
-    """The query is `text` or `photo`. Pictures come from `images`, and from those of the `known` places that remain."""
-    if Path(path).suffix.lower() not in (".html", ".htm"):
-        raise UserError(f"The gallery {path} must end in .html.")
-    with ExitStack() as stack:
-        readers: dict[str, Any] = {}
-        for source in [*filter(os.path.exists, reversed(known)), *([images] if images else [])]:
-            readers |= stack.enter_context(open_photos(source))
-        if absent := [hit["image"] for hit in hits if hit["image"] not in readers]:
-            logger.warning("The gallery lacks %d pictures. Give the photos with --images.", len(absent))
+class Gallery:
+    """Pictures come from `images`, from where the index found them, or from the `other_places` that remain."""
 
-        def picture(key: str) -> str:
-            return _picture(readers[key](), key) if key in readers else ""
+    def __init__(self, path: PathLike, sources: PhotoSources, images: Photos | None, other_places: Sequence[str]) -> None:
+        if Path(path).suffix.lower() not in (".html", ".htm"):
+            raise UserError(f"The gallery {path} must end in .html.")
+        self.file, self.sources, self.images, self.other_places = OwnedFile(path, "search"), sources, images, other_places
 
-        query = ""
-        if isinstance(photo, str) and not os.path.isfile(photo):
-            query = picture(photo)
-        elif text is None and not isinstance(photo, Regions):
-            query = _picture(photo, "The query")
-        items = "\n".join(_item(rank, hit, picture(hit["image"])) for rank, hit in enumerate(hits, 1))
-    with replacing(path) as stream:
-        stream.write(PAGE.format(title=escape(text or "Texts that fit this photo"), query=query, hits=items))
+    def write(self, hits: Sequence[Hit], text: str | None, key: str | None, photo: object) -> None:
+        """The query is one of `text`, the `key` of an indexed photo, and `photo`."""
+        keys = {hit["image"] for hit in hits} | ({key} if key else set())
+        with ExitStack() as stack:
+            readers = self._readers(keys, stack)
+            pictures = {key: _picture_or_reason(readers[key], key) for key in keys if key in readers}
+        if len(pictures) < len(keys):
+            logger.warning("The gallery lacks %d pictures. Give the photos with --images.", len(keys) - len(pictures))
+        query = pictures.get(key or "", "") if photo is None else _picture(photo, "The query")
+        items = "\n".join(_item(rank, hit, pictures.get(hit["image"], "")) for rank, hit in enumerate(hits, 1))
+        with self.file.draft() as draft:
+            page = PAGE.format(title=escape(text or "Texts that fit this photo"), query=query, hits=items)
+            draft.write_text(page, "utf-8", "replace")
+
+    def _readers(self, keys: set[str], stack: ExitStack) -> Mapping[str, Callable[[], bytes]]:
+        files = {key: Path(self.sources.places.get(key, "/"), key) for key in keys}  # a key may be a whole path
+        readers = {key: photo_file(file) for key, file in files.items() if os.path.isfile(file)}
+        if self.images:
+            readers |= stack.enter_context(open_photos(self.images))
+        for place in [*self.sources.grouped(keys - readers.keys()), *self.other_places]:
+            if not keys <= readers.keys():
+                with suppress(*MISTAKES):  # it has gone, or was a store
+                    readers = stack.enter_context(open_photos(place)) | readers
+        return readers
 
 
-def _picture(photo: Any, name: str) -> str:
+def _picture_or_reason(read: Callable[[], bytes], key: str) -> str:
+    try:
+        return _picture(read(), key)
+    except MISTAKES as error:
+        logger.warning("The gallery has no picture of %s. %s", key, error)
+        return f"<p>{escape(str(error))}</p>"
+
+
+def _picture(photo: object, name: str) -> str:
     return f'<img alt="{escape(name)}" src="{data_url(photo, THUMBNAIL)}">'
 
 
-def _item(rank: int, hit: Mapping[str, Any], picture: str) -> str:
+def _item(rank: int, hit: Hit, picture: str) -> str:
     others = {name: value for name, value in hit.items() if name not in ("text", "score") and value not in (None, "")}
     details = "".join(f"<small>{escape(f'{name}: {value}')}</small>" for name, value in others.items())
     return f"<li>{picture}<p><b>{rank}.</b> {escape(hit.get('text', ''))} ({hit['score']:.3f})</p>{details}</li>"

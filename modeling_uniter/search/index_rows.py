@@ -1,31 +1,62 @@
 """A table's rows as what an index returns with its hits."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+
+import numpy as np
+import pyarrow as pa
 
 from ..data.columns import IMAGE, TEXT, embedded_picture
-from ..data.table_files import plain_name, read_rows
+from ..data.examples import Examples
+from ..data.keys import find_keys, match_places
+from ..data.table_files import plain_name
 from ..data.tables import Table
+from .index_files import Entry
 
 COLUMNS = (IMAGE, replace(TEXT, required=False, stand_in=None, one_example_each=True))
 
 
-def read_entries(table: Table) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Each row's place for messages, and its fields under their own names, with `image` and `text` as parsed."""
-    parsed = table.read(COLUMNS).select(["row", "image", "text"]).to_batches()
-    ours = {plain_name(table.columns.get(column.name, column.name)) for column in COLUMNS}
-    raw, number, others = read_rows(table.source, ours, table.split, table.role), None, {}
-    for row in (row for batch in parsed for row in batch.to_pylist()):
-        while number != row["row"]:  # a list of captions gives several parsed rows
-            number, cells = next(raw)
-            others = {str(key): _plain(cell) for key, cell in cells.items() if key and plain_name(key) not in ours}
-        text = {} if row["text"] is None else {"text": row["text"]}
-        yield f"{table.name}, row {number}", {"image": row["image"]} | text | {"fields": others}
+class Rows:
+    """The tables' photos and texts as `examples` and, for each of those, its row's other columns."""
+
+    def __init__(self, tables: Sequence[Table]) -> None:
+        parts = [Examples.read("index", [table], COLUMNS) for table in tables]
+        self.tables, self.examples = tables, Examples("index", pa.concat_tables(part.table for part in parts))
+        self.fields = [row for table, part in zip(tables, parts, strict=True) for row in _other_columns(table, part)]
+        self.has_texts = self.examples.table["text"].null_count < len(self.examples)
+
+    def by_photo(self, present: Collection[str], absent: Collection[str], holder: str) -> dict[str, list[Entry]]:
+        """The rows of each of the `present` photos. Those of `absent` ones are left out, and any other is refused."""
+        examples, entries = self.examples, defaultdict(list)
+        names = np.array(examples.keys.to_pylist(), object)
+        kept, keys = np.flatnonzero(~is_absent(names, present, absent)), np.full(len(names), None)
+        keys[kept] = find_keys(names[kept], present, lambda place: examples.where_photo(kept[place]), holder).to_pylist()
+        for key, text, fields in zip(keys[examples.photos[:, 0]], examples.each("text"), self.fields, strict=True):
+            if key is not None:
+                entry = Entry(image=key, fields=fields) if text is None else Entry(image=key, text=text, fields=fields)
+                entries[key].append(entry)
+        return dict(entries)
 
 
-def _plain(cell: Any) -> Any:
+def is_absent(names: np.ndarray, present: Collection[str], absent: Collection[str]) -> np.ndarray:
+    """A mask of the names that stand for one of the `absent` photos."""
+    fits_no_other = np.asarray(match_places(names, present).is_null())
+    return (fits_no_other & np.asarray(match_places(names, absent).is_valid())) | [name in absent for name in names]
+
+
+def _other_columns(table: Table, examples: Examples) -> Iterator[dict[str, object]]:
+    ours = table.their_names(column.name for column in COLUMNS)
+    rows, number, others = table.rows(ours), None, {}
+    for wanted in examples.each("row"):
+        while number != wanted:  # a list of captions gives several examples
+            number, cells = next(rows)
+            others = {str(name): _plain(cell) for name, cell in cells.items() if name and plain_name(name) not in ours}
+        yield others
+
+
+def _plain(cell: object) -> object:
     """The cell as JSON can hold it. Pictures are left out."""
     if hasattr(cell, "tolist"):
         cell = cell.tolist()

@@ -1,24 +1,28 @@
 """`uniter search` as a class."""
 
+import logging
 import os
+from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import torch
 
-from ..data.photos import image_key
+from ..data.keys import find_key
+from ..data.photo_sources import PhotoSources
 from ..data.store import RegionStore
-from ..inference.opening import Model, on_device
+from ..data.table_photos import Photos
+from ..inference.opening import Model
 from ..processing.regions import Regions
 from ..runtime.errors import UserError
 from ..runtime.files import PathLike
-from ..tasks.reranking import DEPTH
-from ..tasks.running import on_device as inputs_on_device
-from ..tasks.vectors import embed_regions, joint_scores
-from .gallery import write_gallery
-from .index_files import FITTED_MODEL, REGIONS, Shelf, probe, read_manifest, same_answers
+from ..tasks.ranking import DEPTH, reranked
+from .gallery import Gallery, Hit
+from .index_files import REGIONS, Entry, Shelf, read_manifest
+from .index_model import find_model
 
-Hit = dict[str, Any]
+logger = logging.getLogger(__name__)
+
 MOST_HITS = 1000
 
 
@@ -26,30 +30,17 @@ class SearchIndex:
     """A folder written by `build_index`, memory-mapped, with the model that made it.
 
     Args:
+        path: The folder.
         model: Where that model is now, if it has moved, or the pair that `load_model` returns. Any other is refused.
     """
 
     def __init__(self, path: PathLike, model: Model | None = None) -> None:
-        self.path = Path(path)
-        manifest = read_manifest(self.path)
-        self._photos, self._texts = (Shelf(self.path, kind, manifest[kind]) for kind in ("photos", "texts"))
-        if not len(self._photos):
-            raise UserError(f"{path} is unfinished: it has no photos yet. Run `uniter index` again.")
-        self._store, self._sources = RegionStore(self.path / REGIONS), manifest["sources"]
-        is_fitted = manifest["model"] == FITTED_MODEL
-        own = self.path / FITTED_MODEL if is_fitted else manifest["model"]
-        if model is None and os.path.isabs(own) and not os.path.exists(own):
-            raise FileNotFoundError(f"{path} was made with {own}, which is gone. Give its new place with --model.")
-        self._model, self._processor = on_device(own if model is None else model, "retrieval")
-        found = probe(self._model.eval())
-        if is_fitted and not self._model.has_shortlist and same_answers(found, manifest["probe"]):
-            self._model, self._processor = on_device(own, "retrieval")  # the same weights, with their shortlist
-            found = probe(self._model)
-        if not same_answers(manifest["probe"], found):
-            raise UserError(
-                f"{path} was made with another model, so this one's queries would mean nothing in it. Give the model "
-                f"that was at {own} with --model, or index the photos again in a new folder."
-            )
+        self.path, self._manifest = Path(path), read_manifest(Path(path))
+        self._photos, self._texts = (Shelf(self.path, kind, self._manifest) for kind in ("photos", "texts"))
+        if not len(self._photos) or self._manifest.get("refitting"):
+            raise UserError(f"{path} is unfinished: its photos are not embedded yet. Run `uniter index` again.")
+        self._store, self._model = RegionStore(self.path / REGIONS), find_model(self.path, self._manifest, model)
+        self.report: dict[str, object] = {}  # what `build_index` removed and left out
 
     @property
     def num_photos(self) -> int:
@@ -59,23 +50,24 @@ class SearchIndex:
     def num_texts(self) -> int:
         return len(self._texts)
 
-    @torch.no_grad()
     def search(
         self,
         text: str | None = None,
-        image: Any = None,
+        image: object = None,
         *,
         top_k: int = 10,
         rerank: bool = True,
         html: PathLike | None = None,
-        images: Any = None,
+        images: Photos | None = None,
     ) -> list[Hit]:
         """The photos that fit a text, or the texts that fit a photo, best first.
 
         A hit has `image`, `score`, and its table row's `text` and other columns.
 
         Args:
+            text: A sentence.
             image: A photo, its `Regions`, or the key of an indexed photo.
+            top_k: The number of hits.
             rerank: Let the joint model re-rank the shortlist, where the checkpoint gives it any weight.
             html: A file to write the hits to as a gallery.
             images: The folders or archives with the gallery's photos, if the index was made from a store.
@@ -86,48 +78,57 @@ class SearchIndex:
             raise UserError(f"The number of hits must be between 1 and {MOST_HITS}, not {top_k}.")
         if text is None and not self.num_texts:
             raise UserError(f"{self.path} has no texts for a photo to find. Add a table with `uniter index --data`.")
+        gallery = None if html is None else Gallery(html, self._sources, images, self._manifest["sources"])
         model, key = self._model, self._key_of(image)
         if text is None:
-            regions = self._regions_of(image, key)
-            found = self._texts.best(embed_regions(model, [regions])[0].cpu(), max(top_k, DEPTH))
+            regions = self._regions_of(image) if key is None else self._store[key]
+            scores, entries = self._shortlist(self._texts, model.photo_vector(regions), max(top_k, DEPTH))
         else:
-            found = self._photos.best(model.text_vectors(self._inputs(text))[0].cpu(), max(top_k, DEPTH))
-        scores = torch.tensor([score for score, _ in found])
-        if rerank and model.config.rerank_weight:
-            leaders = [entry for _, entry in found[:DEPTH]]
+            scores, entries = self._shortlist(self._photos, model.text_vector(text), max(top_k, DEPTH))
+        if rerank and entries and (weight := model.shortlist.rerank_weight):
             if text is None:
-                joint = joint_scores(model, self._inputs([entry["text"] for entry in leaders], regions))
+                joint = model.joint_scores([entry["text"] for entry in entries[:DEPTH]], regions)
             else:
-                joint = joint_scores(model, self._inputs(text, [self._store[entry["image"]] for entry in leaders]))
-            scores[:DEPTH] += model.config.rerank_weight * (joint - joint.min()).cpu()
+                joint = model.joint_scores(text, [self._store[entry["image"]] for entry in entries[:DEPTH]])
+            scores[:DEPTH] = reranked(scores[:DEPTH], joint, weight)
         order = scores.argsort(descending=True, stable=True)[:top_k].tolist()
-        hits = [_hit(found[place][1], float(scores[place])) for place in order]
-        if html is not None:
-            write_gallery(html, hits, text, key or image, images, self._sources)
+        hits = [_hit(entries[place], float(scores[place])) for place in order]
+        if gallery:
+            gallery.write(hits, text, key, None if key or isinstance(image, Regions) else image)
         return hits
 
-    def _inputs(self, text: Any, regions: Any = None) -> dict[str, Any]:
-        limit = self._model.config.max_position_embeddings
-        return inputs_on_device(self._model, self._processor(text=text, regions=regions, max_length=limit))
+    @cached_property
+    def _sources(self) -> PhotoSources:
+        return PhotoSources(self.path / REGIONS)
 
-    def _key_of(self, image: Any) -> str | None:
+    def _shortlist(self, shelf: Shelf, query: torch.Tensor, count: int) -> tuple[torch.Tensor, Sequence[Entry]]:
+        """The best rows whose photos have not been deleted."""
+        depth = count
+        while True:
+            found = shelf.best(query, depth)
+            deleted = set(self._sources.deleted({entry["image"] for _, entry in found}))
+            kept = [(score, entry) for score, entry in found if entry["image"] not in deleted][:count]
+            if len(kept) == count or len(found) < depth:
+                break
+            depth *= 4
+        if deleted:
+            logger.warning("Left out %d deleted photos. `uniter index` removes them for good.", len(deleted))
+        return torch.tensor([score for score, _ in kept]), [entry for _, entry in kept]
+
+    def _key_of(self, image: object) -> str | None:
         """A file of that name beats an indexed photo."""
         is_name = isinstance(image, str | os.PathLike) and not os.path.isfile(image)
-        if is_name and image_key(str(image)) not in self._store:
-            raise FileNotFoundError(f"'{image}' is neither a file nor the key of a photo in {self.path}.")
-        return image_key(str(image)) if is_name else None
+        return find_key(image, self._store, f"There is no such file, and {self.path}") if is_name else None
 
-    def _regions_of(self, image: Any, key: str | None) -> Regions:
-        if key is not None:
-            return self._store[key]
-        regions = image if isinstance(image, Regions) else self._processor.get_extractor()(image)
-        self._processor(regions=regions)  # refuses another extractor's
+    def _regions_of(self, image: object) -> Regions:
+        regions = image if isinstance(image, Regions) else self._model.extractor()(image)
+        self._model.processor(regions=regions)  # refuses another extractor's
         if regions.features.shape[1] != self._store.feature_size:
             raise UserError(f"The index takes features of width {self._store.feature_size}, and these have another.")
         return regions
 
 
-def _hit(entry: dict[str, Any], score: float) -> Hit:
+def _hit(entry: Entry, score: float) -> Hit:
     """A column named like one of ours gets the prefix `table_`."""
-    own = {name: entry[name] for name in ("image", "text") if name in entry} | {"score": score}
+    own = {name: value for name, value in entry.items() if name != "fields"} | {"score": score}
     return own | {f"table_{name}" if name in own else name: value for name, value in entry["fields"].items()}

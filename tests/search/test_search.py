@@ -6,11 +6,13 @@ import torch
 from filelock import FileLock
 from hypothesis import given
 from hypothesis import strategies as st
+from safetensors.torch import load_file, save_file
 from support import random_regions, read_json, read_lines
 
 import modeling_uniter as mu
-from modeling_uniter.search import indexing
-from modeling_uniter.search.index_files import Shelf
+from modeling_uniter.data.shards import ShardedFolder
+from modeling_uniter.search import index_model, index_writer
+from modeling_uniter.search.index_files import Shelf, new_manifest
 
 QUERY = "a red circle and a blue square"
 
@@ -74,7 +76,7 @@ def test_adding_embeds_only_what_is_new(index, searchable, regions, rows, tmp_pa
 def test_a_stopped_addition_leaves_the_index_whole(index, searchable, scenes, tmp_path, monkeypatch):
     shutil.copytree(index.path, tmp_path, dirs_exist_ok=True)
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(indexing, "embed_regions", lambda *_: 1 / 0)
+        patch.setattr(index_model, "embed_regions", lambda *_: 1 / 0)
         mu.build_index(searchable, tmp_path, regions=scenes.store)
     assert mu.SearchIndex(tmp_path).search(QUERY) == index.search(QUERY)
     assert mu.build_index(searchable, tmp_path, regions=scenes.store).num_photos == 400
@@ -82,18 +84,25 @@ def test_a_stopped_addition_leaves_the_index_whole(index, searchable, scenes, tm
 
 @given(st.lists(st.lists(st.integers(0, 11), min_size=1, unique=True), min_size=1, max_size=4), st.integers(1, 15))
 def test_a_shelf_gives_the_best_of_its_latest_rows(tmp_path_factory, additions, count):
-    folder, latest = tmp_path_factory.mktemp("shelf"), {}
-    shelf, query = Shelf(folder, "photos", []), torch.randn(8)
-    for numbers in additions:
-        keys, vectors = list(map(str, numbers)), torch.randn(len(numbers), 8).half().float()
-        shelf.add(keys, keys, keys, vectors)
-        latest |= dict(zip(numbers, (vectors @ query).tolist(), strict=True))
-    found = Shelf(folder, "photos", list(shelf.shards)).best(query, count)
+    folder, latest = ShardedFolder(tmp_path_factory.mktemp("shelf"), "index", "index.json"), {}
+    shelf, query = Shelf(folder.path, "photos", new_manifest()), torch.randn(8)
+    with folder:
+        for numbers in additions:
+            vectors = torch.randn(len(numbers), 8).half().float()
+            shelf.add(folder, dict.fromkeys(["key", "fingerprint", "fields"], list(map(str, numbers))), vectors)
+            latest |= dict(zip(numbers, (vectors @ query).tolist(), strict=True))
+    found = shelf.best(query, count)
     assert [number for _, number in found] == sorted(latest, key=latest.get, reverse=True)[:count]
 
 
-def test_another_model_or_a_newer_format_is_refused(index, searchable, regions, train, tmp_path):
-    train("retrieval", tmp_path / "tuned", model=searchable, linear_steps=2, learning_rate=1e-3)
+def changed_copy(model, folder, part, change):
+    weights = load_file(shutil.copytree(model, folder) / "model.safetensors")
+    save_file({name: change(w) if part in name else w for name, w in weights.items()}, folder / "model.safetensors")
+    return folder
+
+
+def test_another_model_or_a_newer_format_is_refused(index, searchable, regions, tmp_path):
+    changed_copy(searchable, tmp_path / "tuned", "word_embeddings", lambda weight: weight.flip(0))
     with pytest.raises(ValueError, match="made with another model"):
         mu.SearchIndex(index.path, tmp_path / "tuned")
     with pytest.raises(ValueError, match="made with another model"):
@@ -116,13 +125,45 @@ def test_a_checkpoint_without_a_shortlist_gets_one_in_the_index(pretrained, regi
     assert mu.SearchIndex(tmp_path, pretrained).search(rows[0]["text"]) == hits
 
 
+def test_a_shortlist_is_fitted_again_when_its_table_changes(pretrained, regions, rows, tmp_path, monkeypatch):
+    def build(name, table):
+        return mu.build_index(pretrained, tmp_path / name, regions=regions, data=table).search(QUERY, top_k=40)
+
+    changed = [row | {"text": other["text"]} for row, other in zip(rows[:8], rows[1:9], strict=True)]
+    before = build("index", rows[:8])
+    with monkeypatch.context() as patch:
+        patch.delattr(index_writer, "fit_shortlist")
+        assert build("index", rows[7::-1]) == before
+    with monkeypatch.context() as patch, pytest.raises(AttributeError):
+        patch.delattr(index_model.IndexModel, "text_vectors")
+        build("index", changed)
+    with pytest.raises(ValueError, match="unfinished"):
+        mu.SearchIndex(tmp_path / "index")
+    assert alike(build("index", changed), build("fresh", changed))
+
+
+@pytest.mark.parametrize("part", ["word_embeddings", "img_linear", "linear_path"])
+def test_weights_with_nan_are_named_as_the_cause(searchable, regions, tmp_path, part):
+    broken = changed_copy(searchable, tmp_path / "model", part, lambda weight: weight * torch.nan)
+    with pytest.raises(ValueError, match="NaN"):
+        mu.build_index(broken, tmp_path / "index", regions=regions)
+
+
+def test_damaged_vectors_are_refused(index, tmp_path):
+    (shard,) = shutil.copytree(index.path, tmp_path / "index").glob("photos-*")
+    content = shard.read_bytes()
+    shard.write_bytes(content[:-500] + bytes(100) + content[-400:])
+    with pytest.raises(ValueError, match="checksum"):
+        mu.SearchIndex(tmp_path / "index").search(QUERY)
+
+
 def test_from_photos_to_a_gallery_in_which_text_stays_text(uniter, searchable, scenes, tmp_path):
     photos, page, markup = tmp_path / "photos", tmp_path / "hits.html", '<script>alert("x")</script>'
     photos.mkdir()
     for name, source in (("a.png", "00000.png"), ("b'&.png", "00001.png"), ("c.png", "00002.png")):
         shutil.copy(scenes.photos / source, photos / name)
-    (tmp_path / "t.csv").write_text("Image;Caption;<i>\na.png;<b>red</b>;007\nb'&.png;blue;<img src=x>\n")
-    table = ("--data", tmp_path / "t.csv", "--column", "text=caption")
+    (tmp_path / "t.csv").write_text("Image;Caption;<i>\na.png;<b>red</b>;007\nb'&.png;blue;<img src=x>\n", "utf-16")
+    table = ("--data", tmp_path / "t.csv", "--column", "text=caption", "--encoding", "utf-16")
     built = uniter("index", searchable, "--images", photos, *table, "--output-dir", tmp_path / "index")
     assert (built["photos"], built["texts"]) == (3, 2)
     hits = uniter("search", tmp_path / "index", "--text", markup, "--html", page)
@@ -131,13 +172,17 @@ def test_from_photos_to_a_gallery_in_which_text_stays_text(uniter, searchable, s
     assert html.count("<img") == html.count("data:image/jpeg") == 3
     assert not [tag for tag in ("<script", "<b>red", "<i>", "b'&") if tag in html]
     assert len(uniter("search", tmp_path / "index", "--image", photos / "c.png", "--html", page)) == 2
+    (photos / "a.png").write_bytes(b"damaged")
+    assert len(uniter("search", tmp_path / "index", "--text", QUERY, "--html", page)) == 3
+    assert page.read_text().count("<img") == 2 and "cannot be read" in page.read_text()
 
 
 def test_mistakes_get_a_message_and_change_nothing(index, searchable, regions, rows, tmp_path):
     before = read_json(index.path / "index.json")
     for message, options in {
-        "row 2: there is no photo 'gone.png'": {"regions": regions, "data": [rows[0], {"image": "gone.png"}]},
+        "row 2: .* has no image 'gone.png'": {"regions": regions, "data": [rows[0], {"image": "gone.png"}]},
         "features of width 24": {"regions": {"new": random_regions()}},
+        "row 1: a cell is nested": {"regions": regions, "data": [rows[0] | {"a": json.loads("[" * 600 + "]" * 600)}]},
         "Give the photos": {},
     }.items():
         with pytest.raises(ValueError, match=message):
@@ -148,7 +193,7 @@ def test_mistakes_get_a_message_and_change_nothing(index, searchable, regions, r
     for message, query in {
         "either one sentence": {"text": " "},
         "between 1 and 1000": {"text": QUERY, "top_k": 0},
-        "neither a file nor the key": {"image": "gone.png"},
+        "no such file, and .* has no image 'gone.png'": {"image": "gone.png"},
         "must end in .html": {"text": QUERY, "html": tmp_path / "hits.csv"},
     }.items():
         with pytest.raises((ValueError, FileNotFoundError), match=message):

@@ -1,0 +1,112 @@
+"""The model of an index, known by what it answers. Unlike a hash of the weights, that holds for its export too."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from ..data.shards import Manifest
+from ..inference.opening import Model, on_device
+from ..processing.extractor_base import Extractor
+from ..processing.regions import Regions
+from ..runtime.errors import UserError
+from ..runtime.identity import places_to_try
+from ..tasks.running import Inputs
+from ..tasks.running import on_device as inputs_on_device
+from ..tasks.vectors import embed_regions, in_order, joint_scores, photo_inputs
+from .index_files import FITTED_MODEL
+
+Answers = Mapping[str, list[float]]
+
+PROBE_TOLERANCE = 2e-3  # above what another processor or GPU changes
+
+
+def shortlist_of(model):  # leaving: import it from model.shortlist
+    from types import SimpleNamespace
+
+    found = {"is_fitted": model.has_shortlist, "rerank_weight": model.config.rerank_weight}
+    return SimpleNamespace(**found, text_vectors=model.text_vectors)
+
+
+class IndexModel:
+    def __init__(self, model: Model) -> None:
+        self.network, self.processor = self.pair = on_device(model, "retrieval")
+        self.name = str(model) if isinstance(model, str | os.PathLike) else "The model"
+        self.shortlist = shortlist_of(self.network.eval())
+        self.answers = self._probe()
+
+    def answers_like(self, stored: Answers) -> bool:
+        """A model without a shortlist is like its copy with one."""
+        return all(
+            len(values) == len(stored.get(name, [])) and np.allclose(values, stored[name], 0, PROBE_TOLERANCE)
+            for name, values in self.answers.items()
+        )
+
+    def extractor(self) -> Extractor:
+        return self.processor.get_extractor(str(self.network.device))
+
+    def text_vectors(self, texts: Sequence[str]) -> torch.Tensor:
+        def work(part: np.ndarray) -> torch.Tensor:
+            return self.shortlist.text_vectors(self._inputs([texts[place] for place in part]))
+
+        return self._finite(in_order(self.network, np.array([len(text) // 4 + 2 for text in texts]), work))
+
+    def photo_vectors(self, read: Callable[[int], Regions], lengths: np.ndarray) -> torch.Tensor:
+        def work(part: np.ndarray) -> torch.Tensor:
+            return embed_regions(self.network, list(map(read, part)))
+
+        return self._finite(in_order(self.network, lengths, work))
+
+    @torch.no_grad()
+    def text_vector(self, text: str) -> torch.Tensor:
+        return self._finite(self.shortlist.text_vectors(self._inputs(text))[0])
+
+    @torch.no_grad()
+    def photo_vector(self, photo: Regions) -> torch.Tensor:
+        return self._finite(embed_regions(self.network, [photo])[0])
+
+    @torch.no_grad()
+    def joint_scores(self, texts: str | list[str], photos: Regions | list[Regions]) -> torch.Tensor:
+        return self._finite(joint_scores(self.network, self._inputs(texts, photos)))
+
+    def _inputs(self, texts: str | list[str], photos: Regions | list[Regions] | None = None) -> Inputs:
+        limit = self.network.config.max_position_embeddings
+        return inputs_on_device(self.network, self.processor(text=texts, regions=photos, max_length=limit))
+
+    def _finite(self, values: torch.Tensor) -> torch.Tensor:
+        if not values.isfinite().all():
+            raise UserError(f"{self.name} gives NaN: its weights are not finite, as after a run that diverged.")
+        return values.cpu()
+
+    @torch.no_grad()
+    def _probe(self) -> Answers:
+        """What it answers to one fixed pair."""
+        config = self.network.config
+        features = torch.arange(3.0 * config.region_feature_size).sin().view(3, -1)
+        photo = Regions(features, torch.tensor([[0, 0, 9, 9], [1, 2, 5, 6], [4, 3, 8, 9]]), (9, 9))
+        text = {"input_ids": torch.arange(1, 9, device=self.network.device)[None] * (config.vocab_size - 1) // 8}
+        answers = {"joint": joint_scores(self.network, text | photo_inputs([photo]))}
+        if self.shortlist.is_fitted:
+            answers |= {"text": self.shortlist.text_vectors(text)[0], "photo": self.photo_vector(photo)}
+        return {name: self._finite(values).tolist() for name, values in answers.items()}
+
+
+def find_model(folder: Path, manifest: Manifest, given: Model | None) -> IndexModel:
+    """The model that made the index: the one given or, failing that, the one at its place."""
+    is_fitted, own = manifest["model"] == FITTED_MODEL, manifest["model"]
+    places = [str(folder / own)] if is_fitted else places_to_try(own, manifest.get("model_relative"), folder)
+    candidates = [place for place in places if os.path.exists(place) or not os.path.isabs(own)]
+    if given is None and not candidates:
+        raise FileNotFoundError(f"{folder} was made with {own}, which is gone. Give its new place with --model.")
+    for model in map(IndexModel, candidates if given is None else [given]):
+        if model.answers_like(manifest["probe"]):
+            if model.shortlist.is_fitted:
+                return model
+            if is_fitted and given is not None:
+                return find_model(folder, manifest, None)
+    raise UserError(
+        f"{folder} was made with another model, so this one's queries would mean nothing in it. Give the model "
+        f"that was at {places[-1]} with --model, or index the photos again in a new folder."
+    )

@@ -1,0 +1,108 @@
+"""Keeping an index's vectors fresh. Writing the manifest commits the shards, so a stop loses only the one in progress."""
+
+import json
+import logging
+import os
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from ..data.digests import joined_digest
+from ..data.shards import ShardedFolder
+from ..data.store import RegionStore
+from ..runtime.errors import UserError
+from ..runtime.identity import digest, relative_place
+from ..runtime.processes import on_main
+from ..runtime.stopping import stops_deferred
+from ..training.shortlisting import fit_shortlist
+from . import index_files
+from .index_files import FITTED_MODEL, MANIFEST, Entry, Shelf, new_manifest, read_manifest
+from .index_model import IndexModel
+
+logger = logging.getLogger(__name__)
+
+
+class IndexWriter:
+    """Every process of a launch makes the same calls. They divide the embedding, and the main one writes."""
+
+    def __init__(self, folder: ShardedFolder, model: IndexModel) -> None:
+        self.folder, self.model = folder, model
+        self.manifest = read_manifest(folder.path) if (folder.path / MANIFEST).exists() else new_manifest()
+        self.photos, self.texts = (Shelf(folder.path, kind, self.manifest) for kind in ("photos", "texts"))
+        is_begun, is_fitted = bool(len(self.photos)), model.shortlist.is_fitted
+        could_be_its_model = is_fitted or self.manifest["model"] == FITTED_MODEL
+        if is_begun and not (could_be_its_model and model.answers_like(self.manifest["probe"])):
+            raise UserError(
+                f"{folder.path} was made with another model than {model.name}. Give that model, or a new --output-dir."
+            )
+        if not is_begun or (is_fitted and self.manifest["model"] != FITTED_MODEL):
+            place = os.path.abspath(model.name) if os.path.exists(model.name) else model.name
+            self.manifest |= {"model": place, "model_relative": relative_place(place, folder.path)}
+            self.manifest["probe"] = model.answers
+        on_main(self._commit)
+
+    def use_shortlist(self, texts: Iterable[Entry], store: RegionStore, has_new_texts: bool) -> None:
+        """A model without a shortlist gets one fitted to all of the index's pairs, and again when a table changes them."""
+        if self.model.shortlist.is_fitted and not self.manifest.get("refitting"):
+            return
+        contents = store.fingerprints()
+
+        def pairs_of(entries: Iterable[Entry]) -> list[tuple[str, str, str | None]]:
+            return sorted((entry["image"], entry["text"], contents.get(entry["image"])) for entry in entries)
+
+        pairs, fitted = pairs_of(texts), self.folder.path / FITTED_MODEL
+        fitted_to = self.manifest.get("fitted_to", digest(pairs_of(self.texts.entries().values())))
+        if self.manifest["model"] != FITTED_MODEL or not fitted_to or (has_new_texts and fitted_to != digest(pairs)):
+            logger.info("%s has no shortlist, so one is fitted to the index's %d pairs.", self.model.name, len(pairs))
+            self.manifest |= {"refitting": True, "fitted_to": None}
+            on_main(self._commit)
+            rows = [{"image": key, "text": text} for key, text, _ in pairs]
+            fit_shortlist(self.model.name, rows, fitted, regions=store, overwrite=True)
+            self.manifest["fitted_to"] = digest(pairs)
+        self.model = IndexModel(fitted)
+        self.manifest |= {"model": FITTED_MODEL, "model_relative": None, "probe": self.model.answers}
+
+    def embed(self, photos: Mapping[str, Entry], texts: Mapping[str, Entry], store: RegionStore) -> None:
+        """Leave exactly these entries in the index."""
+        counts = store.catalog["num_regions"].to_numpy()
+
+        def photo_vectors(keys: list[str]) -> torch.Tensor:
+            rows = [store.row_of(key) for key in keys]
+            return self.model.photo_vectors(lambda place: store.read_row(rows[place]), counts[rows])
+
+        self._update(self.photos, photos, store.fingerprints(), photo_vectors)
+        self._update(self.texts, texts, {}, lambda keys: self.model.text_vectors([texts[key]["text"] for key in keys]))
+        self.manifest.pop("refitting", None)
+        on_main(self._commit)
+
+    def _update(
+        self,
+        shelf: Shelf,
+        entries: Mapping[str, Entry],
+        contents: Mapping[str, str],
+        embed: Callable[[list[str]], torch.Tensor],
+    ) -> None:
+        fields, fit = {key: json.dumps(entry) for key, entry in entries.items()}, self.manifest.get("fitted_to", "")
+        prints = {key: joined_digest(row.encode(), f"{contents.get(key)}{fit}".encode()) for key, row in fields.items()}
+        known = shelf.by_key("fingerprint")
+        stale = [key for key in fields if known.get(key) != prints[key]]
+
+        def add(keys: list[str], vectors: torch.Tensor) -> None:
+            rows = {"key": keys, "fingerprint": [prints[key] for key in keys], "fields": [fields[key] for key in keys]}
+            shelf.add(self.folder, rows, vectors)
+            self._commit()
+
+        logger.info("Embedding %d %s; %d are unchanged.", len(stale), shelf.kind, len(fields) - len(stale))
+        on_main(lambda: shelf.remove(self.folder, known.keys() - fields.keys()))
+        for start in range(0, len(stale), index_files.SHARD_ROWS):
+            keys = stale[start : start + index_files.SHARD_ROWS]
+            with stops_deferred():
+                on_main(partial(add, keys, embed(keys)))
+
+    def _commit(self) -> None:
+        earlier, shelves = [*self.manifest["photos"], *self.manifest["texts"]], (self.photos, self.texts)
+        self.manifest |= {shelf.kind: [shard.path.name for shard in shelf.shards] for shelf in shelves}
+        self.manifest["checksums"] = {shard.path.name: shard.checksum for shelf in shelves for shard in shelf.shards}
+        self.folder.commit({MANIFEST: self.manifest}, self.manifest["checksums"], [Path(name).name for name in earlier])
