@@ -16,9 +16,9 @@ from ..model.transfer import summarise_weights, transfer_weights
 from ..model.uniter_model import UniterModel, UniterPreTrainedModel
 from ..runtime.errors import UserError, refusals_as_mistakes
 from ..runtime.files import PathLike, read_json
+from ..tasks.answer_lists import read_answer_list
 from ..tasks.registry import get_task
 from ..tasks.task import label_fields
-from ..tasks.vqa import read_answer_list
 from .checkpoint_files import CheckpointFiles, read_checkpoint_files
 from .key_names import original_names, why_unused
 

@@ -20,7 +20,7 @@ from ..runtime.files import PathLike, read_json, sole_writer
 from ..runtime.identity import digest
 from ..runtime.outputs import OwnedFolder
 from ..runtime.stopping import stops_deferred
-from ..tasks.vqa import read_answer_list
+from ..tasks.answer_lists import read_answer_list
 from .feature_tsv import tsv_lines, tsv_regions
 from .image_db import ImageRecords, is_image_database
 from .region_records import Selection, decode_record, is_annotated, record_regions, region_count
