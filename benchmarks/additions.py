@@ -19,7 +19,7 @@ from linear_baseline import linear_baseline
 from modeling_uniter import evaluate_model, get_collator, load_examples, load_model, train_model
 from modeling_uniter.fitting import calibration
 from modeling_uniter.tasks.prediction_files import write_records
-from modeling_uniter.tasks.recall import recalls
+from modeling_uniter.tasks.ranking import recalls
 from modeling_uniter.tasks.vectors import embed_photos, embed_texts
 
 ASIDE, POOL = 308, 100
@@ -61,6 +61,7 @@ def shortlist_parts(checkpoint: Path, pairs: Path, store: str) -> dict[str, Any]
 
 
 def main(table: str, store: str, folder: Path, max_steps: int) -> dict[str, Any]:
+    folder.mkdir(parents=True, exist_ok=True)
     calibration.LEAST_RERANKING_GAIN = 0.0  # so that its gain shows, however small
     pairs, pool = write_tables(table, folder)
     options: dict[str, Any] = {"max_steps": max_steps, "save_strategy": "no", "disable_tqdm": True}

@@ -10,7 +10,7 @@ import torch
 
 from modeling_uniter import UniterConfig, UniterForImageTextRetrieval, UniterForPreTraining, word_region_alignment
 from modeling_uniter.data.sampler import cut_by_tokens
-from modeling_uniter.model.shortlist import regions_of, text_of
+from modeling_uniter.model.inputs import Photo, Text
 
 from .measuring import RATE, Row, peak_bytes, race, ratios, seconds, share_of_limit
 from .peer import peer_of
@@ -101,15 +101,18 @@ def forward_rows(setup: Setup) -> Iterator[Row]:
             yield Row("… the best matrix product", [rate / 1e9 for rate in times[RATE]], "GFLOP/s")
 
 
+def half_of(half: type[Text | Photo], sizes: np.ndarray, setup: Setup) -> Batch:
+    batch = make_batch(sizes, setup.config, setup.device)
+    return {name: value for name, value in batch.items() if name in half._fields}
+
+
 def all_pairs_rows(setup: Setup, photos: int = 2) -> Iterator[Row]:
     """Both get texts sorted by length, against one photo at a time, so the peer has next to no padding."""
     models = setup.models(UniterForImageTextRetrieval, training=False)
     (sizes,) = arrival_order(2 * setup.tokens, 1)
     groups = cut_by_tokens(sizes[:, 0] + MEAN_REGIONS, setup.tokens * 11 // 10)
-    texts = [text_of(make_batch(sizes[group], setup.config, setup.device)) for group in groups]
-    pool = [
-        regions_of(make_batch(size[None], setup.config, setup.device)) for size in draw_sizes(photos * setup.rounds)
-    ]
+    texts = [half_of(Text, sizes[group], setup) for group in groups]
+    pool = [half_of(Photo, size[None], setup) for size in draw_sizes(photos * setup.rounds)]
 
     def ours(turn: int) -> None:
         embedded = [models["ours"].embed_alone(text) for text in texts]

@@ -3,6 +3,7 @@
 Its own pre-training head would score every position against the vocabulary, which would make it slower still.
 """
 
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -24,6 +25,7 @@ class PeerEncoder(nn.Module):
         shape = {name: getattr(config, name) for name in SHARED_FIELDS}
         self.model = VisualBertModel(VisualBertConfig(**shape, visual_embedding_dim=config.region_feature_size))
         self.encoder = self.model.encoder
+        self.img_embeddings = SimpleNamespace(img_linear=None)  # the regression head looks for adapters there
 
     def forward(self, input_ids: torch.Tensor, region_features: torch.Tensor, **inputs: Any) -> UniterModelOutput:
         if (masked := inputs.get("masked_regions")) is not None:

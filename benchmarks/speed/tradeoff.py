@@ -14,7 +14,6 @@ import modeling_uniter as mu
 from modeling_uniter.data.combined import CappedSource
 from modeling_uniter.data.sampler import cut_by_tokens
 from modeling_uniter.inference.opening import open_model
-from modeling_uniter.model.configuration_uniter import NO_SHORTLIST
 
 from .measuring import race, ratios
 from .peer import peer_of
@@ -77,8 +76,9 @@ def main() -> None:
     if torch.cpu._is_avx512_bf16_supported():
         points["student, bf16"] = Point(student, bf16=True)
 
-    plain = mu.UniterConfig(**(teacher[0].config.to_dict() | NO_SHORTLIST | {"vqa_shortcut": False}))
-    peer = Point((peer_of(mu.UniterForVisualQuestionAnswering, plain).eval(), teacher[1]))
+    # Entailment's head is VQA's, and calls the encoder in one piece.
+    plain = mu.UniterConfig(**(teacher[0].config.to_dict() | {"task": None}))
+    peer = Point((peer_of(mu.UniterForVisualEntailment, plain).eval(), teacher[1]))
     passes = {name: timed_pass(point, examples) for name, point in (points | {"peer": peer}).items()}
     times = race(passes, ROUNDS, CPU, warm_up=False)
 

@@ -1,73 +1,67 @@
 """Weighing the encoder's vectors and the joint score against the linear path, on photos that training has not seen."""
 
-import zlib
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import torch
 
 from ..data.examples import Examples
-from ..model.shortlist import mean_state, regions_of
+from ..model.linear_path import LinearPath
+from ..model.shortlist import UNWEIGHED, Shortlist
+from ..model.uniter_model import UniterPreTrainedModel
 from ..tasks.collator import Collator
-from ..tasks.recall import recalls
-from ..tasks.reranking import Shortlists
-from ..tasks.task import EVALUATION_TOKENS
-from ..tasks.vectors import embed_photos, embed_texts
+from ..tasks.ranking import Shortlists, recalls, similarities
+from ..tasks.vectors import embed_photos, embed_texts, score_jointly
+from .fitter import Figures
+from .minimising import sample
 
-ASIDE_SHARE, FEWEST_ASIDE, MOST_ASIDE, MOST_TEXTS = 0.1, 8, 256, 1280
-FEWEST_PHOTOS = 4 * FEWEST_ASIDE
+MOST_TEXTS = 1280
 SHARES = torch.linspace(0, 0.98, 50)  # of the second score in the sum, once both have the same spread
 SHARPNESSES = torch.logspace(-1, 1.5, 26)
 # Points of mean recall. Re-ranking slows every query, and on a few hundred photos a smaller gain may be luck.
 LEAST_RERANKING_GAIN = 1.0
 
 
-def photos_to_set_aside(examples: Examples) -> list[str]:
-    """Chosen by their keys alone, so that a later run on the same photos sets the same ones aside."""
-    if len(examples.keys) < FEWEST_PHOTOS:
-        return []
-    count = min(max(round(ASIDE_SHARE * len(examples.keys)), FEWEST_ASIDE), MOST_ASIDE)
-    hashes = np.fromiter((zlib.crc32(key.as_buffer()) for key in examples.keys), np.uint32)
-    return examples.keys.take(hashes.argsort(kind="stable")[:count]).to_pylist()
+def _scores(model: UniterPreTrainedModel, path: LinearPath | None, collator: Collator, pairs: Examples) -> torch.Tensor:
+    """Texts × photos by the path alone or, without one, by the encoder's cosine."""
+    shortlist = Shortlist(model, path, UNWEIGHED)
+    texts = embed_texts(model, collator, pairs, shortlist.text_vectors)
+    return similarities(texts, embed_photos(model, collator, pairs, shortlist.photo_vectors))
 
 
-def shortlist_recall(model: Any, collator: Collator, examples: Examples) -> float:
-    similarities = embed_texts(model, collator, examples) @ embed_photos(model, collator, examples).T
-    return recalls(similarities.numpy(), examples.photos[:, 0])["mean_recall"]
+def path_recall(model: UniterPreTrainedModel, path: LinearPath, collator: Collator, pairs: Examples) -> float:
+    return recalls(_scores(model, path, collator, pairs), pairs.photos[:, 0])["mean_recall"]
 
 
-def calibrate(model: Any, collator: Collator, aside: Examples, with_encoder: bool) -> dict[str, float]:
-    """Set `encoder_weight` and `rerank_weight`. Returns them, and the mean recall after each stage."""
-    config, figures = model.config, {}
-    aside = aside.select(np.sort(np.random.default_rng(0).permutation(len(aside))[:MOST_TEXTS]))
+def calibrate(
+    model: UniterPreTrainedModel, path: LinearPath | None, collator: Collator, aside: Examples, with_encoder: bool
+) -> Figures:
+    """`encoder_weight` and `rerank_weight`, and the mean recall after each stage."""
+    aside = aside.select(np.sort(sample(len(aside), MOST_TEXTS)))
     own = aside.photos[:, 0]
     truth = torch.from_numpy(own[:, None] == np.arange(len(aside.keys)))
 
-    def mean_recall(scores: torch.Tensor) -> float:
-        return recalls(scores.numpy(), own)["mean_recall"]
+    def recall(scores: torch.Tensor) -> float:
+        return recalls(scores, own)["mean_recall"]
 
-    config.encoder_weight = 0.0 if config.linear_path else 1.0
-    scores = embed_texts(model, collator, aside) @ embed_photos(model, collator, aside).T
-    if config.linear_path:
-        figures["linear_recall"] = mean_recall(scores)
-    if config.linear_path and with_encoder:
-        texts = embed_texts(model, collator, aside, lambda inputs: mean_state(model.uniter, inputs))
-        photos = embed_photos(model, collator, aside, lambda inputs: mean_state(model.uniter, regions_of(inputs)))
-        cosines = texts @ photos.T
-        figures["encoder_recall"] = mean_recall(cosines)
-        config.encoder_weight = fit_weight(
-            scores, cosines, truth, lambda weight: mean_recall(scores + weight * cosines)
-        )
-        scores = scores + config.encoder_weight * cosines
-    figures["shortlist_recall"] = mean_recall(scores)
+    scores, encoder_weight = _scores(model, path, collator, aside), float(path is None)
+    figures = {} if path is None else {"aside_linear_recall": recall(scores)}
+    if path is not None and with_encoder:
+        cosines = _scores(model, None, collator, aside)
+        figures["aside_encoder_recall"] = recall(cosines)
+        encoder_weight = fit_weight(scores, cosines, truth, lambda weight: recall(scores + weight * cosines))
+        scores = scores + encoder_weight * cosines
 
-    lists = Shortlists.score(model, collator, aside, scores, EVALUATION_TOKENS)
-    top = lists.candidates[0]
-    candidates = (scores.gather(1, top), lists.joint[0], truth.gather(1, top))
-    config.rerank_weight = fit_weight(*candidates, lambda w: lists.recalls(w, own)["mean_recall"], LEAST_RERANKING_GAIN)
-    figures["reranked_recall"] = lists.recalls(config.rerank_weight, own)["mean_recall"]
-    return figures | {"encoder_weight": config.encoder_weight, "rerank_weight": config.rerank_weight}
+    lists = Shortlists.of_scores(scores)
+    joint = score_jointly(model, collator, aside, lists)
+
+    def reranked_recall(weight: float) -> float:
+        return lists.reranked(joint, weight).recalls(own)["mean_recall"]
+
+    candidates = (lists.for_texts.scores, joint.for_texts.scores, truth.gather(1, lists.for_texts.places))
+    rerank_weight = fit_weight(*candidates, reranked_recall, LEAST_RERANKING_GAIN)
+    figures |= {"aside_shortlist_recall": recall(scores), "aside_reranked_recall": reranked_recall(rerank_weight)}
+    return figures | {"encoder_weight": encoder_weight, "rerank_weight": rerank_weight}
 
 
 def fit_weight(

@@ -4,47 +4,68 @@ import copy
 import logging
 from collections.abc import Sequence
 from dataclasses import fields
-from typing import Any
 
 import pyarrow as pa
-from transformers import AddedToken
+import torch
+from transformers import AddedToken, PreTrainedTokenizerBase
 
-from ..checkpoints.loading import Checkpoint, read_checkpoint
+from ..checkpoints.checkpoint import Checkpoint
+from ..checkpoints.loading import read_checkpoint
 from ..data.examples import Examples
-from ..model.configuration_uniter import NO_SHORTLIST, UniterConfig
+from ..data.training_inputs import TrainingInputs
+from ..model.configuration_uniter import UNNAMED_LABELS, UniterConfig
 from ..model.transfer import REGION_PROJECTION, summarise_weights
+from ..model.uniter_model import UniterPreTrainedModel
 from ..processing.extractor_base import require_same_extractor
 from ..processing.processing_uniter import UniterProcessor
 from ..runtime.files import PathLike
-from ..tasks.anchoring import centre_box_term
 from ..tasks.registry import checked_settings, get_collator, get_task
 from ..tasks.settings import Settings
 from ..tasks.task import label_fields
+from .fitters import make_fitters
 
 logger = logging.getLogger(__name__)
 
 DEFAULT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+Device = torch.device | str
 
 
 def start_model(
-    examples: Examples | Sequence[Examples], model: PathLike | Checkpoint = DEFAULT_MODEL, **settings: Any
-) -> tuple[Any, UniterProcessor]:
-    """A model for the task of `examples`, ready to train, and its processor.
+    examples: Examples | Sequence[Examples],
+    model: PathLike | Checkpoint = DEFAULT_MODEL,
+    *,
+    device: Device = "cpu",
+    **settings: object,
+) -> tuple[UniterPreTrainedModel, UniterProcessor]:
+    """A model for the task of `examples`, with its additions fitted and ready to train, and its processor.
 
     Args:
         examples: The training examples, or those of each corpus. They give the task, the label names, the
             feature width and the extractor.
         model: A UNITER checkpoint of any task, or a text model of BERT's architecture.
-        settings: The task's settings, as in docs/tasks.md.
+        device: Where to fit the additions, and leave the model.
+        settings: The task's settings, as in docs/tasks.md. If `model` has a linear path, those of the additions
+            default to the `laptop` recipe's, as they do for `uniter train`.
     """
     corpora = [examples] if isinstance(examples, Examples) else list(examples)
+    start = model if isinstance(model, Checkpoint) else read_checkpoint(model)
+    if "linear_path" in start.config.entries and not start.config.converted:
+        task = get_task(corpora[0].task)
+        added = [name for name, setting in task.settings.items() if setting.is_addition]
+        settings = {name: value for name, value in task.recipes()["laptop"].items() if name in added} | settings
+    return prepare_model(corpora, start, settings, device)
+
+
+def prepare_model(
+    corpora: Sequence[Examples], start: Checkpoint, settings: Settings, device: Device = "cpu"
+) -> tuple[UniterPreTrainedModel, UniterProcessor]:
+    """`start_model` with these settings and no others."""
     first = next((corpus for corpus in corpora if corpus.num_classes), corpora[0])
     # Every corpus's rows decide the label names; one corpus's regions stand for all.
     rows = Examples(first.task, pa.concat_tables(corpus.table for corpus in corpora), first.regions, first.extra)
     task = get_task(first.task)
     settings = checked_settings(task, settings)
     task.require_targets(rows)
-    start = model if isinstance(model, Checkpoint) else read_checkpoint(model)
     source, processor = first.regions, copy.deepcopy(start.processor)
     require_same_extractor(processor.extractor, source.extractor, start.name, source.name)
     stated = {name: value for name, value in (source.extractor or {}).items() if value is not None}
@@ -52,44 +73,47 @@ def start_model(
 
     config = copy.deepcopy(start.config)
     previous = start.config if start.config.task == task.name else None
-    changes: dict[str, Any] = {"task": task.name}
+    changes: dict[str, object] = {"task": task.name, "training_inputs": TrainingInputs.used_by(corpora).to_dict()}
     if previous is None:
-        changes |= {"problem_type": None, "vqa_shortcut": False} | label_fields(["LABEL_0", "LABEL_1"])
+        changes |= {"problem_type": None} | label_fields(UNNAMED_LABELS)
     if REGION_PROJECTION not in start.state:
         changes["region_feature_size"] = source.feature_size
     changes["vocab_size"] = _add_tokens(processor.tokenizer, task.added_tokens, config.vocab_size)
     changes |= {field.name: settings[field.name] for field in fields(UniterConfig) if field.name in settings}
-    changes |= shortlist_fields(start.config, first, settings)
     config.update(changes | task.configure(rows, settings, previous))
 
-    built = start.build(task.model_class, config)
-    if built.new_weights:
-        logger.warning("Newly initialised: %s.", summarise_weights(built.new_weights))
-    if settings.get("anchored_start") or config.answer_matcher:
-        collator = get_collator(task.name, processor, built.config, **settings)
-        for check in (collator.check_features, collator.check_ids):
-            check(first)
-        task.fit_first(built, collator, first, settings)
-        if settings.get("anchored_start"):
-            task.anchor(built, collator, first, built.new_weights)
-    if settings.get("centred_boxes") and REGION_PROJECTION in built.new_weights:
-        centre_box_term(built, first)
-    return built, processor
+    model = build_fitted(start, config, processor, corpora, settings, device)
+    if model.new_weights:
+        logger.warning("Newly initialised: %s.", summarise_weights(model.new_weights))
+    return model, processor
 
 
-def shortlist_fields(start: UniterConfig, examples: Examples, settings: Settings) -> dict[str, Any]:
-    """A shortlist goes on only into runs that fit it again or build on it: others would leave its weights stale."""
-    if settings.get("answer_epochs") and start.linear_path:
-        return NO_SHORTLIST | {"linear_path": True, "answer_matcher": True}
-    if not settings.get("linear_steps"):
-        if start.linear_path and (start.answer_matcher or "linear_steps" in get_task(examples.task).settings):
-            logger.info("Leaving the start's linear path behind: neither `linear_steps` nor `answer_epochs` is set.")
-        return NO_SHORTLIST
-    classes = start.linear_classes if start.linear_path else examples.num_classes or 0
-    return NO_SHORTLIST | {"linear_path": True, "linear_classes": classes}
+def build_fitted(
+    start: Checkpoint,
+    config: UniterConfig,
+    processor: UniterProcessor,
+    corpora: Sequence[Examples],
+    settings: Settings,
+    device: Device,
+) -> UniterPreTrainedModel:
+    """The model of `config` with the additions that the settings ask for. It keeps their `fitters`, for `Fitting`."""
+    task, fitters = get_task(corpora[0].task), make_fitters(settings)
+    first = next((corpus for corpus in corpora if corpus.num_classes), corpora[0])
+    entries = (fitter.entries(start.config, config, first) for fitter in fitters)
+    config.additions = {name: entry for own in entries for name, entry in own.items()}
+    model = start.build(task.model_class, config)
+    model.to(device)
+    collator = get_collator(task.name, processor, model.config, **settings)
+    if any(value and task.settings[name].is_addition for name, value in settings.items()):
+        for examples in corpora:
+            collator.check_once(examples)
+    for fitter in fitters:
+        fitter.before_training(model, collator, corpora)
+    model.fitters = fitters
+    return model
 
 
-def _add_tokens(tokenizer: Any, tokens: Sequence[str], vocab_size: int) -> int:
+def _add_tokens(tokenizer: PreTrainedTokenizerBase, tokens: Sequence[str], vocab_size: int) -> int:
     """The size of the word table once the tokenizer has these tokens."""
     known = tokenizer.get_added_vocab()
     added = tokenizer.add_tokens([AddedToken(token, single_word=True) for token in tokens if token not in known])

@@ -5,18 +5,21 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import nn
 
 from ..checkpoints.cards import derive_card
-from ..checkpoints.hub_files import GRAPH
+from ..checkpoints.hub_files import CONFIG, GRAPH, GRAPHS
 from ..checkpoints.loading import load_model
+from ..model.answer_matcher import AnswerMatcher
 from ..model.embeddings import POSITION_SIZE
-from ..model.shortlist import regions_of, text_of
+from ..model.inputs import Photo, Text
+from ..model.shortlist import shortlist_of
+from ..model.uniter_model import UniterPreTrainedModel
 from ..runtime.extras import extra_module
-from ..runtime.files import PathLike, new_folder
+from ..runtime.files import PathLike
+from ..runtime.outputs import OwnedFolder
 from ..tasks.registry import get_task
 from .onnx_model import PHOTO_GRAPH, TEXT_GRAPH, OnnxModel
 
@@ -32,45 +35,56 @@ QUANTISED = ("encoder.layer.", "word_embeddings")
 
 def export_model(
     model: PathLike, output_dir: PathLike, *, int8: bool = False, task: str | None = None
-) -> dict[str, Any]:
+) -> dict[str, object]:
     """Write a checkpoint as ONNX, with its processor. `predict`, `evaluate_model` and the pipelines take the folder.
 
     Returns the files, and the largest difference from PyTorch's logits on a random batch of other sizes.
 
     Args:
+        model: A checkpoint or an adapter, as for `load_model`.
+        output_dir: Where the export goes. An earlier export there is replaced.
         int8: Store the encoder's weights in 8 bits, and quantise its activations as it runs.
         task: As for `load_model`.
     """
     for module in ("onnx", "onnxscript", "onnxruntime"):
         extra_module(module, "onnx")
-    with new_folder(output_dir) as draft:
-        network, processor = load_model(model, task)
-        network.requires_grad_(False).set_attn_implementation("eager")
-        inputs, axes = sample_inputs(network, TRACED)
-        _write_graph(network, lambda given: network(**given).logits, inputs, axes, draft / GRAPH, int8)
-        if get_task(network.task).matches and network.has_shortlist:
-            photos = regions_of(inputs)
-            if classes := network.config.linear_classes:
-                photos["region_labels"] = torch.rand(*inputs["region_mask"].shape, classes)
-                axes["region_labels"] = axes["region_features"]
-            _write_graph(network, network.text_vectors, text_of(inputs), axes, draft / TEXT_GRAPH, int8)
-            _write_graph(network, network.photo_vectors, photos, axes, draft / PHOTO_GRAPH, int8)
-        network.config.update({"architectures": [type(network).__name__], "auto_map": {}})
-        network.config.save_pretrained(draft)
+    folder = OwnedFolder(output_dir, "export")
+    network, processor = load_model(model, task)
+    network.requires_grad_(False).set_attn_implementation("eager")
+    with folder.draft() as draft:
+        network.stored_config().save_pretrained(draft)
         processor.save_pretrained(draft)
+        folder.require_free([*GRAPHS, *(file.name for file in draft.iterdir())])
+        _write_graphs(network, draft, int8)
         note = f"This is an ONNX export{', with the encoder in int8' if int8 else ''}."
         derive_card(model, draft, str(Path(output_dir).absolute()), note, keeps_results=not int8)
-
-        inputs, _ = sample_inputs(network, CHECKED)
-        exported = OnnxModel(draft, network.config, network.task)
-        difference = float((exported(**inputs).logits - network(**inputs).logits).abs().max())
+        difference = _largest_difference(network, draft)
         sizes = {path.name: round(path.stat().st_size / 1e6, 1) for path in sorted(draft.glob("*.onnx*"))}
+        folder.install(draft, last=CONFIG, stale=folder.recorded_files())
     return {"output_dir": str(output_dir), "task": network.task, "megabytes": sizes, "largest_difference": difference}
 
 
-def sample_inputs(model: Any, sizes: dict[str | None, int]) -> tuple[Inputs, dict[str, Axes]]:
+def _write_graphs(model: UniterPreTrainedModel, folder: Path, int8: bool) -> None:
+    inputs, axes = sample_inputs(model, TRACED)
+    _write_graph(model, lambda given: model(**given).logits, inputs, axes, folder / GRAPH, int8)
+    if get_task(str(model.task)).matches and (shortlist := shortlist_of(model)).is_fitted:
+        texts, photos = ({name: inputs[name] for name in half._fields if name in inputs} for half in (Text, Photo))
+        if shortlist.path is not None and shortlist.path.classes:
+            photos["region_labels"] = torch.rand(*inputs["region_mask"].shape, shortlist.path.classes)
+            axes["region_labels"] = axes["region_features"]
+        _write_graph(model, shortlist.text_vectors, texts, axes, folder / TEXT_GRAPH, int8)
+        _write_graph(model, shortlist.photo_vectors, photos, axes, folder / PHOTO_GRAPH, int8)
+
+
+def _largest_difference(model: UniterPreTrainedModel, export: Path) -> float:
+    inputs, _ = sample_inputs(model, CHECKED)
+    exported = OnnxModel(export, model.stored_config(), str(model.task))
+    return float((exported(**inputs).logits - model(**inputs).logits).abs().max())
+
+
+def sample_inputs(model: UniterPreTrainedModel, sizes: dict[str | None, int]) -> tuple[Inputs, dict[str, Axes]]:
     """A random padded batch for the model's head, and the axes of each input."""
-    columns, generator = [column.name for column in get_task(model.task).columns], torch.Generator().manual_seed(0)
+    columns, generator = [column.name for column in get_task(str(model.task)).columns], torch.Generator().manual_seed(0)
     has_choices = model._auto_class == "AutoModelForMultipleChoice"
     text: Axes = ("batch", "choices", "tokens") if has_choices else ("batch", "tokens")
     photo: Axes = ("batch", None, "regions") if "images" in columns else ("batch", "regions")
@@ -88,7 +102,7 @@ def sample_inputs(model: Any, sizes: dict[str | None, int]) -> tuple[Inputs, dic
         "region_positions": torch.rand(*regions, POSITION_SIZE, generator=generator),
         "region_mask": mask(regions),
     }
-    return inputs, dict.fromkeys(text_of(inputs), text) | dict.fromkeys(regions_of(inputs), photo)
+    return inputs, {name: text if name in Text._fields else photo for name in inputs}
 
 
 class _Graph(nn.Module):
@@ -101,7 +115,12 @@ class _Graph(nn.Module):
 
 
 def _write_graph(
-    model: Any, compute: Callable[[Inputs], torch.Tensor], inputs: Inputs, axes: dict[str, Axes], path: Path, int8: bool
+    model: nn.Module,
+    compute: Callable[[Inputs], torch.Tensor],
+    inputs: Inputs,
+    axes: dict[str, Axes],
+    path: Path,
+    int8: bool,
 ) -> None:
     free = {name: {place: axis for place, axis in enumerate(axes[name]) if axis} for name in inputs}
     with _quiet_exporter():
@@ -116,7 +135,7 @@ def _write_graph(
         )
         assert program is not None
         scopes = {node.name: node.metadata_props.get("namespace", "") for node in program.model.graph}
-        chosen = [name for name, scope in scopes.items() if _is_quantised(scope, model.config)]
+        chosen = [name for name, scope in scopes.items() if _is_quantised(scope, model)]
         for node in program.model.graph.all_nodes():
             node.metadata_props.clear()  # they hold stack traces, with this machine's paths
         program.save(path)
@@ -126,9 +145,9 @@ def _write_graph(
             quantize_dynamic(path, path, ["MatMul", "Gather"], per_channel=True, nodes_to_quantize=chosen)
 
 
-def _is_quantised(scope: str, config: Any) -> bool:
+def _is_quantised(scope: str, model: nn.Module) -> bool:
     """The answer matcher magnifies small differences between sentences, and would magnify rounding with them."""
-    return any(part in scope for part in QUANTISED) and not (config.answer_matcher and ".sentences." in scope)
+    return any(part in scope for part in QUANTISED) and not (AnswerMatcher.is_on(model) and ".sentences." in scope)
 
 
 @contextmanager

@@ -15,7 +15,7 @@ from ..data.examples import Examples
 from ..data.table_photos import Photos, extract_named, rows_showing, without_photos
 from ..data.tables import Table, TableSource, as_tables
 from ..data.training_inputs import TrainingInputs
-from ..model.task_model import UniterTaskModel
+from ..model.uniter_model import UniterPreTrainedModel
 from ..processing.processing_uniter import UniterProcessor
 from ..runtime.errors import UserError
 from ..runtime.files import PathLike
@@ -28,7 +28,7 @@ from ..training.inputs import RegionsLike, open_as_trained, read_examples, with_
 from .onnx_model import OnnxModel
 from .opening import Model, on_device
 
-Network = UniterTaskModel | OnnxModel
+Network = UniterPreTrainedModel | OnnxModel
 
 
 def evaluate_model(

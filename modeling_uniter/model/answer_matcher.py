@@ -3,12 +3,17 @@
 The encoder's head learns each answer on its own. This one shares what captions taught, so it needs far fewer questions.
 """
 
+from collections.abc import Collection
+
 import torch
 from torch import nn
 from torch.nn import functional
 
+from .addition import Addition, Pair
 from .configuration_uniter import UniterConfig
-from .vqa_shortcut import Standardiser
+from .inputs import Photo, Text
+from .layers import Standardiser
+from .linear_path import LinearPath, SentenceEncoder
 
 SHARE = 0.75  # of the logits; the encoder's head has the rest
 HIDDEN_SIZE = 1024
@@ -17,10 +22,12 @@ INPUT_BLOCKS = LEADING_WORDS + 3
 MEANING_WEIGHT, PHOTO_WEIGHT = 2.0, 10.0
 
 
-def question_features(states: torch.Tensor, mean_word: torch.Tensor, photos: torch.Tensor) -> torch.Tensor:
+def question_features(model: nn.Module, text: Text, photo: Photo) -> torch.Tensor:
     """B,5H: the sentence vector, the first words' states, the bag of words, and the photo's vector."""
+    (states, words), path = SentenceEncoder.on(model)(text), LinearPath.on(model)
+    photos = path.map_photos(path.pool(photo))
     leading = functional.pad(states, (0, 0, 0, LEADING_WORDS))[:, 1 : 1 + LEADING_WORDS].flatten(1)
-    return torch.cat([functional.normalize(states.sum(1)), leading, functional.normalize(mean_word), photos], 1)
+    return torch.cat([functional.normalize(states.sum(1)), leading, functional.normalize(words.mean()), photos], 1)
 
 
 def log_odds(logits: torch.Tensor) -> torch.Tensor:
@@ -31,11 +38,17 @@ def log_odds(logits: torch.Tensor) -> torch.Tensor:
     return shares - torch.where(is_likely, others, torch.log1p(-shares.exp().clamp(max=0.75)))
 
 
-class AnswerMatcher(nn.Module):
-    """It is fitted before training, and no loss reaches it afterwards."""
+class AnswerMatcher(Addition):
+    name = entry = "matcher"
+    tasks = ("vqa",)
+    rests_in_training = False  # its fitter sets this for the length of a run
+
+    @classmethod
+    def suits(cls, config: UniterConfig, tasks: Collection[str]) -> bool:
+        return super().suits(config, tasks) and LinearPath.suits(config, tasks)
 
     def __init__(self, config: UniterConfig) -> None:
-        super().__init__()
+        super().__init__(config)
         size = config.hidden_size
         self.standardiser = Standardiser(INPUT_BLOCKS * size)
         self.hidden = nn.Linear(INPUT_BLOCKS * size, HIDDEN_SIZE)
@@ -56,3 +69,9 @@ class AnswerMatcher(nn.Module):
         meaning = MEANING_WEIGHT * self.meaning(hidden) + question_gate * functional.normalize(standard[:, :size])
         look = PHOTO_WEIGHT * photo_gate * features[:, -size:]
         return self.answers(hidden) + self.answer_meanings(meaning) + self.answer_looks(look)
+
+    def amend(self, logits: torch.Tensor, pair: Pair, model: nn.Module) -> torch.Tensor:
+        if pair.words is None or pair.regions is None or (self.training and self.rests_in_training):
+            return logits
+        odds = log_odds(self(question_features(model, pair.text, pair.photo)).float())
+        return logits.lerp(odds.to(logits.dtype), SHARE)

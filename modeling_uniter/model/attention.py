@@ -1,6 +1,6 @@
 """Self-attention over packed tokens, and the choice of its kernel."""
 
-from typing import Any
+from typing import cast
 
 import torch
 from torch import nn
@@ -8,8 +8,7 @@ from torch.nn.attention.varlen import varlen_attn
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from .configuration_uniter import UniterConfig
-from .dropout import dropout as drop
-from .linear import project
+from .layers import dropout as drop
 from .packing import Packing
 
 StatesAndWeights = tuple[torch.Tensor, torch.Tensor | None]
@@ -24,10 +23,13 @@ def eager_attention_forward(
     attention_mask: torch.Tensor | None,
     scaling: float,
     dropout: float = 0.0,
-    **kwargs: Any,
+    real_queries: torch.Tensor | None = None,
+    **kwargs: object,
 ) -> StatesAndWeights:
     scores = query @ key.contiguous().transpose(2, 3) * scaling  # a transposing copy is several times as slow
     weights = drop((scores if attention_mask is None else scores + attention_mask).softmax(-1), dropout)
+    if real_queries is not None:
+        weights = weights * real_queries[:, None, :, None]
     return (weights @ value).transpose(1, 2), weights
 
 
@@ -67,28 +69,27 @@ class UniterSelfAttention(nn.Module):
         self, asking: torch.Tensor, queries: Packing, states: torch.Tensor, keys: Packing, output_attentions: bool
     ) -> StatesAndWeights:
         """The tokens `asking`, packed as `queries`, attend to all `states`, packed as `keys`."""
-        query, key, value = (
-            projected.unflatten(-1, (-1, self.head_size))
-            for projected in (project(self.query, asking), project(self.key, states), project(self.value, states))
-        )
+        projected = (self.query(asking), self.key(states), self.value(states))
+        query, key, value = (part.unflatten(-1, (-1, self.head_size)) for part in projected)
         rate = self.config.attention_probs_dropout_prob if self.training else 0.0
         kernel = "eager" if output_attentions else self.config._attn_implementation  # only eager has weights
         if kernel == "sdpa" and rate and query.device.type == "cpu":  # its fused kernel has no dropout there
             kernel = "eager"
         if kernel == "sdpa" and not rate and keys.row_mask is not None and not torch.compiler.is_compiling():
             if has_variable_length_kernel(query):
-                mixed: Any = varlen_attn(query, key, value, queries.bounds, keys.bounds, queries.longest, keys.longest)
-                return mixed.flatten(1), None
+                mixed = varlen_attn(query, key, value, queries.bounds, keys.bounds, queries.longest, keys.longest)
+                return cast(torch.Tensor, mixed).flatten(1), None
             if query.device.type == "cpu" and keys.mean_padding * self.config.hidden_size >= PADDING_WORTH_A_CALL:
                 return attend_one_by_one(query, key, value, queries, keys).flatten(1), None
 
         rows = (queries.to_rows(query), keys.to_rows(key), keys.to_rows(value))
         attend = ALL_ATTENTION_FUNCTIONS.get_interface(kernel, eager_attention_forward)
-        mixed, weights = attend(
+        attended, weights = attend(
             self,
             *(part.transpose(1, 2) for part in rows),  # B,heads,L,size
             None if keys.bias is None else keys.bias.to(query.dtype),
             scaling=self.head_size**-0.5,
             dropout=rate,
+            real_queries=queries.real if output_attentions else None,
         )
-        return queries.from_rows(mixed.flatten(2)), weights
+        return queries.from_rows(attended.flatten(2)), weights

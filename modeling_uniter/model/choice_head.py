@@ -1,74 +1,83 @@
 """Multiple choice, VCR included: each choice is judged right or wrong on its own."""
 
-from collections.abc import Mapping
-from typing import Any
-
 import torch
 from torch import nn
 from torch.nn import functional
+from transformers.utils import add_end_docstrings, can_return_tuple
 
 from .configuration_uniter import UniterConfig
-from .task_model import (
-    PADDING_SCORE,
-    Inputs,
-    UniterTaskModel,
-    UniterTaskOutput,
-    is_region_input,
-    is_text_input,
-    two_layer_head,
-    words_in,
-)
-from .uniter_model import UniterModelOutput
+from .inputs import SHARED_ARGUMENTS, Photo, Text
+from .layers import two_layer_head
+from .losses import PADDING_SCORE, softmax_loss
+from .uniter_model import Batch, UniterClassifierOutput, UniterModel, UniterPreTrainedModel
 
 
-class UniterForMultipleChoice(UniterTaskModel):
-    """Text is B,C,T and regions are B,K,…; `logits` are B,C and `labels` B.
+class UniterForMultipleChoice(UniterPreTrainedModel):
+    """Picks, among several texts, the one that is right about a photo.
 
-    A choice whose attention mask is all zero is padding: it scores -10000 and has no row in the hidden states.
+    Args:
+        config: The model's sizes. Its token types grow to four.
     """
 
     tasks = ("multiple-choice", "vcr")
-    _auto_class = "AutoModelForMultipleChoice"
     num_types = 4
+    smooths_labels = True
+    _auto_class = "AutoModelForMultipleChoice"
 
-    def add_head(self, config: UniterConfig) -> None:
+    def __init__(self, config: UniterConfig) -> None:
+        super().__init__(config)
+        self.uniter = UniterModel(self.config)
         self.vcr_output = two_layer_head(config, config.hidden_size, 2 * config.hidden_size, 2, nn.ReLU)
+        self.post_init()
 
-    def score(self, inputs: Inputs) -> tuple[torch.Tensor, UniterModelOutput]:
-        """B,C,2: the logits of "wrong" and "right"."""
-        real = _real_choices(inputs)
+    @can_return_tuple
+    @add_end_docstrings(SHARED_ARGUMENTS)
+    def forward(
+        self,
+        input_ids: torch.Tensor | None = None,
+        attention_mask: torch.Tensor | None = None,
+        token_type_ids: torch.Tensor | None = None,
+        region_features: torch.Tensor | None = None,
+        region_positions: torch.Tensor | None = None,
+        region_mask: torch.Tensor | None = None,
+        region_type_ids: torch.Tensor | None = None,
+        masked_regions: torch.Tensor | None = None,
+        labels: torch.Tensor | None = None,
+        output_attentions: bool | None = None,
+        output_hidden_states: bool | None = None,
+        inputs_embeds: torch.Tensor | None = None,
+    ) -> UniterClassifierOutput:
+        """The text is B,C,T for C choices, and `logits` are B,C.
+
+        A choice whose attention mask is all zero is padding: it scores -10000 and has no row in the hidden states.
+
+        Args:
+            labels: B, the right choice's index.
+
+        Example:
+            >>> inputs = processor(images="photo.jpg", text="Why is he running?", choices=["He is late.", "For fun."])
+            >>> choice = model(**inputs).logits.argmax().item()
+        """
+        text = Text(input_ids, attention_mask, token_type_ids, inputs_embeds)
+        photo = Photo(region_features, region_positions, region_mask, region_type_ids, masked_regions)
+        real = text.real(dimensions=3).any(2)
+
+        def rows(choices: torch.Tensor) -> torch.Tensor:
+            """B,C,… to a row for each choice. An exported graph cannot leave the padding out."""
+            return choices.flatten(0, 1) if torch.compiler.is_exporting() else choices[real]
+
+        questions = rows(torch.arange(real.shape[0], device=real.device)[:, None].expand_as(real))
+        photo = photo.map(lambda values: values[questions])
+        encoded = self.run_encoder(text.map(rows), photo, output_attentions, output_hidden_states)
+        verdicts = self.vcr_output(encoded.pooler_output)  # "wrong" and "right"; the original ranks by the second
         if torch.compiler.is_exporting():
-            return self._score_padding_too(inputs, real)
-        questions = real.nonzero()[:, 0]
-        text = {name: value[real] for name, value in inputs.items() if is_text_input(name)}
-        regions = {name: value[questions] for name, value in inputs.items() if is_region_input(name)}
-        encoded = self.uniter(**(inputs | text | regions), wanted_states=False)
-        verdicts = self.vcr_output(encoded.pooler_output)
-        return verdicts.new_full((*real.shape, 2), PADDING_SCORE).index_put((real,), verdicts), encoded
+            logits = verdicts[:, 1].view_as(real).masked_fill(~real, PADDING_SCORE)
+        else:
+            logits = verdicts.new_full(real.shape, PADDING_SCORE).index_put((real,), verdicts[:, 1])
+        loss = None
+        if labels is not None:
+            loss = softmax_loss(verdicts, rows(functional.one_hot(labels, real.shape[1])), self.config)
+        return UniterClassifierOutput(loss, logits, encoded.hidden_states, encoded.attentions)
 
-    def _score_padding_too(self, inputs: Inputs, real: torch.Tensor) -> tuple[torch.Tensor, UniterModelOutput]:
-        text = {name: value.flatten(0, 1) for name, value in inputs.items() if is_text_input(name)}
-        regions = {
-            name: value[:, None].expand(*real.shape, *value.shape[1:]).flatten(0, 1)
-            for name, value in inputs.items()
-            if is_region_input(name)
-        }
-        encoded = self.uniter(**(inputs | text | regions), wanted_states=False)
-        verdicts = self.vcr_output(encoded.pooler_output).unflatten(0, real.shape)
-        return verdicts.masked_fill(~real[..., None], PADDING_SCORE), encoded
-
-    def task_loss(self, logits: torch.Tensor, labels: torch.Tensor, inputs: Inputs) -> torch.Tensor:
-        real = _real_choices(inputs)
-        return functional.cross_entropy(logits[real], functional.one_hot(labels, real.shape[1])[real])
-
-    def count_loss_terms(self, batch: Mapping[str, Any]) -> int:
-        return int(_real_choices(batch).sum())
-
-    def run(self, inputs: Inputs, labels: torch.Tensor | None, **outputs_wanted: bool | None) -> UniterTaskOutput:
-        output = super().run(inputs, labels, **outputs_wanted)
-        output.logits = output["logits"][..., 1]  # the original ranks choices by this logit alone
-        return output
-
-
-def _real_choices(inputs: Mapping[str, Any]) -> torch.Tensor:
-    return words_in(inputs, dimensions=3).any(2)
+    def count_loss_terms(self, batch: Batch) -> int:
+        return int(Text.of(batch).real(dimensions=3).any(2).sum())

@@ -1,106 +1,175 @@
 """Heads that classify the pooled state: question answering, entailment and a user's own labels."""
 
-import copy
-
 import torch
 from torch import nn
 from torch.nn import functional
-from transformers import initialization
+from transformers.utils import add_end_docstrings, can_return_tuple
 
-from .answer_matcher import SHARE, AnswerMatcher, log_odds, question_features
+from .addition import Pair
 from .configuration_uniter import UniterConfig
-from .shortlist import UniterWithShortlist, regions_of, text_of
-from .task_model import Inputs, UniterTaskModel, two_layer_head
-from .uniter_model import UniterModelOutput
-from .vqa_shortcut import Standardiser, VqaShortcut, modality_means
+from .inputs import SHARED_ARGUMENTS, Photo, Text
+from .layers import two_layer_head
+from .losses import classification_loss, sigmoid_loss
+from .uniter_model import UniterClassifierOutput, UniterModel, UniterPreTrainedModel
 
 ENTAILMENT_LABELS = ("contradiction", "entailment", "neutral")
 
 
-class UniterForVisualQuestionAnswering(UniterTaskModel, UniterWithShortlist):
-    """`logits` and `labels` are B,answers; the labels are soft scores. `config.id2label` names the answers.
+class UniterForVisualQuestionAnswering(UniterPreTrainedModel):
+    """Answers a question about a photo, from a fixed list.
 
-    With `config.answer_matcher`, the encoder's head trains alone, and the two are averaged only in evaluation mode.
+    Args:
+        config: Its `id2label` names the answers.
     """
 
     tasks = ("vqa",)
+    smooths_labels = True
     _auto_class = "AutoModelForVisualQuestionAnswering"
 
-    def add_head(self, config: UniterConfig) -> None:
+    def __init__(self, config: UniterConfig) -> None:
+        super().__init__(config)
+        self.uniter = UniterModel(self.config)
         self.vqa_output = two_layer_head(config, config.hidden_size, 2 * config.hidden_size, config.num_labels)
-        self.shortcut = VqaShortcut(config) if config.vqa_shortcut and "vqa" in self.tasks else None
-        if config.answer_matcher and "vqa" in self.tasks:
-            self.add_linear_path(config)
-            self.matcher = AnswerMatcher(config).requires_grad_(False)
+        self.post_init()
 
-    def _init_weights(self, module: nn.Module) -> None:
-        super()._init_weights(module)
-        if isinstance(module, Standardiser):
-            initialization.ones_(module.weight)
-            initialization.zeros_(module.bias)
+    @can_return_tuple
+    @add_end_docstrings(SHARED_ARGUMENTS)
+    def forward(
+        self,
+        input_ids: torch.Tensor | None = None,
+        attention_mask: torch.Tensor | None = None,
+        token_type_ids: torch.Tensor | None = None,
+        region_features: torch.Tensor | None = None,
+        region_positions: torch.Tensor | None = None,
+        region_mask: torch.Tensor | None = None,
+        region_type_ids: torch.Tensor | None = None,
+        masked_regions: torch.Tensor | None = None,
+        labels: torch.Tensor | None = None,
+        output_attentions: bool | None = None,
+        output_hidden_states: bool | None = None,
+        inputs_embeds: torch.Tensor | None = None,
+    ) -> UniterClassifierOutput:
+        """`logits` are B,answers, each for a sigmoid.
 
-    def score(self, inputs: Inputs) -> tuple[torch.Tensor, UniterModelOutput]:
-        logits, encoded = self._encoder_score(inputs)
-        if self.training or not hasattr(self, "matcher") or "region_features" not in inputs or not text_of(inputs):
-            return logits, encoded
-        odds = log_odds(self.matcher(self.matcher_features(inputs)).float())
-        return logits.lerp(odds.to(logits.dtype), SHARE), encoded
+        Args:
+            labels: B,answers, soft scores in 0–1.
 
-    def matcher_features(self, inputs: Inputs) -> torch.Tensor:
-        words, _ = self.sentences.embed(**text_of(inputs))
-        assert words is not None
-        states = self.sentences.encode(words, None, True, False, False).last_hidden_state
-        photos = self.linear_path.map_photos(self.pooled_regions(inputs))
-        return question_features(states, words.mean(), photos)
-
-    def _encoder_score(self, inputs: Inputs) -> tuple[torch.Tensor, UniterModelOutput]:
-        if self.shortcut is None:
-            encoded = self.uniter(**inputs, wanted_states=False)
-            return self.vqa_output(encoded.pooler_output), encoded
-        text, regions = self.uniter.embed(**text_of(inputs), **regions_of(inputs))
-        encoded = self.uniter.encode(
-            text, regions, False, inputs.get("output_attentions"), inputs.get("output_hidden_states")
-        )
-        return self.vqa_output(encoded.pooler_output) + self.shortcut(modality_means(text, regions)), encoded
-
-    def task_loss(self, logits: torch.Tensor, labels: torch.Tensor, inputs: Inputs) -> torch.Tensor:
-        return functional.binary_cross_entropy_with_logits(logits, labels.float(), reduction="sum") / len(logits)
+        Example:
+            >>> logits = model(**processor(images="photo.jpg", text="What colour is the bus?")).logits
+            >>> answer = model.config.id2label[logits.argmax().item()]
+        """
+        text = Text(input_ids, attention_mask, token_type_ids, inputs_embeds)
+        photo = Photo(region_features, region_positions, region_mask, region_type_ids, masked_regions)
+        words, regions = self.uniter.embed(text, photo)
+        encoded = self.uniter.encode(words, regions, False, output_attentions, output_hidden_states)
+        logits = self.amend(self.vqa_output(encoded.pooler_output), Pair(text, photo, words, regions))
+        loss = None if labels is None else sigmoid_loss(logits, labels, self.config)
+        return UniterClassifierOutput(loss, logits, encoded.hidden_states, encoded.attentions)
 
 
-class UniterForVisualEntailment(UniterForVisualQuestionAnswering):
-    """`logits` are B,3 and `labels` B: 0 contradiction, 1 entailment, 2 neutral. The loss is VQA's."""
+class UniterForVisualEntailment(UniterPreTrainedModel):
+    """Tells whether a photo contradicts a sentence, entails it, or does neither.
+
+    Args:
+        config: Other labels than those three may be given. With a `problem_type`, the loss is that type's.
+    """
 
     tasks = ("entailment",)
+    default_labels = ENTAILMENT_LABELS
+    smooths_labels = True
     _auto_class = "AutoModelForSequenceClassification"
 
     def __init__(self, config: UniterConfig) -> None:
-        if config.num_labels != len(ENTAILMENT_LABELS):
-            config = copy.deepcopy(config)
-            config.id2label = dict(enumerate(ENTAILMENT_LABELS))
-            config.label2id = {name: index for index, name in config.id2label.items()}
         super().__init__(config)
+        self.uniter = UniterModel(self.config)
+        # The original reuses VQA's head and loss, and so its name.
+        self.vqa_output = two_layer_head(config, config.hidden_size, 2 * config.hidden_size, self.config.num_labels)
+        self.post_init()
 
-    def task_loss(self, logits: torch.Tensor, labels: torch.Tensor, inputs: Inputs) -> torch.Tensor:
-        return super().task_loss(logits, functional.one_hot(labels, logits.shape[1]), inputs)
+    @can_return_tuple
+    @add_end_docstrings(SHARED_ARGUMENTS)
+    def forward(
+        self,
+        input_ids: torch.Tensor | None = None,
+        attention_mask: torch.Tensor | None = None,
+        token_type_ids: torch.Tensor | None = None,
+        region_features: torch.Tensor | None = None,
+        region_positions: torch.Tensor | None = None,
+        region_mask: torch.Tensor | None = None,
+        region_type_ids: torch.Tensor | None = None,
+        masked_regions: torch.Tensor | None = None,
+        labels: torch.Tensor | None = None,
+        output_attentions: bool | None = None,
+        output_hidden_states: bool | None = None,
+        inputs_embeds: torch.Tensor | None = None,
+    ) -> UniterClassifierOutput:
+        """`logits` are B,3.
+
+        Args:
+            labels: B: 0 for contradiction, 1 for entailment, 2 for neutral.
+
+        Example:
+            >>> logits = model(**processor(images="photo.jpg", text="The bus is empty.")).logits
+            >>> verdict = model.config.id2label[logits.argmax().item()]
+        """
+        text = Text(input_ids, attention_mask, token_type_ids, inputs_embeds)
+        photo = Photo(region_features, region_positions, region_mask, region_type_ids, masked_regions)
+        encoded = self.run_encoder(text, photo, output_attentions, output_hidden_states)
+        logits, loss = self.vqa_output(encoded.pooler_output), None
+        if labels is not None and self.config.problem_type is None:
+            loss = sigmoid_loss(logits, functional.one_hot(labels, logits.shape[1]), self.config)
+        elif labels is not None:
+            loss = classification_loss(logits, labels, self.config)
+        return UniterClassifierOutput(loss, logits, encoded.hidden_states, encoded.attentions)
 
 
-class UniterForSequenceClassification(UniterTaskModel):
-    """A user's own labels. `config.problem_type` picks the loss; unset, it follows from the labels as in BERT."""
+class UniterForSequenceClassification(UniterPreTrainedModel):
+    """Gives a photo, with or without a text, a user's own labels or numbers.
+
+    Args:
+        config: Its `problem_type` picks the loss; unset, that follows from the labels as in BERT.
+    """
 
     tasks = ("classification",)
+    _auto_class = "AutoModelForSequenceClassification"
 
-    def add_head(self, config: UniterConfig) -> None:
+    def __init__(self, config: UniterConfig) -> None:
+        super().__init__(config)
+        self.uniter = UniterModel(self.config)
         self.dropout = nn.Dropout(config.hidden_dropout_prob)
         self.classifier = nn.Linear(config.hidden_size, config.num_labels)
+        self.smooths_labels = config.num_labels > 1 and config.problem_type != "regression"
+        self.post_init()
 
-    def score(self, inputs: Inputs) -> tuple[torch.Tensor, UniterModelOutput]:
-        encoded = self.uniter(**inputs, wanted_states=False)
-        return self.classifier(self.dropout(encoded.pooler_output)), encoded
+    @can_return_tuple
+    @add_end_docstrings(SHARED_ARGUMENTS)
+    def forward(
+        self,
+        input_ids: torch.Tensor | None = None,
+        attention_mask: torch.Tensor | None = None,
+        token_type_ids: torch.Tensor | None = None,
+        region_features: torch.Tensor | None = None,
+        region_positions: torch.Tensor | None = None,
+        region_mask: torch.Tensor | None = None,
+        region_type_ids: torch.Tensor | None = None,
+        masked_regions: torch.Tensor | None = None,
+        labels: torch.Tensor | None = None,
+        output_attentions: bool | None = None,
+        output_hidden_states: bool | None = None,
+        inputs_embeds: torch.Tensor | None = None,
+    ) -> UniterClassifierOutput:
+        """`logits` are B,labels.
 
-    def task_loss(self, logits: torch.Tensor, labels: torch.Tensor, inputs: Inputs) -> torch.Tensor:
-        problem = self.config.problem_type
-        if problem == "regression" or (problem is None and logits.shape[1] == 1):
-            return functional.mse_loss(logits, labels.float().view_as(logits))
-        if problem == "multi_label_classification" or (problem is None and labels.ndim == 2):
-            return functional.binary_cross_entropy_with_logits(logits, labels.float())
-        return functional.cross_entropy(logits, labels)
+        Args:
+            labels: B indices; or B,labels with 1 for each that applies; or the numbers to predict.
+
+        Example:
+            >>> logits = model(**processor(images="photo.jpg", text="Leather boots")).logits
+            >>> label = model.config.id2label[logits.argmax().item()]
+        """
+        text = Text(input_ids, attention_mask, token_type_ids, inputs_embeds)
+        photo = Photo(region_features, region_positions, region_mask, region_type_ids, masked_regions)
+        encoded = self.run_encoder(text, photo, output_attentions, output_hidden_states)
+        logits = self.classifier(self.dropout(encoded.pooler_output))
+        loss = None if labels is None else classification_loss(logits, labels, self.config)
+        return UniterClassifierOutput(loss, logits, encoded.hidden_states, encoded.attentions)

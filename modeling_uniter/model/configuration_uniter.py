@@ -1,44 +1,73 @@
 """UNITER's configuration."""
 
-from typing import Any, Self
+import zlib
+from typing import Any, Self, TypedDict
 
 from huggingface_hub.dataclasses import strict
 from transformers import PreTrainedConfig
 
-CHECKPOINT_FORMAT_VERSION = 1
+CHECKPOINT_FORMAT_VERSION = 2
 REASONING_HEADS = ("triplet", "pair", "pair-biattn")
 REFERRING_LOSSES = ("cls", "rank")
-NO_SHORTLIST = {"linear_path": False, "encoder_weight": 0.0, "rerank_weight": 0.0, "answer_matcher": False}
+MATCHING_TASKS = ("pretrain", "vcr-pretrain", "retrieval")
+UNNAMED_LABELS = ("LABEL_0", "LABEL_1")  # what Transformers gives a config that has none
 PRESETS: dict[str, dict[str, int]] = {
     "base": {},
     "large": {"hidden_size": 1024, "num_hidden_layers": 24, "num_attention_heads": 16, "intermediate_size": 4096},
 }
 
 
+class LinearPathEntry(TypedDict):
+    classes: int  # detector classes that it reads, or 0
+
+
+class ScoreWeightsEntry(TypedDict):
+    encoder: float  # in the shortlist, of the encoder's cosine between a text and a photo, each run alone
+    rerank: float  # of the joint score in re-ranking the shortlist
+
+
+class MatcherEntry(TypedDict):
+    answers: int  # the `labels_checksum` of the answers that it was fitted to
+
+
+class ShortcutEntry(TypedDict):
+    """It has no settings."""
+
+
+class Additions(TypedDict, total=False):
+    """What a model has that the paper's lacks."""
+
+    linear_path: LinearPathEntry
+    score_weights: ScoreWeightsEntry
+    matcher: MatcherEntry
+    shortcut: ShortcutEntry
+
+
 @strict
 class UniterConfig(PreTrainedConfig):
-    """The defaults are UNITER-base. Fields not listed here mean what they mean in `BertConfig`.
+    """The defaults are UNITER-base.
 
     Args:
+        vocab_size, hidden_size, num_hidden_layers, num_attention_heads, intermediate_size, hidden_act,
+            hidden_dropout_prob, attention_probs_dropout_prob, max_position_embeddings, type_vocab_size,
+            initializer_range, layer_norm_eps, pad_token_id, mask_token_id, tie_word_embeddings: As in BERT.
         region_feature_size: Width of a region's feature vector.
         num_region_classes: Detector classes, background (class 0) included.
+        format_version: Of the checkpoint format. An earlier one is migrated as it is read.
         task: The registry name of the task that the checkpoint was trained for.
         training_inputs: How training fed the model: its columns and its choice of regions.
         converted: The weights descend from the original release, so training adds nothing to them unless asked.
+        additions: An entry for each addition to the paper's model, as `Additions` types them.
         wra_weight: Weight of word-region alignment in the ITM loss.
         margin: Margin of the ranking losses of retrieval and referring expressions.
         num_hard_negatives: Retrieval trains on this many best-scoring negatives of each group; 0 uses them all.
-        linear_path: The model has linear maps from sentences and pooled regions, for retrieval's shortlist.
-        linear_classes: Detector classes that those maps read, or 0.
-        encoder_weight: Weight in the shortlist of the encoder's cosine between a text and a photo, each run alone.
-        rerank_weight: Weight of the joint score in re-ranking the shortlist; 0 does not re-rank.
-        answer_matcher: VQA's logits are averaged with those of a head on the linear path.
-        vqa_shortcut: Add to VQA's logits those of a second head on the mean word and mean region embedding.
         reasoning_head: How NLVR2's two images meet: "triplet", "pair" or "pair-biattn".
         second_image_type: The region type of NLVR2's second image; 1 leaves the two images alike.
         referring_layers: Layers in the referring-expression head, 1 or 2.
         referring_loss: "cls" (cross-entropy over regions) or "rank" (hinge against one wrong region).
         hard_ratio: How often the "rank" loss takes the best-scoring wrong region instead of a random one.
+        label_smoothing: The share of a label that the loss spreads over all labels. It is not saved with a model.
+        idle_gradients: Weights that a step leaves idle get a gradient of zero, as DDP needs. Not saved either.
     """
 
     model_type = "uniter"
@@ -67,20 +96,18 @@ class UniterConfig(PreTrainedConfig):
     task: str | None = None
     training_inputs: dict | None = None
     converted: bool = False
+    additions: dict | None = None
+
     wra_weight: float | int = 0.1
     margin: float | int = 0.2
     num_hard_negatives: int = 0
-    linear_path: bool = False
-    linear_classes: int = 0
-    encoder_weight: float | int = 0.0
-    rerank_weight: float | int = 0.0
-    answer_matcher: bool = False
-    vqa_shortcut: bool = False
     reasoning_head: str = "pair-biattn"
     second_image_type: int = 2
     referring_layers: int = 1
     referring_loss: str = "cls"
     hard_ratio: float | int = 0.3
+    label_smoothing: float | int = 0.0
+    idle_gradients: bool = True
 
     def __post_init__(self, **kwargs: Any) -> None:
         # Checked here because errors from `strict` validators are not ValueErrors.
@@ -91,7 +118,7 @@ class UniterConfig(PreTrainedConfig):
             )
         if self.hidden_size % self.num_attention_heads:
             raise ValueError(f"hidden_size {self.hidden_size} must be a multiple of {self.num_attention_heads} heads.")
-        choices: dict[str, tuple[Any, ...]] = {
+        choices: dict[str, tuple[object, ...]] = {
             "reasoning_head": REASONING_HEADS,
             "second_image_type": (1, 2),
             "referring_layers": (1, 2),
@@ -100,8 +127,45 @@ class UniterConfig(PreTrainedConfig):
         for name, allowed in choices.items():
             if getattr(self, name) not in allowed:
                 raise ValueError(f"{name} must be one of {allowed}, not {getattr(self, name)!r}.")
+        self._migrate_format_1(kwargs)
         super().__post_init__(**kwargs)
         self.architectures: list[str] = self.architectures or []  # `from_config` looks here to pick among our heads
+
+    def _migrate_format_1(self, stored: dict[str, Any]) -> None:
+        """Its additions were flat fields, and heads of a fixed width kept whatever labels their start had."""
+        additions, classes = self.entries.copy(), stored.pop("linear_classes", 0)
+        encoder, rerank = stored.pop("encoder_weight", 0.0), stored.pop("rerank_weight", 0.0)
+        if stored.pop("linear_path", False):
+            additions["linear_path"] = {"classes": classes}
+        if encoder or rerank:
+            additions["score_weights"] = {"encoder": encoder, "rerank": rerank}
+        if stored.pop("answer_matcher", False):
+            additions["matcher"] = {"answers": self.labels_checksum}
+        if stored.pop("vqa_shortcut", False):
+            additions["shortcut"] = {}
+        is_fixed = self.task in (*MATCHING_TASKS, "referring") or (self.task == "nlvr2" and len(self.labels) != 2)
+        if self.format_version == 1 and is_fixed:
+            self.id2label = self.label2id = self.problem_type = None  # type: ignore[assignment]
+        self.additions, self.format_version = dict(additions), CHECKPOINT_FORMAT_VERSION
+
+    @property
+    def entries(self) -> Additions:
+        """`additions` with their types, which `strict` cannot declare."""
+        return Additions(**self.additions or {})
+
+    @property
+    def labels(self) -> tuple[str, ...]:
+        names: dict[int | str, str] = self.id2label or {}
+        return tuple(names[index] for index in sorted(names, key=int)) or UNNAMED_LABELS
+
+    @property
+    def labels_checksum(self) -> int:
+        return zlib.crc32("\n".join(map(str, self.labels)).encode())
+
+    @property
+    def has_labels(self) -> bool:
+        """False while they are as Transformers leaves them. A head then has the paper's outputs."""
+        return self.labels != UNNAMED_LABELS or self.problem_type is not None
 
     @classmethod
     def from_preset(cls, name: str, **changes: Any) -> Self:

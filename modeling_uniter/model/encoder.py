@@ -1,6 +1,8 @@
 """BERT's post-norm layers, under BERT's parameter names, on packed tokens."""
 
-from typing import Any
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, ClassVar, cast
 
 import torch
 from torch import nn
@@ -10,8 +12,7 @@ from transformers.activations import ACT2FN
 
 from .attention import StatesAndWeights, UniterSelfAttention
 from .configuration_uniter import UniterConfig
-from .dropout import Dropout
-from .linear import project
+from .layers import Dropout, without_autocast
 from .packing import Packing
 
 LARGE_ACTIVATION = 1 << 20  # values; below, the bookkeeping costs more than the memory is worth
@@ -36,7 +37,7 @@ class UniterLayer(GradientCheckpointingLayer):
             {"self": UniterSelfAttention(config), "output": UniterResidualOutput(config, config.hidden_size)}
         )
         self.intermediate = nn.ModuleDict({"dense": nn.Linear(config.hidden_size, config.intermediate_size)})
-        self.activation, self.is_gelu = ACT2FN[config.hidden_act], config.hidden_act == "gelu"
+        self.activation = ACT2FN[config.hidden_act]
         self.output = UniterResidualOutput(config, config.intermediate_size)
 
     def forward(
@@ -45,22 +46,15 @@ class UniterLayer(GradientCheckpointingLayer):
         """The next states of the tokens in `wanted`, which is `packing` or a part of it."""
         asking = states if wanted is packing else wanted.pick(states)
         mixed, weights = self.attention["self"](asking, wanted, states, packing, output_attentions)
-        merge: Any = self.attention["output"]
-        asking = merge(project(merge.dense, mixed), asking)
+        merge = cast(UniterResidualOutput, self.attention["output"])
+        asking = merge(merge.dense(mixed), asking)
         return self.output(self._feed_forward(asking), asking), weights
 
     def _feed_forward(self, states: torch.Tensor) -> torch.Tensor:
-        # The activation is a layer's largest tensor, and both ways avoid holding it twice.
-        if self.is_gelu and not torch.is_grad_enabled():
-            return project(self.output.dense, project(self.intermediate["dense"], states, gelu=True))
         wide = self.intermediate["dense"](states)
-        if (
-            self.training
-            and not torch.compiler.is_compiling()
-            and wide.requires_grad
-            and wide.numel() >= LARGE_ACTIVATION
-        ):
-            return checkpoint(self._narrow, wide, use_reentrant=False)  # the backward pass redoes it, up to the product
+        learns = self.training and wide.requires_grad and not torch.compiler.is_compiling()
+        if learns and wide.numel() >= LARGE_ACTIVATION:  # the backward pass redoes the activation instead of holding it
+            return checkpoint(self._narrow, wide, use_reentrant=False)
         return self._narrow(wide)
 
     def _narrow(self, wide: torch.Tensor) -> torch.Tensor:
@@ -68,12 +62,17 @@ class UniterLayer(GradientCheckpointingLayer):
 
 
 class UniterEncoder(nn.Module):
+    # A context for the layers' pass over some states, in which the package chooses faster kernels.
+    kernels: ClassVar[Callable[[torch.Tensor], AbstractContextManager[object]]] = nullcontext
+    is_compiled = False
+
     def __init__(self, config: UniterConfig) -> None:
         super().__init__()
         self.layer = nn.ModuleList(UniterLayer(config) for _ in range(config.num_hidden_layers))
 
     def compile(self, *args: Any, **options: Any) -> None:
         """The layers share their graphs, for any lengths. Packing depends on the masks' values, and stays outside."""
+        self.is_compiled = True
         for layer in self.layer:
             layer.compile(*args, **({"dynamic": True} | options))
 
@@ -86,12 +85,28 @@ class UniterEncoder(nn.Module):
         output_attentions: bool,
     ) -> tuple[torch.Tensor, tuple[torch.Tensor, ...] | None, tuple[torch.Tensor, ...] | None]:
         """The last states of `wanted`, packed; then every layer's states and weights, in slots, where asked for."""
-        all_states = [packing.to_slots(states)] if output_hidden_states else []
-        all_weights = []
-        for depth, layer in enumerate(self.layer, 1):
-            states, weights = layer(states, packing, wanted if depth == len(self.layer) else packing, output_attentions)
-            if output_hidden_states:
-                all_states.append(packing.to_slots(states))
-            if output_attentions:
-                all_weights.append(packing.attention_to_slots(weights))
-        return states, tuple(all_states) or None, tuple(all_weights) or None
+        all_states, all_weights = [], []
+
+        def recorded(states: torch.Tensor) -> torch.Tensor:
+            if not output_hidden_states:
+                return states
+            all_states.append(packing.to_slots(states))
+            return packing.from_slots(all_states[-1])  # going on from what is returned gives that a gradient
+
+        with nullcontext() if self.is_compiled else UniterEncoder.kernels(states):
+            for depth, layer in enumerate(self.layer, 1):
+                asking = wanted if depth == len(self.layer) else packing
+                states, weights = layer(recorded(states), packing, asking, output_attentions)
+                if output_attentions:
+                    all_weights.append(weights)
+        return recorded(states), tuple(all_states) or None, tuple(all_weights) or None
+
+
+class UniterPooler(nn.Module):
+    def __init__(self, config: UniterConfig) -> None:
+        super().__init__()
+        self.dense = nn.Linear(config.hidden_size, config.hidden_size)
+
+    def forward(self, first_tokens: torch.Tensor) -> torch.Tensor:
+        with without_autocast(first_tokens):
+            return self.dense(first_tokens).tanh()

@@ -1,10 +1,19 @@
-"""Two linear maps that put a sentence and a photo's pooled regions in one space."""
+"""The linear path: two linear maps that put a sentence and a photo's pooled regions in one space."""
+
+from collections.abc import Collection
+from typing import Self
 
 import torch
 from torch import nn
 from torch.nn import functional
 
-from .configuration_uniter import UniterConfig
+from .addition import Addition
+from .configuration_uniter import MATCHING_TASKS, UniterConfig
+from .embeddings import UniterImageEmbeddings, UniterTextEmbeddings
+from .encoder import UniterEncoder, UniterPooler
+from .inputs import Photo, Text
+from .losses import direction
+from .packing import Embedded, packing_of
 
 # Part of the checkpoint format: the rows of the banks, and how they are read.
 BANK_TEXTS, BANK_PHOTOS = 8192, 4096
@@ -12,40 +21,93 @@ HUB_TEMPERATURE, HUB_WEIGHT = 0.05, 0.75
 WHOLE_AREA = 0.99
 
 
-def pool_regions(
-    features: torch.Tensor, positions: torch.Tensor, real: torch.Tensor, class_probs: torch.Tensor | None = None
-) -> torch.Tensor:
-    """B,2D: the whole photo, and the mean of its parts by size. Classes add B,3C: presence, count and area.
+class ScoreWeights(Addition):
+    """Its entry is all that it has: the weights of the encoder's cosine and the joint score, beside the path's."""
 
-    Those are NaN for a photo whose probabilities are all zero, which stands for having none.
-    """
-    features, area = features.float() * real[..., None], positions[..., 6].float().clamp(min=0)
-    has_whole = area[:, :1] >= WHOLE_AREA
-    whole = torch.where(has_whole, features[:, 0], features.sum(1) / real.sum(1, keepdim=True))
-    is_part = torch.cat([~has_whole, real[:, 1:]], 1)
-    weights = functional.normalize(area.sqrt() * is_part, p=1)
-    pooled = [whole, (features * weights[..., None]).sum(1)]
-    if class_probs is not None:
-        probs = class_probs.float() * is_part[..., None]
-        classes = [probs.amax(1).sqrt(), probs.sum(1).log1p(), (probs * area[..., None]).sum(1).sqrt()]
-        pooled.append(torch.cat(classes, 1).masked_fill(probs.sum((1, 2))[:, None] == 0, torch.nan))
-    return torch.cat(pooled, 1)
+    name = entry = "score_weights"
+    tasks = MATCHING_TASKS
 
 
-class LinearPath(nn.Module):
-    """It is fitted before training, and no loss reaches it afterwards.
+class PathPart(Addition):
+    entry = "linear_path"
+    tasks = MATCHING_TASKS
 
-    The banks hold vectors of training texts and photos, followed by zeros. A vector close to much of the other
-    modality's bank is a hub, which would top many queries, so its scores are lowered.
-    """
+    @classmethod
+    def suits(cls, config: UniterConfig, tasks: Collection[str]) -> bool:
+        """In a VQA model, it serves the answer matcher alone."""
+        has_matcher = config.entries.get("matcher") == {"answers": config.labels_checksum}
+        return super().suits(config, tasks) or (cls.entry in config.entries and "vqa" in tasks and has_matcher)
+
+
+class SentenceEncoder(PathPart):
+    """A copy of the encoder from before training, whose joint objectives make it a worse sentence model."""
+
+    name = "sentences"
 
     def __init__(self, config: UniterConfig) -> None:
-        super().__init__()
-        size, pooled = config.hidden_size, 2 * config.region_feature_size + 3 * config.linear_classes
+        super().__init__(config)
+        self.embeddings, self.encoder = UniterTextEmbeddings(config), UniterEncoder(config)
+        self.img_embeddings, self.pooler = UniterImageEmbeddings(config, 1), UniterPooler(config)  # stored, never run
+        self.eval()
+
+    def train(self, mode: bool = True) -> Self:
+        """It has no dropout in either mode."""
+        return super().train(False)
+
+    def forward(self, text: Text) -> tuple[torch.Tensor, Embedded]:
+        """The last states, B,T,H, and the words as they entered."""
+        words = self.embeddings(text)
+        packing = packing_of([words])
+        return packing.to_slots(self.encoder(packing.join([words]), packing, packing, False, False)[0]), words
+
+    def vectors(self, text: Text) -> torch.Tensor:
+        return direction(self(text)[0])
+
+    @torch.no_grad()
+    def resize_like(self, table: nn.Embedding) -> None:
+        """Take the size of the encoder's word table, and any rows that it has gained."""
+        own = self.embeddings.word_embeddings.weight
+        rows = torch.cat([own[: len(table.weight)], table.weight[len(own) :]])
+        self.embeddings.word_embeddings = nn.Embedding.from_pretrained(rows, padding_idx=table.padding_idx)
+
+
+class LinearPath(PathPart):
+    """The banks hold vectors of training texts and photos, followed by zeros.
+
+    A vector close to much of the other modality's bank is a hub, which would top many queries, so its scores are
+    lowered.
+    """
+
+    name = "linear_path"
+
+    def __init__(self, config: UniterConfig) -> None:
+        super().__init__(config)
+        self.feature_size, self.classes = config.region_feature_size, config.entries["linear_path"]["classes"]
+        size, pooled = config.hidden_size, 2 * self.feature_size + 3 * self.classes
         self.text_map, self.photo_map = nn.Linear(size, size), nn.Linear(pooled, size)
         self.photo_centre = nn.Parameter(torch.zeros(pooled))
         self.text_bank = nn.Parameter(torch.zeros(BANK_TEXTS, size))
         self.photo_bank = nn.Parameter(torch.zeros(BANK_PHOTOS, size))
+
+    def pool(self, photo: Photo, class_probs: torch.Tensor | None = None) -> torch.Tensor:
+        """B,2D+3C: the whole photo, the mean of its parts by size, and each class's presence, count and area.
+
+        The last three are NaN for a photo without probabilities, for which all zeros stand too.
+        """
+        assert photo.region_features is not None and photo.region_positions is not None
+        real = photo.real()
+        features = photo.region_features.float() * real[..., None]
+        area = photo.region_positions[..., 6].float().clamp(min=0)
+        has_whole = area[:, :1] >= WHOLE_AREA
+        whole = torch.where(has_whole, features[:, 0], features.sum(1) / real.sum(1, keepdim=True))
+        is_part = torch.cat([~has_whole, real[:, 1:]], 1)
+        weights = functional.normalize(area.sqrt() * is_part, p=1)
+        pooled = torch.cat([whole, (features * weights[..., None]).sum(1)], 1)
+        if class_probs is None or class_probs.shape[2] != self.classes:
+            return functional.pad(pooled, (0, 3 * self.classes), value=torch.nan)
+        probs = class_probs.float() * is_part[..., None]
+        classes = [probs.amax(1).sqrt(), probs.sum(1).log1p(), (probs * area[..., None]).sum(1).sqrt()]
+        return torch.cat([pooled, torch.cat(classes, 1).masked_fill(probs.sum((1, 2))[:, None] == 0, torch.nan)], 1)
 
     def map_texts(self, sentences: torch.Tensor) -> torch.Tensor:
         return functional.normalize(self.text_map(sentences.to(self.text_bank.dtype)))

@@ -4,7 +4,8 @@
 - Packed, N: real tokens only, example after example. Every linear layer works on this.
 - Rows, B,L: each example's real tokens side by side, padded to the longest. Only attention needs this.
 
-An exported graph cannot have sizes that depend on the masks, so there all three are the slots.
+An exported graph cannot have sizes that depend on the masks, and attention weights that are returned must be those that
+were used. In both cases all three are the slots.
 """
 
 from collections.abc import Sequence
@@ -24,13 +25,15 @@ class Embedded(NamedTuple):
     tokens: torch.Tensor  # packed
     real: torch.Tensor  # B,slots
 
+    def slots(self) -> torch.Tensor:
+        """B,slots,H, with zeros at padding."""
+        if torch.compiler.is_exporting():
+            return self.tokens * self.real[..., None]
+        return self.tokens.new_zeros(*self.real.shape, self.tokens.shape[1]).index_put((self.real,), self.tokens)
+
     def mean(self) -> torch.Tensor:
         """B,H, with zeros for an example that has none of this modality."""
-        if torch.compiler.is_exporting():
-            slots = self.tokens * self.real[..., None]
-        else:
-            slots = self.tokens.new_zeros(*self.real.shape, self.tokens.shape[1]).index_put((self.real,), self.tokens)
-        return slots.sum(1) / self.real.sum(1, keepdim=True).clamp(min=1)
+        return self.slots().sum(1) / self.real.sum(1, keepdim=True).clamp(min=1)
 
     def repeat(self, times: int) -> "Embedded":
         return Embedded(self.tokens.repeat(times, 1), self.real.repeat(times, 1))
@@ -48,8 +51,6 @@ class Packing:
         """`real` is B,T+K and true at the slots that hold a token."""
         lengths = real.sum(1)
         shortest, longest = torch.stack(lengths.aminmax()).tolist()
-        if shortest == 0:
-            raise ValueError("An example has neither words nor regions: its masks are all zero.")
         self.real, self.lengths, self.longest = real, lengths, longest
         self.slot_of_token = real.flatten().nonzero().squeeze(1)
         self.starts = lengths.cumsum(0) - lengths
@@ -103,11 +104,8 @@ class Packing:
         slots = packed.new_zeros(self.real.numel(), packed.shape[-1])
         return slots.index_copy_(0, self.slot_of_token, packed).unflatten(0, self.real.shape)
 
-    def attention_to_slots(self, weights: torch.Tensor) -> torch.Tensor:
-        """B,heads,L,L to B,heads,T+K,T+K, with zeros at padding."""
-        place = (self.real.cumsum(1) - 1).clamp(min=0)
-        moved = weights.take_along_dim(place[:, None, :, None], 2).take_along_dim(place[:, None, None, :], 3)
-        return moved * (self.real[:, None, :, None] & self.real[:, None, None, :])
+    def from_slots(self, slots: torch.Tensor) -> torch.Tensor:
+        return slots.flatten(0, 1).index_select(0, self.slot_of_token)
 
 
 class Unpacked(Packing):
@@ -121,10 +119,12 @@ class Unpacked(Packing):
         return whole[:, :1]
 
     def join(self, parts: Sequence[Embedded]) -> torch.Tensor:
-        return torch.cat([part.tokens for part in parts], dim=1)
+        return torch.cat([part.slots() for part in parts], dim=1)
 
     def first_tokens(self, packed: torch.Tensor) -> torch.Tensor:
-        return packed[:, 0]
+        if torch.compiler.is_exporting():
+            return packed[:, 0]
+        return packed[self.real & (self.real.cumsum(1) == 1)]
 
     def to_rows(self, packed: torch.Tensor) -> torch.Tensor:
         return packed
@@ -134,3 +134,15 @@ class Unpacked(Packing):
 
     def to_slots(self, packed: torch.Tensor) -> torch.Tensor:
         return packed * self.real[..., None]
+
+    def from_slots(self, slots: torch.Tensor) -> torch.Tensor:
+        return slots
+
+
+def packing_of(parts: Sequence[Embedded], keep_slots: bool = False) -> Packing:
+    if parts[0].real.shape[0] != parts[-1].real.shape[0]:
+        raise ValueError(f"The batch has {len(parts[0].real)} texts but {len(parts[-1].real)} photos.")
+    real = torch.cat([part.real for part in parts], dim=1)
+    if not torch.compiler.is_exporting() and not real.any(1).all():
+        raise ValueError("An example has neither words nor regions: its masks are all zero.")
+    return Unpacked(real) if keep_slots or torch.compiler.is_exporting() else Packing(real)

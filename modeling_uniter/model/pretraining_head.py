@@ -1,25 +1,25 @@
 """The paper's five pre-training objectives, and a contrastive one."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import partial
-from typing import Any
+from typing import Protocol, cast
 
 import torch
 from torch import nn
 from torch.nn import functional
 from transformers import initialization
 from transformers.activations import ACT2FN
-from transformers.utils import ModelOutput, can_return_tuple
+from transformers.utils import ModelOutput, add_end_docstrings, can_return_tuple
 
-from .configuration_uniter import UniterConfig
-from .shortlist import CONTRASTIVE_TEMPERATURE, UniterWithShortlist, contrastive_loss, mean_state, regions_of, text_of
-from .task_model import IGNORED, mean_or_zero, two_layer_head
+from .configuration_uniter import UNNAMED_LABELS, UniterConfig
+from .inputs import SHARED_ARGUMENTS, Photo, Text
+from .layers import two_layer_head, without_autocast
+from .losses import CONTRASTIVE_TEMPERATURE, IGNORED, contrastive_loss, direction, mean_or_zero, softmax_loss
 from .transport import word_region_alignment
-from .uniter_model import UniterModel, real_slots, word_slots
+from .uniter_model import Batch, UniterModel, UniterPreTrainedModel
 
 REGION_OBJECTIVES = ("mrfr", "mrc", "mrc_kl")
 OBJECTIVES = ("itm", "mlm", *REGION_OBJECTIVES, "itc")
+Asked = tuple[bool | None, bool | None]  # `output_attentions` and `output_hidden_states`
 
 
 @dataclass
@@ -29,6 +29,14 @@ class UniterPreTrainingOutput(ModelOutput):
     wra_distance: torch.Tensor | None = None  # B, for ITM with labels and a non-zero `wra_weight`
     hidden_states: tuple[torch.Tensor, ...] | None = None
     attentions: tuple[torch.Tensor, ...] | None = None
+
+
+class OwnObjective(Protocol):
+    """A user's objective. It runs inside `forward`, so that DDP, autocast and adapters apply to it."""
+
+    def __call__(self, model: "UniterForPreTraining", **inputs: torch.Tensor) -> UniterPreTrainingOutput: ...
+
+    def count_loss_terms(self, batch: Batch) -> int: ...
 
 
 class UniterWordPredictions(nn.Module):
@@ -55,14 +63,25 @@ class UniterFeatureRegression(nn.Module):
         self.weight = nn.Parameter(torch.empty(size, config.region_feature_size))  # tied to the region projection
         self.bias = nn.Parameter(torch.zeros(config.region_feature_size))
 
-    def forward(self, states: torch.Tensor) -> torch.Tensor:
-        return functional.linear(self.net(states), self.weight.T, self.bias)
+    def forward(self, states: torch.Tensor, projection: nn.Linear) -> torch.Tensor:
+        weight = self.weight.T
+        if hasattr(projection, "base_layer") and projection.weight is self.weight:
+            # Merging an adapter will change the tied weight, so what the adapted layer does is read off it.
+            basis = torch.eye(len(weight), dtype=weight.dtype, device=weight.device)
+            weight = projection(basis) - projection(0 * basis[:1])
+        return functional.linear(self.net(states), weight, self.bias)
 
 
-class UniterForPreTraining(UniterWithShortlist):
-    """UNITER with the heads of every pre-training objective. One call runs one objective."""
+class UniterForPreTraining(UniterPreTrainedModel):
+    """UNITER with the heads of every pre-training objective. One call runs one objective.
+
+    Args:
+        config: Its `wra_weight` weighs word-region alignment in matching.
+    """
 
     tasks = ("pretrain", "vcr-pretrain")
+    default_labels = UNNAMED_LABELS
+    smooths_labels = True
     _auto_class = "AutoModelForPreTraining"
     _tied_weights_keys = {
         "cls.predictions.decoder.weight": "uniter.embeddings.word_embeddings.weight",
@@ -72,13 +91,11 @@ class UniterForPreTraining(UniterWithShortlist):
     def __init__(self, config: UniterConfig) -> None:
         super().__init__(config)
         size = config.hidden_size
-        self.uniter = UniterModel(config)
+        self.uniter = UniterModel(self.config)
         self.cls = nn.ModuleDict({"predictions": UniterWordPredictions(config)})
         self.feat_regress = UniterFeatureRegression(config)
         self.region_classifier = nn.ModuleDict({"net": two_layer_head(config, size, size, config.num_region_classes)})
         self.itm_output = nn.Linear(size, 2)
-        if config.linear_path:
-            self.add_linear_path(config)
         self.post_init()
 
     @torch.no_grad()
@@ -89,26 +106,29 @@ class UniterForPreTraining(UniterWithShortlist):
         if isinstance(module, UniterFeatureRegression):
             initialization.normal_(module.weight, std=self.config.initializer_range)
 
-    def _adjust_bias(self, tied: nn.Module, source: Any) -> None:
+    def _adjust_bias(self, tied: nn.Module, source: nn.Module) -> None:
         """Transformers fits a tied layer's bias to its weight's rows, but the regression weight is transposed."""
         if not isinstance(tied, UniterFeatureRegression):
             super()._adjust_bias(tied, source)
 
-    def get_output_embeddings(self) -> Any:
-        return self.cls["predictions"].decoder
+    def get_output_embeddings(self) -> nn.Module:
+        return self.cls.get_submodule("predictions.decoder")
 
     def set_output_embeddings(self, decoder: nn.Linear) -> None:
-        head: Any = self.cls["predictions"]
+        head = cast(UniterWordPredictions, self.cls["predictions"])
         head.decoder = decoder
         head.bias = nn.Parameter(functional.pad(head.bias.detach(), (0, len(decoder.weight) - len(head.bias))))
 
-    def count_loss_terms(self, batch: Mapping[str, Any]) -> int:
-        """How many terms the loss averages over. Splitting a batch exactly needs this."""
-        if batch["objective"] in REGION_OBJECTIVES:
+    def count_loss_terms(self, batch: Batch) -> int | None:
+        objective = cast(str | OwnObjective, batch.get("objective", "itm"))
+        if not isinstance(objective, str):
+            return objective.count_loss_terms(batch)
+        if objective in REGION_OBJECTIVES:
             return int(batch["masked_regions"].sum())
-        return len(batch["labels"]) if batch["objective"] == "itc" else int((batch["labels"] != IGNORED).sum())
+        return len(batch["labels"]) if objective == "itc" else super().count_loss_terms(batch)
 
     @can_return_tuple
+    @add_end_docstrings(SHARED_ARGUMENTS)
     def forward(
         self,
         input_ids: torch.Tensor | None = None,
@@ -121,90 +141,108 @@ class UniterForPreTraining(UniterWithShortlist):
         masked_regions: torch.Tensor | None = None,
         labels: torch.Tensor | None = None,
         region_labels: torch.Tensor | None = None,
-        objective: str = "itm",
+        objective: str | OwnObjective = "itm",
         output_attentions: bool | None = None,
         output_hidden_states: bool | None = None,
         inputs_embeds: torch.Tensor | None = None,
     ) -> UniterPreTrainingOutput:
-        """The inputs of `UniterModel`, and:
+        """`logits` are B,2 for "itm" and B,B for "itc". For the others, they have a row for each masked position.
 
         Args:
-            objective: "itm" (matching, plus `config.wra_weight` times word-region alignment), "mlm" (masked words),
-                "mrfr", "mrc" or "mrc_kl" (the features, class or class distribution of `masked_regions`), or "itc"
-                (each text against each photo of the batch, with the encoder run on either alone).
+            objective: "itm" (matching, plus word-region alignment), "mlm" (masked words), "mrfr", "mrc" or "mrc_kl"
+                (the features, class or class distribution of `masked_regions`), "itc" (each text against each photo
+                of the batch, with the encoder run on either alone), or an objective of your own.
             labels: For "itm", B with 1 for a true pair. For "mlm", B,T with -100 at unmasked positions; without
                 them, the logits cover the `[MASK]` tokens. For "itc", B,B with 1 where a text (row) fits a photo.
             region_labels: For "mrc" and "mrc_kl", B,K,C detector probabilities.
+
+        Example:
+            >>> fits = model(**processor(images="photo.jpg", text="a red bus")).logits.softmax(1)[0, 1]
+            >>> logits = model(**processor(images="photo.jpg", text="a [MASK] bus"), objective="mlm").logits
+            >>> word = processor.tokenizer.decode(logits.argmax(1))
         """
-        words = word_slots(input_ids, inputs_embeds)
-        _check_objective(objective, input_ids if labels is None else words, region_features, masked_regions, labels)
-        inputs = {
-            "input_ids": input_ids,
-            "inputs_embeds": inputs_embeds,
-            "attention_mask": attention_mask,
-            "token_type_ids": token_type_ids,
-            "region_features": region_features,
-            "region_positions": region_positions,
-            "region_mask": region_mask,
-            "region_type_ids": region_type_ids,
-            "masked_regions": masked_regions,
-        }
-        if objective == "itc":
-            texts, photos = (mean_state(self.uniter, part(inputs)) for part in (text_of, regions_of))
-            logits = texts @ photos.T / CONTRASTIVE_TEMPERATURE
-            return UniterPreTrainingOutput(None if labels is None else contrastive_loss(logits, labels), logits)
-        asked = {"output_attentions": output_attentions, "output_hidden_states": output_hidden_states}
-        encode: Any = partial(self.uniter.__call__, **inputs, **asked, return_dict=True)
-        loss = distance = None
-        if objective == "mlm":
-            chosen: Any = input_ids == self.config.mask_token_id if labels is None else labels != IGNORED
-            regions = 0 if region_features is None else region_features.shape[1]
-            encoded = encode(wanted_states=functional.pad(chosen, (0, regions)))
-            logits = self.cls["predictions"](encoded.text_hidden_state[chosen])
-            if labels is not None:
-                loss = mean_or_zero(functional.cross_entropy(logits.float(), labels[chosen], reduction="none"))
+        text = Text(input_ids, attention_mask, token_type_ids, inputs_embeds)
+        photo = Photo(region_features, region_positions, region_mask, region_type_ids, masked_regions)
+        asked = (output_attentions, output_hidden_states)
+        if not isinstance(objective, str):
+            given = text._asdict() | photo._asdict() | {"labels": labels, "region_labels": region_labels}
+            output = objective(self, **{name: value for name, value in given.items() if value is not None})
         elif objective == "itm":
-            aligns = labels is not None and words is not None and region_features is not None
-            encoded = encode(wanted_states=aligns and bool(self.config.wra_weight))
-            logits = self.itm_output(encoded.pooler_output)
-            if labels is not None:
-                loss = functional.cross_entropy(logits.float(), labels)
-                if aligns and self.config.wra_weight:
-                    states = (encoded.text_hidden_state, encoded.region_hidden_state)
-                    distance = word_region_alignment(*states, attention_mask, region_mask).distance
-                    loss = loss + self.config.wra_weight * torch.where(labels == 1, distance, -distance).mean()
+            output = self._match(text, photo, labels, asked)
+        elif objective == "itc":
+            output = self._contrast(text, photo, labels)
+        elif objective == "mlm":
+            output = self._predict_words(text, photo, labels, asked)
+        elif objective in REGION_OBJECTIVES:
+            output = self._predict_regions(objective, text, photo, region_labels, asked)
         else:
-            assert masked_regions is not None and region_features is not None
-            chosen = masked_regions.bool() & real_slots(region_mask, region_features)
-            encoded = encode(wanted_states=functional.pad(chosen, (0 if words is None else words.shape[1], 0)))
-            targets = region_features if objective == "mrfr" else region_labels
-            head = self.feat_regress if objective == "mrfr" else self.region_classifier["net"]
-            logits = head(encoded.region_hidden_state[chosen])
-            if targets is not None:
-                loss = _region_loss(objective, logits.float(), targets[chosen].float())
+            raise ValueError(f"There is no objective '{objective}'. Choose from {', '.join(OBJECTIVES)}.")
+        if output.loss is not None:
+            heads = (self.cls, self.feat_regress, self.region_classifier, self.itm_output)
+            output.loss = self.with_idle(output.loss, *heads)
+        return output
+
+    def _match(self, text: Text, photo: Photo, labels: torch.Tensor | None, asked: Asked) -> UniterPreTrainingOutput:
+        if labels is not None and labels.ndim != 1:
+            raise ValueError("The objective 'itm' takes a label for each pair. For masked words pass objective='mlm'.")
+        has_both = text.slots is not None and photo.region_features is not None
+        aligns = labels is not None and has_both and self.config.wra_weight != 0
+        encoded = self.run_encoder(text, photo, *asked, wanted_states=aligns)
+        with without_autocast(encoded.pooler_output):
+            logits = self.itm_output(encoded.pooler_output)
+        loss, distance = None if labels is None else softmax_loss(logits, labels, self.config), None
+        if loss is not None and labels is not None and aligns:
+            states = (encoded.text_hidden_state, encoded.region_hidden_state)
+            distance = word_region_alignment(*states, text.attention_mask, photo.region_mask).distance
+            loss = loss + self.config.wra_weight * torch.where(labels == 1, distance, -distance).mean()
         return UniterPreTrainingOutput(loss, logits, distance, encoded.hidden_states, encoded.attentions)
 
+    def _contrast(self, text: Text, photo: Photo, labels: torch.Tensor | None) -> UniterPreTrainingOutput:
+        if photo.region_features is None or (labels is not None and labels.shape != (len(photo.region_features),) * 2):
+            raise ValueError("The objective 'itc' needs text and regions, and takes `labels` of shape (batch, batch).")
+        halves = (self.run_encoder(*half, wanted_states=True) for half in ((text, Photo()), (Text(), photo)))
+        texts, photos = (direction(encoded.last_hidden_state) for encoded in halves)
+        logits = texts @ photos.T / CONTRASTIVE_TEMPERATURE
+        return UniterPreTrainingOutput(None if labels is None else contrastive_loss(logits, labels), logits)
 
-def _check_objective(objective: str, input_ids: Any, features: Any, masked_regions: Any, labels: Any) -> None:
-    if objective not in OBJECTIVES:
-        raise ValueError(f"There is no objective '{objective}'. Choose from {', '.join(OBJECTIVES)}.")
-    if objective in REGION_OBJECTIVES and (features is None or masked_regions is None):
-        raise ValueError(f"The objective '{objective}' needs `region_features` and `masked_regions`.")
-    if objective == "mlm" and (input_ids is None or (labels is not None and labels.shape != input_ids.shape)):
-        raise ValueError("The objective 'mlm' needs `input_ids`, and `labels` of the same shape.")
-    if objective == "itc" and (features is None or (labels is not None and labels.shape != (len(features),) * 2)):
-        raise ValueError("The objective 'itc' needs text and regions, and takes `labels` of shape (batch, batch).")
-    if objective == "itm" and labels is not None and labels.ndim != 1:
-        raise ValueError("The objective 'itm' takes one label for each pair. For masked words pass objective='mlm'.")
+    def _predict_words(
+        self, text: Text, photo: Photo, labels: torch.Tensor | None, asked: Asked
+    ) -> UniterPreTrainingOutput:
+        if labels is not None and labels.shape == text.real().shape:
+            chosen = labels != IGNORED
+        elif labels is None and text.input_ids is not None:
+            chosen = text.input_ids.eq(self.config.mask_token_id or 0) & text.real()
+        else:
+            raise ValueError("The objective 'mlm' needs `input_ids`, and `labels` of the same shape.")
+        regions = 0 if photo.region_features is None else photo.region_features.shape[1]
+        encoded = self.run_encoder(text, photo, *asked, wanted_states=functional.pad(chosen, (0, regions)))
+        logits = self.cls["predictions"](encoded.text_hidden_state[chosen])
+        loss = None if labels is None else self._class_loss(logits, labels[chosen])
+        return UniterPreTrainingOutput(loss, logits, None, encoded.hidden_states, encoded.attentions)
 
+    def _predict_regions(
+        self, objective: str, text: Text, photo: Photo, class_probs: torch.Tensor | None, asked: Asked
+    ) -> UniterPreTrainingOutput:
+        if photo.region_features is None or photo.masked_regions is None:
+            raise ValueError(f"The objective '{objective}' needs `region_features` and `masked_regions`.")
+        chosen, words = photo.masked_regions.bool() & photo.real(), 0 if text.slots is None else text.slots.shape[1]
+        encoded = self.run_encoder(text, photo, *asked, wanted_states=functional.pad(chosen, (words, 0)))
+        states = encoded.region_hidden_state[chosen]
+        if objective == "mrfr":
+            logits = self.feat_regress(states, self.uniter.img_embeddings.img_linear)
+            loss: torch.Tensor | None = mean_or_zero((logits.float() - photo.region_features[chosen].float()).square())
+        else:
+            logits = self.region_classifier["net"](states)
+            loss = None if class_probs is None else self._region_class_loss(objective, logits, class_probs[chosen])
+        return UniterPreTrainingOutput(loss, logits, None, encoded.hidden_states, encoded.attentions)
 
-def _region_loss(objective: str, logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-    if logits.shape != targets.shape:
-        raise ValueError(f"`region_labels` have {targets.shape[-1]} classes, but the model has {logits.shape[-1]}.")
-    if objective == "mrfr":
-        return mean_or_zero((logits - targets).square())
-    if objective == "mrc":
-        best_object = targets[:, 1:].argmax(1) + 1  # never the background
-        return mean_or_zero(functional.cross_entropy(logits, best_object, reduction="none"))
-    # A mean over classes as well as regions, as in the original, so this loss is C times smaller than a KL.
-    return mean_or_zero(functional.kl_div(logits.log_softmax(1), targets, reduction="none"))
+    def _region_class_loss(self, objective: str, logits: torch.Tensor, probs: torch.Tensor) -> torch.Tensor:
+        if logits.shape != probs.shape:
+            raise ValueError(f"`region_labels` have {probs.shape[-1]} classes, but the model has {logits.shape[-1]}.")
+        if objective == "mrc":
+            return self._class_loss(logits, probs[:, 1:].argmax(1) + 1)  # never the background
+        # A mean over classes as well as regions, as in the original, so this loss is C times smaller than a KL.
+        return mean_or_zero(functional.kl_div(logits.float().log_softmax(1), probs.float(), reduction="none"))
+
+    def _class_loss(self, logits: torch.Tensor, classes: torch.Tensor) -> torch.Tensor:
+        return softmax_loss(logits, classes, self.config) if len(classes) else logits.float().sum()

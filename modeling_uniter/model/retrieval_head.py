@@ -1,70 +1,113 @@
 """Image-text retrieval: one score for a pair, trained to rank true pairs above wrong ones."""
 
-from collections.abc import Collection, Mapping
-from typing import Any
+from collections.abc import Collection
+from operator import itemgetter
 
 import torch
 from torch import nn
+from transformers.utils import add_end_docstrings, can_return_tuple
 
-from .configuration_uniter import UniterConfig
+from .configuration_uniter import UNNAMED_LABELS, UniterConfig
+from .inputs import SHARED_ARGUMENTS, Photo, Text
+from .layers import without_autocast
+from .losses import classification_loss, mean_or_zero
 from .packing import Embedded
-from .shortlist import UniterWithShortlist
-from .task_model import Inputs, UniterTaskModel, UniterTaskOutput, mean_or_zero
-from .uniter_model import UniterModelOutput
+from .uniter_model import Batch, UniterClassifierOutput, UniterModel, UniterModelOutput, UniterPreTrainedModel
 
 MINING_ROWS = 400  # pairs scored at once in the search for hard negatives
 
 
-class UniterForImageTextRetrieval(UniterTaskModel, UniterWithShortlist):
-    """`logits` are B,1. `labels` are B: 1 for a true pair, followed by 0 for each wrong pair that it must beat.
+class UniterForImageTextRetrieval(UniterPreTrainedModel):
+    """Scores how well a text fits a photo.
 
-    In training, `config.num_hard_negatives` keeps only that many best-scoring wrong pairs of each group.
+    Args:
+        config: In training, its `num_hard_negatives` keeps only that many best-scoring wrong pairs of each group.
+            Given several labels or a `problem_type`, such as grades of relevance, the head classifies each pair.
     """
 
     tasks = ("retrieval",)
+    default_labels = UNNAMED_LABELS
+    _auto_class = "AutoModelForSequenceClassification"
 
-    def add_head(self, config: UniterConfig) -> None:
+    def __init__(self, config: UniterConfig) -> None:
+        super().__init__(config)
+        width = self.config.num_labels if self.config.has_labels else 1
+        self.ranks = width == 1 and self.config.problem_type is None
+        self.uniter = UniterModel(self.config)
         self.itm_output = nn.Linear(config.hidden_size, 2)  # only the start of `rank_output`; never trained here
-        self.rank_output = nn.Linear(config.hidden_size, 1)
-        if config.linear_path:
-            self.add_linear_path(config)
+        self.rank_output = nn.Linear(config.hidden_size, width)
+        self.post_init()
 
     @torch.no_grad()
     def start_head(self, missing: Collection[str]) -> None:
-        if "rank_output.weight" in missing:
+        if self.ranks and "rank_output.weight" in missing and "itm_output.weight" not in missing:
             self.rank_output.weight.copy_(self.itm_output.weight[1:])
             self.rank_output.bias.copy_(self.itm_output.bias[1:])
 
-    def score(self, inputs: Inputs) -> tuple[torch.Tensor, UniterModelOutput]:
-        encoded = self.uniter(**inputs, wanted_states=False)
-        return self.rank_output(encoded.pooler_output), encoded
+    @can_return_tuple
+    @add_end_docstrings(SHARED_ARGUMENTS)
+    def forward(
+        self,
+        input_ids: torch.Tensor | None = None,
+        attention_mask: torch.Tensor | None = None,
+        token_type_ids: torch.Tensor | None = None,
+        region_features: torch.Tensor | None = None,
+        region_positions: torch.Tensor | None = None,
+        region_mask: torch.Tensor | None = None,
+        region_type_ids: torch.Tensor | None = None,
+        masked_regions: torch.Tensor | None = None,
+        labels: torch.Tensor | None = None,
+        output_attentions: bool | None = None,
+        output_hidden_states: bool | None = None,
+        inputs_embeds: torch.Tensor | None = None,
+    ) -> UniterClassifierOutput:
+        """`logits` are B,1.
 
-    def embed_alone(self, one_modality: Mapping[str, Any]) -> Any:
-        """Texts, or one photo, as `score_texts` takes them: embedded once, however many pairs they are in."""
-        text, regions = self.uniter.embed(**one_modality)
-        return regions if text is None else text
+        Args:
+            labels: B: 1 for a true pair, followed by 0 for each wrong pair that it must beat.
 
-    def score_texts(self, texts: Embedded, photo: Embedded) -> torch.Tensor:
-        """B: each text's logit with the one photo."""
-        return self.rank_output(self.uniter.encode(texts, photo.repeat(len(texts.real)), False).pooler_output)[:, 0]
+        Example:
+            >>> inputs = processor(images=["photo.jpg", "photo.jpg"], text=["a red bus", "two cats"])
+            >>> best = model(**inputs).logits.argmax().item()
+        """
+        text = Text(input_ids, attention_mask, token_type_ids, inputs_embeds)
+        photo = Photo(region_features, region_positions, region_mask, region_type_ids, masked_regions)
+        every_logit = None
+        if labels is not None and self.ranks and self.training and self.config.num_hard_negatives:
+            every_logit = self._score_without_dropout(text, photo, len(labels))
+            kept = self.hardest_rows(every_logit, labels)
+            text, photo, labels = text.map(lambda rows: rows[kept]), photo.map(lambda rows: rows[kept]), labels[kept]
+        encoded = self.run_encoder(text, photo, output_attentions, output_hidden_states)
+        logits = self._logits(encoded)
+        loss = None if labels is None else self.with_idle(self._loss(logits, labels), self.itm_output)
+        logits = logits if every_logit is None else every_logit
+        return UniterClassifierOutput(loss, logits, encoded.hidden_states, encoded.attentions)
 
-    def task_loss(self, logits: torch.Tensor, labels: torch.Tensor, inputs: Inputs) -> torch.Tensor:
-        scores, true = logits[:, 0].sigmoid(), labels == 1
+    def _logits(self, encoded: UniterModelOutput) -> torch.Tensor:
+        assert encoded.pooler_output is not None
+        with without_autocast(encoded.pooler_output):
+            return self.rank_output(encoded.pooler_output)
+
+    def _loss(self, logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+        if not self.ranks:
+            return classification_loss(logits, labels, self.config)
+        scores, true = logits[:, 0].float().sigmoid(), labels == 1
         rival = scores[true][_groups(labels)]
         return mean_or_zero((self.config.margin + scores - rival)[~true].relu())
 
-    def count_loss_terms(self, batch: Mapping[str, Any]) -> int:
+    def count_loss_terms(self, batch: Batch) -> int | None:
+        if not self.ranks:
+            return super().count_loss_terms(batch)
         negatives = _groups(batch["labels"]).bincount() - 1
         return int(negatives.clamp(max=self.config.num_hard_negatives or len(batch["labels"])).sum())
 
-    def run(self, inputs: Inputs, labels: torch.Tensor | None, **outputs_wanted: bool | None) -> UniterTaskOutput:
-        if labels is None or not self.training or not self.config.num_hard_negatives:
-            return super().run(inputs, labels, **outputs_wanted)
-        logits = self._score_without_dropout(inputs, len(labels))
-        kept = self.hardest_rows(logits, labels)
-        output = super().run({name: rows[kept] for name, rows in inputs.items()}, labels[kept], **outputs_wanted)
-        output.logits = logits
-        return output
+    def embed_alone(self, one_modality: Batch) -> Embedded:
+        """Texts, or one photo, as `score_texts` takes them: embedded once, however many pairs they are in."""
+        return next(filter(None, self.uniter.embed(Text.of(one_modality), Photo.of(one_modality))))
+
+    def score_texts(self, texts: Embedded, photo: Embedded) -> torch.Tensor:
+        """B: each text's logit with the one photo."""
+        return self._logits(self.uniter.encode(texts, photo.repeat(len(texts.real)), False))[:, -1]
 
     def hardest_rows(self, logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
         """For each group, the row of its true pair and then those of its best-scoring wrong pairs."""
@@ -75,14 +118,11 @@ class UniterForImageTextRetrieval(UniterTaskModel, UniterWithShortlist):
         return order[rank <= self.config.num_hard_negatives]
 
     @torch.no_grad()
-    def _score_without_dropout(self, inputs: Inputs, count: int) -> torch.Tensor:
+    def _score_without_dropout(self, text: Text, photo: Photo, count: int) -> torch.Tensor:
         self.eval()
         try:
-            parts = (
-                {name: rows[start : start + MINING_ROWS] for name, rows in inputs.items()}
-                for start in range(0, count, MINING_ROWS)
-            )
-            return torch.cat([self.score(part | {"return_dict": True})[0] for part in parts])
+            parts = (itemgetter(slice(start, start + MINING_ROWS)) for start in range(0, count, MINING_ROWS))
+            return torch.cat([self._logits(self.run_encoder(text.map(part), photo.map(part))) for part in parts])
         finally:
             self.train()
             torch.clear_autocast_cache()  # weights cast without gradient must not be reused by the training pass

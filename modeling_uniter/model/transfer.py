@@ -1,19 +1,19 @@
 """Filling a model from weights that were saved for another head, or for smaller tables."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any
 
 import torch
 
-from .task_model import TYPE_TABLE, UniterTaskModel
+from .linear_path import SentenceEncoder
+from .uniter_model import TYPE_TABLE, UniterPreTrainedModel
 
 REGION_PROJECTION = "uniter.img_embeddings.img_linear.weight"
-SENTENCES = "sentences."
+SENTENCES = f"{SentenceEncoder.name}."
 _WORD_TABLES = ("uniter.embeddings.word_embeddings.weight", "cls.predictions.bias")
 
 
 @torch.no_grad()
-def transfer_weights(state: Mapping[str, torch.Tensor], model: Any) -> list[str]:
+def transfer_weights(state: Mapping[str, torch.Tensor], model: UniterPreTrainedModel) -> list[str]:
     """Copy what fits. Returns the names of the parameters that are new, in whole or in their last rows."""
     new = []
     for name, parameter in model.named_parameters():  # a tied weight comes once, under its name in the encoder
@@ -29,12 +29,10 @@ def transfer_weights(state: Mapping[str, torch.Tensor], model: Any) -> list[str]
         if stored is None or stored.shape[1:] != parameter.shape[1:] or len(stored) > len(parameter):
             continue
         if name == TYPE_TABLE:
-            head = model if isinstance(model, UniterTaskModel) else UniterTaskModel
-            parameter.copy_(head.grown_type_table(stored, len(parameter)))
+            parameter.copy_(model.grown_type_table(stored, len(parameter)))
         elif name in _WORD_TABLES:
             parameter[: len(stored)] = stored
-    if isinstance(model, UniterTaskModel):
-        model.start_head(new)
+    model.start_head(new)
     return new
 
 

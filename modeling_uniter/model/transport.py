@@ -26,6 +26,11 @@ def word_region_alignment(
     """Transport B,T,H word states onto B,K,H region states, each with uniform mass, by IPOT in float32.
 
     The plan is close to Sinkhorn's at regularisation `beta / iterations`, and tends to the exact optimum.
+
+    Args:
+        text_states, region_states: The encoder's last states of each modality.
+        text_mask, region_mask: B,T and B,K, with 1 at real tokens; by default all are.
+        beta, iterations: IPOT's step size and number of steps.
     """
     words, regions = (
         states.new_ones(states.shape[:2], dtype=torch.bool) if mask is None else mask.bool()

@@ -1,50 +1,33 @@
 """The bare encoder, and the base class of every UNITER model."""
 
+import copy
+import os
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 from torch import nn
 from transformers import PreTrainedModel
-from transformers.utils import ModelOutput, can_return_tuple
+from transformers.utils import ModelOutput, add_end_docstrings, can_return_tuple, logging
 
-from .configuration_uniter import NO_SHORTLIST, UniterConfig
-from .embeddings import POSITION_SIZE, UniterImageEmbeddings, UniterTextEmbeddings
-from .encoder import UniterEncoder
-from .packing import Embedded, Packing, Unpacked, tokens_of
+from .adapting import save_in_full
+from .addition import Pair
+from .configuration_uniter import UniterConfig
+from .embeddings import REGION_TYPE, UniterImageEmbeddings, UniterTextEmbeddings
+from .encoder import UniterEncoder, UniterPooler
+from .inputs import SHARED_ARGUMENTS, Photo, Text, real_slots
+from .layers import reaching
+from .linear_path import SentenceEncoder
+from .losses import IGNORED
+from .mounting import freeze_additions, initialise_addition, mount, mounted
+from .packing import Embedded, packing_of
 
-REGION_TYPE = 1
+logger = logging.get_logger(__name__)
 
-
-class UniterPreTrainedModel(PreTrainedModel):
-    config: UniterConfig
-    base_model_prefix = "uniter"
-    input_modalities = ("image", "text")
-    supports_gradient_checkpointing = True
-    accepts_loss_kwargs = False  # our losses are complete; Trainer must not expect them to use its item count
-    _supports_sdpa = True
-    _no_split_modules = ["UniterLayer"]
-    _auto_class = "AutoModel"
-
-    tasks: ClassVar[tuple[str, ...]] = ()
-
-    @property
-    def task(self) -> str | None:
-        """The registry name of this head's task. The config may still name that of the checkpoint it started from."""
-        return self.config.task if self.config.task in self.tasks else next(iter(self.tasks), None)
-
-    @classmethod
-    def from_pretrained(cls, *args: Any, **kwargs: Any) -> Any:
-        """Also reads a BERT checkpoint, whose encoder has the same names under another prefix."""
-        return super().from_pretrained(*args, **({"key_mapping": {r"^bert\.": ""}} | kwargs))
-
-    def save_pretrained(self, *args: Any, **kwargs: Any) -> None:
-        self.config.task = self.task
-        if self.config.linear_path and not hasattr(self, "linear_path"):  # it was the starting checkpoint's
-            self.config.update(NO_SHORTLIST)
-        # Transformers adds this class to the map. Earlier heads must go, and `AutoModel` must work without the package.
-        self.config.auto_map = {"AutoModel": "uniter_model.UniterModel"}
-        super().save_pretrained(*args, **({"save_original_format": False} | kwargs))
+TYPE_TABLE = "uniter.embeddings.token_type_embeddings.weight"
+Batch = Mapping[str, torch.Tensor]
+Source = str | os.PathLike[str] | None
 
 
 @dataclass
@@ -59,24 +42,185 @@ class UniterModelOutput(ModelOutput):
     attentions: tuple[torch.Tensor, ...] | None = None
 
 
-class UniterPooler(nn.Module):
-    def __init__(self, config: UniterConfig) -> None:
-        super().__init__()
-        self.dense = nn.Linear(config.hidden_size, config.hidden_size)
+@dataclass
+class UniterClassifierOutput(ModelOutput):
+    """Each head's `forward` gives the shape of its `logits`."""
 
-    def forward(self, first_tokens: torch.Tensor) -> torch.Tensor:
-        return self.dense(first_tokens).tanh()
+    loss: torch.Tensor | None = None
+    logits: torch.Tensor | None = None
+    hidden_states: tuple[torch.Tensor, ...] | None = None
+    attentions: tuple[torch.Tensor, ...] | None = None
+
+
+class UniterPreTrainedModel(PreTrainedModel):
+    """The base class of every head, your own included.
+
+    A head's `__init__` sets `self.uniter = UniterModel(self.config)` and its own layers, and ends with
+    `self.post_init()`. Its `forward` takes `labels`, and returns `loss` and `logits`.
+
+    Args:
+        config: The model's configuration. A copy is kept if the head needs other token types or labels.
+    """
+
+    config: UniterConfig
+    if TYPE_CHECKING:  # Transformers would evaluate this before the class exists
+        uniter: "UniterModel"
+    base_model_prefix = "uniter"
+    input_modalities = ("image", "text")
+    supports_gradient_checkpointing = True
+    accepts_loss_kwargs = False  # our losses are complete; Trainer must not expect them to use its item count
+    _supports_sdpa = True
+    _no_split_modules = ["UniterLayer"]
+    _auto_class = "AutoModel"
+
+    tasks: ClassVar[tuple[str, ...]] = ()
+    # Token types that the head needs, and the pre-trained row that new ones start from.
+    num_types: ClassVar[int] = 2
+    new_type_source: ClassVar[int] = 0
+    # The labels of a head that the paper fixes. It has them unless it is given others, and inherits no other task's.
+    default_labels: ClassVar[tuple[str, ...]] = ()
+    smooths_labels = False  # its loss obeys `config.label_smoothing`
+
+    # Of the checkpoint that it was made from: the weights that it lacked, its folders, and what identifies it.
+    new_weights: Sequence[str] = ()
+    start_sources: Sequence[str] = ()
+    start_digest: str | None = None
+    start_sampled_digest: str | None = None
+    start_weights_digest: str | None = None
+
+    def __init__(self, config: UniterConfig) -> None:
+        changes: dict[str, object] = {}
+        # `from_pretrained` builds on the meta device and needs the stored shape; it grows the table after loading.
+        if config.type_vocab_size < self.num_types and torch.get_default_device().type != "meta":
+            changes["type_vocab_size"] = self.num_types
+        is_given = config.has_labels and config.task in (None, "pretrain", "vcr-pretrain", *self.tasks)
+        if (names := self.default_labels) and not is_given and (config.labels != names or config.problem_type):
+            changes |= {"id2label": dict(enumerate(names)), "label2id": {name: names.index(name) for name in names}}
+            changes["problem_type"] = None
+        super().__init__(_changed(config, changes) if changes else config)
+
+    def post_init(self) -> None:
+        mount(self, self.config, self.tasks)
+        super().post_init()
+
+    def _init_weights(self, module: nn.Module) -> None:
+        super()._init_weights(module)
+        initialise_addition(module)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name == "peft_config" and not self._tied_weights_keys:  # PEFT sets it just before it wraps the head
+            frozen = [addition.name for addition in mounted(self) if addition.is_frozen]
+            heads = [child for child, _ in self.named_children() if child not in ("uniter", *frozen)]
+            regions = {"uniter.img_embeddings" for weight in self.new_weights if ".img_embeddings." in weight}
+            for adapter in value.values() if self.base_model is not self else ():
+                save_in_full(self, adapter, [*heads, *regions])
+
+    @property
+    def task(self) -> str | None:
+        """The registry name of this head's task. The config may still name that of the checkpoint it started from."""
+        return self.config.task if self.config.task in self.tasks else next(iter(self.tasks), None)
+
+    def count_loss_terms(self, batch: Batch) -> int | None:
+        """How many terms the loss averages over, or None if it is a sum. Splitting a batch exactly needs this."""
+        labels = batch["labels"]
+        return len(labels) if labels.is_floating_point() else int((labels != IGNORED).sum())
+
+    def run_encoder(
+        self,
+        text: Text,
+        photo: Photo,
+        output_attentions: bool | None = None,
+        output_hidden_states: bool | None = None,
+        wanted_states: torch.Tensor | bool = False,
+    ) -> Any:
+        """The encoder's output: by default, only `pooler_output`."""
+        asked = {"output_attentions": output_attentions, "output_hidden_states": output_hidden_states}
+        return self.uniter(**text._asdict(), **photo._asdict(), **asked, wanted_states=wanted_states, return_dict=True)
+
+    def amend(self, logits: torch.Tensor, pair: Pair) -> torch.Tensor:
+        """A head's logits, after whatever is mounted on it has had its say."""
+        for addition in mounted(self):
+            logits = addition.amend(logits, pair, self)
+        return logits
+
+    def with_idle(self, values: torch.Tensor, *modules: nn.Module) -> torch.Tensor:
+        """`values`, through which modules that this step may not run get the gradient that DDP waits for."""
+        is_needed = self.training and self.config.idle_gradients and torch.is_grad_enabled()
+        return reaching(values, modules) if is_needed else values
+
+    def resize_token_embeddings(self, *args: Any, **kwargs: Any) -> nn.Embedding:
+        table = super().resize_token_embeddings(*args, **kwargs)
+        if SentenceEncoder.is_on(self):
+            SentenceEncoder.on(self).resize_like(table)
+        return table
+
+    def start_head(self, missing: Collection[str]) -> None:
+        """Derive weights that a checkpoint lacked from those that it had."""
+
+    @classmethod
+    def grown_type_table(cls, table: torch.Tensor, rows: int) -> torch.Tensor:
+        return torch.cat([table, table[cls.new_type_source].expand(rows - len(table), -1)])
+
+    @staticmethod
+    def resolve_source(name: Source, options: dict[str, Any]) -> tuple[Source, dict[str, Any]]:
+        """What `from_pretrained` is to load. Where the package is imported, it merges adapters here."""
+        return name, options
+
+    @classmethod
+    def from_pretrained(
+        cls, pretrained_model_name_or_path: Source, *args: Any, output_loading_info: bool = False, **kwargs: Any
+    ) -> Any:
+        """Also reads a BERT checkpoint, whose encoder has the same names under another prefix."""
+        source, kwargs = cls.resolve_source(pretrained_model_name_or_path, kwargs)
+        kwargs = {"key_mapping": {r"^bert\.": ""}} | kwargs
+        model, info = super().from_pretrained(source, *args, output_loading_info=True, **kwargs)
+        model.new_weights = sorted({*info["missing_keys"], *(name for name, *_ in info["mismatched_keys"])})
+        model.start_head(model.new_weights)
+        freeze_additions(model)
+        table = model.base_model.embeddings.token_type_embeddings
+        if (stored := model.config.type_vocab_size) < cls.num_types:
+            table.weight = nn.Parameter(cls.grown_type_table(table.weight.detach(), cls.num_types))
+            table.num_embeddings = model.config.type_vocab_size = cls.num_types
+            logger.warning(f"Newly initialised: {TYPE_TABLE} grew from {stored} to {cls.num_types} rows.")
+        return (model, info) if output_loading_info else model
+
+    def stored_config(self) -> UniterConfig:
+        """A copy of the config that is true of this model alone, and not of its start or of a head around it."""
+        entries = {addition.entry for addition in mounted(self)}
+        additions = {name: entry for name, entry in self.config.entries.items() if name in entries}
+        own = {"task": self.task, "architectures": [type(self).__name__], "additions": additions, "auto_map": {}}
+        return _changed(self.config, own | {"label_smoothing": 0.0, "idle_gradients": True})
+
+    def save_pretrained(self, *args: Any, **kwargs: Any) -> None:
+        live, self.config = self.config, self.stored_config()
+        # Transformers adds this class to the map, and `AutoModel` must work without the package too.
+        self.config.auto_map = {"AutoModel": "uniter_model.UniterModel"}
+        try:
+            super().save_pretrained(*args, **({"save_original_format": False} | kwargs))
+        finally:
+            self.config = live
+
+
+def _changed(config: UniterConfig, changes: Mapping[str, object]) -> UniterConfig:
+    config = copy.deepcopy(config)
+    config.update(dict(changes))
+    return config
 
 
 class UniterModel(UniterPreTrainedModel):
-    """One Transformer over a sentence's words and a photo's regions. Either may be left out."""
+    """One Transformer over a sentence's words and a photo's regions. Either may be left out.
+
+    Args:
+        config: The model's sizes.
+    """
 
     def __init__(self, config: UniterConfig) -> None:
         super().__init__(config)
-        self.embeddings = UniterTextEmbeddings(config)
-        self.img_embeddings = UniterImageEmbeddings(config)
-        self.encoder = UniterEncoder(config)
-        self.pooler = UniterPooler(config)
+        self.embeddings = UniterTextEmbeddings(self.config)
+        self.img_embeddings = UniterImageEmbeddings(self.config, config.region_feature_size)
+        self.encoder = UniterEncoder(self.config)
+        self.pooler = UniterPooler(self.config)
         self.post_init()
 
     def get_input_embeddings(self) -> nn.Embedding:
@@ -86,6 +230,7 @@ class UniterModel(UniterPreTrainedModel):
         self.embeddings.word_embeddings = value
 
     @can_return_tuple
+    @add_end_docstrings(SHARED_ARGUMENTS)
     def forward(
         self,
         input_ids: torch.Tensor | None = None,
@@ -101,140 +246,57 @@ class UniterModel(UniterPreTrainedModel):
         inputs_embeds: torch.Tensor | None = None,
         wanted_states: torch.Tensor | bool = True,
     ) -> UniterModelOutput:
-        """
+        """Encode words and regions together.
+
         Args:
-            input_ids, attention_mask, token_type_ids: B,T, as in BERT.
-            inputs_embeds: B,T,H word vectors in place of `input_ids`.
-            region_features: B,K,D, never masked by the caller.
-            region_positions: B,K,7: x1, y1, x2, y2, w, h, w·h in 0–1.
-            region_mask, region_type_ids: B,K. 1 marks a real region; the type defaults to 1.
-            masked_regions: B,K, true where the model must hide the feature.
             wanted_states: B,T+K, true at the slots whose last states will be read, or False if only `pooler_output`
                 will be. The last layer then skips the others, which may come back as zeros.
-        """
-        embedded = self.embed(
-            input_ids,
-            attention_mask,
-            token_type_ids,
-            region_features,
-            region_positions,
-            region_mask,
-            region_type_ids,
-            masked_regions,
-            inputs_embeds,
-        )
-        return self.encode(*embedded, wanted_states, output_attentions, output_hidden_states)
 
-    def embed(
-        self,
-        input_ids: torch.Tensor | None = None,
-        attention_mask: torch.Tensor | None = None,
-        token_type_ids: torch.Tensor | None = None,
-        region_features: torch.Tensor | None = None,
-        region_positions: torch.Tensor | None = None,
-        region_mask: torch.Tensor | None = None,
-        region_type_ids: torch.Tensor | None = None,
-        masked_regions: torch.Tensor | None = None,
-        inputs_embeds: torch.Tensor | None = None,
-    ) -> tuple[Embedded | None, Embedded | None]:
-        """The first half of `forward`: the text and the regions, neither of which depends on the other."""
-        text = regions = None
-        if (words := word_slots(input_ids, inputs_embeds)) is not None:
-            if words.ndim != 2:
-                raise ValueError(f"The text must have shape (batch, tokens), not {tuple(words.shape)}.")
-            real = real_slots(attention_mask, words)
-            text = Embedded(
-                self._embed_text(words if inputs_embeds is None else inputs_embeds, token_type_ids, real), real
-            )
-        if region_features is not None:
-            real = real_slots(region_mask, region_features)
-            tokens = self._embed_regions(region_features, region_positions, region_type_ids, masked_regions, real)
-            regions = Embedded(tokens, real)
-        return text, regions
+        Example:
+            >>> output = model(**processor(images="photo.jpg", text="a red bus"))
+            >>> words, regions = output.text_hidden_state, output.region_hidden_state
+        """
+        text = Text(input_ids, attention_mask, token_type_ids, inputs_embeds)
+        photo = Photo(region_features, region_positions, region_mask, region_type_ids, masked_regions)
+        return self.encode(*self.embed(text, photo), wanted_states, output_attentions, output_hidden_states)
+
+    def embed(self, text: Text, photo: Photo) -> tuple[Embedded | None, Embedded | None]:
+        """The first half of `forward`: the words and the regions, neither of which depends on the other."""
+        words = None if text.slots is None else self.embeddings(text)
+        if photo.region_features is None:
+            return words, None
+        types = self.embeddings.type_vectors(photo.region_type_ids, photo.real(), REGION_TYPE)
+        return words, self.img_embeddings(photo, types)
 
     def encode(
         self,
-        text: Embedded | None,
+        words: Embedded | None,
         regions: Embedded | None,
         wanted_states: torch.Tensor | bool = True,
         output_attentions: bool | None = None,
         output_hidden_states: bool | None = None,
     ) -> UniterModelOutput:
         """The second half of `forward`."""
-        if not (parts := [part for part in (text, regions) if part is not None]):
+        if not (parts := [part for part in (words, regions) if part is not None]):
             raise ValueError("Give `input_ids`, `region_features` or both.")
-        if parts[0].real.shape[0] != parts[-1].real.shape[0]:
-            raise ValueError(f"The batch has {len(parts[0].real)} texts but {len(parts[-1].real)} photos.")
         all_states = self.config.output_hidden_states if output_hidden_states is None else output_hidden_states
         all_weights = self.config.output_attentions if output_attentions is None else output_attentions
 
-        packing = (Unpacked if torch.compiler.is_exporting() else Packing)(torch.cat([p.real for p in parts], dim=1))
-        wanted = packing
+        wanted = packing = packing_of(parts, keep_slots=all_weights)
         if wanted_states is not True and not all_states and not all_weights and self.config.num_hidden_layers:
             wanted = packing.part(None if wanted_states is False else real_slots(wanted_states, packing.real))
-        states, hidden_states, attentions = self.encoder(packing.join(parts), packing, wanted, all_states, all_weights)
+        idle = [self.pooler, self.img_embeddings, *([self.embeddings] if words is None else [])]
+        tokens = self.with_idle(packing.join(parts), *idle)
+        states, hidden_states, attentions = self.encoder(tokens, packing, wanted, all_states, all_weights)
         pooled = self.pooler(wanted.first_tokens(states))
         if wanted_states is False:
             return UniterModelOutput(pooler_output=pooled, hidden_states=hidden_states, attentions=attentions)
-        slots, text_slots = wanted.to_slots(states), 0 if text is None else text.real.shape[1]
+        slots, text_slots = wanted.to_slots(states), 0 if words is None else words.real.shape[1]
         return UniterModelOutput(
             last_hidden_state=slots,
             pooler_output=pooled,
-            text_hidden_state=None if text is None else slots[:, :text_slots],
+            text_hidden_state=None if words is None else slots[:, :text_slots],
             region_hidden_state=None if regions is None else slots[:, text_slots:],
             hidden_states=hidden_states,
             attentions=attentions,
         )
-
-    def _embed_text(self, text: torch.Tensor, types: torch.Tensor | None, real: torch.Tensor) -> torch.Tensor:
-        words, positions = tokens_of(text, real), tokens_of((real.long().cumsum(1) - 1).clamp(min=0), real)
-        type_ids = torch.zeros_like(positions) if types is None else tokens_of(types, real)
-        if not words.is_floating_point():
-            _require_below(words, self.config.vocab_size, "Token id", "Use the tokenizer saved with this checkpoint.")
-        _require_below(positions, self.config.max_position_embeddings, "Text position", "Truncate the text.")
-        _require_below(type_ids, self.config.type_vocab_size, "Token type", "Raise `type_vocab_size`.")
-        return self.embeddings(words, positions, type_ids)
-
-    def _embed_regions(
-        self,
-        features: torch.Tensor,
-        positions: torch.Tensor | None,
-        types: torch.Tensor | None,
-        masked: torch.Tensor | None,
-        real: torch.Tensor,
-    ) -> torch.Tensor:
-        if features.ndim != 3 or features.shape[2] != self.config.region_feature_size:
-            raise ValueError(
-                f"`region_features` must have shape (batch, regions, {self.config.region_feature_size}), not "
-                f"{tuple(features.shape)}. Use the extractor that this model was trained with."
-            )
-        if positions is None or positions.shape != (*real.shape, POSITION_SIZE):
-            raise ValueError(f"`region_positions` of shape {(*real.shape, POSITION_SIZE)} must come with the features.")
-        type_ids = tokens_of(torch.full_like(real, REGION_TYPE, dtype=torch.long) if types is None else types, real)
-        _require_below(type_ids, self.config.type_vocab_size, "Region type", "Raise `type_vocab_size`.")
-        type_vectors = self.embeddings.token_type_embeddings(type_ids)
-        hidden = None if masked is None else tokens_of(masked, real).bool()
-        return self.img_embeddings(tokens_of(features, real), tokens_of(positions, real), type_vectors, hidden)
-
-
-def word_slots(input_ids: torch.Tensor | None, inputs_embeds: torch.Tensor | None) -> torch.Tensor | None:
-    """A tensor with one entry for each token, whichever way the text is given."""
-    if input_ids is not None and inputs_embeds is not None:
-        raise ValueError("Give `input_ids` or `inputs_embeds`, not both.")
-    return input_ids if inputs_embeds is None else inputs_embeds[..., 0]
-
-
-def real_slots(mask: torch.Tensor | None, values: torch.Tensor, dimensions: int = 2) -> torch.Tensor:
-    """`mask` as booleans, or all true over the leading dimensions of `values`."""
-    shape = values.shape[:dimensions]
-    if mask is None:
-        return values.new_ones(shape, dtype=torch.bool)
-    if mask.shape != shape:
-        raise ValueError(f"A mask of shape {tuple(mask.shape)} does not fit inputs of shape {tuple(values.shape)}.")
-    return mask.bool()
-
-
-def _require_below(indices: torch.Tensor, limit: int, what: str, remedy: str) -> None:
-    # An embedding's own error names nothing on CPU, and ends the process on GPU.
-    if not torch.compiler.is_compiling() and (outside := (indices < 0) | (indices >= limit)).any():
-        raise ValueError(f"{what} {int(indices[outside][0])} is outside the model's range 0–{limit - 1}. {remedy}")

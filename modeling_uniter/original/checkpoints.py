@@ -11,9 +11,8 @@ from huggingface_hub.errors import StrictDataclassError
 
 from ..model.classification_heads import ENTAILMENT_LABELS
 from ..model.configuration_uniter import UniterConfig
-from ..model.task_model import TYPE_TABLE
 from ..model.transfer import summarise_weights, transfer_weights
-from ..model.uniter_model import UniterModel, UniterPreTrainedModel
+from ..model.uniter_model import TYPE_TABLE, UniterModel, UniterPreTrainedModel
 from ..runtime.errors import UserError, refusals_as_mistakes
 from ..runtime.files import PathLike, read_json
 from ..tasks.answer_lists import read_answer_list

@@ -9,6 +9,7 @@ import torch
 
 from ..data.shards import Manifest
 from ..inference.opening import Model, on_device
+from ..model.shortlist import shortlist_of
 from ..processing.extractor_base import Extractor
 from ..processing.regions import Regions
 from ..runtime.errors import UserError
@@ -21,13 +22,6 @@ from .index_files import FITTED_MODEL
 Answers = Mapping[str, list[float]]
 
 PROBE_TOLERANCE = 2e-3  # above what another processor or GPU changes
-
-
-def shortlist_of(model):  # leaving: import it from model.shortlist
-    from types import SimpleNamespace
-
-    found = {"is_fitted": model.has_shortlist, "rerank_weight": model.config.rerank_weight}
-    return SimpleNamespace(**found, text_vectors=model.text_vectors)
 
 
 class IndexModel:

@@ -7,7 +7,7 @@ import torch
 from transformers import PreTrainedTokenizerBase
 
 from ..data.seeding import uniform
-from ..model.task_model import IGNORED
+from ..model.losses import IGNORED
 
 MASK_SHARE, RANDOM_SHARE = 0.8, 0.1  # the rest of the chosen words stay as they are
 _CHOOSE_WORD, _CORRUPT_WORD, _REPLACE_WORD, _CHOOSE_REGION, _FORCE_REGION = range(100, 105)

@@ -11,8 +11,8 @@ from torch.nn import functional
 
 from ..data.examples import Examples
 from ..data.sampler import Batch
+from ..model.losses import IGNORED, mean_or_zero
 from ..model.pretraining_head import UniterPreTrainingOutput
-from ..model.task_model import IGNORED, mean_or_zero
 from ..processing.plugins import Registry
 from ..runtime.errors import UserError
 from ..runtime.options import option_name, typed

@@ -1,9 +1,9 @@
 """Pre-training on captions."""
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar, cast
+from typing import ClassVar, cast
 
 import numpy as np
 import torch
@@ -15,12 +15,10 @@ from ..data.examples import Examples
 from ..data.sampler import Batch, cut_by_tokens
 from ..data.seeding import mix
 from ..model.configuration_uniter import UniterConfig
+from ..model.losses import IGNORED
 from ..model.pretraining_head import UniterForPreTraining, UniterPreTrainingOutput
-from ..model.task_model import IGNORED
-from ..model.transfer import REGION_PROJECTION
 from ..runtime.errors import UserError
 from ..runtime.options import Options, Share, one_of, typed
-from .anchoring import anchor_region_projection
 from .collator import Collator
 from .objective import TEXT_SWAPS, CorruptingCollator, Sums
 from .objectives import OBJECTIVES, Mix, parse_mix
@@ -41,7 +39,6 @@ OBJECTIVE_SETTINGS = {
     "wra_weight": Setting(NonNegativeFloat, "weight of word-region alignment in ITM"),
     "hard_negative_rate": HARD_NEGATIVE_RATE,
     "anchored_start": ANCHORED_START,
-    "centred_boxes": ANCHORED_START,
 }
 VALIDATION_SEED = 0
 
@@ -122,10 +119,6 @@ class PreTraining(Task):
 
     def configure(self, examples: Examples, settings: Settings, previous: UniterConfig | None) -> Options:
         return {"num_region_classes": examples.num_classes} if examples.num_classes else {}
-
-    def anchor(self, model: Any, collator: Any, examples: Examples, new_weights: Sequence[str]) -> None:
-        if REGION_PROJECTION in new_weights:
-            anchor_region_projection(model, collator, examples)
 
     def metric_names(self, collator: Collator, examples: Examples) -> list[str]:
         objectives = map(OBJECTIVES.named, collator.mix(examples))

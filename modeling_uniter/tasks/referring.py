@@ -12,8 +12,8 @@ import torch
 from ..data.columns import BOX, Column, parse_count
 from ..data.examples import Examples
 from ..model.configuration_uniter import REFERRING_LOSSES, UniterConfig
+from ..model.losses import IGNORED
 from ..model.referring_head import UniterForReferringExpression
-from ..model.task_model import IGNORED
 from ..processing.regions import require_pixel_boxes
 from ..runtime.errors import UserError
 from ..runtime.options import Share, one_of

@@ -15,6 +15,7 @@ from ..data.sampler import Batch, cut_by_tokens
 from ..data.seeding import mix
 from ..model.configuration_uniter import UniterConfig
 from ..model.retrieval_head import UniterForImageTextRetrieval
+from ..model.shortlist import has_shortlist, shortlist_of
 from ..processing.regions import pad_regions
 from ..runtime.errors import UserError
 from .collator import Collator
@@ -127,7 +128,7 @@ class Retrieval(Task):
         own = examples.photos[:, 0]
         lists = Shortlists.of_vectors(embed_texts(model, collator, examples), embed_photos(model, collator, examples))
         alone = lists.recalls(own)
-        if not (weight := model.config.rerank_weight):
+        if not (weight := shortlist_of(model).rerank_weight):
             return alone | {"scoring": "shortlist"}
         reranked = lists.reranked(score_jointly(model, collator, examples, lists, tokens), weight).recalls(own)
         first_stage = {f"shortlist_{name}": alone[name] for name in ("image_r1", "text_r1", "mean_recall")}
@@ -139,8 +140,7 @@ class Retrieval(Task):
 
 
 def _uses_shortlist(collator: Collator) -> bool:
-    config = collator.config
-    return bool(config.linear_path or config.encoder_weight) and not getattr(collator, "all_pairs", False)
+    return has_shortlist(collator.config) and not getattr(collator, "all_pairs", False)
 
 
 def joint_recalls(model: Network, collator: Collator, examples: Examples, tokens: int) -> dict[str, float]:

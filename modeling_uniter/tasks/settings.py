@@ -42,7 +42,6 @@ SETTINGS = [
     "attention_probs_dropout_prob",
     "max_train_tokens",
     "anchored_start",
-    "centred_boxes",
     "objectives",
     "swap",
     "word_mask_rate",

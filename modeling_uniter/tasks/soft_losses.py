@@ -3,7 +3,7 @@
 import torch
 from torch.nn import functional
 
-from ..model.task_model import mean_or_zero
+from ..model.losses import mean_or_zero
 
 
 def softmax_divergence(student: torch.Tensor, teacher: torch.Tensor, temperature: float) -> torch.Tensor:

@@ -90,12 +90,6 @@ class Task:
         """Config fields that follow from the training data. `previous` is the config of a start on the same task."""
         return {}
 
-    def anchor(self, model: Any, collator: Any, examples: Examples, new_weights: Sequence[str]) -> None:
-        """Fit newly initialised weights to the data: the `anchored_start` setting."""
-
-    def fit_first(self, model: Any, collator: Any, examples: Examples, settings: Settings) -> None:
-        """Fit the parts of the head that training leaves alone."""
-
     def soft_loss(
         self, student: torch.Tensor, teacher: torch.Tensor, temperature: float, objective: str, config: UniterConfig
     ) -> torch.Tensor:

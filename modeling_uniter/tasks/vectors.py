@@ -8,7 +8,8 @@ from torch.nn.utils.rnn import pad_sequence
 
 from ..data.examples import Examples
 from ..data.sampler import cut_by_tokens
-from ..model.shortlist import CONTRASTIVE_TEMPERATURE
+from ..model.losses import CONTRASTIVE_TEMPERATURE
+from ..model.shortlist import shortlist_of
 from ..processing.regions import Regions, pad_regions
 from .collator import Collator
 from .ranking import Shortlists, reranked, similarities
@@ -37,7 +38,7 @@ def embed_texts(model: Network, collator: Collator, examples: Examples, embed: E
     """A row for each example: by default, its shortlist vector."""
 
     def work(rows: np.ndarray) -> torch.Tensor:
-        return (embed or model.text_vectors)(on_device(model, collator.text_inputs(examples, rows)))
+        return (embed or shortlist_of(model).text_vectors)(on_device(model, collator.text_inputs(examples, rows)))
 
     return in_order(model, collator.text_lengths(examples), work)
 
@@ -55,7 +56,7 @@ def embed_photos(
 
 
 def embed_regions(model: Network, photos: Sequence[Regions], embed: Embed | None = None) -> torch.Tensor:
-    return (embed or model.photo_vectors)(on_device(model, photo_inputs(photos)))
+    return (embed or shortlist_of(model).photo_vectors)(on_device(model, photo_inputs(photos)))
 
 
 def joint_scores(model: Network, inputs: Inputs) -> torch.Tensor:
@@ -90,8 +91,8 @@ def match_logits(model: Network, collator: Collator, examples: Examples) -> torc
     def joint() -> torch.Tensor:
         return score_pairs(model, collator, examples, rows, np.zeros_like(rows), EVALUATION_TOKENS)
 
-    if not model.has_shortlist:
+    if not (shortlist := shortlist_of(model)).is_fitted:
         return joint()
     scores = similarities(embed_texts(model, collator, examples), embed_photos(model, collator, examples))[:, 0]
-    weight = model.config.rerank_weight
+    weight = shortlist.rerank_weight
     return (reranked(scores, joint(), weight) if weight else scores) / CONTRASTIVE_TEMPERATURE

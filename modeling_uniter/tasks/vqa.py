@@ -3,11 +3,10 @@
 import json
 import logging
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -18,15 +17,12 @@ from ..data.columns import Column, as_list, parse_number, parse_text
 from ..data.examples import Examples
 from ..model.classification_heads import UniterForVisualQuestionAnswering
 from ..model.configuration_uniter import UniterConfig
-from ..model.vqa_shortcut import modality_means
 from ..runtime.errors import UserError
 from ..runtime.options import Options
-from .answer_fit import fit_answer_matcher
 from .answer_lists import read_answer_list, respelled
 from .collator import Collator
 from .labels import label_indices, merge_spellings, plain_label
 from .prediction_files import as_number, write_document
-from .running import on_device, run_batches
 from .scoring import agreement_score
 from .settings import ANCHORED_START, Setting, Settings
 from .soft_losses import sigmoid_divergence
@@ -36,7 +32,6 @@ logger = logging.getLogger(__name__)
 
 OFFICIAL_ANSWER_COUNT = 3129
 PRIOR_ROWS = 20_000
-STANDARDISING_ROWS = 512
 
 
 def _parse_answers(cell: object) -> list[str] | None:
@@ -103,13 +98,6 @@ def sample_rows(examples: Examples) -> np.ndarray:
     return np.random.default_rng(0).permutation(len(examples))[:PRIOR_ROWS]
 
 
-def _embedding_means(model: Any, collator: Collator, examples: Examples, rows: np.ndarray) -> torch.Tensor:
-    def work(indices: np.ndarray) -> torch.Tensor:
-        return modality_means(*model.uniter.embed(**on_device(model, collator.inputs(examples, indices)))).cpu()
-
-    return torch.cat(run_batches(model, np.array_split(rows, len(rows) // 32 + 1), work))
-
-
 class Vqa(LabellingTask):
     name = "vqa"
     columns = (
@@ -146,22 +134,6 @@ class Vqa(LabellingTask):
         if not answers:
             raise UserError("No answer is frequent enough for the answer list. Lower --min-answer-count.")
         return label_fields(answers)
-
-    @torch.no_grad()
-    def anchor(self, model: Any, collator: Any, examples: Examples, new_weights: Sequence[str]) -> None:
-        rows = sample_rows(examples)
-        if "vqa_output.3.bias" in new_weights:
-            # Start each answer at its frequency; otherwise a short run is spent learning that most answers are rare.
-            parts = np.array_split(rows, len(rows) // 512 + 1)
-            total = torch.stack([collator.labels(examples, part).sum(0) for part in parts]).sum(0)
-            model.vqa_output[3].bias.copy_(((total + 0.5) / (len(rows) + 1)).logit())
-        if "shortcut.answers.3.weight" in new_weights:
-            model.shortcut.standardiser.fit(_embedding_means(model, collator, examples, rows[:STANDARDISING_ROWS]))
-            model.shortcut.answers[3].weight.zero_()  # a head that is already trained starts with the same answers
-
-    def fit_first(self, model: Any, collator: Any, examples: Examples, settings: Settings) -> None:
-        if model.config.answer_matcher:
-            fit_answer_matcher(model, collator, examples, settings["answer_epochs"])
 
     def soft_loss(
         self, student: torch.Tensor, teacher: torch.Tensor, temperature: float, objective: str, config: UniterConfig

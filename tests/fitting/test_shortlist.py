@@ -11,12 +11,13 @@ from torch.testing import assert_close
 
 import modeling_uniter as mu
 from modeling_uniter.data.negatives import NONE, Negatives
-from modeling_uniter.fitting.calibration import fit_weight, photos_to_set_aside
+from modeling_uniter.fitting.calibration import fit_weight
+from modeling_uniter.fitting.set_aside import photos_to_set_aside
 from modeling_uniter.model.answer_matcher import log_odds
-from modeling_uniter.model.shortlist import contrastive_loss
-from modeling_uniter.tasks.reranking import Shortlists
+from modeling_uniter.model.losses import contrastive_loss
+from modeling_uniter.model.shortlist import shortlist_of
 from modeling_uniter.tasks.vectors import embed_photos, embed_texts
-from modeling_uniter.training.recipes import named_recipes
+from modeling_uniter.tasks.registry import get_task
 
 ADDED = ("sentences.", "linear_path.", "matcher.")
 
@@ -39,14 +40,14 @@ def test_the_contrastive_loss_by_hand():
 
 @given(st.lists(st.tuples(st.integers(1, 6), st.integers(1, 6)), min_size=2, max_size=4), st.integers(0, 99))
 def test_vectors_ignore_padding_and_batch_mates(lengths, seed):
-    config = tiny_config(linear_path=True, linear_classes=CLASSES, encoder_weight=0.5)
-    model = mu.UniterForImageTextRetrieval(config).eval()
+    config = tiny_config(additions={"linear_path": {"classes": CLASSES}, "score_weights": {"encoder": 0.5, "rerank": 0}})
+    shortlist = shortlist_of(mu.UniterForImageTextRetrieval(config).eval())
     inputs = random_inputs(*zip(*lengths, strict=True), seed=seed)
     inputs["region_labels"] = torch.rand(*inputs["region_mask"].shape, CLASSES)
     inputs["region_positions"][0, 0, 6] = 1  # only this photo has a region for the whole of it
     for row, (words, regions) in enumerate(lengths):
         alone = {name: value[[row], : regions if "region" in name else words] for name, value in inputs.items()}
-        for vectors in (model.text_vectors, model.photo_vectors):
+        for vectors in (shortlist.text_vectors, shortlist.photo_vectors):
             assert_close(vectors(inputs)[row], vectors(alone)[0], atol=1e-5, rtol=1e-4)
 
 
@@ -80,16 +81,6 @@ def test_log_odds_stay_exact_for_a_sure_answer():
     assert_close(log_odds(torch.tensor([[40.0, 0], [1, 0], [0, 0]])), torch.tensor([[40.0, -40], [1, -1], [0, 0]]))
 
 
-def test_reranking_moves_only_the_candidates():
-    similarities = torch.tensor([[0.5, 0.6, 0.1], [0.1, 0.9, 0.2], [0.8, 0.7, 0.3]])
-    candidates = [side.topk(2).indices for side in (similarities, similarities.T)]
-    joint = [-9.0 * (top != torch.arange(3)[:, None]) - 50 for top in candidates]  # it knows every true pair
-    lists = Shortlists(similarities, candidates, joint)
-    assert lists.recalls(0, np.arange(3))["image_r1"] == pytest.approx(100 / 3)
-    assert lists.recalls(1, np.arange(3))["image_r1"] == pytest.approx(200 / 3)  # the last text's photo is no candidate
-    assert lists.recalls(1, np.arange(3))["text_r1"] == 100
-
-
 def test_the_same_photos_are_set_aside_in_any_order(scenes):
     rows = read_lines(scenes.table("pretrain"))
     forwards, backwards, few = (
@@ -118,20 +109,20 @@ def test_the_sentence_model_stays_the_text_model(searchable, scenes):
 
 @pytest.mark.parametrize("task", ["pretrain", "retrieval", "vqa"])
 def test_the_papers_recipes_have_no_addition(task, train, searchable, tmp_path):
-    for name, recipe in named_recipes(task).items():
+    for name, recipe in get_task(task).recipes().items():
         added = {"linear_steps", "hard_negative_rate", "answer_epochs", "anchored_start", "vqa_shortcut"}
         assert name == "laptop" or not (added & recipe.keys() or "itc" in recipe.get("objectives", ()))
     small = {"num_negatives": 1, "num_hard_negatives": 0} if task == "retrieval" else {}
     train(task, tmp_path, model=searchable, recipe="base", **small)
     assert not [name for name in weights(tmp_path) if name.startswith(ADDED)]
-    assert not any(read_json(tmp_path / "config.json")[name] for name in ("encoder_weight", "rerank_weight"))
+    assert read_json(tmp_path / "config.json")["additions"] == {}
 
 
 def test_a_centred_box_term_tells_places_apart(scenes):
     examples = mu.load_examples("pretrain", scenes.table("pretrain"), scenes.store)
     likeness = []
     for centred in (False, True):
-        image = mu.start_model(examples, scenes.bert, centred_boxes=centred)[0].uniter.img_embeddings
+        image = mu.start_model(examples, scenes.bert, anchored_start=centred)[0].uniter.img_embeddings
         places = image.pos_layer_norm(image.pos_linear(examples.read_photos([0])[0].positions))
         likeness.append(torch.cosine_similarity(places[0], places[3], dim=0).item())
     assert likeness[0] > 0.3 and likeness[1] == pytest.approx(-1, abs=1e-3)  # opposite corners
@@ -147,6 +138,20 @@ def test_a_shortlist_is_fitted_to_a_checkpoint_without_one(uniter, pretrained, s
     assert "does not match texts to photos" in uniter("shortlist", scenes.bert, *data, "--output-dir", "x", fails=True)
 
 
+def test_a_shortlist_over_an_earlier_run_leaves_only_the_users_files(train, pretrained, scenes, tmp_path, monkeypatch):
+    monkeypatch.setattr("modeling_uniter.training.shortlisting.SETTINGS", {"linear_steps": 2})
+    rows, folder, table = read_lines(scenes.table("retrieval"))[:6], tmp_path / "model", tmp_path / "pairs.csv"
+    table.write_text("image,text\n" + "".join(f"{row['image']},{row['text']} é\n" for row in rows), "cp1252")
+    train("retrieval", folder, train=rows, train_split=None, model=pretrained, lora=True, max_steps=1)
+    (folder / "README.md").write_text("mine")
+    data = {"regions": scenes.store, "encoding": "cp1252"}
+    with pytest.raises(ValueError, match="--overwrite"):
+        mu.fit_shortlist(pretrained, table, folder, **data)
+    mu.fit_shortlist(pretrained, table, folder, overwrite=True, **data)
+    assert not [*folder.glob("adapter*"), *folder.glob("run.json"), *folder.glob("results.json")]
+    assert (folder / "README.md").read_text() == "mine" and hasattr(mu.load_model(folder)[0], "linear_path")
+
+
 def test_photos_with_and_without_classes_mix(train, tmp_path):
     regions = {str(n): random_regions(seed=n, **({} if n % 2 else {"class_probs": None})) for n in range(6)}
     rows = [{"image": key, "text": "red " * (int(key) + 1)} for key in regions]
@@ -158,7 +163,7 @@ def test_photos_with_and_without_classes_mix(train, tmp_path):
     )
     photos = embed_photos(model, collator, examples)
     assert (
-        model.config.linear_classes == CLASSES and (embed_texts(model, collator, examples) @ photos.T).isfinite().all()
+        model.linear_path.classes == CLASSES and (embed_texts(model, collator, examples) @ photos.T).isfinite().all()
     )
     for row in (0, 1):
         assert_close(embed_photos(model, collator, examples.select([row]))[0], photos[row], atol=1e-5, rtol=1e-4)
@@ -171,7 +176,7 @@ def test_an_adapter_keeps_what_was_fitted(task, settings, start, train, searchab
     trained = train(task, tmp_path, model=base, lora=True, validation_split="validation", **settings)
     reloaded = mu.evaluate_model(tmp_path, scenes.table(task), regions=scenes.store, split="validation")
     assert reloaded == pytest.approx({name: trained[name] for name in reloaded})
-    assert mu.load_model(tmp_path)[0].config.linear_path == (task == "retrieval" or start == "searchable")
+    assert hasattr(mu.load_model(tmp_path)[0], "linear_path") == (task == "retrieval" or start == "searchable")
 
 
 def test_the_answer_matcher_answers_from_the_photo_and_goes_on_learning(train, searchable, scenes, tmp_path):

@@ -7,6 +7,7 @@ from torch.testing import assert_close
 from transformers import pipeline
 
 import modeling_uniter as mu
+from modeling_uniter.checkpoints.hub_files import GRAPHS
 from modeling_uniter.inference.export import sample_inputs
 from modeling_uniter.inference.opening import open_model
 from modeling_uniter.tasks.registry import TASKS
@@ -26,6 +27,22 @@ def assert_same_logits(checkpoint, export):
         if inputs["input_ids"].ndim == 3 and shape[1] > 1:
             inputs["attention_mask"][0, -1] = 0  # a question with fewer choices
         assert_close(exported(**inputs).logits, model(**inputs).logits.detach(), atol=1e-4, rtol=0)
+
+
+def test_an_export_replaces_an_earlier_one_and_nothing_else(processor, tmp_path, monkeypatch):
+    def write_graphs(model, folder, int8):
+        for name in GRAPHS[: 1 if int8 else 3]:
+            (folder / name).write_text(str(int8))
+
+    monkeypatch.setattr("modeling_uniter.inference.export._write_graphs", write_graphs)
+    monkeypatch.setattr("modeling_uniter.inference.export._largest_difference", lambda *_: 0)
+    model, export = tmp_path / "model", tmp_path / "onnx"
+    for part in (mu.UniterForPreTraining(tiny_config()), processor):
+        part.save_pretrained(model)
+    mu.export_model(model, export)
+    (export / "README.md").write_text("mine")
+    mu.export_model(model, export, int8=True)
+    assert [file.read_text() for file in (*export.glob("*.onnx"), export / "README.md")] == ["True", "mine"]
 
 
 @pytest.mark.parametrize(("task", "variant"), HEADS)
@@ -52,7 +69,7 @@ def test_a_pretrained_export_evaluates_and_searches(uniter, searchable, scenes, 
     assert [hit["score"] for hit in hits[0]] == pytest.approx([hit["score"] for hit in hits[1]], abs=1e-3)
 
     assert "no head for 'mlm'" in uniter("evaluate", export, *data, "--objectives", "mlm", fails=True)
-    assert "is not empty" in uniter("export", searchable, "--output-dir", export, fails=True)
+    assert "already exists" in uniter("export", searchable, "--output-dir", searchable, fails=True)
     assert "only predicts" in uniter("export", export, "--output-dir", tmp_path / "again", fails=True)
     assert not (tmp_path / "again").exists() and mu.__path__[0].encode() not in (export / "model.onnx").read_bytes()
     (export / "model.onnx").write_bytes((export / "model.onnx").read_bytes()[:999])

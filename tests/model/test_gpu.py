@@ -39,8 +39,8 @@ class Devices(unittest.TestCase):
             model, batch = model_and_batch(rate)
             exact = model.eval()(**batch)
             output, gradients = run(model, batch, device, half=True)
-            assert output.logits.dtype == torch.bfloat16
-            assert output.loss.dtype == output.wra_distance.dtype == torch.float32
+            assert not torch.equal(output.logits.cpu(), exact.logits)
+            assert output.logits.dtype == output.loss.dtype == output.wra_distance.dtype == torch.float32
             assert_close(output.wra_distance.cpu(), exact.wra_distance, atol=0.03, rtol=0)
             assert all(value.isfinite().all() for value in gradients.values())
 

@@ -1,5 +1,7 @@
 """Whatever saves time or memory gives the results of the plain computation."""
 
+import re
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -11,9 +13,9 @@ from torch._dynamo.testing import CompileCounter
 from torch.testing import assert_close
 
 from modeling_uniter import UniterForImageTextRetrieval, UniterForPreTraining, UniterModel
-from modeling_uniter.model import attention, encoder, linear
-from modeling_uniter.model.dropout import dropout
-from modeling_uniter.model.shortlist import regions_of, text_of
+from modeling_uniter.model import attention, encoder
+from modeling_uniter.model.layers import dropout
+from modeling_uniter.runtime import kernels
 
 ragged = st.lists(st.tuples(st.integers(1, 9), st.integers(1, 9)), min_size=1, max_size=5)
 CLOSE = {"atol": 2e-4, "rtol": 1e-4}
@@ -54,16 +56,21 @@ def test_shortcuts_keep_the_gradients(objective, monkeypatch):
     assert_close(gradients(model, **inputs), plain, **CLOSE)
 
 
-@pytest.mark.parametrize("onednn", [False, torch.backends.mkldnn.is_available()])
-def test_inference_kernels_keep_results_and_leave_watched_layers_alone(monkeypatch, onednn):
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this build of torch has no oneDNN")
+def test_the_packages_kernels_keep_results_and_hooks(monkeypatch):
     model, inputs, seen = UniterModel(tiny_config()).eval(), random_inputs(), []
     expected = model(**inputs).last_hidden_state
-    monkeypatch.setattr(linear, "FEWEST_VALUES", 0)
-    monkeypatch.setattr(linear, "prefers_onednn", lambda: onednn)
+    monkeypatch.setattr(kernels, "FEWEST_VALUES", 0)
+    monkeypatch.setattr(kernels, "prefers_onednn", lambda: True)
     model.encoder.layer[0].intermediate["dense"].register_forward_hook(lambda _, __, output: seen.append(output))
-    with torch.no_grad():
+    with torch.no_grad(), torch.profiler.profile() as profile:
         assert_close(model(**inputs).last_hidden_state, expected, **CLOSE)
-    assert seen[0].min() < -0.2  # GELU never goes so low
+    assert len(seen) == 1 and sum(event.name == "mkldnn::_linear_pointwise" for event in profile.events()) == 12
+
+
+def test_travelling_files_call_nothing_private_of_torch():
+    for path in Path(encoder.__file__).parent.glob("*.py"):
+        assert not re.search(r"torch\.ops|torch[\w.]*\._|_hooks\b", path.read_text("utf-8")), path.name
 
 
 @pytest.mark.parametrize("rate", [0.02, 0.1, 0.5])
@@ -81,9 +88,10 @@ def test_dropout_drops_its_share_independently(rate):
 
 def test_texts_and_photos_embedded_once_score_as_pairs_do():
     model, inputs = UniterForImageTextRetrieval(tiny_config()).eval(), random_inputs()
-    photo = {name: value[:1] for name, value in regions_of(inputs).items()}
-    pairs = text_of(inputs) | {name: value.expand(3, *value.shape[1:]) for name, value in photo.items()}
-    scores = model.score_texts(model.embed_alone(text_of(inputs)), model.embed_alone(photo))
+    photo = {name: value[:1] for name, value in inputs.items() if "region" in name}
+    texts = {name: value for name, value in inputs.items() if name not in photo}
+    pairs = texts | {name: value.expand(3, *value.shape[1:]) for name, value in photo.items()}
+    scores = model.score_texts(model.embed_alone(texts), model.embed_alone(photo))
     assert_close(scores, model(**pairs).logits[:, 0], **CLOSE)
 
 

@@ -1,16 +1,22 @@
 """Fitting small modules to features that are computed once and held in memory."""
 
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable, Sequence
 
+import numpy as np
 import torch
 from transformers import get_linear_schedule_with_warmup
 
 
 def minimise(
-    loss: Callable[[], torch.Tensor], groups: Iterable[Any], steps: int, warmup: int = 0, **adamw: Any
+    loss: Callable[[], torch.Tensor],
+    rates: Sequence[tuple[Sequence[torch.Tensor], float]],
+    steps: int,
+    weight_decay: float,
+    warmup: int = 0,
 ) -> None:
-    optimizer = torch.optim.AdamW(groups, fused=True, **adamw)
+    """AdamW, with a learning rate for each group of tensors."""
+    groups = [{"params": [tensor.requires_grad_() for tensor in tensors], "lr": rate} for tensors, rate in rates]
+    optimizer = torch.optim.AdamW(groups, fused=True, weight_decay=weight_decay)
     schedule = get_linear_schedule_with_warmup(optimizer, warmup, steps)
     with torch.enable_grad():
         for _ in range(steps):
@@ -29,3 +35,8 @@ def block_scale(centred: torch.Tensor, length: float) -> torch.Tensor:
     """For each column, the one factor that gives the rows this root-mean-square length; 0 if they are all alike."""
     found = float(centred.square().sum(1).mean().sqrt())
     return torch.full(centred.shape[1:], length / found if found > 1e-5 else 0.0)
+
+
+def sample(count: int, most: int) -> np.ndarray:
+    """The same `most` of so many places, every time."""
+    return np.random.default_rng(0).permutation(count)[:most]

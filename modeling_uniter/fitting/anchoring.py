@@ -1,23 +1,47 @@
-"""The anchored start: regions begin near the words that describe them, instead of at random."""
+"""The anchored start: new weights begin fitted to the data, instead of at random."""
 
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 import torch
 
 from ..data.arrow_files import cells_at
 from ..data.examples import Examples
-from .collator import Collator
+from ..model.classification_heads import UniterForVisualQuestionAnswering
+from ..model.pretraining_head import UniterForPreTraining
+from ..model.transfer import REGION_PROJECTION
+from ..model.uniter_model import UniterPreTrainedModel
+from ..tasks.collator import Collator
+from .fitter import Fitter
+from .minimising import sample
 
-MOST_PHOTOS = 4096
+MOST_PHOTOS, BOX_PHOTOS, MOST_ROWS = 4096, 256, 20_000
 RIDGE = 0.1  # of a standardised feature's variance
-BOX_SCALE = 0.3  # keeps the still random box term from drowning the fitted one
 
 
-@torch.no_grad()
-def anchor_region_projection(model: Any, collator: Collator, examples: Examples) -> None:
+class AnchoredStart(Fitter):
+    @torch.no_grad()
+    def before_training(self, model: UniterPreTrainedModel, collator: Collator, corpora: Sequence[Examples]) -> None:
+        if not self.settings.get("anchored_start"):
+            return
+        if REGION_PROJECTION in model.new_weights:
+            _centre_box_term(model, corpora[0])
+            if isinstance(model, UniterForPreTraining):
+                _anchor_region_projection(model, collator, corpora[0])
+        if isinstance(model, UniterForVisualQuestionAnswering) and "vqa_output.3.bias" in model.new_weights:
+            model.get_parameter("vqa_output.3.bias").copy_(_answer_frequencies(collator, corpora[0]).logit())
+
+
+def _answer_frequencies(collator: Collator, examples: Examples) -> torch.Tensor:
+    """Without them as a start, a short run is spent learning that most answers are rare."""
+    rows = sample(len(examples), MOST_ROWS)
+    parts = np.array_split(rows, len(rows) // 512 + 1)
+    return (torch.stack([collator.labels(examples, part).sum(0) for part in parts]).sum(0) + 0.5) / (len(rows) + 1)
+
+
+def _anchor_region_projection(model: UniterPreTrainedModel, collator: Collator, examples: Examples) -> None:
     """Ridge regression from region features to the IDF-weighted mean word embedding of the photo's captions."""
-    photos = np.random.default_rng(0).permutation(len(examples.keys))[:MOST_PHOTOS]
+    photos = sample(len(examples.keys), MOST_PHOTOS)
     text, image = model.uniter.embeddings, model.uniter.img_embeddings
     targets = _caption_vectors(text.word_embeddings.weight.cpu(), collator, examples, photos)
 
@@ -42,17 +66,14 @@ def anchor_region_projection(model: Any, collator: Collator, examples: Examples)
 
     image.img_linear.weight.copy_(weight)
     image.img_linear.bias.copy_(-weight @ mean)
-    image.pos_layer_norm.weight.fill_(BOX_SCALE)
     image.LayerNorm.load_state_dict(text.LayerNorm.state_dict())
 
 
-@torch.no_grad()
-def centre_box_term(model: Any, examples: Examples) -> None:
+def _centre_box_term(model: UniterPreTrainedModel, examples: Examples) -> None:
     """Uncentred, the box term is mostly what all boxes share, and places are told apart only after long training."""
-    image, photos = model.uniter.img_embeddings, np.random.default_rng(0).permutation(len(examples.keys))[:256]
+    image, photos = model.uniter.img_embeddings, sample(len(examples.keys), BOX_PHOTOS)
     centre = torch.cat([regions.positions for regions in examples.read_photos(photos)]).mean(0)
     image.pos_linear.bias.copy_(-image.pos_linear.weight @ centre.to(image.pos_linear.weight))
-    image.pos_layer_norm.weight.fill_(1)
 
 
 def _caption_vectors(

@@ -1,0 +1,46 @@
+"""What every addition to the paper's model is: a module that `mounting` puts on a head, by an entry of the config."""
+
+from collections.abc import Collection
+from typing import ClassVar, NamedTuple, Self
+
+import torch
+from torch import nn
+
+from .configuration_uniter import UniterConfig
+from .inputs import Photo, Text
+from .packing import Embedded
+
+
+class Pair(NamedTuple):
+    """What a head was given, and the vectors that the encoder made of it."""
+
+    text: Text
+    photo: Photo
+    words: Embedded | None
+    regions: Embedded | None
+
+
+class Addition(nn.Module):
+    name: ClassVar[str]  # its attribute on the model, and so the first part of its weights' names
+    entry: ClassVar[str]  # its key in `config.additions`
+    tasks: ClassVar[tuple[str, ...]]  # of the heads that it goes on
+    is_frozen: ClassVar[bool] = True  # it is fitted before training, and no loss reaches it afterwards
+
+    def __init__(self, config: UniterConfig) -> None:
+        super().__init__()
+
+    @classmethod
+    def suits(cls, config: UniterConfig, tasks: Collection[str]) -> bool:
+        return cls.entry in config.entries and any(task in cls.tasks for task in tasks)
+
+    @classmethod
+    def is_on(cls, model: nn.Module) -> bool:
+        return hasattr(model, cls.name)
+
+    @classmethod
+    def on(cls, model: nn.Module) -> Self:
+        return getattr(model, cls.name)
+
+    def amend(self, logits: torch.Tensor, pair: Pair, model: nn.Module) -> torch.Tensor:
+        """The head's logits, with this addition's say."""
+        return logits

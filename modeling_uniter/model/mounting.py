@@ -1,0 +1,45 @@
+"""The one way in which additions get onto a model, and off it."""
+
+from collections.abc import Collection
+
+from torch import nn
+from transformers import initialization
+from transformers.utils import logging
+
+from .addition import Addition
+from .answer_matcher import AnswerMatcher
+from .configuration_uniter import UniterConfig
+from .layers import Standardiser
+from .linear_path import LinearPath, ScoreWeights, SentenceEncoder
+from .vqa_shortcut import VqaShortcut
+
+logger = logging.get_logger(__name__)
+
+ADDITIONS: tuple[type[Addition], ...] = (VqaShortcut, SentenceEncoder, LinearPath, AnswerMatcher, ScoreWeights)
+
+
+def mount(model: nn.Module, config: UniterConfig, tasks: Collection[str]) -> None:
+    """Give a head of these tasks whichever of the config's additions suit it."""
+    for kind in ADDITIONS:
+        if kind.suits(config, tasks) and not kind.is_on(model):
+            model.add_module(kind.name, kind(config))
+    if "vqa" in tasks and AnswerMatcher.entry in config.entries and not AnswerMatcher.is_on(model):
+        logger.warning("Leaving the answer matcher behind: it was fitted to other answers.")
+    freeze_additions(model)
+
+
+def mounted(model: nn.Module) -> list[Addition]:
+    return [kind.on(model) for kind in ADDITIONS if kind.is_on(model)]
+
+
+def freeze_additions(model: nn.Module) -> None:
+    for addition in mounted(model):
+        if addition.is_frozen:
+            addition.requires_grad_(False)
+
+
+def initialise_addition(module: nn.Module) -> None:
+    """The parameters that are in no layer that Transformers knows."""
+    if isinstance(module, Standardiser | Addition):
+        for name, parameter in module.named_parameters(recurse=False):
+            initialization.constant_(parameter, float(name == "weight"))
