@@ -34,13 +34,13 @@ class OfaEncoder(WeightsEncoder):
             own["embed_tokens.weight"] = own["embed_tokens.weight"][list(EMPTY_TEXT)]
         super().__init__(own)
         self.depth, self.heads = count_numbered(own, "layers."), len(self.weight("layers.0.self_attn.c_attn"))
-        with torch.random.fork_rng(devices=[]):
+        with torch.device("meta"):
             whole = ResNet(Bottleneck, [*(count_numbered(convolutions, f"layer{n}.") for n in (1, 2, 3)), 1])
         self.resnet = nn.Sequential()
         for name in ("conv1", "bn1", "relu", "maxpool", "layer1", "layer2", "layer3"):
             self.resnet.add_module(name, getattr(whole, name))
         try:
-            self.resnet.load_state_dict(convolutions)
+            self.resnet.load_state_dict({name: value.float() for name, value in convolutions.items()}, assign=True)
         except RuntimeError as error:
             raise UserError(f"The backbone's file does not hold OFA's ResNet: {error!s:.300}") from error
 
