@@ -19,6 +19,7 @@ from transformers import (
 import modeling_uniter as mu
 from modeling_uniter.checkpoints.loading import read_checkpoint
 from modeling_uniter.runtime.errors import UserError
+from modeling_uniter.tasks.registry import TASKS
 
 
 @pytest.fixture(autouse=True)
@@ -181,3 +182,22 @@ def test_a_converted_checkpoint_is_known_as_the_papers():
     assert read_json("converted/config.json")["converted"] and not read_checkpoint("model").config.converted
     change_json("converted/config.json", converted=False)  # as in format 1
     assert read_checkpoint("converted").config.converted
+
+
+def test_a_plugins_head_and_its_adapter_load_like_ours(monkeypatch):
+    class Counter(mu.UniterForSequenceClassification):
+        tasks = ("counting",)
+
+    class Counting(type(TASKS["classification"])):
+        name, model_class = "counting", Counter
+
+    monkeypatch.setattr(TASKS, "_entries", dict(TASKS._entries))
+    mu.register_task(Counting)
+    adapter = trained(mu.add_lora(Counter.from_pretrained("model", num_labels=3)))
+    adapter.save_pretrained("tuned")
+    model, processor = mu.load_model("tuned")
+    for part in (model, processor):
+        part.save_pretrained("merged")
+    loaded = mu.load_model("merged")[0]
+    assert type(loaded) is Counter and read_json("tuned/adapter_config.json")["base_model_name_or_path"] != "model"
+    assert_close(logits(loaded), logits(adapter), atol=1e-4, rtol=0)
