@@ -52,7 +52,9 @@ class IndexPhotos:
                 with open_photos(place) as listed:
                     self._gone_from_archives.update(key for key in keys if key not in listed)
 
-    def extract_named(self, examples: Examples, tables: Sequence[Table], images: Photos | None, afresh: bool) -> Examples:
+    def extract_named(
+        self, examples: Examples, tables: Sequence[Table], images: Photos | None, afresh: bool
+    ) -> Examples:
         """The rows with their photos' keys. Unless `afresh`, only those that may not be here yet are extracted."""
         present, absent = self.survey()
         beside = {Path(), *(Path(table.name).parent for table in tables)}
@@ -79,7 +81,7 @@ class IndexPhotos:
             deleted = self._gone_from_archives.union(sources.deleted(sources.places))
             stored = RegionStore(self.store) if (self.store / MANIFEST).exists() else []
             present = [key for key in stored if key not in deleted]
-            return present, {*sources.places, *self.report.skipped}.difference(present)
+            return present, deleted.union(self.report.skipped).difference(present)
 
         return on_main(look)
 
@@ -94,7 +96,9 @@ class IndexPhotos:
         store = cache(lambda: RegionStore(self.store))
 
         def is_same(key: str) -> bool:
-            return bool(store().holds_file(key, photos[key])) or stored_digest(store()[key]) == stored_digest(source[key])
+            return bool(store().holds_file(key, photos[key])) or stored_digest(store()[key]) == stored_digest(
+                source[key]
+            )
 
         with StoreWriter(self.store, source.extractor, source.class_names) as writer:
             writer.sources.admit(origins, writer.fingerprints, is_same)

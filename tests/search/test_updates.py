@@ -122,6 +122,10 @@ def test_a_damaged_photo_is_named_and_stops_nothing(build):
 
 def test_a_table_of_paths_needs_no_folder(build):
     rows = [{"image": "photos/0.png"}, {"image": os.path.abspath("others/0.png")}]
+    shutil.move("photos/0.png", "whole.png")
+    Path("photos/0.png").write_bytes(b"damaged")
+    assert build(data=rows).num_photos == 1
+    shutil.move("whole.png", "photos/0.png")
     assert len(build(data=rows).search("a circle", html="hits.html")) == 2
     assert Path("hits.html").read_text().count("<img") == 2
 
