@@ -10,6 +10,10 @@
 #SBATCH --signal=TERM@120
 #SBATCH --requeue
 
+# Slurm warns 120 s before the limit, but torchrun kills its workers 30 s after a signal unless it is told to wait.
+# If your torchrun has no --shutdown-timeout, an update and a save must fit in those 30 s.
+export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=115
+
 first_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
 srun torchrun --nnodes "$SLURM_NNODES" --nproc-per-node 8 \
     --rdzv-backend c10d --rdzv-endpoint "$first_node:29500" --rdzv-id "$SLURM_JOB_ID" \

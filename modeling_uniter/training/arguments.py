@@ -9,14 +9,29 @@ import torch
 from transformers import TrainingArguments
 from transformers.integrations import get_available_reporting_integrations
 
-from ..runtime.errors import UserError
+from ..runtime.errors import UserError, refusals_as_mistakes
 
 logger = logging.getLogger(__name__)
 
+_COUNTS = (
+    *("batch_size", "batch_tokens", "micro_batches", "eval_batch_tokens", "gradient_accumulation_steps"),
+    *("per_device_train_batch_size", "per_device_eval_batch_size"),
+)
+_NEEDED_DEFAULTS = {
+    "auto_find_batch_size": False,
+    "train_sampling_strategy": "random",
+    "dataloader_in_order": True,
+    "batch_eval_metrics": False,
+    "eval_do_concat_batches": True,
+    "include_for_metrics": [],
+    "fp16_full_eval": False,
+    "bf16_full_eval": False,
+}
+
 
 @dataclass
-class UniterTrainingArguments(TrainingArguments):
-    """With neither `batch_size` nor `batch_tokens`, `per_device_train_batch_size` counts as usual."""
+class OwnOptions:
+    """What we add to `TrainingArguments`."""
 
     batch_size: int | None = field(default=None, metadata={"help": "Examples in an update, over all devices."})
     batch_tokens: int | None = field(
@@ -35,7 +50,21 @@ class UniterTrainingArguments(TrainingArguments):
     )
     teacher_temperature: float = field(default=2.0, metadata={"help": "Softens the teacher's and student's logits."})
 
-    # The original's optimiser.
+
+@dataclass
+class UniterTrainingArguments(OwnOptions, TrainingArguments):
+    """`TrainingArguments` with the original's optimiser, and with more options for `UniterTrainer`.
+
+    Args:
+        batch_size: Examples in an update, over all devices.
+        batch_tokens: Padded tokens in an update. With neither, `per_device_train_batch_size` counts as usual.
+        micro_batches: Parts that an update is computed in, to save memory.
+        eval_batch_tokens: Padded tokens in an evaluation batch.
+        head_lr_multiplier: Scales the learning rate outside the encoder.
+        teacher_weight: A teacher's share of the loss.
+        teacher_temperature: Softens the teacher's and the student's logits.
+    """
+
     adam_beta2: float = field(default=0.98, metadata={"help": "AdamW's second beta."})
     adam_epsilon: float = field(default=1e-6, metadata={"help": "AdamW's epsilon."})
     weight_decay: float = field(default=0.01, metadata={"help": "Decay of weights, except biases and LayerNorms."})
@@ -45,38 +74,74 @@ class UniterTrainingArguments(TrainingArguments):
     )
 
     def __post_init__(self) -> None:
-        if self.batch_size is not None and self.batch_tokens is not None:
-            raise UserError("Give batch_size or batch_tokens, not both.")
-        for name in ("batch_size", "batch_tokens", "micro_batches", "eval_batch_tokens", "per_device_train_batch_size"):
-            if getattr(self, name) is not None and getattr(self, name) < 1:
-                raise UserError(f"{name} must be at least 1, not {getattr(self, name)}.")
-        if self.max_steps == 0 or (self.max_steps < 0 and self.num_train_epochs <= 0):
-            raise UserError("Training needs max_steps or num_train_epochs above 0.")
-        for name in ("head_lr_multiplier", "weight_decay"):
-            if getattr(self, name) < 0:
-                raise UserError(f"{name} cannot be negative.")
-        if not 0 <= self.teacher_weight <= 1 or not self.teacher_temperature > 0:
-            raise UserError("teacher_weight must be between 0 and 1, and teacher_temperature above 0.")
-        if self.neftune_noise_alpha:
-            raise UserError("NEFTune needs padded embeddings, and UNITER packs them. Leave out neftune_noise_alpha.")
+        self._check_ranges()
         self.dataloader_pin_memory: bool = self.dataloader_pin_memory and torch.cuda.is_available()
-        # Transformers allows bf16, or several processes, on a CPU only when told that there is nothing else.
-        needs_telling = self.bf16 or int(os.environ.get("WORLD_SIZE", 1)) > 1
-        self.use_cpu: bool = self.use_cpu or (needs_telling and not torch.accelerator.is_available())
-        super().__post_init__()
+        # Transformers allows bf16 on a CPU only when told to use it, and joins no processes on Apple's GPU.
+        is_launched, has_none = int(os.environ.get("WORLD_SIZE", 1)) > 1, not torch.accelerator.is_available()
+        needs_cpu = (has_none and self.bf16) or (is_launched and (has_none or torch.backends.mps.is_available()))
+        self.use_cpu: bool = self.use_cpu or needs_cpu
+        with refusals_as_mistakes("The training options"):
+            super().__post_init__()
         if self.report_to and (absent := set(self.report_to) - set(get_available_reporting_integrations())):
             raise UserError(f"report_to names {', '.join(sorted(absent))}. Install that package, or correct the name.")
-        if self.n_gpu > 1:  # DataParallel would cut through retrieval's groups
-            logger.warning("Using one GPU. To use them all, start with `torchrun` or `accelerate launch`.")
-            self._n_gpu = 1
+        use_one_gpu(self)
         needed = math.ceil(self.micro_batches / self.world_size)
         self.gradient_accumulation_steps: int = max(self.gradient_accumulation_steps, needed)
 
-    @property
-    def parts_per_update(self) -> int:
-        return self.world_size * self.gradient_accumulation_steps
+    def _check_ranges(self) -> None:
+        if self.batch_size is not None and self.batch_tokens is not None:
+            raise UserError("Give batch_size or batch_tokens, not both.")
+        for name in _COUNTS:
+            if (count := getattr(self, name)) is not None and count < 1:
+                raise UserError(f"{name} must be at least 1, not {count}.")
+        for name in ("learning_rate", "head_lr_multiplier", "weight_decay"):
+            if not getattr(self, name) >= 0:
+                raise UserError(f"{name} cannot be negative.")
+        for name in ("teacher_weight", "label_smoothing_factor", "adam_beta1", "adam_beta2"):
+            if not 0 <= getattr(self, name) <= 1:
+                raise UserError(f"{name} must be between 0 and 1.")
+        if not self.teacher_temperature > 0:
+            raise UserError("teacher_temperature must be above 0.")
+        if self.max_steps == 0 or (self.max_steps < 0 and self.num_train_epochs <= 0):
+            raise UserError("Training needs max_steps or num_train_epochs above 0.")
 
-    @property
-    def examples_per_update(self) -> int:
-        """The effective batch, unless `batch_tokens` is set."""
-        return self.batch_size or self.per_device_train_batch_size * self.parts_per_update
+
+def own_options(args: TrainingArguments) -> OwnOptions:
+    """Their defaults, for plain `TrainingArguments`."""
+    return args if isinstance(args, OwnOptions) else OwnOptions()
+
+
+def parts_per_update(args: TrainingArguments) -> int:
+    return args.world_size * args.gradient_accumulation_steps
+
+
+def examples_per_update(args: TrainingArguments) -> int:
+    """The effective batch, unless `batch_tokens` is set."""
+    return own_options(args).batch_size or args.per_device_train_batch_size * parts_per_update(args)
+
+
+def use_one_gpu(args: TrainingArguments) -> None:
+    """DataParallel would cut through retrieval's groups."""
+    if args.n_gpu > 1:
+        logger.warning("Using one GPU. To use them all, start with `torchrun` or `accelerate launch`.")
+        args._n_gpu = 1
+
+
+def fit_to_examples(args: TrainingArguments) -> None:
+    """Our stream makes the batches of `load_examples`' tables, and their task evaluates them."""
+    for name, default in _NEEDED_DEFAULTS.items():
+        if getattr(args, name, default) != default:
+            raise UserError(f"{name} does not work with a task's own batches and evaluation. Leave it out.")
+    if args.ddp_find_unused_parameters is None:
+        args.ddp_find_unused_parameters = True
+
+
+def fit_to_dataset(args: TrainingArguments) -> None:
+    """Trainer makes the batches of any other data set, and counts them for each device."""
+    own = own_options(args)
+    if own.batch_tokens or examples_per_update(args) % parts_per_update(args):
+        raise UserError(
+            f"With a Dataset, give a batch_size that {parts_per_update(args)} parts divide. "
+            f"Other sizes, and batch_tokens, need the result of `load_examples`."
+        )
+    args.per_device_train_batch_size = examples_per_update(args) // parts_per_update(args)

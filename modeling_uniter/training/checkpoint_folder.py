@@ -1,5 +1,6 @@
 """A folder that holds a trained model as an owned output, beside whatever else its user keeps there."""
 
+import logging
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -7,16 +8,19 @@ from pathlib import Path
 
 from transformers.dynamic_module_utils import get_relative_import_files
 
+from ..checkpoints.hub_files import ADAPTER_CONFIG, CONFIG, CURVES, PROCESSOR
 from ..model.configuration_uniter import UniterConfig
 from ..runtime.errors import MISTAKES, UserError
 from ..runtime.files import PathLike, read_json
 from ..runtime.outputs import CARD, RECORD, OwnedFolder
 from .states import STATE_FILES, STATE_RECORD, TRAINER_STATE, states_in
 
-CONFIG, RUN, RESULTS = "config.json", "run.json", "results.json"
+logger = logging.getLogger(__name__)
+
+RUN, RESULTS = "run.json", "results.json"
 RUN_FORMAT = "uniter-run"
-_MODEL_FILES = (CONFIG, "model.safetensors", "adapter_config.json", "adapter_model.safetensors")
-_OTHER_FILES = ("processor_config.json", "tokenizer.json", "tokenizer_config.json", "training_args.bin", "curves.png")
+_MODEL_FILES = (CONFIG, "model.safetensors", ADAPTER_CONFIG, "adapter_model.safetensors")
+_OTHER_FILES = (PROCESSOR, "tokenizer.json", "tokenizer_config.json", "training_args.bin", CURVES)
 _FORMAT_1_CARD = "<!-- Written by modeling_uniter"
 _PACKAGE = Path(__file__).parent.parent
 
@@ -25,7 +29,7 @@ def checkpoint_folder(path: PathLike, models: Iterable[PathLike | None] = ()) ->
     """`models` are those that the work reads. Their files are never replaced; their subfolders may be written to."""
     inputs = [[model] if Path(model).is_file() else _files_in(Path(model)) for model in models if model]
     folder = OwnedFolder(path, "checkpoint", inputs)
-    if _says(folder.path / RUN, "format", RUN_FORMAT):
+    if holds_run(folder.path):
         folder.adopt(RUN, lambda: _unrecorded_files(folder.path))
     elif not (folder.path / RECORD).exists() and _holds_model(folder.path) and _has_format_1_card(folder.path):
         folder.adopt(CONFIG, lambda: _unrecorded_files(folder.path))
@@ -40,6 +44,10 @@ def require_room(folder: OwnedFolder, overwrite: bool) -> None:
         raise UserError(f"{folder.path} already holds a model. Choose another --output-dir, or add --overwrite.")
 
 
+def holds_run(folder: Path) -> bool:
+    return _says(folder / RUN, "format", RUN_FORMAT)
+
+
 def holds_weights(folder: OwnedFolder) -> bool:
     return any(Path(name).name == CONFIG for name in folder.recorded_files())
 
@@ -50,6 +58,8 @@ def install_model(folder: OwnedFolder, draft: Path, same_run: bool = False) -> N
     if same_run:
         stale = [name for name in stale if "/" not in name and name not in (RUN, TRAINER_STATE)]
     folder.install(draft, last=CONFIG, stale=stale)
+    if (folder.path / CARD).exists() and not folder.owns(CARD):
+        logger.warning("%s may be your own work, so it stays. Delete it to get this model's card.", folder.path / CARD)
 
 
 def _files_in(folder: Path) -> list[Path]:
@@ -84,7 +94,7 @@ def _unrecorded_files(folder: Path) -> Iterator[str]:
 
 def _saved_files(folder: Path) -> Iterator[str]:
     yield from (*_MODEL_FILES, *_OTHER_FILES)
-    for config in (CONFIG, "processor_config.json"):
+    for config in (CONFIG, PROCESSOR):
         with suppress(*MISTAKES):
             for target in read_json(folder / config).get("auto_map", {}).values():
                 yield (code := folder / f"{target.partition('.')[0]}.py").name

@@ -3,34 +3,37 @@
 import copy
 import logging
 import os
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
 
 import torch
+from transformers import PreTrainedModel
 
 from ..checkpoints.loading import load_model
 from ..data.examples import Examples
-from ..data.sampler import Batch
+from ..processing.processing_uniter import UniterProcessor
 from ..runtime.errors import UserError
+from ..runtime.files import PathLike
 from ..tasks.collator import Collator, Inputs
 from ..tasks.labels import label_indices, plain_label
-from ..tasks.pretraining_collator import MatchingCollator, share_negatives
 from ..tasks.running import forward
 from ..tasks.task import Task, label_names
+from .stream import Drawn
 
 logger = logging.getLogger(__name__)
 
 INPUT_FIELDS = ("vocab_size", "max_position_embeddings", "region_feature_size", "num_region_classes")
+TeacherSource = PathLike | tuple[PreTrainedModel, UniterProcessor]
 
 
 class Teacher:
     """It reads the student's batches: the same pairs and masks, through its own tokenizer where that differs."""
 
-    def __init__(self, source: Any, task: Task, student: Collator, device: torch.device) -> None:
-        """`source` is a checkpoint, or the pair that `load_model` returns."""
+    def __init__(self, source: TeacherSource, task: Task, student: Collator, device: torch.device) -> None:
         model, processor = load_model(source, task.name) if isinstance(source, str | os.PathLike) else source
         self.model, self.task, self.student = model.to(device).eval(), task, student
         self.name = model.name_or_path or "The teacher"
+        self.sources: Sequence[str] = model.start_sources
         if task.name not in model.tasks:
             raise UserError(f"{self.name} is a {model.task} model, and cannot teach {task.name}.")
         if student.config.num_hard_negatives and "num_hard_negatives" in task.settings:
@@ -58,29 +61,30 @@ class Teacher:
             )
         return [known[plain_label(name)] for name in names]
 
-    def check(self, examples: Examples, mix: dict[str, float]) -> None:
+    def check(self, examples: Examples, mix: Mapping[str, float]) -> None:
         self.collator.check_features(examples)
         self.collator.mix(examples, mix)
         if self.reads_alike:
             return
         if any(examples.table[ids].null_count < len(examples) for _, ids in self.collator.segments):
             raise UserError(f"{self.name} has another vocabulary, so the table must give text, not token ids.")
-        if "mlm" in mix:
+        if any(map(self.student.needs_labels, mix)):
             logger.warning("%s has another vocabulary, so masked words are learnt from the labels alone.", self.name)
-        if isinstance(self.student, MatchingCollator):
-            share_negatives(examples, self.student, self.collator)
+        self.student.share_draws(examples, self.collator)
 
     def loss(
-        self, logits: torch.Tensor, inputs: Inputs, drawn: tuple[Examples, Batch, str], temperature: float
+        self, logits: torch.Tensor, inputs: Inputs, drawn: Drawn | None, temperature: float
     ) -> torch.Tensor | None:
         """The student's distance from the teacher on the batch `inputs`, or None if it cannot teach this objective."""
-        objective = drawn[2]
-        if not self.reads_alike and objective == "mlm":
-            return None
+        objective = drawn[2] if drawn else str(inputs.get("objective", self.task.name))
+        needs_labels = self.student.needs_labels(objective)
         if not self.reads_alike:
+            if drawn is None:
+                raise UserError(f"{self.name} has another vocabulary, so it needs the result of `load_examples`.")
+            if needs_labels:
+                return None
             inputs = self.collator.collate(*drawn)
-        # Only masked words need the labels, which say where they are.
-        given = {name: value for name, value in inputs.items() if name != "labels" or objective == "mlm"}
+        given = {name: value for name, value in inputs.items() if name != "labels" or needs_labels}
         with torch.no_grad():
             taught = forward(self.model, given).logits.float()
         taught = taught if self.columns is None else taught[:, self.columns]

@@ -1,49 +1,66 @@
 """What a model card says of a training run."""
 
-import dataclasses
+import re
 from collections.abc import Mapping, Sequence
-from typing import Any
+
+from transformers import Trainer
 
 from ..checkpoints.card_text import code, public_name
 from ..checkpoints.cards import Origin
 from ..data.examples import Examples
-from ..tasks.task import Metrics
+from .arguments import examples_per_update, own_options
 from .stream import Corpus
 
 ARGUMENTS = (
-    *("learning_rate", "head_lr_multiplier", "lr_scheduler_type", "warmup_steps", "max_steps", "optim"),
+    *("learning_rate", "lr_scheduler_type", "warmup_steps", "optim", "label_smoothing_factor"),
     *("adam_beta1", "adam_beta2", "adam_epsilon", "weight_decay", "max_grad_norm", "seed"),
 )
+_NOT_RESULTS = r"(runtime|_per_second|preparation_time|^epoch)$"
 
 
-def describe_run(trainer: Any, results: Mapping[str, Metrics]) -> Origin:
-    """`results` are those of the present weights, under `data_name`."""
-    args, model, collator = trainer.args, trainer.model, trainer.data_collator
-    settings = {"batch_tokens": args.batch_tokens} if args.batch_tokens else {"batch_size": args.examples_per_update}
+def describe_run(trainer: Trainer) -> Origin:
+    """Of a `UniterTrainer`'s present weights."""
+    model, state = trainer.model, trainer.state
+    results = {
+        data: {
+            name: float(value)
+            for name, value in figures.items()
+            if not re.search(_NOT_RESULTS, name) and isinstance(value, int | float)
+        }
+        for data, figures in trainer.progress.results.get(state.global_step, {}).items()
+    }
+    story, settings = f"It was trained here for {state.global_step:,} updates.", _settings(trainer)
+    if (
+        (trainer.keep_best or trainer.args.load_best_model_at_end)
+        and state.best_global_step
+        and not trainer.is_in_train
+    ):
+        story += f" These are its weights after {state.best_global_step:,}, which did best on the validation data."
+        settings["metric_for_best_model"] = trainer.args.metric_for_best_model
+    facts = {"Training data": _describe_corpora(trainer.corpora)} if trainer.corpora else {}
+    return Origin(story, facts, model.name_or_path or None, settings, results)
+
+
+def _settings(trainer: Trainer) -> dict[str, object]:
+    args, model, collator, own = trainer.args, trainer.model, trainer.data_collator, own_options(trainer.args)
+    settings: dict[str, object] = (
+        {"batch_tokens": own.batch_tokens} if own.batch_tokens else {"batch_size": examples_per_update(args)}
+    )
+    settings |= {"max_steps": trainer.state.max_steps, "head_lr_multiplier": own.head_lr_multiplier}
     settings |= {name: getattr(value := getattr(args, name), "value", value) for name in ARGUMENTS}
     settings["precision"] = "bf16" if args.bf16 else "fp16" if args.fp16 else "fp32"
     if adapter := getattr(model, "active_peft_config", None):
         settings["lora_rank"] = getattr(adapter, "r", None)
     if trainer.teacher is not None:
         settings["teacher"] = public_name(trainer.teacher.name)
-        settings |= {name: getattr(args, name) for name in ("teacher_weight", "teacher_temperature")}
-    shaping = {f.name: getattr(collator, f.name) for f in dataclasses.fields(collator)}
-    known = model.config.to_dict() | shaping | trainer.settings
-    names = (*trainer.task.settings, "hidden_dropout_prob", "attention_probs_dropout_prob")
-    settings |= {name: known[name] for name in names if isinstance(known.get(name), int | float | Mapping)}
-    settings |= {name: public_name(known[name]) for name in names if isinstance(known.get(name), str)}
-    if "answers" in settings:  # a whole list would fill the card
+        settings |= {"teacher_weight": own.teacher_weight, "teacher_temperature": own.teacher_temperature}
+    known = model.config.to_dict() | getattr(collator, "__dict__", {}) | trainer.settings
+    for name in trainer.task.settings if trainer.task else ():
+        if isinstance(value := known.get(name), int | float | Mapping | str):
+            settings[name] = public_name(value) if isinstance(value, str) else value
+    if "answers" in known:  # a whole list would fill the card
         settings["answers"] = model.config.num_labels
-
-    step = trainer.state.global_step
-    figures = {
-        data: {name: float(value) for name, value in metrics.items() if not isinstance(value, str)}
-        for data, metrics in results.items()
-    }
-    facts = {"Training data": _describe_corpora(trainer.corpora)} if trainer.corpora else {}
-    if trainer.state.best_global_step and args.load_best_model_at_end:
-        settings["metric_for_best_model"] = args.metric_for_best_model
-    return Origin(f"It was trained here for {step:,} updates.", facts, model.name_or_path or None, settings, figures)
+    return settings
 
 
 def data_name(examples: Examples) -> str:

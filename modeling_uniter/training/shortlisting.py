@@ -70,13 +70,3 @@ def fit_shortlist(
 
     on_main(save)
     return {"output_dir": str(output_dir), **figures}
-
-
-class ShortlistFit:
-    def __init__(self, model, collator, corpora, steps):  # type: ignore
-        self.fitting = Fitting(model, collator, corpora, () if steps else ("itc",))
-        self.kept = self.fitting.kept
-
-    def finish(self, model, with_encoder):  # type: ignore
-        self.fitting.fitters[-1].with_encoder = with_encoder
-        return self.fitting.after_training(model.eval())

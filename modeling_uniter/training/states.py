@@ -42,6 +42,8 @@ def latest_state(folder: Path, run: str | None = None) -> Path | None:
         except UserError as error:
             logger.warning("Passing over %s: %s", state.name, error)
             continue
+        if read_json(state / TRAINER_STATE).get("global_step") != step_of(state):  # a copy that someone keeps
+            continue
         if run is None or (read_record(state).get("run") == run and (state / SCHEDULER).exists()):
             return state
     return None
@@ -116,14 +118,3 @@ def _is_whole(file: Path) -> bool:
         return bool(read_json(file)) if file.suffix == ".json" else zipfile.is_zipfile(file)
     except (*MISTAKES, SafetensorError):
         return False
-
-
-DRAFTS = ".saving"
-
-
-def commit_state(draft: Path, target: Path, record: dict) -> None:
-    files = [file.name for file in _needed_files(draft)]
-    (draft / STATE_RECORD).write_text(json_text({"format_version": STATE_VERSION, "files": files} | record), "utf-8")
-    if target.exists():
-        target.rename(draft.with_name("replaced"))
-    draft.rename(target)

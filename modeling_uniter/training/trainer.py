@@ -1,223 +1,537 @@
 """The one training loop, for every task."""
 
+import copy
 import logging
 import math
-from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from operator import itemgetter
-from typing import Any
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
+from dataclasses import replace
+from pathlib import Path
 
 import torch
 from accelerate.utils import TorchDynamoPlugin
-from torch.utils.data import DataLoader
-from transformers.trainer_utils import IntervalStrategy, SaveStrategy
+from huggingface_hub import CommitInfo
+from torch.nn.modules.module import _IncompatibleKeys
+from torch.utils.data import DataLoader, Dataset
+from transformers import PreTrainedModel, Trainer, TrainerState, TrainingArguments
+from transformers.trainer_utils import PredictionOutput, TrainOutput, denumpify_detensorize
+from transformers.utils import ModelOutput
 
+from ..checkpoints.cards import write_card
+from ..checkpoints.hub_files import CONFIG, PROCESSOR
+from ..checkpoints.repository import Repository
 from ..data.examples import Examples
+from ..fitting.fitters import Fitting
+from ..processing.data_collator import UniterDataCollator
+from ..processing.processing_uniter import UniterProcessor
 from ..runtime.errors import UserError
-from ..runtime.stopping import ignore_stops
+from ..runtime.files import PathLike, writing
+from ..runtime.identity import digest
+from ..runtime.outputs import DRAFT, OwnedFolder
+from ..runtime.processes import gather, on_every_process
+from ..tasks.collator import Collator, Inputs
 from ..tasks.registry import get_collator, get_task
-from ..tasks.task import Metrics, Record
-from .arguments import UniterTrainingArguments
-from .distillation import Teacher
-from .run_record import data_name
-from .sharding import ShardingTrainer
+from ..tasks.task import Metrics
+from .arguments import fit_to_dataset, fit_to_examples, own_options, parts_per_update, use_one_gpu
+from .best import BestWeights
+from .checkpoint_folder import checkpoint_folder, install_model
+from .distillation import Teacher, TeacherSource
+from .progress import Progress
+from .run_record import data_name, describe_run
+from .schedule import Schedule, callbacks_first
+from .sharding import fill_unused_moments, skeleton_of, unsharded
+from .states import (
+    TRAINER_STATE,
+    install_state,
+    latest_state,
+    read_record,
+    require_whole,
+    rotate_states,
+    shared_draft,
+)
+from .stopping import saving_before_a_stop
 from .stream import Corpus, TrainingStream
+from .uploads import Uploads, repository_of
+from .validation import Validation
 
 logger = logging.getLogger(__name__)
 
-# The heads own their losses, the tasks their metrics and the stream its batches.
-UNUSED_OPTIONS = ("label_smoothing_factor", "compute_loss_func", "compute_metrics", "auto_find_batch_size")
+Data = Examples | Dataset
 
 
-class UniterTrainer(ShardingTrainer):
+class UniterTrainer(Trainer):
     """`Trainer` with one sampled objective for each update, mixed corpora, token budgets and the task's own metrics.
 
+    It never replaces a file that it did not write. A stop saves the update in progress, and a run resumes exactly.
+
     Args:
-        train_dataset: The result of `load_examples`, or a list of `Corpus`.
-        eval_dataset: The result of `load_examples`, or a dictionary of them.
-        data_collator: The task's collator; by default made from `processing_class`.
+        args: `TrainingArguments`, or `UniterTrainingArguments` for more options.
+        train_dataset: The result of `load_examples`, a list of `Corpus`, or a `Dataset` of the processor's rows.
+        eval_dataset: The result of `load_examples` or a `Dataset`, or a dictionary of them.
+        data_collator: By default the task's or, for a `Dataset`, a `UniterDataCollator`.
         teacher: A checkpoint for the same task, or the pair that `load_model` returns, to distil from.
+        keep_best: End with the weights of the best `metric_for_best_model`, whichever states are saved.
     """
+
+    model: PreTrainedModel
+    is_fsdp_enabled: bool
+    stream: TrainingStream | None = None
+    repository: Repository | None = None
+    _is_ready = False
 
     def __init__(
         self,
-        model: Any,
-        args: UniterTrainingArguments,
-        data_collator: Any = None,
-        train_dataset: Any = None,
-        eval_dataset: Any = None,
-        processing_class: Any = None,
-        *,
-        teacher: Any = None,
-        **kwargs: Any,
+        model: PreTrainedModel | None = None,
+        args: TrainingArguments | None = None,
+        data_collator: Callable | None = None,
+        train_dataset: Data | Sequence[Examples | Corpus] | None = None,
+        eval_dataset: Data | Mapping[str, Data] | None = None,
+        processing_class: UniterProcessor | None = None,
+        *others: object,
+        teacher: TeacherSource | None = None,
+        keep_best: bool = False,
+        **kwargs: object,
     ) -> None:
-        given = train_dataset if isinstance(train_dataset, list | tuple) else [train_dataset]
-        corpora = [part if isinstance(part, Corpus) else Corpus(part) for part in given if part is not None]
-        validation = list(eval_dataset.values()) if isinstance(eval_dataset, Mapping) else [eval_dataset]
-        tables = [*(corpus.examples for corpus in corpora), *(part for part in validation if part is not None)]
-        if not all(isinstance(table, Examples) for table in tables):
-            raise UserError("UniterTrainer takes the results of `load_examples` as its datasets.")
-        if not isinstance(args, UniterTrainingArguments):
-            raise UserError("UniterTrainer takes UniterTrainingArguments.")
-        if data_collator is None and processing_class is None:
-            raise UserError("Give UniterTrainer the processor as `processing_class`, or a `data_collator`.")
-        self.task = get_task(tables[0].task if tables else model.task)
-        if self.task.name not in model.tasks:
-            raise UserError(f"Examples for {self.task.name} need a {self.task.model_class.__name__}.")
-        model.config.task = self.task.name
-        collator = data_collator or get_collator(self.task.name, processing_class, model.config)
-        processor = processing_class or collator.processor
+        args = args or TrainingArguments("tmp_trainer")
+        parts = train_dataset if isinstance(train_dataset, list | tuple) else [train_dataset]
+        ours = (part for part in parts if isinstance(part, Examples | Corpus))
+        self.corpora = [part if isinstance(part, Corpus) else Corpus(part) for part in ours]
+        validated = {name: part for name, part in _by_name(eval_dataset).items() if isinstance(part, Examples)}
+        tables = [*(corpus.examples for corpus in self.corpora), *validated.values()]
+        processor = processing_class or getattr(data_collator, "processor", None)
+        if processor is None and (tables or data_collator is None):
+            raise UserError("Give UniterTrainer the processor as `processing_class`.")
+        if keep_best and args.metric_for_best_model is None:
+            raise UserError("keep_best needs a metric_for_best_model.")
+        use_one_gpu(args)
+        (fit_to_examples if tables else fit_to_dataset)(args)
+        if isinstance(data_collator, Collator):
+            args.remove_unused_columns = False  # it reads the table's columns
+        elif tables and data_collator is not None:
+            raise UserError("The results of `load_examples` need their task's collator. Leave out `data_collator`.")
+        super().__init__(model, args, data_collator, train_dataset, eval_dataset, processor, *others, **kwargs)
+
+        name = tables[0].task if tables else self.model.task
+        self.task = get_task(name) if name else None
         if tables and processor.extractor is None and tables[0].regions.extractor is not None:
             processor.extractor = dict(tables[0].regions.extractor)
-        super().__init__(model, args, collator, train_dataset, eval_dataset, processor, **kwargs)
-        if unused := [name for name in UNUSED_OPTIONS if kwargs.get(name) or getattr(args, name, None)]:
-            logger.warning("UniterTrainer does not use %s. Transformers' own Trainer does.", " or ".join(unused))
-
+        if tables:
+            self.data_collator = self._collator_for(name)
+        elif data_collator is None:
+            self.data_collator = UniterDataCollator(processor)
         for table in tables:
-            self.task.check(collator, table, targets=True)
-        for corpus in corpora:
-            collator.check_training(corpus.examples, collator.mix(corpus.examples, corpus.mix))
-            collator.begin_training(self.model, corpus.examples)
-        self._check_best_metric(eval_dataset)
-        self.teacher = None if teacher is None else Teacher(teacher, self.task, collator, args.device)
-        if self.teacher is not None:
-            for corpus in corpora:
-                self.teacher.check(corpus.examples, collator.mix(corpus.examples, corpus.mix))
-        if args.torch_compile:
-            self.model.uniter.encoder.compile(backend=args.torch_compile_backend, mode=args.torch_compile_mode)
-        self.corpora = corpora
-        self.stream = TrainingStream(corpora, collator, args) if corpora else None
-        self._losses: dict[str, list[float]] = defaultdict(list)
-        if self.stream is not None:
-            self._count_epochs_in_updates(self.stream.updates_per_epoch)
+            get_task(name).check(self.data_collator, table, targets=True)
+        self._check_best_metric(validated)
 
-    def _build_accelerator_args(self, **kwargs: Any) -> dict[str, Any]:
-        """Only the layers are compiled. The whole model would break its graph, and recompile, at every mask."""
-        return super()._build_accelerator_args(**kwargs) | {"dynamo_plugin": TorchDynamoPlugin(backend="no")}
+        self.keep_best = keep_best
+        self.teacher = (
+            None if teacher is None else Teacher(teacher, get_task(name), self._collator_for(name), args.device)
+        )
+        self.progress, self.uploads = Progress(), Uploads()
+        self.settings: dict[str, object] = {}  # the task's, for the card, where no config or collator keeps them
+        self.run_id: str | None = None  # marks the states that the same command may go on from
+        self.inputs: list[PathLike] = []  # models whose files are never replaced
+        self.when_trained: Callable[[], None] = lambda: None  # no signal comes between training and this
+        self._best: BestWeights | None = None
+        self._resumed: Path | None = None
+        self._trial_to_run: object = None
+        self._state_draft: Path | None = None
+        self._mount(self.model)
+        self._is_ready = True
 
-    def _check_best_metric(self, eval_dataset: Any) -> None:
-        if (wanted := self.args.metric_for_best_model) is None or eval_dataset is None:
+    def _check_best_metric(self, validated: Mapping[str | None, Examples]) -> None:
+        if (wanted := self.args.metric_for_best_model) is None or not validated or self.compute_metrics:
             return
-        parts = eval_dataset if isinstance(eval_dataset, Mapping) else {None: eval_dataset}
         names = [
-            name if prefix is None else f"{prefix}_{name}"
-            for prefix, examples in parts.items()
-            for name in self.task.metric_names(self.data_collator, examples)
+            _joined(prefix, name)
+            for prefix, examples in validated.items()
+            for name in (*get_task(examples.task).metric_names(self.data_collator, examples), "loss")
         ]
         if wanted.removeprefix("eval_") not in names:
             raise UserError(f"There is no '{wanted}' to compare. Set metric_for_best_model to: {', '.join(names)}.")
 
-    def _count_epochs_in_updates(self, updates_per_epoch: int) -> None:
-        """Trainer sees the run as one long epoch, so whatever was asked in epochs is restated in updates."""
-        args = self.args
-        if args.max_steps < 0:
-            args.max_steps = math.ceil(args.num_train_epochs * updates_per_epoch)
-        for kind, strategies in (("eval", IntervalStrategy), ("logging", IntervalStrategy), ("save", SaveStrategy)):
-            if getattr(args, f"{kind}_strategy") == strategies.EPOCH:
-                setattr(args, f"{kind}_strategy", strategies.STEPS)
-                setattr(args, f"{kind}_steps", updates_per_epoch)
+    def _collator_for(self, task: str) -> Collator:
+        """The one that was given, for the trainer's own task."""
+        entry = get_task(task)
+        if task not in self.model.tasks:
+            raise UserError(f"Examples for {task} need a {entry.model_class.__name__}.")
+        if isinstance(self.data_collator, Collator) and (task == self.task.name):
+            return self.data_collator
+        return get_collator(task, self.processing_class, self.model.config)
 
-    def get_train_dataloader(self) -> DataLoader[Any]:
-        if self.stream is None:
-            raise UserError("Training needs a `train_dataset`.")
-        # Not prepared by accelerate: the stream shards itself. Its own generator leaves dropout's numbers alone.
-        return DataLoader(
-            self.stream,  # type: ignore[arg-type]
-            batch_sampler=self.stream,
-            collate_fn=itemgetter(0),
-            num_workers=self.args.dataloader_num_workers,
-            prefetch_factor=self.args.dataloader_prefetch_factor,
-            pin_memory=self.args.dataloader_pin_memory,
-            generator=torch.Generator(),
-            worker_init_fn=ignore_stops,
-        )
+    def _mount(self, model: PreTrainedModel) -> None:
+        """Derive from a starting model what its training needs, before any saved state replaces its weights."""
+        args, collator = self.args, self.data_collator
+        if self.task is not None:
+            model.config.task = self.task.name
+        model.config.idle_gradients = not args.ddp_find_unused_parameters
+        if args.label_smoothing_factor and (self.compute_loss_func or not model.smooths_labels):
+            raise UserError("This loss has no labels to smooth. Leave out label_smoothing_factor.")
+        self.label_smoother = None  # each head smooths its own kind of loss
+        model.register_load_state_dict_post_hook(_excuse_tied_weights)
+        if args.torch_compile:
+            model.uniter.encoder.compile(backend=args.torch_compile_backend, mode=args.torch_compile_mode)
+        mixes = [collator.mix(corpus.examples, corpus.mix) for corpus in self.corpora]
+        for corpus, mix in zip(self.corpora, mixes, strict=True):
+            collator.check_training(corpus.examples, mix)
+        self.fitting = Fitting(model, collator, [corpus.examples for corpus in self.corpora], set().union(*mixes))
+        for examples, mix in zip(self.fitting.kept, mixes, strict=True):
+            collator.begin_training(model, examples)
+            if self.teacher is not None:
+                self.teacher.check(examples, mix)
+        if self.corpora:
+            kept = zip(self.fitting.kept, self.corpora, strict=True)
+            self.stream = TrainingStream([replace(corpus, examples=part) for part, corpus in kept], collator, args)
+        if self.is_fsdp_enabled:
+            self._skeleton = skeleton_of(model, self.accelerator.state.fsdp_plugin)
 
-    def get_total_train_batch_size(self, args: UniterTrainingArguments) -> int:
-        if args.batch_tokens is None or self.stream is None:
-            return args.examples_per_update
-        return round(self.stream.num_examples / self.stream.updates_per_epoch)
+    def call_model_init(self, trial: object = None) -> PreTrainedModel:
+        model = super().call_model_init(trial)
+        if self._is_ready:
+            self._mount(model.to(self.args.device))
+        return model
 
-    def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: Any) -> tuple[list[Any], None]:
-        """Weight each part by its share of the update's loss terms, so that the split does not change the gradient."""
-        batches, _ = super().get_batch_samples(epoch_iterator, num_batches, device)
-        terms = [0 if batch["batch_key"].filler else self.model.count_loss_terms(batch) for batch in batches]
-        total = float(self.accelerator.reduce(torch.tensor(sum(filter(None, terms)), device=device), "sum"))
-        for batch, count in zip(batches, terms, strict=True):
-            # Trainer and DDP average over the parts, which the last factor undoes.
-            batch["loss_weight"] = (1 if count is None else count / max(total, 1)) * self.args.parts_per_update
-        return batches, None
+    def create_accelerator_and_postprocess(self) -> None:
+        """Only the layers are compiled. The whole model would break its graph, and recompile, at every mask."""
+        super().create_accelerator_and_postprocess()
+        self.accelerator.state.dynamo_plugin = TorchDynamoPlugin(backend="no")
 
-    def _prepare_inputs(self, inputs: dict[str, Any]) -> dict[str, Any]:
-        key = inputs.pop("batch_key")
-        return super()._prepare_inputs(inputs) | {"batch_key": key}
-
-    def compute_loss(self, model: Any, inputs: dict[str, Any], return_outputs: bool = False, **kwargs: Any) -> Any:
-        assert self.stream is not None
-        key, weight = inputs.pop("batch_key"), inputs.pop("loss_weight")
-        examples, objective, _ = self.stream.sources[key.source]
-        outputs = model(**inputs)
-        loss = outputs.loss
-        if self.teacher is not None:
-            with self.accelerator.autocast():
-                soft = self.teacher.loss(
-                    outputs.logits, inputs, (examples, key.batch, objective), self.args.teacher_temperature
-                )
-            loss = loss if soft is None else loss.lerp(soft, self.args.teacher_weight)
-        loss = loss * weight
-        if not math.isfinite(value := loss.item()):
-            raise UserError(
-                f"The {objective} loss is {value} at update {self.state.global_step + 1}, in the batch of "
-                f"{examples.describe_rows(key.batch.indices)}. Lower the learning rate, or train without fp16."
-            )
-        self._losses[objective].append(value)
-        return (loss, outputs) if return_outputs else loss
-
-    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
-        if self.stream is not None:
-            if "loss" in logs:
-                logs |= self._objective_losses(sorted({source.objective for source in self.stream.sources}))
-            if self.state.epoch is not None:
-                self.state.epoch = self.state.global_step / self.stream.updates_per_epoch
-        super().log(logs, start_time)
-
-    def _objective_losses(self, objectives: list[str]) -> dict[str, float]:
-        losses, self._losses = self._losses, defaultdict(list)
-        table = torch.tensor([[sum(losses[name]), len(losses[name])] for name in objectives], device=self.args.device)
-        rows = zip(objectives, self.accelerator.reduce(table, "sum").tolist(), strict=True)
-        return {f"{name}_loss": total / count for name, (total, count) in rows if count and name != self.task.name}
-
-    def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
-        is_new = self.optimizer is None
+    def create_optimizer(self, *args: object, **kwargs: object) -> torch.optim.Optimizer:
+        is_new, multiplier = self.optimizer is None, own_options(self.args).head_lr_multiplier
         optimizer = super().create_optimizer(*args, **kwargs)
-        if is_new and self.args.head_lr_multiplier != 1:
+        if is_new and multiplier != 1:
             encoder = {id(parameter) for parameter in self.model.uniter.parameters()}
             for group in list(optimizer.param_groups):
                 head = [parameter for parameter in group["params"] if id(parameter) not in encoder]
                 group["params"] = [parameter for parameter in group["params"] if id(parameter) in encoder]
-                optimizer.add_param_group(group | {"params": head, "lr": group["lr"] * self.args.head_lr_multiplier})
+                optimizer.add_param_group(group | {"params": head, "lr": group["lr"] * multiplier})
         return optimizer
 
-    def evaluate(self, eval_dataset: Any = None, ignore_keys: Any = None, metric_key_prefix: str = "eval") -> Metrics:
-        dataset = self.eval_dataset if eval_dataset is None else eval_dataset
-        if dataset is None:
-            raise UserError("Evaluation needs an `eval_dataset`.")
-        metrics: Metrics = {}
-        by_data, model = {}, self._whole_model()
-        for name, examples in dataset.items() if isinstance(dataset, Mapping) else [(None, dataset)]:
-            self.task.check(self.data_collator, examples, targets=True)
+    # Training
+
+    def train(
+        self, resume_from_checkpoint: PathLike | bool | None = None, trial: object = None, **kwargs: object
+    ) -> TrainOutput:
+        """As Trainer's. Ctrl-C and SIGTERM take effect once the update in progress is made and saved."""
+        state = resume_from_checkpoint or None
+        if state is True and (state := latest_state(Path(self.args.output_dir))) is None:
+            raise UserError(f"{self.args.output_dir} has no checkpoint to resume from.")
+        self._resumed, self._trial_to_run = None if state is None else Path(state), trial
+        self.require_resumable(self._resumed)
+        if self._resumed:
+            logger.info("Resuming from %s.", state)
+        self.progress = Progress.read(self._resumed) if self._resumed else Progress()
+        self._best = BestWeights(self._resumed) if self.keep_best else None
+        with callbacks_first(self, Schedule(self), self._best), saving_before_a_stop(self):
+            try:
+                output = super().train(state and str(state), trial, **kwargs)
+            finally:  # loader workers ignore the signals, so nothing else would end them
+                getattr(vars(self).pop("_batches", None), "_shutdown_workers", lambda: None)()
+            self.fitted = self._settle_weights()
+            self.when_trained()
+        self.uploads.wait()
+        loss = self.progress.mean_loss(self.accelerator)
+        return TrainOutput(output.global_step, loss, output.metrics | {"train_loss": loss} | self.fitted)
+
+    def require_resumable(self, state: Path | None) -> None:
+        if state is not None:
+            require_whole(state)
+            if read_record(state).get("data", self._data_digest()) != self._data_digest():
+                raise UserError(
+                    f"{state} was trained on other data, so it cannot be resumed. Give the same tables and regions, "
+                    f"or start a new run from its weights with --model {state}."
+                )
+
+    def _data_digest(self) -> str:
+        return digest([examples.digest() for examples in self.fitting.kept])
+
+    def _settle_weights(self) -> dict[str, float]:
+        """The best weights replace the last, and what is fitted to the trained model is fitted."""
+        state, keeps_best = self.state, self.keep_best or self.args.load_best_model_at_end
+        step = (keeps_best and state.best_global_step) or state.global_step
+        if self.args.load_best_model_at_end and self.args.save_total_limit == 1 and self.args.should_save:
+            rotate_states(self.run_folder(), 1, step, step)
+        if self._best is not None or getattr(self.model, "fitters", None):
+            self.stop_sharding()
+        if self._best is not None:
+            self.model.load_state_dict(self._best.weights, strict=False)
+        self.progress.results[state.global_step] = self.progress.results.get(step, {})
+        return self.fitting.after_training(self.model, state, step)
+
+    def get_train_dataloader(self) -> DataLoader:
+        if self.stream is None:
+            return super().get_train_dataloader()
+        if self.fitting.late is not None:
+            self.stream.add_late(self.fitting.late, self.fitting.joins_at)
+        if self._resumed and not self.args.ignore_data_skip:
+            done = TrainerState.load_from_json(self._resumed / TRAINER_STATE).global_step
+            self.progress.cursors = self.progress.cursors or self.stream.cursors_after(done)
+            self.stream.start = (done, dict(self.progress.cursors))
+        else:
+            self.stream.start, self.progress.cursors = (0, {}), {}
+        return self.stream.loader()
+
+    def set_initial_training_values(self, args: TrainingArguments, *others: object) -> tuple[int, ...]:
+        """Trainer sees the stream as one long epoch."""
+        if self.stream is not None:
+            args = copy.copy(args)
+            args.max_steps = self.stream.num_updates
+        return super().set_initial_training_values(args, *others)
+
+    def get_total_train_batch_size(self, args: TrainingArguments) -> int:
+        return super().get_total_train_batch_size(args) if self.stream is None else self.stream.examples_per_update
+
+    def get_batch_samples(
+        self, epoch_iterator: Iterator[Inputs], num_batches: int, device: torch.device
+    ) -> tuple[list[Inputs], torch.Tensor | None]:
+        """Weight each part by its share of the update's loss terms, so that the split does not change the gradient."""
+        self._batches = epoch_iterator
+        batches, items = super().get_batch_samples(epoch_iterator, num_batches, device)
+        self.progress.updates += bool(batches)
+        if self.stream is None:
+            return batches, items
+        keys = [batch["batch_key"] for batch in batches]
+        self.progress.cursors |= {key.source: key.cursor for key in keys}
+        terms = [0 if batch["batch_key"].filler else self.model.count_loss_terms(batch) for batch in batches]
+        total = float(self.accelerator.reduce(torch.tensor(sum(filter(None, terms)), device=device), "sum"))
+        for batch, key, count in zip(batches, keys, terms, strict=True):
+            # Trainer and DDP average over the parts, which the last factor undoes. A user's loss scales itself.
+            share = (1 if count is None else count / max(total, 1)) * parts_per_update(self.args)
+            batch["loss_weight"] = float(not key.filler) if self.compute_loss_func else share
+        return batches, items
+
+    def training_step(self, *args: object, **kwargs: object) -> torch.Tensor:
+        loss = super().training_step(*args, **kwargs)
+        self.progress.loss_sum += loss.item()
+        return loss
+
+    def compute_loss(
+        self, model: torch.nn.Module, inputs: Inputs, return_outputs: bool = False, **kwargs: object
+    ) -> torch.Tensor | tuple[torch.Tensor, ModelOutput]:
+        key, weight, own = inputs.pop("batch_key", None), inputs.pop("loss_weight", 1), own_options(self.args)
+        drawn = self.stream.drawn(key) if self.stream is not None and key else None
+        loss, outputs = super().compute_loss(model, dict(inputs), return_outputs=True, **kwargs)
+        if self.teacher is not None and model.training:
             with self.accelerator.autocast():
-                figures = self.task.evaluate(model, self.data_collator, examples, self.args.eval_batch_tokens)
-            prefix = metric_key_prefix if name is None else f"{metric_key_prefix}_{name}"
-            by_data[data_name(examples) + (f" ({name})" if name else "")] = figures
-            metrics |= {f"{prefix}_{figure}": value for figure, value in figures.items()}
+                soft = self.teacher.loss(outputs.logits, inputs, drawn, own.teacher_temperature)
+            loss = loss if soft is None else loss.lerp(soft, own.teacher_weight)
+        loss = loss * weight
+        if drawn is not None:
+            examples, batch, objective = drawn
+            if not math.isfinite(value := loss.item()):
+                raise UserError(
+                    f"The {objective} loss is {value} at update {self.state.global_step + 1}, in the batch of "
+                    f"{examples.describe_rows(batch.indices)}. Lower the learning rate, or train without fp16."
+                )
+            self.progress.unlogged[objective].append(value)
+        return (loss, outputs) if return_outputs else loss
+
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        if self.stream is not None and "loss" in logs:
+            objectives = sorted({source.objective for source in self.stream.sources})
+            losses = self.progress.take_losses(objectives, self.accelerator)
+            logs |= {} if objectives == [self.model.config.task] else losses
+        super().log(logs, start_time)
+
+    # Evaluating
+
+    def whole_model(self) -> PreTrainedModel:
+        return unsharded(self.model, self._skeleton, self.args.device) if self.is_fsdp_enabled else self.model
+
+    def stop_sharding(self) -> None:
+        """After training: from here on, every process holds the whole model."""
+        if self.is_fsdp_enabled:
+            self.model = self.model_wrapped = self.whole_model()
+            self.is_fsdp_enabled = False
+
+    def evaluate(
+        self,
+        eval_dataset: Data | Mapping[str, Data] | str | None = None,
+        ignore_keys: list[str] | None = None,
+        metric_key_prefix: str = "eval",
+    ) -> dict[str, float]:
+        """On the results of `load_examples`, it gives the task's metrics beside the loss and `compute_metrics`' own."""
+        given = self.eval_dataset[eval_dataset] if isinstance(eval_dataset, str) else eval_dataset
+        parts = _by_name(self.eval_dataset if given is None else given)
+        if not parts or not all(isinstance(part, Examples) for part in parts.values()):
+            metrics = super().evaluate(eval_dataset, ignore_keys, metric_key_prefix)
+            results = {"validation": {name.removeprefix("eval_"): value for name, value in metrics.items()}}
+        else:
+            model, metrics, results = self.whole_model(), {}, {}
+            for name, examples in parts.items():
+                figures = self._figures(Validation(model, self._collator_for(examples.task), examples, self.args))
+                results[data_name(examples) + (f" ({name})" if name else "")] = figures
+                metrics |= _numbers(figures, _joined(metric_key_prefix, name))
+            self.log(dict(metrics))
+            self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
         if eval_dataset is None:
-            self._results[self.state.global_step] = by_data
-        self.log({name: value for name, value in metrics.items() if not isinstance(value, str)})
-        self.control: Any = self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
+            self.progress.results[self.state.global_step] = results
         return metrics
 
-    def predict(self, test_dataset: Examples, *args: Any, **kwargs: Any) -> list[Record]:
-        """One record for each example, as `modeling_uniter.predict` gives."""
-        self.task.check(self.data_collator, test_dataset, targets=False)
+    def predict(
+        self, test_dataset: Data, ignore_keys: list[str] | None = None, metric_key_prefix: str = "test"
+    ) -> PredictionOutput:
+        """As Trainer's: each row's logits and, where the rows have targets, their labels and the metrics."""
+        if not isinstance(test_dataset, Examples):
+            return super().predict(test_dataset, ignore_keys, metric_key_prefix)
+        validation = Validation(self.whole_model(), self._collator_for(test_dataset.task), test_dataset, self.args)
         with self.accelerator.autocast():
-            return self.task.predict(self._whole_model(), self.data_collator, test_dataset, self.args.eval_batch_tokens)
+            logits, labels = validation.outputs(self.preprocess_logits_for_metrics)
+        metrics = _numbers(self._figures(validation), metric_key_prefix) if validation.has_targets else {}
+        self.callback_handler.on_predict(self.args, self.state, self.control, metrics)
+        return PredictionOutput(logits, labels, metrics)
+
+    def _figures(self, validation: Validation) -> Metrics:
+        with self.accelerator.autocast():
+            figures = validation.figures(loss_only=self.args.prediction_loss_only)
+            if self.compute_metrics and not self.args.prediction_loss_only:
+                own = self.compute_metrics(validation.outputs(self.preprocess_logits_for_metrics))
+                figures |= {name.removeprefix("eval_"): value for name, value in denumpify_detensorize(own).items()}
+        return figures
+
+    # Saving
+
+    def run_folder(self) -> OwnedFolder:
+        """Where the states go: the output folder or, in a search, the trial's."""
+        return self._owned(super()._get_output_dir(self._trial_to_run))
+
+    def _owned(self, path: PathLike) -> OwnedFolder:
+        is_adapter = hasattr(self.model, "active_peft_config")
+        bases = (self.model.start_sources or [self.model.name_or_path]) if is_adapter else []
+        return checkpoint_folder(path, [*self.inputs, *bases, *(self.teacher.sources if self.teacher else [])])
+
+    def _get_output_dir(self, trial: object) -> str:
+        """Trainer writes and deletes `checkpoint-*` by pattern, so all that it ever sees is a draft."""
+        return str(self._state_draft or Path(super()._get_output_dir(trial), DRAFT))
+
+    def _save_checkpoint(self, model: torch.nn.Module, trial: object) -> None:
+        args, state, folder = self.args, self.state, self.run_folder()
+        name, record = f"checkpoint-{state.global_step}", self.progress.record(self.accelerator)
+
+        def install() -> None:
+            state.save_to_json(draft / name / TRAINER_STATE)
+            if self._best is not None:
+                self._best.save(draft / name, state)
+            install_state(folder, draft / name, {"run": self.run_id, "data": self._data_digest()} | record)
+            best_step = None if self.keep_best else state.best_global_step
+            rotate_states(folder, args.save_total_limit, state.global_step, best_step)
+
+        if self.is_fsdp_enabled:
+            fill_unused_moments(self.optimizer)
+        with shared_draft(folder, args.should_save) as draft:
+            self._state_draft = draft
+            try:
+                super()._save_checkpoint(model, trial)
+            finally:
+                self._state_draft = None
+            if state.best_global_step == state.global_step:
+                state.best_model_checkpoint = None if self.keep_best else str(folder.path / name)
+            gather(None)  # every process has now written its part
+            on_every_process(install if args.should_save else lambda: None)
+        if args.push_to_hub and self.repository is not None:
+            self.uploads.offer_state(folder.path / name, self.repository, args)
+
+    def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
+        """Not yet: it is still a draft."""
+
+    def save_model(self, output_dir: PathLike | None = None, _internal_call: bool = False) -> None:
+        path = Path(output_dir or self.args.output_dir)
+        weights = (getattr(weight, "to_local", weight.detach)() for weight in self.model.parameters())
+        is_finite = all(bool(weight.isfinite().all()) for weight in weights)
+        if not all(gather(is_finite) if self.is_fsdp_enabled else [is_finite]):
+            raise UserError(
+                f"The weights are no longer finite after update {self.state.global_step}, so they are not saved. "
+                f"Lower the learning rate, or train without fp16."
+            )
+        if self._state_draft or not self.args.should_save:
+            super().save_model(str(path), _internal_call=True)
+            self._describe(path, path, path.parent.parent / path.name)
+        else:
+            with writing(path), (folder := self._owned(path)).draft() as draft:
+                super().save_model(str(draft), _internal_call=True)
+                self._describe(draft, draft, path)
+                install_model(folder, draft, same_run=True)
+        if self.args.push_to_hub and not _internal_call:
+            self.push_to_hub(commit_message="Model save")
+
+    def save_state(self) -> None:
+        if self.args.should_save:
+            with self._owned(self.args.output_dir).file(TRAINER_STATE) as path:
+                self.state.save_to_json(path)
+
+    # Describing and publishing
+
+    def _describe(self, saved: Path, draft: Path, destination: Path, **metadata: str | list[str] | None) -> None:
+        if self.args.should_save and (saved / CONFIG).exists() and (saved / PROCESSOR).exists():
+            origin = describe_run(self)
+            origin.log = () if self._state_draft else self.state.log_history
+            write_card(saved, origin, os.path.abspath(destination), draft, **metadata)
+
+    def create_model_card(
+        self,
+        language: str | None = None,
+        license: str | None = None,
+        tags: str | list[str] | None = None,
+        model_name: str | None = None,
+        finetuned_from: str | None = None,
+        dataset_tags: str | list[str] | None = None,
+        **_: object,
+    ) -> None:
+        """Write the card and the curves of the model in the output folder, which is saved first if it is not there."""
+        path = Path(self.args.output_dir)
+        if not (path / CONFIG).exists():
+            self.save_model(_internal_call=True)
+        if self.args.should_save:
+            tags, datasets = ([value] if isinstance(value, str) else value for value in (tags, dataset_tags))
+            given = {"language": language, "license": license, "model_name": model_name, "base_model": finetuned_from}
+            with (folder := self._owned(path)).draft() as draft:
+                self._describe(path, draft, path, **given, tags=tags, datasets=datasets)
+                folder.install(draft)
+
+    def init_hf_repo(self, token: str | None = None, private: bool | None = None) -> None:
+        if self.is_world_process_zero():
+            self.repository = repository_of(self.args, token=token, private=private)
+            self.repository.create()
+            self.hub_model_id = self.repository.name
+
+    def push_to_hub(
+        self,
+        commit_message: str | None = "End of training",
+        blocking: bool = True,
+        token: str | None = None,
+        revision: str | None = None,
+        private: bool | None = None,
+        **card: str | None,
+    ) -> CommitInfo | Future | None:
+        """Save the model and publish it as `uniter push` does. `card` goes to `create_model_card`."""
+        self.save_model(_internal_call=True)
+        if card:
+            self.create_model_card(**card)
+        job = self.publish_saved(commit_message, token=token, revision=revision, private=private)
+        return job.result() if job and blocking else job
+
+    def publish_saved(self, message: str | None, **repository: str | bool | None) -> Future | None:
+        """Start to publish the model that is in the output folder."""
+        self.callback_handler.on_push_begin(self.args, self.state, self.control)
+        if not self.is_world_process_zero():
+            return None
+        return self.uploads.start(Path(self.args.output_dir), repository_of(self.args, **repository), message)
+
+
+def _by_name(data: Data | Mapping[str, Data] | None) -> Mapping[str | None, Data]:
+    return dict(data.items()) if isinstance(data, Mapping) else {} if data is None else {None: data}
+
+
+def _joined(*parts: str | None) -> str:
+    return "_".join(filter(None, parts))
+
+
+def _numbers(figures: Metrics, prefix: str) -> dict[str, float]:
+    return {f"{prefix}_{name}": value for name, value in figures.items() if not isinstance(value, str)}
+
+
+def _excuse_tied_weights(model: torch.nn.Module, found: _IncompatibleKeys) -> None:
+    """A tied weight is saved once, so it is not missing."""
+    tied = getattr(model, "all_tied_weights_keys", {})
+    found.missing_keys[:] = [name for name in found.missing_keys if name not in tied]

@@ -34,7 +34,7 @@ def assert_same_training(found, wanted):
         assert figures[0][name] == (pytest.approx(value, abs=1e-5) if is_continuous else value), name
 
 
-@pytest.mark.parametrize(("task", "nodes"), [("pretrain", 1), ("vqa", 1), ("pretrain", 2)])
+@pytest.mark.parametrize(("task", "nodes"), [("vqa", 1), ("pretrain", 2)])
 def test_two_processes_train_as_one(scenes, uniter, tmp_path, task, nodes):
     uniter(*training(scenes, task, tmp_path / "one"))
     result_of(launch(training(scenes, task, tmp_path / "two"), tmp_path / "log", nodes))

@@ -6,10 +6,7 @@ import pytest
 from support import ROOT, read_lines
 
 from modeling_uniter import load_model
-from modeling_uniter.tasks.registry import TASKS
 from modeling_uniter.training.recipes import read_recipe
-
-SCRIPTS = {task: f"run_{task.replace('-', '_').replace('pretrain', 'pretraining')}.py" for task in TASKS}
 
 
 def run_example(monkeypatch, script, *arguments):
@@ -18,14 +15,21 @@ def run_example(monkeypatch, script, *arguments):
 
 
 def test_every_example_is_run():
-    assert {path.name for path in ROOT.glob("examples/*.py")} == {*SCRIPTS.values(), "run_lora_on_csv.py"}
+    tests = "".join(path.read_text("utf-8") for path in ROOT.glob("tests/*/test_*.py"))
+    assert all(path.name in tests for path in ROOT.glob("examples/*.py"))
 
 
-@pytest.mark.parametrize("task", TASKS)
-def test_task_examples(task, scenes, pretrained, tmp_path, monkeypatch):
-    start = scenes.bert if task == "pretrain" else pretrained
-    run_example(monkeypatch, SCRIPTS[task], start, scenes.table(task), scenes.store, "--output_dir", tmp_path)
+@pytest.mark.parametrize("task", ["vqa", "retrieval", "vcr-pretrain"])
+def test_fine_tuning(task, scenes, pretrained, tmp_path, monkeypatch):
+    arguments = (task, pretrained, scenes.table(task), scenes.store, "--output_dir", tmp_path)
+    run_example(monkeypatch, "run_fine_tuning.py", *arguments)
     assert load_model(tmp_path)[0].task == task
+
+
+def test_pretraining_with_the_stock_trainer(scenes, tmp_path, monkeypatch):
+    arguments = (scenes.bert, scenes.table("pretrain"), scenes.store, "--output_dir", tmp_path)
+    run_example(monkeypatch, "run_pretraining.py", *arguments)
+    assert load_model(tmp_path)[0].task == "pretrain"
 
 
 def test_lora_on_a_csv(scenes, pretrained, tmp_path, monkeypatch):
@@ -47,3 +51,4 @@ def test_lora_on_a_csv(scenes, pretrained, tmp_path, monkeypatch):
 def test_the_papers_corpora_are_a_valid_recipe():
     recipe = read_recipe("pretrain", ROOT / "examples/paper_corpora.yaml")
     assert [corpus["ratio"] for corpus in recipe["corpora"]] == [2, 3, 3, 2] and recipe["max_steps"] == 200_000
+    assert all(corpus["table"].endswith("_clean.jsonl") for corpus in recipe["corpora"])

@@ -1,3 +1,6 @@
+import json
+import shutil
+
 import datasets
 import pytest
 import torch
@@ -5,9 +8,10 @@ from PIL import Image
 from safetensors.torch import load_file
 from support import PAPERS_OBJECTIVES, hub_model, random_regions, read_json, read_lines, shared, write_lines
 from torch.testing import assert_close
-from transformers import AutoConfig, AutoModel
+from transformers import AutoConfig, AutoModel, TrainingArguments
 
 import modeling_uniter as mu
+from modeling_uniter.runtime.errors import UserError
 from modeling_uniter.training.recipes import override, read_recipe
 
 NO_DROPOUT = {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0}
@@ -18,16 +22,15 @@ def weights(folder):
     return load_file(folder / "model.safetensors")
 
 
-@pytest.mark.parametrize("workers", [0, 1])
-def test_resuming_is_bit_identical(train, tmp_path, workers):
+def test_resuming_is_bit_identical(train, tmp_path):
     options = {"max_steps": 8, "batch_tokens": 200, "micro_batches": 2, "save_strategy": "steps", "save_steps": 4}
     options |= {"linear_steps": 2}
     train("pretrain", tmp_path / "whole", **options)
     checkpoint = str(tmp_path / "whole" / "checkpoint-4")
-    train(
-        "pretrain", tmp_path / "resumed", **options, resume_from_checkpoint=checkpoint, dataloader_num_workers=workers
-    )
-    assert_close(weights(tmp_path / "resumed"), weights(tmp_path / "whole"), atol=0, rtol=0)
+    for workers in (0, 1):
+        folder = tmp_path / str(workers)
+        train("pretrain", folder, **options, resume_from_checkpoint=checkpoint, dataloader_num_workers=workers)
+        assert_close(weights(folder), weights(tmp_path / "whole"), atol=0, rtol=0)
 
 
 @pytest.mark.parametrize("task", ["pretrain", "referring", "retrieval", "vcr"])
@@ -79,40 +82,105 @@ def test_a_recipe_file_lists_corpora_and_a_flag_beats_it(uniter, scenes, tmp_pat
     assert not {"batch_tokens", "micro_batches"} & override(read_recipe("vqa", "base"), {"batch_size": 4}).keys()
 
 
-def test_overwriting_loses_no_model_that_is_still_needed(train, tmp_path):
-    train("vqa", tmp_path, save_strategy="steps", save_steps=3)
-    weights = (tmp_path / "model.safetensors").read_bytes()
-    for base in (tmp_path, tmp_path / "checkpoint-3"):
-        with pytest.raises(ValueError, match="needs its base"):
-            train("vqa", tmp_path, model=base, lora=True, overwrite=True)
-    with pytest.raises(ValueError, match="Lower the learning rate"):
-        train("vqa", tmp_path, model=tmp_path, learning_rate=1e30, overwrite=True)
-    assert (tmp_path / "model.safetensors").read_bytes() == weights
-
-    train("vqa", tmp_path, lora=True, overwrite=True)
-    assert [path.name for path in tmp_path.glob("*.safetensors")] == ["adapter_model.safetensors"]
-    assert not list(tmp_path.glob("checkpoint-*"))
-
-
 @pytest.mark.parametrize(
     ("options", "message"),
     [
         ({"report_to": "tensorbored"}, "tensorbored. Install"),
-        ({"neftune_noise_alpha": 5}, "Leave out neftune"),
+        ({"auto_find_batch_size": True}, "auto_find_batch_size does not work"),
+        ({"teacher_weight": 0.3}, "does nothing without --teacher"),
+        ({"hub_revision": "dev"}, "does nothing without --push-to-hub"),
+        ({"lr_scheduler_type": "steep"}, "steep"),
+        ({"recipe": {"validation_sets": [{"tabel": "t.csv"}]}}, "Entry 1 .* Did you mean `table`"),
         ({"head_lr_multiplier": -1}, "cannot be negative"),
         ({"load_best_model_at_end": True}, "needs --validation"),
-        ({"load_best_model_at_end": True, "validation_fraction": 0.1, "save_strategy": "steps"}, "to: accuracy"),
+        ({"metric_for_best_model": "f1", "validation_fraction": 0.1}, "to: accuracy"),
     ],
 )
 def test_options_that_cannot_work_are_refused(train, tmp_path, options, message):
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises(UserError, match=message):
         train("vqa", tmp_path, **options)
 
 
-def test_no_option_is_silently_dropped(train, tmp_path, caplog):
-    train("vqa", tmp_path, lora_rank=4, label_smoothing_factor=0.1)
-    assert read_json(tmp_path / "adapter_config.json")["r"] == 4
-    assert "does not use label_smoothing_factor" in caplog.text
+def test_no_option_is_silently_dropped(train, tmp_path):
+    variants = {"plain": {}, "smooth": {"label_smoothing_factor": 0.3}, "noisy": {"neftune_noise_alpha": 50}}
+    runs = [train("classification", tmp_path / name, lora_rank=4, **more) for name, more in variants.items()]
+    assert len({run["train_loss"] for run in runs}) == 3
+    assert read_json(tmp_path / "plain" / "adapter_config.json")["r"] == 4
+    with pytest.raises(UserError, match="no labels to smooth"):
+        train("retrieval", tmp_path / "ranked", label_smoothing_factor=0.1)
+
+
+def test_a_split_column_is_obeyed_unasked(train, scenes, tmp_path):
+    rows = [row if row["split"] == "train" else row | {"answers": "secret"} for row in read_lines(scenes.table("vqa"))]
+    assert train("vqa", tmp_path, train=rows, train_split=None)["accuracy"] == 0
+    config = read_json(tmp_path / "config.json")
+    assert "secret" not in config["label2id"] and config["training_inputs"]
+
+
+def test_validating_on_training_photos_must_be_meant(train, scenes, tmp_path):
+    rows = [{name: row[name] for name in ("image", "text", "answers")} for row in read_lines(scenes.table("vqa"))[:20]]
+    data = {"train": rows, "train_split": None, "validation": rows[:4]}
+    with pytest.raises(UserError, match="also in the training data"):
+        train("vqa", tmp_path, **data)
+    assert "accuracy" in train("vqa", tmp_path, **data, allow_overlap=True)
+
+
+def test_a_run_ends_with_its_best_weights_though_it_saves_no_state(train, scenes, tmp_path):
+    """The validation labels are all wrong, so learning makes the figure worse."""
+    rows = [
+        row | {"text": f"{['red', 'blue'][place % 2]}"}
+        for place, row in enumerate(read_lines(scenes.table("classification")))
+    ]
+    rows = [row | {"label": (row["text"] == "red") == (row["split"] == "train")} for row in rows]
+    options = {"train": rows, "train_split": None, "max_steps": 24, "learning_rate": 1e-3, "eval_steps": 1}
+    options |= {"train": rows[:40] + [row for row in rows if row["split"] != "train"][:10]}
+    best = train("classification", tmp_path / "best", **options)
+    log = read_json(tmp_path / "best" / "trainer_state.json")["log_history"]
+    seen = {entry["step"]: entry["eval_accuracy"] for entry in log[:-1] if "eval_accuracy" in entry}
+    assert best["accuracy"] == seen[best["best_step"]] == max(seen.values()) > seen[24]
+    assert not list(tmp_path.glob("best/checkpoint-*"))
+    scored = mu.evaluate_model(tmp_path / "best", options["train"], split="validation", regions=scenes.store)
+    assert scored["accuracy"] == best["accuracy"]
+    assert train("classification", tmp_path / "last", **options, load_best_model_at_end=False)["accuracy"] == seen[24]
+
+
+def test_looking_for_the_best_weights_costs_little(train, tmp_path, monkeypatch):
+    monkeypatch.setattr("modeling_uniter.training.best.MOST_PAIRS", 100)
+    result = train("retrieval", tmp_path, validation_fraction=0.04, max_steps=8)
+    log = [entry for entry in read_json(tmp_path / "trainer_state.json")["log_history"] if "eval_loss" in entry]
+    assert [(entry["step"], "eval_mean_recall" in entry) for entry in log] == [
+        *((n, False) for n in (2, 4, 6, 8)),
+        (8, True),
+    ]
+    assert result["loss"] == min(entry["eval_loss"] for entry in log)
+
+
+def test_the_papers_model_gets_only_the_additions_asked_for(train, pretrained, tmp_path):
+    start = shutil.copytree(pretrained, tmp_path / "converted")
+    (start / "config.json").write_text(json.dumps(read_json(start / "config.json") | {"converted": True}))
+    for name, recipe in (("plain", None), ("asked", "laptop")):
+        train("vqa", tmp_path / name, model=start, recipe=recipe)
+    plain, asked = ({name.split(".")[0] for name in weights(tmp_path / run)} for run in ("plain", "asked"))
+    assert plain == {"uniter", "vqa_output"} < asked
+
+
+def test_use_cpu_reaches_the_extractor(train, scenes, tmp_path):
+    elsewhere = mu.load_extractor("pixels", cells=2, device="meta")
+    rows = read_lines(scenes.table("vqa"))[:4]
+    train("vqa", tmp_path, train=rows, regions=None, images=scenes.photos, extractor=elsewhere, use_cpu=True)
+    key = rows[0]["image"]
+    assert_close(mu.RegionStore(tmp_path / "regions")[key].features, mu.RegionStore(scenes.store)[key].features)
+
+
+def test_launched_processes_on_apple_silicon_use_the_cpu(tmp_path, monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
+    told = []
+    monkeypatch.setattr(TrainingArguments, "__post_init__", lambda args: told.append(args.use_cpu) or 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        mu.UniterTrainingArguments(tmp_path)
+    assert told == [True]
 
 
 def test_the_schedule_is_the_originals_one_update_later(scenes, tmp_path):

@@ -1,0 +1,83 @@
+"""Ending a run with the weights that validated best, whichever states are saved."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+from transformers.trainer_utils import IntervalStrategy
+
+from ..data.examples import Examples
+from ..tasks.collator import Collator
+from ..tasks.registry import get_task
+from .sharding import whole_tensor
+
+BEST = "best.safetensors"
+# What a run spends on finding its best weights, unless it is told when to evaluate.
+EVALUATIONS, MOST_ROWS, MOST_PAIRS = 4, 2000, 20_000
+
+
+class BestWeights(TrainerCallback):
+    """Holds a copy of the trained weights. Of equally good ones, it takes the latest."""
+
+    def __init__(self, resumed: Path | None) -> None:
+        self.resumed = resumed
+        self.weights: dict[str, torch.Tensor] = {}
+
+    def on_train_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, model: torch.nn.Module, **_: object
+    ) -> None:
+        if self.resumed and (self.resumed / BEST).exists():
+            self.weights = load_file(self.resumed / BEST)
+        elif state.best_global_step == state.global_step:
+            self._copy(model)
+        else:
+            state.best_metric = state.best_global_step = None
+
+    def on_evaluate(
+        self,
+        args: TrainingArguments,
+        state: TrainerState,
+        control: TrainerControl,
+        model: torch.nn.Module,
+        metrics: Mapping[str, float],
+        **_: object,
+    ) -> None:
+        value = metrics[f"eval_{args.metric_for_best_model.removeprefix('eval_')}"]
+        sign = 1 if args.greater_is_better else -1
+        if sign * value >= (-np.inf if state.best_metric is None else sign * state.best_metric):
+            state.best_metric, state.best_global_step = value, state.global_step
+            self._copy(model)
+
+    def save(self, folder: Path, state: TrainerState) -> None:
+        if self.weights and state.best_global_step != state.global_step:
+            save_file(self.weights, folder / BEST)
+
+    def _copy(self, model: torch.nn.Module) -> None:
+        trained = ((name, weight) for name, weight in model.named_parameters() if weight.requires_grad)
+        self.weights = {name: whole_tensor(weight).to("cpu", copy=True).contiguous() for name, weight in trained}
+
+
+def watch_for_best(args: TrainingArguments, collator: Collator, sets: Mapping[str, Examples]) -> dict[str, Examples]:
+    """Give `args` the metric and the schedule that they lack. Returns the examples to evaluate during training."""
+    (name, first), *others = sets.items()
+    task, is_chosen = get_task(first.task), args.metric_for_best_model is not None
+    metric = task.metric_to_follow(None, collator, first)
+    if args.eval_strategy == IntervalStrategy.NO:
+        args.eval_strategy, args.eval_steps = IntervalStrategy.STEPS, 1 / EVALUATIONS
+        sets = {name: _sample(examples) for name, examples in sets.items()}
+        if "all_pairs" in task.settings and len(first) * len(first.keys) > MOST_PAIRS and len(first.keys) > 1:
+            metric, args.prediction_loss_only = "loss", True  # its figures score every text with every photo
+    if not is_chosen:
+        args.metric_for_best_model = f"{name}_{metric}" if others else metric
+    if args.greater_is_better is None:
+        args.greater_is_better = not args.metric_for_best_model.endswith(("loss", "mse", "mae"))
+    return dict(sets)
+
+
+def _sample(examples: Examples) -> Examples:
+    if len(examples) <= MOST_ROWS:
+        return examples
+    return examples.select(np.sort(np.random.default_rng(0).permutation(len(examples))[:MOST_ROWS]))

@@ -1,0 +1,54 @@
+"""Runs that the first release began. Each ignored its table's `split` column, and none has a record of its files."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+from support import ROOT, read_json
+
+import modeling_uniter as mu
+from modeling_uniter.training.run_identity import OtherRun
+
+
+@pytest.fixture
+def stored(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(ROOT / "tests/formats/v1_runs", tmp_path / "project"))
+    shutil.copytree(ROOT / "tests/formats/v1/bert", "bert")
+    expected = read_json("expected.json")
+    del expected["calls"]["pretrain"]["centred_boxes"]
+    return expected
+
+
+@pytest.mark.parametrize("task", ["nlvr2", "vqa"])
+def test_a_run_ends_as_it_would_have(stored, task):
+    """One validates on a share of the photos. The other validates on its training rows, and keeps its best state."""
+    result, wanted = mu.train_model(output_dir=f"unfinished-{task}", **stored["calls"][task]), stored["results"][task]
+    assert (result["accuracy"], result["train_loss"]) == pytest.approx(
+        (wanted["accuracy"], wanted["train_loss"]), rel=1e-4
+    )
+    assert mu.train_model(output_dir=f"unfinished-{task}", **stored["calls"][task]) == result
+
+
+def test_a_run_with_a_shortlist_goes_on(stored, caplog):
+    caplog.set_level("INFO", "modeling_uniter")
+    result = mu.train_model(output_dir="unfinished-pretrain", **stored["calls"]["pretrain"], overwrite=True)
+    assert "Resuming from" in caplog.text and result["steps"] == 6 and "aside_shortlist_recall" in result
+
+
+def test_a_finished_run_is_recognised_and_can_be_replaced(stored):
+    call = stored["calls"]["nlvr2"] | {"output_dir": "finished-nlvr2"}
+    assert mu.train_model(**call, load_best_model_at_end=False) == stored["results"]["nlvr2"]
+    with pytest.raises(OtherRun, match="--learning-rate"):
+        mu.train_model(**call | {"learning_rate": 0.1})
+    Path("finished-nlvr2/notes.py").write_text("mine")
+    result = mu.train_model(**call, overwrite=True)
+    assert "best_step" in result and mu.train_model(**call) == result and Path("finished-nlvr2/notes.py").exists()
+
+
+def test_another_run_replaces_an_unfinished_ones_states_but_no_file_beside_them(stored):
+    call = stored["calls"]["nlvr2"] | {"output_dir": "unfinished-nlvr2", "max_steps": 1, "overwrite": True}
+    Path("unfinished-nlvr2/results.json").write_text("mine")
+    with pytest.raises(ValueError, match=r"results\.json already exists"):
+        mu.train_model(**call)
+    Path("unfinished-nlvr2/results.json").unlink()
+    assert "best_step" in mu.train_model(**call) and not list(Path("unfinished-nlvr2").glob("checkpoint-*"))
