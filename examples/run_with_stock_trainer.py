@@ -32,7 +32,7 @@ def compute_metrics(result):
 
 trainer = Trainer(
     model,
-    TrainingArguments(output_dir, learning_rate=3e-3, num_train_epochs=5, save_strategy="no"),
+    TrainingArguments(output_dir, learning_rate=3e-3, num_train_epochs=12, save_strategy="no"),
     data_collator=UniterDataCollator(processor),
     train_dataset=parts["train"],
     eval_dataset=parts["test"],

@@ -152,6 +152,7 @@ def explain(
             raise UserError(f"The {name} must be between 1 and {count}, not {chosen}.")
     words, pieces = _words_of(text, processor.tokenizer, min(MOST_TOKENS, config.max_position_embeddings))
     fed = TrainingInputs.of(config)
+    fed.require_extra_regions(given=isinstance(regions, Regions))
     if regions is None:
         found = processor.get_extractor(network.device)(photo, boxes)
         found = found.first(fed.max_regions or len(found)) if boxes is None else found

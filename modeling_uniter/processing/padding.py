@@ -32,7 +32,7 @@ def pad_rows(
     batch = {}
     for name, values in columns.items():
         is_label = name == "labels" and not any(value.is_floating_point() for value in values)
-        follows_text = name in OF_EACH_TOKEN or (is_label and all(map(_labels_each_token, read)))
+        follows_text = name in OF_EACH_TOKEN or (is_label and _labels_each_token(read))
         fill = NO_LABEL if is_label else {"input_ids": pad_id, "special_tokens_mask": 1}.get(name, 0)
         batch[name] = stack_padded(values, fill, {texts[0].ndim - 1: width} if follows_text else {})
     return batch
@@ -80,7 +80,11 @@ def _without_batch_axis(row: Row) -> Row:
     return row | {name: row[name].squeeze(0) for name in batched}
 
 
-def _labels_each_token(row: Row) -> bool:
-    if "input_ids" not in row or row["labels"].ndim != 1:
+def _labels_each_token(rows: Sequence[Row]) -> bool:
+    """As many noughts and ones in every row mark classes, even if the texts happen to be that long."""
+    labels = [row["labels"] for row in rows]
+    if "attention_mask" not in rows[0] or any(one.ndim != 1 for one in labels):
         return False
-    return len(row["labels"]) in (row["input_ids"].numel(), row.get("attention_mask", torch.zeros(())).sum())
+    if len(set(map(len, labels))) == 1 and set(torch.cat(labels).tolist()) <= {0, 1}:
+        return False
+    return all(len(row["labels"]) in (row["attention_mask"].numel(), row["attention_mask"].sum()) for row in rows)

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Self, Unpack, cast
@@ -55,9 +56,10 @@ class UniterProcessor(ProcessorMixin):
         """Also checks the tokenizer against the weights beside it."""
         loaded = super().from_pretrained(pretrained_model_name_or_path, **options)
         hub = {name: options[name] for name in HUB_OPTIONS if name in options}
-        config, _ = PreTrainedConfig.get_config_dict(pretrained_model_name_or_path, **hub)
         tokenizer = (loaded[0] if options.get("return_unused_kwargs") else loaded).tokenizer
-        require_own_tokenizer(tokenizer, pretrained_model_name_or_path, config.get("vocab_size"))
+        with suppress(OSError):  # a processor may be saved or cached alone
+            config, _ = PreTrainedConfig.get_config_dict(pretrained_model_name_or_path, **hub)
+            require_own_tokenizer(tokenizer, pretrained_model_name_or_path, config.get("vocab_size"))
         return loaded
 
     def to_dict(self) -> dict[str, object]:

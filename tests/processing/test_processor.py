@@ -131,6 +131,8 @@ def test_labels_of_tokens_are_padded_with_the_text(processor):
     batch = mu.UniterDataCollator(processor, pad_to_multiple_of=6)(rows)
     assert batch["labels"].tolist() == [[-100, 0, 1, 2, -100, -100], [-100, 0, -100, -100, -100, -100]]
     assert batch["input_ids"].shape == (2, 6) and batch["region_mask"].shape == (2, 4)
+    classes = dict(processor(text="blue"), label=[1, 0, 1])
+    assert processor.pad([classes], "max_length", 6)["labels"].tolist() == [[1, 0, 1]]
 
 
 def test_a_missing_or_foreign_tokenizer_is_refused_on_every_route(pretrained, tmp_path):
