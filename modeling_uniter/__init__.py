@@ -5,6 +5,7 @@ from typing import Any
 
 import transformers
 
+from .checkpoints.auto_adapters import merge_own_adapter
 from .inference.pipelines import register_pipelines
 from .model.choice_head import UniterForMultipleChoice
 from .model.classification_heads import (
@@ -13,6 +14,7 @@ from .model.classification_heads import (
     UniterForVisualQuestionAnswering,
 )
 from .model.configuration_uniter import UniterConfig
+from .model.encoder import UniterEncoder
 from .model.pretraining_head import UniterForPreTraining
 from .model.reasoning_head import UniterForVisualReasoning
 from .model.referring_head import UniterForReferringExpression
@@ -25,6 +27,7 @@ from .processing.extractors import load_extractor, register_extractor
 from .processing.processing_uniter import UniterProcessor
 from .processing.regions import Regions
 from .runtime.errors import UserError
+from .runtime.kernels import fastest_kernels
 
 # Loaded on first use, so that the model runs where datasets, evaluate and peft are absent.
 _LAZY_MODULES = {
@@ -108,6 +111,10 @@ def __getattr__(name: str) -> Any:
 def __dir__() -> list[str]:
     return sorted(__all__)
 
+
+# What the package lends to the model's files, which also travel without it.
+UniterEncoder.kernels = fastest_kernels
+UniterPreTrainedModel.resolve_source = staticmethod(merge_own_adapter)  # type: ignore[method-assign]
 
 transformers.AutoConfig.register(UniterConfig.model_type, UniterConfig)
 transformers.AutoProcessor.register(UniterConfig, UniterProcessor)

@@ -39,7 +39,7 @@ class UniterForTokenClassification(UniterPreTrainedModel):
 
     def __init__(self, config):
         super().__init__(config)
-        self.uniter = UniterModel(config)
+        self.uniter = UniterModel(self.config)
         self.classifier = torch.nn.Linear(config.hidden_size, config.num_labels)
         self.post_init()
 
@@ -94,6 +94,7 @@ class TokenClassification(Task):
     collator_class = TaggingCollator
     labels_are_closed = True
     purpose = "tags each word of a sentence about a photo"
+    reading = "[model.config.id2label[tag] for tag in logits[0].argmax(1).tolist()]"  # for the model card
 
     def prepare(self, examples):
         for index, tags in enumerate(examples.values("tags")):

@@ -1,6 +1,5 @@
 """The commands that make stores and tables."""
 
-from dataclasses import asdict
 from typing import Any
 
 from ..data.extraction import extract_photos
@@ -26,7 +25,7 @@ def extract_command(parser: Parser) -> Run:
 def _extract(photos: list[str], output_dir: str, device: str | None = None, **options: Any) -> object:
     extractor = load_extractor(**pop_extractor_settings(options), device=device)
     report = extract_photos(photos, output_dir, extractor, **options, shared=True)
-    return {"store": output_dir, "photos": len(RegionStore(output_dir))} | asdict(report)
+    return {"store": output_dir, "photos": len(RegionStore(output_dir))} | report.summary()
 
 
 def filter_command(parser: Parser) -> Run:

@@ -22,7 +22,7 @@ def index_command(parser: Parser) -> Run:
 
 def _index(**options: Any) -> object:
     index = build_index(**options)
-    return {"index": options["output_dir"], "photos": index.num_photos, "texts": index.num_texts}
+    return {"index": options["output_dir"], "photos": index.num_photos, "texts": index.num_texts} | index.report
 
 
 def search_command(parser: Parser) -> Run:

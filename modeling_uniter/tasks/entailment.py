@@ -16,7 +16,6 @@ from .collator import Collator
 from .labels import plain_label
 from .prediction_files import write_document
 from .settings import Settings
-from .soft_losses import sigmoid_divergence
 from .task import LabellingTask, Metrics, Record, Task, label_fields
 
 _INDICES = {spelling: index for index, name in enumerate(ENTAILMENT_LABELS) for spelling in (name, str(index))}
@@ -38,6 +37,7 @@ class Entailment(LabellingTask):
     columns = (*Task.columns, Column("label", pa.int64(), _parse_label, target=True))
     model_class = UniterForVisualEntailment
     collator_class = EntailmentCollator
+    has_sigmoids = True
     purpose = "tells whether a photo entails a sentence, contradicts it or leaves it open"
 
     def configure(self, examples: Examples, settings: Settings, previous: UniterConfig | None) -> Options:
@@ -45,11 +45,6 @@ class Entailment(LabellingTask):
 
     def probabilities(self, logits: torch.Tensor, config: UniterConfig) -> torch.Tensor:
         return logits.sigmoid() / logits.sigmoid().sum()  # the three were trained as separate sigmoids
-
-    def soft_loss(
-        self, student: torch.Tensor, teacher: torch.Tensor, temperature: float, objective: str, config: UniterConfig
-    ) -> torch.Tensor:
-        return sigmoid_divergence(student, teacher, temperature)
 
     def decode(self, logits: torch.Tensor, examples: Examples, index: int, config: UniterConfig) -> Record:
         probabilities = dict(zip(ENTAILMENT_LABELS, self.probabilities(logits, config).tolist(), strict=True))

@@ -24,7 +24,6 @@ from .pretrain import CAPTION_COLUMNS
 from .ranking import DEPTH, RANKS, RECALL_NAMES, Shortlists
 from .running import Inputs, Network, on_device, reduce_batches
 from .settings import HARD_NEGATIVE_RATE, LINEAR_STEPS, MARGIN, Setting
-from .soft_losses import sigmoid_divergence
 from .task import Metrics, Record, Task
 from .vectors import embed_photos, embed_texts, score_jointly
 
@@ -92,6 +91,7 @@ class Retrieval(Task):
     }
     also_runs = ("pretrain",)
     matches = True
+    has_sigmoids = True
     purpose = "scores how well a sentence fits a photo, for search"
     reading = "logits.sigmoid().item()"
 
@@ -107,11 +107,6 @@ class Retrieval(Task):
     def headline(self, metrics: Metrics) -> dict[str, float]:
         recall = {side: [metrics[f"{side}_r{rank}"] for rank in RANKS] for side in ("image", "text")}
         return {f"{side}_retrieval": float(np.mean(values)) for side, values in recall.items()}
-
-    def soft_loss(
-        self, student: torch.Tensor, teacher: torch.Tensor, temperature: float, objective: str, config: UniterConfig
-    ) -> torch.Tensor:
-        return sigmoid_divergence(student, teacher, temperature)
 
     def decode(self, logits: torch.Tensor, examples: Examples, index: int, config: UniterConfig) -> Record:
         (row,) = examples.rows([index])

@@ -19,7 +19,7 @@ from .collator import Collator
 from .prediction_files import write_records
 from .running import EVALUATION_TOKENS, Network, forward, run_batches
 from .settings import COMMON_SETTINGS, Setting, Settings
-from .soft_losses import softmax_divergence
+from .soft_losses import sigmoid_divergence, softmax_divergence
 
 if TYPE_CHECKING:
     from evaluate import Metric
@@ -55,6 +55,7 @@ class Task:
     also_runs: ClassVar[tuple[str, ...]] = ()  # tasks whose checkpoints can do this one without training
     labels_are_closed: ClassVar[bool] = False  # every label must be known, so those set aside count too
     names_its_logits: ClassVar[bool] = False  # by `config.id2label`, which comes from the data
+    has_sigmoids: ClassVar[bool] = False  # each logit is right or wrong on its own
     added_tokens: ClassVar[tuple[str, ...]] = ()
     submission_suffix: ClassVar[str] = ".json"  # the kind of file that `write` makes
     hub_task: ClassVar[str | None] = None  # its name on the Hub, where `pipeline()` knows it by that name too
@@ -94,7 +95,8 @@ class Task:
         self, student: torch.Tensor, teacher: torch.Tensor, temperature: float, objective: str, config: UniterConfig
     ) -> torch.Tensor:
         """The loss against a teacher's logits, on the scale of the head's own loss."""
-        return softmax_divergence(student.flatten(0, -2), teacher.flatten(0, -2), temperature)
+        divergence = sigmoid_divergence if self.has_sigmoids else softmax_divergence
+        return divergence(student.flatten(0, -2), teacher.flatten(0, -2), temperature)
 
     def decode(self, logits: torch.Tensor, examples: Examples, index: int, config: UniterConfig) -> Record:
         """One example's prediction, from its row of the batch's logits."""

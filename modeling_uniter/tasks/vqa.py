@@ -25,7 +25,6 @@ from .labels import label_indices, merge_spellings, plain_label
 from .prediction_files import as_number, write_document
 from .scoring import agreement_score
 from .settings import ANCHORED_START, Setting, Settings
-from .soft_losses import sigmoid_divergence
 from .task import LabellingTask, Metrics, Record, Task, label_fields, label_names
 
 logger = logging.getLogger(__name__)
@@ -120,6 +119,7 @@ class Vqa(LabellingTask):
     ranked_as = "answer"
     names_its_logits = True
     hub_task = "visual-question-answering"
+    has_sigmoids = True
     purpose = "answers a question about a photo, from a fixed list of answers"
     sample_text = 'text="What colour is it?"'
 
@@ -134,11 +134,6 @@ class Vqa(LabellingTask):
         if not answers:
             raise UserError("No answer is frequent enough for the answer list. Lower --min-answer-count.")
         return label_fields(answers)
-
-    def soft_loss(
-        self, student: torch.Tensor, teacher: torch.Tensor, temperature: float, objective: str, config: UniterConfig
-    ) -> torch.Tensor:
-        return sigmoid_divergence(student, teacher, temperature)
 
     def decode(self, logits: torch.Tensor, examples: Examples, index: int, config: UniterConfig) -> Record:
         return {"answer": config.id2label[int(logits.argmax())], "score": float(logits.max().sigmoid())}

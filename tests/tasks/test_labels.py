@@ -33,6 +33,7 @@ def labelled(labels):
         ("a.csv", ',Answer,count\n0,red,9\n1,café,8\n,,\n2,2,7\n3,"red, white",1\n'),
         ("a.csv", "answer;count\nred;9\ncafé;8\n2;7\nred, white;1\n"),
         ("a.csv", ',0\n0,red\n1,café\n2,2\n3,"red, white"\n'),
+        ("a.csv", "My answers\n\nanswer\tcount\nred\t9\ncafé\t8\n2\t7\nred, white\t1\n"),
         ("a.tsv", "label\tanswer\n0\tred\n1\tcafé\n2\t2\n3\tred, white\n"),
         ("a.json", json.dumps(["red", "café", 2, "red, white"])),
         ("a.JSON", json.dumps({"2": 2, "red, white": 3, "red": 0, "café": 1})),

@@ -62,7 +62,7 @@ def test_the_vqa_shortcut_starts_standardised_and_changes_no_answer(train, scene
     seen = []
     extended.shortcut.standardiser.register_forward_hook(lambda module, inputs, output: seen.append(output))
     output = extended.eval()(**batch)
-    assert plain.shortcut is None and output.hidden_states is None
+    assert not hasattr(plain, "shortcut") and output.hidden_states is None
     assert_close(output.logits, plain(**batch).logits)
     assert seen[0].mean(0).abs().max() < 1e-3 and seen[0].std(0).median().item() == pytest.approx(1, abs=0.02)
     assert extended(**batch, output_hidden_states=True).hidden_states is not None
@@ -72,7 +72,7 @@ def test_the_vqa_shortcut_starts_standardised_and_changes_no_answer(train, scene
 def test_entailment_leaves_the_vqa_shortcut_behind(train, scenes, tmp_path):
     train("vqa", tmp_path, vqa_shortcut=True)
     model, _ = mu.start_model(mu.load_examples("entailment", scenes.table("entailment"), scenes.store), tmp_path)
-    assert model.shortcut is None
+    assert not hasattr(model, "shortcut")
 
 
 def test_vqa_soft_targets_equal_the_reference(scenes):
