@@ -19,6 +19,7 @@ from typing import Any
 import torch
 
 from modeling_uniter import Regions, RegionStore, SearchIndex, build_index, load_examples, load_model, save_regions
+from modeling_uniter.model.shortlist import shortlist_of
 from modeling_uniter.processing.regions import pad_regions
 
 POOL, MANY, BATCH = 1000, 100_000, 50
@@ -44,7 +45,8 @@ def best_of_all_pairs(model: Any, processor: Any, keys: list[str], batches: list
 def reranking_index(checkpoint: str, path: Path) -> SearchIndex:
     """A model that does not re-rank is made to, with a weight too small to change the order, to show the cost."""
     model, processor = load_model(checkpoint, "retrieval")
-    model.config.rerank_weight = model.config.rerank_weight or 1e-9
+    model.shortlist = shortlist_of(model)
+    model.shortlist.rerank_weight = model.shortlist.rerank_weight or 1e-9
     return SearchIndex(path, (model, processor))
 
 

@@ -47,7 +47,7 @@ def table_digest(table: pa.Table) -> str:
     for name, column in zip(table.column_names, table.columns, strict=True):
         for chunk in column.chunks if column.null_count < len(column) else []:
             for role, values in _plain_arrays(chunk, name):
-                hashes[role].update(np.ascontiguousarray(values).view(np.uint8))
+                hashes[role].update(np.ascontiguousarray(values).view(np.uint8).data)
     return digest(sorted((role, content.hexdigest()) for role, content in hashes.items()))
 
 

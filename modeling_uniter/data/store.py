@@ -82,8 +82,16 @@ class RegionSource(Mapping[str, Regions]):
         """For these rows, a digest that every copy of a photo shares: of its file where known, else of its regions."""
         return pa.array([stored_digest(self.read_row(row, False)) for row in rows.tolist()], pa.string())
 
+    def cached_photo_digests(self, identity: str, rows: np.ndarray) -> pa.Array:
+        """Those of the regions, for a source too large to read at every start. `identity` changes when it does."""
+
+        def read_all() -> list[pa.RecordBatch]:
+            return [pa.record_batch([RegionSource.photo_digests(self, np.arange(len(self)))], ["photo"])]
+
+        return cached(identity, read_all, pa.schema({"photo": pa.string()}))["photo"].take(rows).combine_chunks()
+
     def photo_hashes(self, rows: np.ndarray) -> np.ndarray:
-        """The same as 64-bit numbers."""
+        """`photo_digests` as 64-bit numbers."""
         return cell_hashes(pa.chunked_array([self.photo_digests(rows)]))
 
     def origins(self) -> dict[str, str]:
@@ -158,11 +166,7 @@ class RegionStore(RegionSource):
         fingerprints = self._table["fingerprint"].take(rows).combine_chunks()
         if self.extractor in _IMPORTED and pc.min(pc.binary_length(fingerprints)).as_py() == DIGITS:
             # An import may have left one fingerprint for a whole database.
-            def read_all() -> list[pa.RecordBatch]:
-                return [pa.record_batch([RegionSource.photo_digests(self, np.arange(len(self)))], ["photo"])]
-
-            name = digest([shard.path.name for shard in self.shards], len(self))
-            return cached(name, read_all, pa.schema({"photo": pa.string()}))["photo"].take(rows).combine_chunks()
+            return self.cached_photo_digests(digest([shard.path.name for shard in self.shards], len(self)), rows)
         return pc.utf8_slice_codeunits(fingerprints, -DIGITS)
 
     def holds_file(self, key: str, photo: str) -> bool | None:

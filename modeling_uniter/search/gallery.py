@@ -47,10 +47,17 @@ small {{ display: block; opacity: 0.75 }}
 class Gallery:
     """Pictures come from `images`, from where the index found them, or from the `other_places` that remain."""
 
-    def __init__(self, path: PathLike, sources: PhotoSources, images: Photos | None, other_places: Sequence[str]) -> None:
+    def __init__(
+        self, path: PathLike, sources: PhotoSources, images: Photos | None, other_places: Sequence[str]
+    ) -> None:
         if Path(path).suffix.lower() not in (".html", ".htm"):
             raise UserError(f"The gallery {path} must end in .html.")
-        self.file, self.sources, self.images, self.other_places = OwnedFile(path, "search"), sources, images, other_places
+        self.file, self.sources, self.images, self.other_places = (
+            OwnedFile(path, "search"),
+            sources,
+            images,
+            other_places,
+        )
 
     def write(self, hits: Sequence[Hit], text: str | None, key: str | None, photo: object) -> None:
         """The query is one of `text`, the `key` of an indexed photo, and `photo`."""
@@ -71,7 +78,7 @@ class Gallery:
         readers = {key: photo_file(file) for key, file in files.items() if os.path.isfile(file)}
         if self.images:
             readers |= stack.enter_context(open_photos(self.images))
-        for place in [*self.sources.grouped(keys - readers.keys()), *self.other_places]:
+        for place in [*map(str, self.sources.grouped(keys - readers.keys())), *self.other_places]:
             if not keys <= readers.keys():
                 with suppress(*MISTAKES):  # it has gone, or was a store
                     readers = stack.enter_context(open_photos(place)) | readers

@@ -30,7 +30,7 @@ def read_manifest(folder: Path) -> Manifest:
 
 
 def new_manifest() -> Manifest:
-    empty = {"probe": {}, "sources": [], "photos": [], "texts": [], "checksums": {}}
+    empty: Manifest = {"probe": {}, "sources": [], "photos": [], "texts": [], "checksums": {}}
     return {"format": FORMAT, "format_version": FORMAT_VERSION, "model": ""} | empty
 
 
@@ -45,7 +45,9 @@ class Shelf:
         return sum(len(shard.table) for shard in self.shards)
 
     def by_key(self, column: str) -> dict[str, str]:
-        parts = (zip(shard.table["key"].to_pylist(), shard.table[column].to_pylist(), strict=True) for shard in self.shards)
+        parts = (
+            zip(shard.table["key"].to_pylist(), shard.table[column].to_pylist(), strict=True) for shard in self.shards
+        )
         return {key: cell for part in parts for key, cell in part}
 
     def entries(self) -> dict[str, Entry]:

@@ -69,7 +69,7 @@ class IndexPhotos:
                 listed = {key: file for key in keys if isinstance(file := photos.readers.get(key), PhotoFile)}
                 self.report += fill_store(photos, len(keys), self.store, extractor, None, True, listed)
             found = dict(zip(new.values("image"), photos.parts[0].values("image"), strict=True))
-            keys_found = map(found.get, examples.keys.filter(is_new).to_pylist())
+            keys_found = (found[name] for name in examples.keys.filter(is_new).to_pylist())
             names[is_new] = [self.report.aliases.get(key, key) for key in keys_found]
         return examples.with_keys(pa.array(names, pa.string()))
 
@@ -96,9 +96,7 @@ class IndexPhotos:
         store = cache(lambda: RegionStore(self.store))
 
         def is_same(key: str) -> bool:
-            return bool(store().holds_file(key, photos[key])) or stored_digest(store()[key]) == stored_digest(
-                source[key]
-            )
+            return store().holds_file(key, photos[key]) or stored_digest(store()[key]) == stored_digest(source[key])
 
         with StoreWriter(self.store, source.extractor, source.class_names) as writer:
             writer.sources.admit(origins, writer.fingerprints, is_same)

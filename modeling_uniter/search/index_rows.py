@@ -32,7 +32,9 @@ class Rows:
         examples, entries = self.examples, defaultdict(list)
         names = np.array(examples.keys.to_pylist(), object)
         kept, keys = np.flatnonzero(~is_absent(names, present, absent)), np.full(len(names), None)
-        keys[kept] = find_keys(names[kept], present, lambda place: examples.where_photo(kept[place]), holder).to_pylist()
+        keys[kept] = find_keys(
+            names[kept], present, lambda place: examples.where_photo(kept[place]), holder
+        ).to_pylist()
         for key, text, fields in zip(keys[examples.photos[:, 0]], examples.each("text"), self.fields, strict=True):
             if key is not None:
                 entry = Entry(image=key, fields=fields) if text is None else Entry(image=key, text=text, fields=fields)

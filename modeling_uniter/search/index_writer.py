@@ -1,4 +1,4 @@
-"""Keeping an index's vectors fresh. Writing the manifest commits the shards, so a stop loses only the one in progress."""
+"""Keeping an index's vectors fresh. The manifest commits the shards, so a stop loses only the one in progress."""
 
 import json
 import logging
@@ -44,7 +44,7 @@ class IndexWriter:
         on_main(self._commit)
 
     def use_shortlist(self, texts: Iterable[Entry], store: RegionStore, has_new_texts: bool) -> None:
-        """A model without a shortlist gets one fitted to all of the index's pairs, and again when a table changes them."""
+        """A model without a shortlist gets one fitted to the index's pairs, and again when a table changes them."""
         if self.model.shortlist.is_fitted and not self.manifest.get("refitting"):
             return
         contents = store.fingerprints()

@@ -59,7 +59,8 @@ def build_index(
         photos = IndexPhotos(folder.path / REGIONS, start, writer.manifest["sources"])
         if source is not None:
             present, absent = photos.survey()
-            named = rows and rows.by_photo(dict.fromkeys([*source, *present]), absent.difference(source), source.name)
+            known = dict.fromkeys([*source, *present])
+            named = rows.by_photo(known, absent.difference(known), source.name) if rows else {}
             photos.copy(source, named if split else None)
         else:
             if images and not split:
@@ -68,7 +69,9 @@ def build_index(
                 rows.examples = photos.extract_named(rows.examples, rows.tables, images, bool(images and split))
         present, absent = photos.survey()
         store = RegionStore(photos.store)
-        photo_entries, text_entries = _entries(writer, present, rows.by_photo(present, absent, "the index") if rows else {})
+        photo_entries, text_entries = _entries(
+            writer, present, rows.by_photo(present, absent, "the index") if rows else {}
+        )
         writer.use_shortlist(text_entries.values(), store, has_texts)
         writer.embed(photo_entries, text_entries, store)
         if deleted := [key for key in store if key in absent]:

@@ -182,7 +182,7 @@ def test_a_store_of_format_1_updates_and_keeps_the_users_files(tmp_path):
     folder = shutil.copytree(ROOT / "tests/formats/v1/store", tmp_path / "store")
     (old_shard,), (first, *others) = folder.glob("*.arrow"), RegionStore(folder).items()
     state = (folder / "state.json").rename(tmp_path / "state.json")
-    with pytest.raises(ValueError, match="no state.json"):
+    with pytest.raises(ValueError, match=r"no state\.json"):
         save_regions([first], folder)
     state.rename(folder / "state.json")
     (users := folder / "regions-0123456789ab.arrow").write_text("mine")

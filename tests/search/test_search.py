@@ -1,5 +1,6 @@
 import json
 import shutil
+from itertools import pairwise
 
 import pytest
 import torch
@@ -89,7 +90,7 @@ def test_a_shelf_gives_the_best_of_its_latest_rows(tmp_path_factory, additions, 
     with folder:
         for numbers in additions:
             vectors = torch.randn(len(numbers), 8).half().float()
-            shelf.add(folder, dict.fromkeys(["key", "fingerprint", "fields"], list(map(str, numbers))), vectors)
+            shelf.add(folder, dict.fromkeys(["key", "fingerprint", "fields"], tuple(map(str, numbers))), vectors)
             latest |= dict(zip(numbers, (vectors @ query).tolist(), strict=True))
     found = shelf.best(query, count)
     assert [number for _, number in found] == sorted(latest, key=latest.get, reverse=True)[:count]
@@ -129,7 +130,7 @@ def test_a_shortlist_is_fitted_again_when_its_table_changes(pretrained, regions,
     def build(name, table):
         return mu.build_index(pretrained, tmp_path / name, regions=regions, data=table).search(QUERY, top_k=40)
 
-    changed = [row | {"text": other["text"]} for row, other in zip(rows[:8], rows[1:9], strict=True)]
+    changed = [row | {"text": other["text"]} for row, other in pairwise(rows[:9])]
     before = build("index", rows[:8])
     with monkeypatch.context() as patch:
         patch.delattr(index_writer, "fit_shortlist")
