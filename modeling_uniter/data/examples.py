@@ -141,11 +141,6 @@ class Examples:
         """The same rows, with each photo under its key among `known`."""
         return self.with_keys(find_keys(self.keys, known, self.where_photo, holder))
 
-    def with_numbers_resolved(self, known):  # leaving
-        from .keys import with_numbers_resolved
-
-        return self.with_keys(with_numbers_resolved(self.keys, known))
-
     def with_keys(self, keys: pa.Array) -> Self:
         """The same rows, with these in place of `keys`."""
         if keys.equals(self.keys):
@@ -217,7 +212,7 @@ class Examples:
         return f"{self.table['source'][int(index)].as_py()}, row {self.table['row'][int(index)].as_py()}"
 
     def where_photo(self, photo: int) -> str:
-        return self.where(self.first_row_of(photo))
+        return self.where(int((self.photos == photo).any(1).argmax()))
 
     def describe_rows(self, indices: np.ndarray, most: int = 64) -> str:
         rows: dict[str, list[str]] = defaultdict(list)
@@ -274,9 +269,6 @@ class Examples:
         places = find_places(keys, source.catalog["key"], self.where_photo, source.name)
         found = source.catalog.drop_columns("key").take(places)
         return {name: found[name].to_numpy() for name in found.column_names} | {"row": places.to_numpy()}
-
-    def first_row_of(self, photo: int) -> int:
-        return int((self.photos == photo).any(1).argmax())
 
     def read_photos(self, photos: Indices, class_probs: bool = False) -> list[Regions]:
         """The regions of these places in `keys`."""

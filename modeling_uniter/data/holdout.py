@@ -45,10 +45,3 @@ def _choose(photos: np.ndarray, count: int, fraction: float, seed: int) -> np.nd
             wanted = size
             break
     return np.isin(np.arange(count), order[:wanted])
-
-
-def held_out_photos(corpora, fraction):  # leaving: use SplitPlan
-    from .splits import _by_appearance
-
-    photos = [ids[corpus.photos] for ids, corpus in zip(_by_appearance(corpora), corpora, strict=True)]
-    return photos_aside(photos, fraction, by_appearance=True)

@@ -1,7 +1,7 @@
 """Joining what a table calls a photo to the key that it has in a store or folder."""
 
 import logging
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from itertools import islice
 from pathlib import PurePosixPath
 
@@ -69,20 +69,20 @@ def find_key(name: object, known: Collection[str], holder: str) -> str:
 
 def missing_photo(name: str, missing: int, count: int, known: Keys, where: str, holder: str) -> UserError:
     share = f" ({missing} of the {count} photos are missing)" if count > 1 else ""
-    advice = missing_image_advice(name, as_array(known)[:MOST_COMPARED].to_pylist())
+    advice = _advice(name, as_array(known)[:MOST_COMPARED].to_pylist())
     return UserError(f"{where}: {holder} has no image '{name}'{share}. {advice}".removeprefix(": "))
 
 
-def missing_image_advice(key: str, keys: Iterable[str]) -> str:
+def _advice(key: str, keys: list[str]) -> str:
     def essence(name: str) -> str:
         stem = PurePosixPath(name).stem.casefold()
         return (stem.rpartition("_")[2] if key.isdigit() else stem).lstrip("0")
 
     wanted = essence(key)
-    if similar := list(islice((known for known in islice(keys, MOST_COMPARED) if essence(known) == wanted), 2)):
+    if similar := list(islice((known for known in keys if essence(known) == wanted), 2)):
         guesses = " or ".join(f"'{known}'" for known in similar)
         return f"Did you mean {guesses}? A name must fit one photo, and names in different folders different photos."
-    return f"Keys look like '{next(iter(keys), '')}'. Extract the missing photos, or remove their rows."
+    return f"Keys look like '{''.join(keys[:1])}'. Extract the missing photos, or remove their rows."
 
 
 def _whole(array: pa.Array | pa.ChunkedArray) -> pa.Array:
@@ -134,8 +134,3 @@ def _without_merged(named: pa.Array, places: pa.Array, is_loose: pa.Array) -> pa
     ]
     is_merged = pc.and_(pc.is_in(places, pa.array(merged, pa.int32())), is_loose)
     return pc.if_else(is_merged, pa.scalar(AMBIGUOUS, pa.int32()), places)
-
-
-def with_numbers_resolved(named, known):  # leaving: use find_keys
-    places = match_places(named, known)
-    return pc.coalesce(_whole(known.take(pc.if_else(pc.less(places, 0), None, places))), named)

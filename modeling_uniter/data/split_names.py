@@ -1,5 +1,6 @@
 """Which of a table's splits a use of it takes."""
 
+import unicodedata
 from collections.abc import Collection
 from typing import Literal
 
@@ -14,7 +15,7 @@ _FLAGS = {"train": "--train-split", "validation": "--validation-split", "held ou
 
 
 def split_name(cell: object) -> str:
-    return _SPELLINGS.get(name := plain_name(str(cell)), name)
+    return _SPELLINGS.get(name := plain_name(unicodedata.normalize("NFKC", str(cell)).strip(" .'\"")), name)
 
 
 def is_held_out(split: str) -> bool:

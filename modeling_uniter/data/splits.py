@@ -73,7 +73,9 @@ class SplitPlan:
         def data_set(role: Role, table: TableSource, **entry: Any) -> DataSet:
             split, columns, *reading = (entry.pop(n, None) for n in ("split", "columns", "encoding", "list_separator"))
             tables = as_tables(table, split, columns, role, *reading)
-            return DataSet([table.whole() if released else table for table in tables], **entry)
+            if released:
+                tables = [table.whole().changed(list_separator="none") for table in tables]
+            return DataSet(tables, **entry)
 
         if validation is None and validation_split is not None:
             validation = train

@@ -77,11 +77,11 @@ def open_sheets(source: object, expected: Names, encoding: str | None) -> dict[s
             raise UserError(f"{path} cannot be read as a table. Unpack it, or save it as CSV, .xlsx or Parquet.")
     if suffix in WORKBOOKS:
         return _workbook_sheets(path, expected)
-    if suffix == ".json" and not _is_json_lines(path, encoding):
-        return _sheets_in(json_document(path, encoding), expected)
-    if suffix in (".json", ".jsonl", ".ndjson"):
+    if suffix not in (".json", ".jsonl", ".ndjson"):
+        return {"": Sheet(partial(_delimited_records, path, encoding))}
+    if _is_json_lines(path, encoding, suffix):
         return {"": Sheet(lambda _: json_lines(path, encoding))}
-    return {"": Sheet(partial(_delimited_records, path, encoding))}
+    return _sheets_in(json_document(path, encoding), expected)
 
 
 def read_cells(path: PathLike, encoding: str | None = None) -> Iterator[tuple[int, list[str]]]:
@@ -95,8 +95,10 @@ def read_cells(path: PathLike, encoding: str | None = None) -> Iterator[tuple[in
     return ((number, [line]) for number, line in text_lines(path, encoding))
 
 
-def _is_json_lines(path: Path, encoding: str | None) -> bool:
-    """JSON Lines are often named .json."""
+def _is_json_lines(path: Path, encoding: str | None, suffix: str) -> bool:
+    """Either kind of JSON is often saved under the other's ending."""
+    if suffix != ".json":
+        return not any(line.startswith("[") for _, line in islice(text_lines(path, encoding), 1))
     try:
         return len(list(islice(json_lines(path, encoding), 2))) != 1
     except UserError:
@@ -233,9 +235,3 @@ def _dataset_records(dataset: Any, class_names: Mapping[str, list[str]]) -> Iter
                 cell = row[column]
                 row[column] = list(map(names.get, cell)) if isinstance(cell, list) else names.get(cell)
             yield row
-
-
-def read_rows(source, expected, split, role):  # leaving: use Table.rows
-    from .tables import Table
-
-    return Table(source, split, role=role).rows(expected)

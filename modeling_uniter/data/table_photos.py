@@ -17,7 +17,7 @@ from ..runtime.errors import UserError
 from ..runtime.files import PathLike
 from .columns import Column, is_embedded
 from .examples import Examples
-from .extraction import fill_store
+from .extraction import ExtractionReport, fill_store
 from .keys import AMBIGUOUS, match_places, missing_photo
 from .photos import PhotoFile, image_key, open_photos, photo_file
 from .tables import Table
@@ -116,10 +116,20 @@ def extract_named(
     store: PathLike,
     make_extractor: Callable[[], Extractor],
     shared: bool = False,
-) -> tuple[list[Examples], list[str]]:
-    """The parts with the store's keys, and the keys that cannot be read. With `shared`, a launch divides the work."""
+    is_cache: bool = True,
+) -> tuple[list[Examples], ExtractionReport]:
+    """The parts with the store's keys.
+
+    Args:
+        shared: The processes of a launch divide the work.
+        is_cache: A photo may replace another of the same name, which a user's store refuses.
+    """
     with named_photos(parts, tables, columns, images) as photos:
-        return photos.parts, fill_store(photos, len(photos.keys), store, make_extractor(), None, shared).skipped
+        keys = photos.keys
+        listed = None if is_cache else {key: file for key, file in photos.readers.items() if key in keys}
+        report = fill_store(photos, len(keys), store, make_extractor(), None, shared, listed)
+    stored = ([report.aliases.get(key, key) for key in part.keys.to_pylist()] for part in photos.parts)
+    return [part.with_keys(pa.array(keys)) for part, keys in zip(photos.parts, stored, strict=True)], report
 
 
 def rows_showing(examples: Examples, keys: Collection[str]) -> np.ndarray:

@@ -19,7 +19,7 @@ from ..runtime.errors import UserError
 from ..runtime.files import PathLike
 from ..runtime.identity import content_digest, digest
 from .arrow_files import cached, collect
-from .columns import LIST_SEPARATORS, Column, as_list, embedded_picture, is_embedded, listed, parse_image  # noqa: F401
+from .columns import LIST_SEPARATORS, Column, as_list, embedded_picture, listed, parse_image
 from .split_names import ALL, Role, choose_splits, is_held_out, split_name
 from .table_files import (
     Names,

@@ -15,7 +15,6 @@ from ..data.examples import Examples
 from ..data.table_photos import Photos, extract_named, rows_showing, without_photos
 from ..data.tables import Table, TableSource, as_tables
 from ..data.training_inputs import TrainingInputs
-from ..model.uniter_model import UniterPreTrainedModel
 from ..processing.processing_uniter import UniterProcessor
 from ..runtime.errors import UserError
 from ..runtime.files import PathLike
@@ -23,12 +22,11 @@ from ..runtime.outputs import OwnedFile
 from ..runtime.processes import gather, on_main
 from ..tasks.prediction_files import RECORD_SUFFIXES, write_records
 from ..tasks.registry import get_collator, get_task
-from ..tasks.task import EVALUATION_TOKENS, Metrics, Record, Task, label_names
+from ..tasks.running import EVALUATION_TOKENS
+from ..tasks.task import Metrics, Record, Task, label_names
 from ..training.inputs import RegionsLike, open_as_trained, read_examples, with_databases
 from .onnx_model import OnnxModel
-from .opening import Model, on_device
-
-Network = UniterPreTrainedModel | OnnxModel
+from .opening import Model, Network, on_device
 
 
 def evaluate_model(
@@ -73,7 +71,9 @@ def evaluate_model(
         entry.check(collator, examples, targets=True)
         scored = examples.with_shuffled_photos() if shuffle_images else examples
         with _precision(network, bf16):
-            return entry.evaluate(network, collator, scored, batch_tokens) | ({"skipped": skipped} if skipped else {})
+            return entry.evaluate(network, collator, scored, batch_tokens) | (
+                {"skipped": list(skipped)} if skipped else {}
+            )
 
 
 def predict(
@@ -142,21 +142,21 @@ def _tied(
     extra_regions: RegionsLike,
     images: Photos | None,
     max_regions: int | None,
-) -> Iterator[tuple[Examples, Examples, list[str]]]:
-    """Every row, those that can be answered with their regions as in training, and the unreadable photos."""
+) -> Iterator[tuple[Examples, Examples, dict[str, str]]]:
+    """Every row, those that can be answered with their regions as in training, and why photos cannot be read."""
     if images and regions:
         raise UserError("Give --regions or --images, not both.")
     fed = TrainingInputs.of(network.config)
     source, extra = (open_as_trained(named, fed, max_regions) for named in (regions, extra_regions))
     fed.require_extra_regions(extra is not None)
     with ExitStack() as stack:
-        skipped: list[str] = []
+        skipped: dict[str, str] = {}
         if source is None:
             scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True)))
             store, is_shared = _common_folder(scratch)
             columns, extractor = get_task(network.task).columns, partial(processor.get_extractor, network.device)
-            (rows,), skipped = extract_named([rows], tables, columns, images, store, extractor, is_shared)
-            source = open_as_trained(store, fed, max_regions)
+            (rows,), report = extract_named([rows], tables, columns, images, store, extractor, is_shared)
+            source, skipped = open_as_trained(store, fed, max_regions), report.reasons
         yield rows, without_photos(rows, skipped).with_regions(source, extra), skipped
 
 
@@ -166,9 +166,9 @@ def _common_folder(own: Path) -> tuple[Path, bool]:
     return (main, True) if others and all(gather(main.is_dir())) else (own, False)
 
 
-def _unanswered(rows: Examples, index: int, skipped: Sequence[str]) -> Record:
+def _unanswered(rows: Examples, index: int, skipped: Mapping[str, str]) -> Record:
     key = next(key for key in rows.keys.take(rows.photos[index]).to_pylist() if key in skipped)
-    return {"id": rows.rows([index])[0]["id"], "error": f"The photo '{key}' is damaged or cannot be read."}
+    return {"id": rows.rows([index])[0]["id"], "error": f"The photo '{key}' cannot be read: {skipped[key]}"}
 
 
 def _write(entry: Task, records: list[Record], examples: Examples, file: OwnedFile) -> None:

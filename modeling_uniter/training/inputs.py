@@ -1,22 +1,12 @@
 """From what a user names (tables, stores, photos) to `Examples`."""
 
-import logging
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-import numpy as np
-import pyarrow as pa
-
-from ..data.columns import Column, is_embedded
 from ..data.combined import CappedSource, DictionarySource, UnitedSources
 from ..data.examples import Examples
-from ..data.extraction import fill_store
-from ..data.keys import missing_image_advice
-from ..data.photos import open_photos
 from ..data.store import MANIFEST, RegionSource, RegionStore
 from ..data.table_photos import Photos, extract_named, without_photos
 from ..data.tables import Table, TableSource, as_tables
@@ -30,8 +20,6 @@ from ..processing.regions import Regions
 from ..runtime.errors import UserError
 from ..runtime.files import PathLike
 from ..tasks.registry import get_task
-
-logger = logging.getLogger(__name__)
 
 Answers = Callable[[], Sequence[str] | None]  # the list that the original's VQA databases refer to
 RegionsLike = PathLike | Mapping[str, Regions] | Sequence["RegionsLike"] | None
@@ -81,53 +69,6 @@ def read_examples(
     return entry.prepare(Examples.read(task, tables, entry.columns))
 
 
-@dataclass
-class PhotoExtraction:
-    """Extracts the photos that examples name or hold into a store."""
-
-    images: Any
-    store: PathLike
-    make_extractor: Callable[[], Extractor]
-    shared: bool = False  # the processes of a launch divide the photos
-    skipped: list[str] = field(default_factory=list)
-
-    def run(self, parts: Sequence[Examples], tables: Sequence[Table], columns: Sequence[Column] = ()) -> RegionStore:
-        with ExitStack() as stack:
-            readers = stack.enter_context(open_photos(self.images)) if self.images else {}
-            wanted, self._known = set(), pa.array(list(readers), pa.string())
-            for examples in (part.with_numbers_resolved(self._known) for part in parts):
-                for photo, key in enumerate(examples.keys.to_pylist()):
-                    if key not in readers and not is_embedded(key):
-                        problem = f"there is no photo '{key}'. {missing_image_advice(key, readers)}"
-                        if not self.images:
-                            problem = f"'{key}' names a photo. Give --images PHOTOS or --regions STORE."
-                        raise UserError(f"{examples.where(examples.first_row_of(photo))}: {problem}")
-                    wanted.add(key)
-
-            def photos() -> Iterator[tuple[str, Callable[[], bytes]]]:
-                yield from ((key, read) for key, read in readers.items() if key in wanted)
-                if pending := wanted.difference(readers):
-                    for table in tables:
-                        for key, picture in table.pictures(columns or get_task(parts[0].task).columns):
-                            if key in pending:
-                                pending.remove(key)
-                                yield key, picture.__bytes__
-
-            self.skipped = fill_store(
-                photos(), len(wanted), self.store, self.make_extractor(), None, self.shared
-            ).skipped
-        return RegionStore(self.store)
-
-    def without_skipped(self, examples: Examples) -> Examples:
-        examples = examples.with_numbers_resolved(self._known)
-        unreadable = np.isin(examples.keys.to_numpy(zero_copy_only=False), self.skipped)[examples.photos].any(1)
-        if unreadable.all():
-            raise UserError(f"{examples.where(0)} and on: none of these photos can be read.")
-        if unreadable.any():
-            logger.warning("Left out %d examples whose photos cannot be read.", unreadable.sum())
-        return examples.select(np.flatnonzero(~unreadable)) if unreadable.any() else examples
-
-
 def load_examples(
     task: str,
     data: TableSource,
@@ -163,6 +104,8 @@ def load_examples(
         if not isinstance(regions, str | os.PathLike):
             raise UserError("To extract photos, give as `regions` the path of the store to write.")
         chosen = extractor if isinstance(extractor, Extractor) else load_extractor(extractor)
-        (examples,), skipped = extract_named([examples], tables, task_columns, images, regions, lambda: chosen)
-        examples, regions = without_photos(examples, skipped), Path(regions)
+        (examples,), report = extract_named(
+            [examples], tables, task_columns, images, regions, lambda: chosen, is_cache=False
+        )
+        examples, regions = without_photos(examples, report.skipped), Path(regions)
     return examples.with_regions(open_regions(regions), open_regions(extra_regions))

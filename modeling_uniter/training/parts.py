@@ -13,6 +13,7 @@ from ..data.training_inputs import TrainingInputs, for_training
 from ..original.region_records import Selection
 from ..processing.extractor_base import Extractor
 from ..runtime.errors import UserError
+from ..runtime.identity import digest
 from ..tasks.registry import get_task
 from .inputs import Answers, RegionsLike, is_selected, open_regions, read_examples, with_databases
 
@@ -58,11 +59,11 @@ def read_training_data(
 
     if bare := [place for place, data in enumerate(data_sets) if data.regions is None]:
         theirs = [table for place in bare for table in tables[place]]
-        found, skipped = extract_named(
+        found, report = extract_named(
             [parts[place] for place in bare], theirs, entry.columns, images, store, make_extractor, shared=True
         )
         for place, examples in zip(bare, found, strict=True):
-            parts[place] = without_photos(examples, skipped)
+            parts[place] = without_photos(examples, report.skipped)
     opened: dict[int, RegionSource | None] = {}
 
     def source(named: RegionsLike) -> RegionSource | None:
@@ -77,11 +78,20 @@ def read_training_data(
 
     corpora, validation = plan.divide(parts)
     names = [data.name or f"set{place}" for place, data in enumerate(plan.validation or plan.corpora, 1)]
-    digests = [(examples.digest(), data) for examples, data in zip(parts, data_sets, strict=True)]
+    digests = [(_identity(examples, plan.released), data) for examples, data in zip(parts, data_sets, strict=True)]
     identity: dict[str, object] = {
-        "the training data": [(digest, data.mix, data.ratio) for digest, data in digests[:count]],
-        "the validation data": [(digest, data.name) for digest, data in digests[count:]],
+        "the training data": [(content, data.mix, data.ratio) for content, data in digests[:count]],
+        "the validation data": [(content, data.name) for content, data in digests[count:]],
     }
     boxes = asdict(selection) if selection and is_selected(parts[0].regions) else None
     fed = TrainingInputs.used_by(parts[:count], boxes)
     return TrainingData(parts[:count], corpora, dict(zip(names, validation, strict=False)), identity, fed.to_dict())
+
+
+def _identity(examples: Examples, released: bool) -> str:
+    """`Examples.digest` does not see inside an image database."""
+    return (
+        digest(examples.digest(), examples.photo_hashes)
+        if is_selected(examples.regions) and not released
+        else examples.digest()
+    )

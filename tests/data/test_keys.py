@@ -64,6 +64,16 @@ def test_paths_that_exist_need_no_folder_of_photos(scenes, features, tmp_path, m
         read([{"image": "gone.png", "text": "x"}])
 
 
+def test_a_users_store_keeps_a_photo_from_its_namesake(scenes, features, tmp_path):
+    for number, year in enumerate(["2023", "2024"]):
+        (tmp_path / year).mkdir()
+        shutil.copy(scenes.photos / f"0000{number}.png", tmp_path / year / "a.png")
+    (read, expected), rows = features, [{"image": "a.png", "text": "x"}]
+    assert read(rows, images=tmp_path / "2023") == expected[:1]
+    with pytest.raises(ValueError, match=r"a\.png"):
+        read(rows, images=tmp_path / "2024")
+
+
 def test_a_path_that_exists_beats_its_namesake_among_the_photos(scenes, features, tmp_path):
     other = shutil.copy(scenes.photos / "00002.png", tmp_path / "00001.png")
     rows = [{"image": name, "text": "x"} for name in (r"C:\photos\00000.PNG", 1, str(other))]

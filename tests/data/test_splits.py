@@ -15,7 +15,7 @@ from modeling_uniter.data.tables import Table
 from modeling_uniter.training.parts import read_training_data
 
 REGIONS = {f"{number}{copy}": random_regions(seed=number) for number in range(100) for copy in ("", " copy")}
-MARKED = ["Train", "training", "train ", "val", "Dev", "test", "testA"]
+MARKED = ["Train", "training", "train. ", "val", "Dev", "test", "testA"]
 
 
 def rows_of(keys, splits=None):

@@ -134,6 +134,18 @@ def test_quotes_that_could_be_either_are_refused_by_line(tmp_path, text, message
         cells(saved(tmp_path / "t.csv", "image,text,answers\n" + text))
 
 
+def test_json_under_the_other_ending(tmp_path):
+    assert cells(saved(tmp_path / "t.jsonl", FRAME.to_json(orient="records", indent=2))) == ROWS
+    assert cells(saved(tmp_path / "t.json", FRAME.to_json(orient="records", lines=True))) == ROWS
+
+
+def test_answers_between_separators(tmp_path):
+    path = saved(tmp_path / "t.csv", 'image,text,answers\na,q,red|blue\nb,q,"red, blue"\n')
+    with pytest.raises(ValueError, match=r"row 3: .*--list-separator"):
+        cells(path)
+    assert [answers for *_, answers in cells(path, list_separator="|")] == [["red", "blue"], ["red, blue"]]
+
+
 def test_a_list_of_numpy_scalars():
     assert as_list(str(list(np.array(["red", "it's (a) b"])))) == ["red", "it's (a) b"]
     assert as_list("[np.int64(3), np.float32(-1.5e-07), np.float64(2.0)]") == [3, -1.5e-07, 2.0]

@@ -7,7 +7,6 @@ import pytest
 from support import read_json, read_lines
 
 import modeling_uniter as mu
-from modeling_uniter.data.training_inputs import TrainingInputs
 
 ROWS = [
     {"image": f"0000{n}.png", "caption": f"a {word} circle", "label": word}
@@ -26,7 +25,7 @@ def fed(scenes):
     def start(rows=ROWS, selection=None, **options):
         examples = mu.load_examples("classification", rows, scenes.store, **options)
         model, processor = mu.start_model(examples, scenes.bert)
-        model.config.training_inputs = TrainingInputs.used_by([examples], selection).to_dict()
+        model.config.training_inputs["selection"] = selection
         return model.eval(), processor
 
     return start
