@@ -130,9 +130,9 @@ def test_a_table_of_paths_needs_no_folder(build):
     assert Path("hits.html").read_text().count("<img") == 2
 
 
-def test_a_renamed_project_still_finds_its_adapter_and_that_its_base(searchable, train):
+def test_a_renamed_project_still_finds_its_adapter_and_the_base(searchable, train):
     shutil.copytree(searchable, "old/base")
-    train("retrieval", "old/adapter", model="old/base", lora=True, max_steps=1)
+    train("retrieval", "old/adapter", model="old/base", lora=True, max_steps=1, linear_steps=2)
     hits = mu.build_index("old/adapter", "old/index", images="photos").search("a circle")
     os.rename("old", "new")
     assert mu.SearchIndex("new/index").search("a circle") == hits
