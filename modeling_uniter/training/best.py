@@ -48,7 +48,7 @@ class BestWeights(TrainerCallback):
         value = metrics[f"eval_{args.metric_for_best_model.removeprefix('eval_')}"]
         sign = 1 if args.greater_is_better else -1
         if sign * value >= (-np.inf if state.best_metric is None else sign * state.best_metric):
-            state.best_metric, state.best_global_step = value, state.global_step
+            state.best_global_step = state.global_step  # Trainer records the figure
             self._copy(model)
 
     def save(self, folder: Path, state: TrainerState) -> None:

@@ -1,3 +1,5 @@
+from itertools import cycle
+
 import numpy as np
 import pytest
 import torch
@@ -67,14 +69,15 @@ def test_a_teacher_may_number_its_words_and_answers_otherwise(scenes):
             assert loss is None if objective == "mlm" else abs(loss) < 1e-5
 
 
-def test_a_student_learns_from_its_teacher_alone(train, pretrained, uniter, scenes, tmp_path):
-    quick = {"model": pretrained, "batch_size": 32, "learning_rate": 1e-3, "hidden_dropout_prob": 0, "max_steps": 150}
-    taught = train("vqa", tmp_path / "teacher", **quick, validation_split="validation")["accuracy"]
-    rows = read_lines(scenes.table("vqa"))
-    useless = [row | {"answers": rows[0]["answers"]} if row["split"] == "train" else row for row in rows]
-    options = {"teacher": tmp_path / "teacher", "teacher_weight": 1, "validation_split": "validation"}
-    learnt = train("vqa", tmp_path / "student", train=useless, **quick, **options)["accuracy"]
-    assert taught > 60 and learnt > 50
+def test_a_student_learns_from_its_teacher_alone(train, uniter, scenes, tmp_path):
+    colours = cycle(["red", "blue", "green"])
+    rows = [row | dict.fromkeys(("text", "answers"), next(colours)) for row in read_lines(scenes.table("vqa"))[::4]]
+    useless = [row | {"answers": "red"} if row["split"] == "train" else row for row in rows]
+    quick = {"batch_size": 16, "learning_rate": 1e-3, "hidden_dropout_prob": 0, "max_steps": 25}
+    quick |= {"train_split": None, "load_best_model_at_end": False, "anchored_start": False, "vqa_shortcut": False}
+    taught = train("vqa", tmp_path / "teacher", train=rows, **quick)
+    learnt = train("vqa", tmp_path / "student", train=useless, **quick, teacher=tmp_path / "teacher", teacher_weight=1)
+    assert taught["accuracy"] == learnt["accuracy"] == 100
     assert "teacher_temperature" in (tmp_path / "student" / "README.md").read_text()
 
     command = ("train", "entailment", "--train", scenes.table("entailment"), "--regions", scenes.store)

@@ -9,10 +9,10 @@ from functools import partial
 
 import pytest
 from child_processes import Command, flags, limit_file_size
-from modeling_uniter.data.files import sole_writer
 from support import read_json, read_lines, write_lines
 
 import modeling_uniter as mu
+from modeling_uniter.runtime.files import sole_writer
 
 KILLS = int(os.environ.get("UNITER_TEST_KILLS", 3))
 RUN = {"max_steps": 24, "batch_tokens": 200, "micro_batches": 2, "save_steps": 4, "save_total_limit": 1}

@@ -64,7 +64,7 @@ def test_corpora_and_objectives_follow_their_ratios(scenes, tmp_path):
 def test_a_recipe_file_lists_corpora_and_a_flag_beats_it(uniter, scenes, tmp_path):
     entry = f"{{table: {scenes.table('pretrain')}, regions: {scenes.store}, split: train"
     (tmp_path / "r.yaml").write_text(
-        f"Learning-Rate: 1e-3\nmax_steps: 9\ncorpora:\n- {entry}}}\n- {entry}, mix: mlm}}\n"
+        f"Learning-Rate: 1e-3\nmax_steps: 9\nlinear_steps: 0\ncorpora:\n- {entry}}}\n- {entry}, mix: mlm}}\n"
     )
     command = (
         "train",
@@ -132,16 +132,23 @@ def test_a_run_ends_with_its_best_weights_though_it_saves_no_state(train, scenes
         for place, row in enumerate(read_lines(scenes.table("classification")))
     ]
     rows = [row | {"label": (row["text"] == "red") == (row["split"] == "train")} for row in rows]
-    options = {"train": rows, "train_split": None, "max_steps": 24, "learning_rate": 1e-3, "eval_steps": 1}
+    options = {
+        "train": rows,
+        "train_split": None,
+        "max_steps": 12,
+        "learning_rate": 1e-3,
+        "eval_steps": 1,
+        "batch_size": 16,
+    }
     options |= {"train": rows[:40] + [row for row in rows if row["split"] != "train"][:10]}
     best = train("classification", tmp_path / "best", **options)
     log = read_json(tmp_path / "best" / "trainer_state.json")["log_history"]
     seen = {entry["step"]: entry["eval_accuracy"] for entry in log[:-1] if "eval_accuracy" in entry}
-    assert best["accuracy"] == seen[best["best_step"]] == max(seen.values()) > seen[24]
+    assert best["accuracy"] == seen[best["best_step"]] == max(seen.values()) > seen[12]
     assert not list(tmp_path.glob("best/checkpoint-*"))
     scored = mu.evaluate_model(tmp_path / "best", options["train"], split="validation", regions=scenes.store)
     assert scored["accuracy"] == best["accuracy"]
-    assert train("classification", tmp_path / "last", **options, load_best_model_at_end=False)["accuracy"] == seen[24]
+    assert train("classification", tmp_path / "last", **options, load_best_model_at_end=False)["accuracy"] == seen[12]
 
 
 def test_looking_for_the_best_weights_costs_little(train, tmp_path, monkeypatch):
@@ -207,6 +214,7 @@ def test_photos_or_embedded_pictures_in_one_command(uniter, scenes, tmp_path):
     (tmp_path / "t.csv").write_text("image,caption\n00000.png,red\n00001.png,blue\n00002.png,green\n")
     for name, source in (("a", [tmp_path / "hub"]), ("b", [tmp_path / "t.csv", "--images", scenes.photos])):
         options = ("--column", "text=caption", "--extractor", "pixels", "--model", scenes.bert, "--max-steps", 2)
+        options += ("--linear-steps", 2)
         uniter("train", "pretrain", "--train", *source, *options, "--output-dir", tmp_path / name)
         assert len(mu.RegionStore(tmp_path / name / "regions")) == 3
     result = uniter("evaluate", tmp_path / "a", "--task", "retrieval", "--data", tmp_path / "hub", *options[:2])
@@ -246,7 +254,7 @@ def broken(**changes):
     ("fault", "message"),
     [
         ("ids", "row 2: token id 999 is past the model's vocabulary"),
-        ("nan", "features of 'b' .* contain NaN"),
+        ("nan", "features of '?b.* contain NaN"),
         ("width", "features of width 24, but the model takes width 192"),
         ("extractor", "'pixels'.*'detr'"),
         ("one photo", "needs mismatched pairs"),
