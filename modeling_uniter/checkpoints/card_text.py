@@ -6,7 +6,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import PurePath
 
 from ..runtime.files import PathLike
-from .hub_files import CARD as CARD
 
 
 def code(value: object) -> str:

@@ -110,11 +110,3 @@ def _stage_store(source: Path, folder: Path, repo_id: str) -> Files:
     Card.sealed(card.content).write(folder / CARD)
     own_card = {CARD: source / CARD} if (source / CARD).exists() else {CARD: folder / CARD}
     return own_card | {name: source / name for name in store_files(source)}
-
-
-def upload(api, files, repo_id, revision, message):  # type: ignore[no-untyped-def]
-    return Repository(repo_id, revision=revision, token=api.token).publish(files, message)
-
-
-def hub_errors(repo_id):  # type: ignore[no-untyped-def]
-    return Repository(repo_id)._asking()

@@ -9,7 +9,6 @@ import numpy as np
 import pyarrow as pa
 from tqdm.auto import tqdm
 
-from ..data.arrow_files import cached
 from ..data.store import CATALOG_SCHEMA, RegionSource
 from ..processing.regions import Regions
 from ..runtime.errors import UserError
@@ -123,13 +122,9 @@ class ImageDatabase(RegionSource):
 
     def photo_digests(self, rows: np.ndarray) -> pa.Array:
         """They take a pass over the database, so they are kept until the system sees any change to its file."""
-
-        def read_all() -> list[pa.RecordBatch]:
-            return [pa.record_batch([RegionSource.photo_digests(self, np.arange(len(self)))], ["photo"])]
-
         file = (self.records.folder / DATA_FILE).stat()
         key = digest(file.st_ino, file.st_size, file.st_mtime_ns, file.st_ctime_ns, self._counts)
-        return cached(key, read_all, pa.schema({"photo": pa.string()}))["photo"].take(rows).combine_chunks()
+        return self.cached_photo_digests(key, rows)
 
     def read_row(self, row: int, class_probs: bool = True) -> Regions:
         key = self.catalog["key"][row].as_py()

@@ -84,7 +84,7 @@ def _entries(path: Path, selection: Selection | None) -> Iterator[Entry]:
     else:
         for number, key, cells in tsv_lines(path):
             where = f"{path}, row {number}"
-            yield Entry(key, where, _fingerprint(b"\t".join(cells)), partial(tsv_regions, cells, where))
+            yield Entry(key, where, _fingerprint("\t".join(cells).encode()), partial(tsv_regions, cells, where))
 
 
 def _record_entry(key: str, where: str, content: bytes, selection: Selection | None) -> Entry:

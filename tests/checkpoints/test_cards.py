@@ -56,7 +56,7 @@ def test_the_card_has_the_results_of_the_state_that_was_kept(scenes, pretrained,
     trainer = mu.UniterTrainer(model, arguments, None, examples, held_out, processor)
     trainer.train()
     trainer.save_model()
-    (result,) = ModelCard.load(tmp_path / "README.md").data.eval_results
+    (result,) = (r for r in ModelCard.load(tmp_path / "README.md").data.eval_results if r.metric_type == "accuracy")
     assert trainer.state.best_global_step < 30 and result.metric_value == round(trainer.evaluate()["eval_accuracy"], 4)
 
 

@@ -289,6 +289,14 @@ def test_a_cut_row_that_still_decodes_is_named(real_rows, place, tmp_path):
         mu.import_original(write_tsv(tmp_path / "cut.tsv", real_rows[:4]), tmp_path / "store")
 
 
+def test_quotes_and_line_ends_change_nothing(real_rows, tmp_path):
+    mu.import_original(write_tsv(tmp_path / "clean.tsv", real_rows[:2]), tmp_path / "store")
+    (tmp_path / "saved.tsv").write_bytes(
+        b"\r".join(b"\t".join(b' "%s"' % cell for cell in row) for row in real_rows[:2])
+    )
+    assert mu.import_original(tmp_path / "saved.tsv", tmp_path / "store")["unchanged"] == 2
+
+
 def test_a_packed_file_is_read_and_boxes_are_checked(real_rows, tmp_path):
     real_rows[1][8] = base64.b64encode(np.frombuffer(base64.b64decode(real_rows[1][8]), "<f4") / 640)
     lines = write_tsv(tmp_path / "shares.tsv", real_rows[:2]).read_bytes()
