@@ -162,7 +162,7 @@ def _saved_task(config: UniterConfig) -> Task | None:
 def _read_adapter(name: str) -> Checkpoint:
     folder = Path(local_folder(name))
     config = read_config(folder) if find_file(folder, CONFIG) else None
-    base = find_base(folder, vars(config).pop("base_digest", None) if config else None, read_checkpoint)
+    base = find_base(folder, config.__dict__.pop("base_digest", None) if config else None, read_checkpoint)
     with _reading(folder, (ValueError, TypeError, KeyError, RuntimeError)):  # PEFT's, on a config or sizes that misfit
         config, state = merge_adapter(folder, base, config)
     processor = read_processor(folder, config) if find_file(folder, PROCESSOR) else base.processor

@@ -9,7 +9,15 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from posixpath import dirname
 
-from huggingface_hub import CommitInfo, CommitOperationAdd, CommitOperationDelete, HfApi, ModelCard, ModelCardData
+from huggingface_hub import (
+    CommitInfo,
+    CommitOperation,
+    CommitOperationAdd,
+    CommitOperationDelete,
+    HfApi,
+    ModelCard,
+    ModelCardData,
+)
 from huggingface_hub.errors import HfHubHTTPError
 from huggingface_hub.utils import httpx, validate_repo_id
 from pydantic import TypeAdapter
@@ -58,15 +66,14 @@ class Repository:
             if "/" not in repo_id:  # the card's snippet needs the whole name
                 self.name = f"{self.api.whoami()['name']}/{repo_id}"
 
-    def create(self) -> str:
-        """Make the repository and the branch if they are new. Returns its URL."""
+    def create(self) -> None:
+        """Make the repository and the branch if they are new."""
         with self._asking():
-            url = self.api.create_repo(self.name, repo_type=self.kind, private=self.private, exist_ok=True)
+            self.api.create_repo(self.name, repo_type=self.kind, private=self.private, exist_ok=True)
             if self.private and not self.api.repo_info(self.name, repo_type=self.kind).private:
                 raise UserError(f"{self.name} exists and is public. Make it private, or choose another name.")
             if self.revision and self.revision != "main" and not self.revision.startswith("refs/pr/"):
                 self.api.create_branch(self.name, branch=self.revision, repo_type=self.kind, exist_ok=True)
-        return str(url)
 
     def publish(self, files: Files, message: str | None = None, license: str | None = None) -> CommitInfo:
         """In one commit if they fit. Files that these replace go last, so the earlier model or store stays whole."""
@@ -81,7 +88,11 @@ class Repository:
             card = self._card(files[CARD], self._fetch(CARD, scratch) if CARD in there else None, earlier, license)
             pushed = _Pushed(sorted({*earlier.files, *files}), Card.read(files[CARD]).fingerprints())
             added = [CommitOperationAdd(name, path) for name, path in files.items() if name != CARD]
-            changes = [CommitOperationAdd(CARD, card), *added, *map(CommitOperationDelete, stale)]
+            changes: list[CommitOperation] = [
+                CommitOperationAdd(CARD, card),
+                *added,
+                *map(CommitOperationDelete, stale),
+            ]
             for start in range(0, len(changes), FILES_PER_COMMIT):
                 if start + FILES_PER_COMMIT >= len(changes):
                     pushed.files = sorted({*pushed.files} - {*stale})
