@@ -4,7 +4,7 @@ from pathlib import Path
 
 from ..model.transfer import summarise_weights
 from ..original.checkpoints import Answers, Config
-from ..original.conversion import CASED_TOKENIZER, CONVERTED, open_original
+from ..original.conversion import CASED_TOKENIZER, open_original
 from ..original.region_records import UNITER_FEATURES
 from ..runtime.files import PathLike
 from ..runtime.outputs import OwnedFolder
@@ -12,6 +12,7 @@ from .card_text import code, public_name
 from .cards import Origin, write_card
 from .hub_files import CONFIG, PROCESSOR, WEIGHTS
 
+CONVERTED = "Its weights were converted, not trained"
 STORY = (
     f"{CONVERTED}, from a file in the format of the "
     "[original release](https://github.com/ChenRocks/UNITER) by Yen-Chun Chen, Linjie Li, Licheng Yu, Ahmed El Kholy, "

@@ -15,13 +15,15 @@ from transformers.utils import logging as transformers_logging
 from ..model.configuration_uniter import UniterConfig
 from ..model.transfer import REGION_PROJECTION, summarise_weights
 from ..model.uniter_model import UniterModel, UniterPreTrainedModel
-from ..original.conversion import CONVERTED, open_original, require_fitting_tokenizer
+from ..original.conversion import open_original
 from ..processing.processing_uniter import UniterProcessor
+from ..processing.vocabulary import require_own_tokenizer
 from ..runtime.errors import UserError, refusals_as_mistakes
 from ..runtime.files import PathLike, read_json
 from ..tasks.registry import TASKS, get_task
 from ..tasks.task import Task
 from .checkpoint import ENCODER, Checkpoint
+from .converting import CONVERTED
 from .hub_files import (
     ADAPTER_CONFIG,
     CARD,
@@ -124,7 +126,7 @@ def read_processor(name: PathLike, config: UniterConfig) -> UniterProcessor:
         raise UserError(f"{name} has no processor. Save one beside the weights: `processor.save_pretrained(...)`.")
     with _reading(name, _PARSERS_RAISE):
         processor = UniterProcessor.from_pretrained(name, trust_remote_code=False)
-    require_fitting_tokenizer(processor.tokenizer, name, config)
+    require_own_tokenizer(processor.tokenizer, name, config.vocab_size)
     return processor
 
 

@@ -87,12 +87,9 @@ class Repository:
             stale = [name for name in earlier.files if name in there and name not in files and dirname(name) in folders]
             card = self._card(files[CARD], self._fetch(CARD, scratch) if CARD in there else None, earlier, license)
             pushed = _Pushed(sorted({*earlier.files, *files}), Card.read(files[CARD]).fingerprints())
-            added = [CommitOperationAdd(name, path) for name, path in files.items() if name != CARD]
-            changes: list[CommitOperation] = [
-                CommitOperationAdd(CARD, card),
-                *added,
-                *map(CommitOperationDelete, stale),
-            ]
+            changes: list[CommitOperation] = [CommitOperationAdd(CARD, card)]  # first, since the Hub may refuse it
+            changes += [CommitOperationAdd(name, path) for name, path in files.items() if name != CARD]
+            changes += map(CommitOperationDelete, stale)
             for start in range(0, len(changes), FILES_PER_COMMIT):
                 if start + FILES_PER_COMMIT >= len(changes):
                     pushed.files = sorted({*pushed.files} - {*stale})

@@ -1,11 +1,10 @@
 """An original checkpoint, with the processor that using it needs."""
 
-from transformers import AddedToken, AutoTokenizer, PreTrainedTokenizerBase
+from transformers import AddedToken, AutoTokenizer
 
-from ..model.configuration_uniter import UniterConfig
 from ..model.uniter_model import UniterPreTrainedModel
 from ..processing.processing_uniter import UniterProcessor
-from ..processing.vocabulary import require_own_tokenizer
+from ..processing.vocabulary import CASED_WORDS, require_own_tokenizer
 from ..runtime.errors import UserError, refusals_as_mistakes
 from ..runtime.files import PathLike
 from ..tasks.registry import get_task
@@ -13,8 +12,8 @@ from .checkpoint_files import read_checkpoint_files
 from .checkpoints import Answers, Config, KeyReport, build_original
 from .region_records import UNITER_FEATURES
 
-CASED_TOKENIZER, CASED_WORDS, UNCASED_WORDS = "google-bert/bert-base-cased", 28_996, 30_522
-CONVERTED = "Its weights were converted, not trained"
+CASED_TOKENIZER = "google-bert/bert-base-cased"
+UNCASED_WORDS = 30_522
 
 
 def open_original(
@@ -28,13 +27,8 @@ def open_original(
         words = AutoTokenizer.from_pretrained(tokenizer, trust_remote_code=False)
     if (model.config.vocab_size, words.vocab_size) == (UNCASED_WORDS, CASED_WORDS):
         raise UserError(f"{files.name} is uncased. Convert it with --tokenizer google-bert/bert-base-uncased.")
-    require_fitting_tokenizer(words, files.name, model.config)
+    require_own_tokenizer(words, files.name, model.config.vocab_size)
     words.model_max_length, model.config.mask_token_id = model.config.max_position_embeddings, words.mask_token_id
     if model.task is not None:
         words.add_tokens([AddedToken(token, single_word=True) for token in get_task(model.task).added_tokens])
     return model, UniterProcessor(words, UNITER_FEATURES), report
-
-
-def require_fitting_tokenizer(tokenizer: PreTrainedTokenizerBase, name: PathLike, config: UniterConfig) -> None:
-    """A model of the original's code may have only the first of the cased words. It refuses the others as it runs."""
-    require_own_tokenizer(tokenizer, name, None if tokenizer.vocab_size == CASED_WORDS else config.vocab_size)
