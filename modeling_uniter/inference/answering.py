@@ -45,7 +45,8 @@ class Batch:
 
 class Answering:
     def __init__(self, model: Network, processor: UniterProcessor, fills_masks: bool) -> None:
-        self.model, self.processor, self.task, self.fills_masks = model, processor, get_task(str(model.task)), fills_masks
+        self.model, self.processor, self.fills_masks = model, processor, fills_masks
+        self.task = get_task(str(model.task))
         self.collator = get_collator(self.task.name, processor, model.config)
         self.fed = TrainingInputs.of(model.config)
         self.fed.require_extra_regions(given=False)
