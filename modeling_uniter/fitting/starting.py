@@ -48,7 +48,8 @@ def start_model(
             default to the `laptop` recipe's, as they do for `uniter train`.
     """
     corpora = [examples] if isinstance(examples, Examples) else list(examples)
-    start = model if isinstance(model, Checkpoint) else read_checkpoint(model)
+    with torch.random.fork_rng(devices=[]):  # so that a seed gives the new weights that it gives the command
+        start = model if isinstance(model, Checkpoint) else read_checkpoint(model)
     if "linear_path" in start.config.entries and not start.config.converted:
         task = get_task(corpora[0].task)
         added = [name for name, setting in task.settings.items() if setting.is_addition]

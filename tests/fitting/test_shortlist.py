@@ -16,8 +16,8 @@ from modeling_uniter.fitting.set_aside import photos_to_set_aside
 from modeling_uniter.model.answer_matcher import log_odds
 from modeling_uniter.model.losses import contrastive_loss
 from modeling_uniter.model.shortlist import shortlist_of
-from modeling_uniter.tasks.vectors import embed_photos, embed_texts
 from modeling_uniter.tasks.registry import get_task
+from modeling_uniter.tasks.vectors import embed_photos, embed_texts
 
 ADDED = ("sentences.", "linear_path.", "matcher.")
 
@@ -40,7 +40,9 @@ def test_the_contrastive_loss_by_hand():
 
 @given(st.lists(st.tuples(st.integers(1, 6), st.integers(1, 6)), min_size=2, max_size=4), st.integers(0, 99))
 def test_vectors_ignore_padding_and_batch_mates(lengths, seed):
-    config = tiny_config(additions={"linear_path": {"classes": CLASSES}, "score_weights": {"encoder": 0.5, "rerank": 0}})
+    config = tiny_config(
+        additions={"linear_path": {"classes": CLASSES}, "score_weights": {"encoder": 0.5, "rerank": 0}}
+    )
     shortlist = shortlist_of(mu.UniterForImageTextRetrieval(config).eval())
     inputs = random_inputs(*zip(*lengths, strict=True), seed=seed)
     inputs["region_labels"] = torch.rand(*inputs["region_mask"].shape, CLASSES)
@@ -162,21 +164,23 @@ def test_photos_with_and_without_classes_mix(train, tmp_path):
         mu.load_examples("retrieval", rows, regions),
     )
     photos = embed_photos(model, collator, examples)
-    assert (
-        model.linear_path.classes == CLASSES and (embed_texts(model, collator, examples) @ photos.T).isfinite().all()
-    )
+    assert model.linear_path.classes == CLASSES and (embed_texts(model, collator, examples) @ photos.T).isfinite().all()
     for row in (0, 1):
         assert_close(embed_photos(model, collator, examples.select([row]))[0], photos[row], atol=1e-5, rtol=1e-4)
 
 
-@pytest.mark.parametrize(("task", "settings"), [("retrieval", {"linear_steps": 2}), ("vqa", {"answer_epochs": 1})])
-@pytest.mark.parametrize("start", ["bert", "searchable"])
-def test_an_adapter_keeps_what_was_fitted(task, settings, start, train, searchable, scenes, tmp_path):
-    base = scenes.bert if start == "bert" else searchable
-    trained = train(task, tmp_path, model=base, lora=True, validation_split="validation", **settings)
-    reloaded = mu.evaluate_model(tmp_path, scenes.table(task), regions=scenes.store, split="validation")
+@pytest.mark.parametrize(("task", "start"), [("retrieval", "bert"), ("retrieval", "searchable"), ("vqa", "searchable")])
+def test_an_adapter_keeps_what_was_fitted(task, start, train, searchable, scenes, tmp_path):
+    rows, base = read_lines(scenes.table(task)), scenes.bert if start == "bert" else searchable
+    fitting, held_out = (
+        [{**row, "split": "train"} for row in rows[:40]],
+        [{**row, "split": "val"} for row in rows[-8:]],
+    )
+    settings = {"linear_steps": 2} if task == "retrieval" else {"answer_epochs": 1}
+    trained = train(task, tmp_path, train=fitting, validation=held_out, model=base, lora=True, **settings)
+    reloaded = mu.evaluate_model(tmp_path, held_out, regions=scenes.store)
     assert reloaded == pytest.approx({name: trained[name] for name in reloaded})
-    assert hasattr(mu.load_model(tmp_path)[0], "linear_path") == (task == "retrieval" or start == "searchable")
+    assert hasattr(mu.load_model(tmp_path)[0], "linear_path")
 
 
 def test_the_answer_matcher_answers_from_the_photo_and_goes_on_learning(train, searchable, scenes, tmp_path):

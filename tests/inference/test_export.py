@@ -13,7 +13,9 @@ from modeling_uniter.inference.opening import open_model
 from modeling_uniter.tasks.registry import TASKS
 
 # Pre-training's head and VQA's with its additions are exported below, from trained checkpoints.
-HEADS = [(task, {}) for task in ("retrieval", "entailment", "multiple-choice", "referring", "classification")]
+# Tracing the layers takes most of the time, and a head that only reads the pooled state can do without them.
+HEADS = [(task, {"num_hidden_layers": 0}) for task in ("retrieval", "entailment", "classification")]
+HEADS += [("multiple-choice", {}), ("referring", {})]
 HEADS += [("nlvr2", {"reasoning_head": head}) for head in ("triplet", "pair", "pair-biattn")]
 SHAPES = [(1, 1, 1, 1), (7, 2, 23, 2), (2, 9, 3, 17)]
 
@@ -47,7 +49,7 @@ def test_an_export_replaces_an_earlier_one_and_nothing_else(processor, tmp_path,
 
 @pytest.mark.parametrize(("task", "variant"), HEADS)
 def test_every_head_matches_pytorch_at_other_shapes(task, variant, processor, tmp_path):
-    TASKS[task].model_class(tiny_config(num_hidden_layers=1, **variant)).save_pretrained(tmp_path / "model")
+    TASKS[task].model_class(tiny_config(**{"num_hidden_layers": 1} | variant)).save_pretrained(tmp_path / "model")
     processor.save_pretrained(tmp_path / "model")
     assert mu.export_model(tmp_path / "model", tmp_path / "onnx")["largest_difference"] < 1e-4
     assert_same_logits(tmp_path / "model", tmp_path / "onnx")
