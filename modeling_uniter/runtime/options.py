@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from datetime import date
 from pathlib import Path
+from types import GenericAlias
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, ConfigDict, Field, TypeAdapter, ValidationError
@@ -31,11 +32,11 @@ def one_of(*allowed: object) -> object:
 
 def typed(name: str, value: object, kind: object) -> Any:
     """`value` as the type or `Annotated` type `kind`."""
-    adapter: TypeAdapter[object] = TypeAdapter(kind, config=_RULES)
+    adapter = TypeAdapter(GenericAlias(list, kind), config=_RULES)  # on its own, a dataclass would refuse the rules
     reasons = []
     for reading in _readings(value):
         try:
-            result = adapter.validate_python(reading)
+            (result,) = adapter.validate_python([reading])
         except ValidationError as error:
             reasons.append(error.errors()[0]["msg"].removeprefix("Value error, ").replace("Input should", "it must"))
             continue

@@ -7,8 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from ..data.columns import parse_text
-from ..data.table_files import DELIMITERS, MOST_TITLE_LINES, is_empty, plain_name, read_cells
-from ..data.tables import Table
+from ..data.table_files import DELIMITERS, MOST_TITLE_LINES, is_empty, open_sheets, plain_name, read_cells
 from ..data.text_files import json_document
 from ..runtime.errors import UserError
 from .labels import plain_label
@@ -54,7 +53,7 @@ def _read_file(path: Path, encoding: str | None) -> object:
 
 
 def _column(path: Path, encoding: str | None, header: str) -> list[str]:
-    rows = Table(path, encoding=encoding).rows([header])
+    rows = next(iter(open_sheets(path, [header], encoding).values())).rows([header])
     cells = (cell for _, row in rows for name, cell in row.items() if plain_name(name) == header)
     return [parse_text(cell) for cell in cells if not is_empty(cell)]
 

@@ -35,39 +35,3 @@ ANCHORED_START = Setting(bool, "fit newly initialised weights to the data before
 HARD_NEGATIVE_RATE = Setting(Share, "share of wrong photos that are look-alikes of the right one", is_addition=True)
 LINEAR_STEPS = Setting(NonNegativeInt, "updates that fit the shortlist's linear path; 0 for none", is_addition=True)
 MARGIN = Setting(NonNegativeFloat, "margin of the ranking loss")
-
-
-SETTINGS = [
-    "hidden_dropout_prob",
-    "attention_probs_dropout_prob",
-    "max_train_tokens",
-    "anchored_start",
-    "objectives",
-    "swap",
-    "word_mask_rate",
-    "region_mask_rate",
-    "joint_masking",
-    "negative_rate",
-    "hard_negative_rate",
-    "linear_steps",
-    "all_pairs",
-    "wra_weight",
-    "num_negatives",
-    "num_hard_negatives",
-    "margin",
-    "answers",
-    "max_answers",
-    "min_answer_count",
-    "vqa_shortcut",
-    "answer_epochs",
-    "reasoning_head",
-    "second_image_type",
-    "referring_layers",
-    "referring_loss",
-    "hard_ratio",
-    "problem_type",
-]
-
-
-def parse_setting(name: str, value: Any) -> Any:
-    return __import__("modeling_uniter.tasks.objectives", fromlist=["parse_mix"]).parse_mix(value)

@@ -17,14 +17,12 @@ from ..runtime.errors import UserError
 from ..runtime.options import Options, read_options
 from .collator import Collator
 from .prediction_files import write_records
-from .running import EVALUATION_TOKENS, Network, forward, run_batches
+from .running import Network, forward, run_batches
 from .settings import COMMON_SETTINGS, Setting, Settings
 from .soft_losses import sigmoid_divergence, softmax_divergence
 
 if TYPE_CHECKING:
     from evaluate import Metric
-
-__all__ = ["EVALUATION_TOKENS", "Metrics", "Record", "Task"]
 
 Record = dict[str, Any]
 Metrics = dict[str, Any]

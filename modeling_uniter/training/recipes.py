@@ -11,7 +11,7 @@ from ..original.configs import is_original_config, translate_config
 from ..runtime.errors import UserError
 from ..runtime.files import PathLike
 from ..runtime.options import Options, option_name, read_options, typed_options
-from ..tasks.registry import TASKS, checked_settings, get_task
+from ..tasks.registry import TASKS, get_task
 from .arguments import UniterTrainingArguments
 
 DEFAULT_RECIPE = "laptop"
@@ -30,10 +30,6 @@ RUN_OPTIONS = {
 # Setting one of a group cancels what an earlier set said about the others.
 _ALTERNATIVES = (("batch_size", "batch_tokens", "per_device_train_batch_size"), ("max_steps", "num_train_epochs"))
 _PATH_OPTIONS = ("table", "regions", "extra_regions", "model", "teacher", "answers")
-
-
-def named_recipes(task: str) -> dict[str, Options]:
-    return get_task(task).recipes()
 
 
 def without_additions(task: str, options: Mapping[str, object]) -> Options:
@@ -88,16 +84,13 @@ def _beside(folder: Path, options: Options) -> Options:
 
 
 def checked_options(options: Mapping[str, object], origin: str, task: str | None = None) -> Options:
-    """The options of a run under their own names and types."""
-    settings = {
-        name: setting.kind
-        for entry in (TASKS.values() if task is None else [get_task(task)])
-        for name, setting in entry.settings.items()
-    }
+    """The options of a run under their own names and types. With a task, its settings are among them."""
     given = {option_name(name): value for name, value in options.items()}
+    settings = {} if task is None else {name: setting.kind for name, setting in get_task(task).settings.items()}
     kinds = ARGUMENT_TYPES | RUN_OPTIONS | settings
-    if task and (foreign := [name for name in given.keys() - kinds if any(name in t.settings for t in TASKS.values())]):
-        checked_settings(get_task(task), dict.fromkeys(foreign))
+    for name in given.keys() - kinds:
+        if task and any(name in other.settings for other in TASKS.values()):
+            raise UserError(f"{origin}: the task {task} has no setting {name}. It has: {', '.join(settings)}.")
     checked = typed_options(options, kinds, origin)
     # Runs are recognised by the JSON of their options, in which 500 and 500.0 differ.
     whole = {name for name, value in given.items() if type(value) is int and isinstance(checked[name], float)}

@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers
 from peft import PeftModel
-from support import read_lines
+from support import read_lines, write_lines
 from torch.testing import assert_close
 
 import modeling_uniter as mu
@@ -43,7 +43,9 @@ def logits(model, processor, examples, indices):
 @every_task
 def test_learns_the_scenes_from_the_photos(task, train, pretrained, scenes, tmp_path):
     metric, steps, least, most = LEARNING[task]
-    train(task, tmp_path, model=pretrained, max_steps=steps, batch_size=32, learning_rate=1e-3, hidden_dropout_prob=0)
+    rows = [row for row in read_lines(scenes.table(task)) if row["split"] == "train"]
+    quick = {"max_steps": steps, "batch_size": 32, "learning_rate": 1e-3, "hidden_dropout_prob": 0}
+    train(task, tmp_path, train=rows, model=pretrained, **quick)
     right, shuffled = (
         mu.evaluate_model(
             tmp_path, scenes.table(task), regions=scenes.store, split="validation", shuffle_images=shuffle
@@ -55,9 +57,10 @@ def test_learns_the_scenes_from_the_photos(task, train, pretrained, scenes, tmp_
 
 @every_task
 def test_trains_saves_loads_and_predicts(task, uniter, scenes, tmp_path):
-    data = ("--regions", scenes.store)
-    options = ("--model", scenes.bert, "--max-steps", 2, "--batch-size", 4, "--validation-fraction", 0.02)
-    trained = uniter("train", task, "--train", scenes.table(task), *data, *options, "--output-dir", tmp_path)
+    table = write_lines(tmp_path / "table.jsonl", read_lines(scenes.table(task))[:96])
+    options = ["--model", scenes.bert, "--max-steps", 2, "--batch-size", 4, "--validation-fraction", 0.1]
+    options += ["--linear-steps", 2] * ("linear_steps" in TASKS[task].settings)
+    trained = uniter("train", task, "--train", table, "--regions", scenes.store, *options, "--output-dir", tmp_path)
     assert trained["steps"] == 2 and (tmp_path / "checkpoint-2").is_dir()
 
     kind = TASKS[task].model_class

@@ -12,6 +12,17 @@ from modeling_uniter.tasks.answer_lists import read_answer_list
 
 
 @pytest.fixture
+def train(train, scenes):
+    """On a few rows, none of them for validation."""
+
+    def run(task, folder, **options):
+        rows = [row for row in read_lines(scenes.table(task)) if row["split"] == "train"][:96]
+        return train(task, folder, **({"train": rows} | options))
+
+    return run
+
+
+@pytest.fixture
 def predict(scenes, tmp_path):
     def run(rows, name=None):
         return mu.predict(tmp_path / "model", rows, regions=scenes.store, output=name and tmp_path / name)
@@ -30,7 +41,7 @@ def predict(scenes, tmp_path):
     ],
 )
 def test_variants_train_and_are_saved(train, tmp_path, task, settings):
-    result = train(task, tmp_path, **settings, validation_fraction=0.02)
+    result = train(task, tmp_path, **settings, validation_fraction=0.1, eval_steps=3)
     config = read_json(tmp_path / "config.json")
     assert all(config.get(name, value) == value for name, value in settings.items()) and result["train_loss"] > 0
     assert ("wra_matched_distance" in result) == (task == "vcr-pretrain")
@@ -151,7 +162,14 @@ def test_referring_names_its_boxes_and_their_best_recall(train, scenes, tmp_path
 )
 def test_own_labels_and_the_best_checkpoint(train, predict, tmp_path, labels, metric, field):
     rows = [{"image": f"{index:05d}.png", "label": labels[index % 3]} for index in range(30)]
-    options = {"train": rows, "train_split": None, "validation": rows, "save_strategy": "steps", "learning_rate": 0.03}
+    options = {
+        "train": rows,
+        "train_split": None,
+        "validation": rows,
+        "allow_overlap": True,
+        "save_strategy": "steps",
+        "learning_rate": 0.03,
+    }
     result = train(
         "classification", tmp_path / "model", **options, max_steps=6, eval_steps=1, metric_for_best_model=metric
     )
@@ -171,6 +189,6 @@ def test_own_labels_and_the_best_checkpoint(train, predict, tmp_path, labels, me
 def test_unknown_labels_and_other_tasks_are_refused(train, scenes, tmp_path):
     train("classification", tmp_path)
     with pytest.raises(ValueError, match="row 1: the label 'middle' is not one of the model's"):
-        mu.evaluate_model(tmp_path, [{"image": "00001.png", "label": "middle"}], regions=scenes.store)
+        mu.evaluate_model(tmp_path, [{"image": "00001.png", "text": "red", "label": "middle"}], regions=scenes.store)
     with pytest.raises(ValueError, match=r"trained for classification, not vqa.*uniter train vqa"):
         mu.evaluate_model(tmp_path, scenes.table("vqa"), regions=scenes.store, task="vqa")

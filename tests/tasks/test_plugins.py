@@ -60,7 +60,7 @@ def test_the_example_works_in_every_command_and_the_pipeline(install, uniter, sc
         tags = ["colour" if word in COLOURS else "other" for word in row["text"].split()]
         row["tags"] = tags if place % 2 else " ".join(tags)
     table, model, store = write_lines(tmp_path / "tags.jsonl", rows), tmp_path / "tagger", ("--regions", scenes.store)
-    quick = ("--max-steps", 30, "--learning-rate", 2e-3, "--save-strategy", "no")
+    quick = ("--max-steps", 30, "--learning-rate", 2e-3, "--save-strategy", "no", "--eval-steps", 30)
     uniter(
         "train", "token-classification", "--model", scenes.bert, "--train", table, *store, *quick, "--output-dir", model
     )
@@ -86,36 +86,36 @@ import torch
 from modeling_uniter import Objective, register_objective
 
 @register_objective
-class MentionsRed(Objective):
-    name = "red"
+class StartsWarm(Objective):
+    name = "warm"
     figures = ("accuracy", "loss")
 
     def batch(self, collator, examples, batch):
-        labels = torch.tensor([int("red" in text) for text in examples.values("text", batch.indices)])
+        labels = torch.tensor([int(text.split()[1] in ("red", "yellow", "purple")) for text in examples.values("text", batch.indices)])
         return collator.inputs(examples, batch.indices) | {"labels": labels}
 
     def loss(self, model, inputs, labels):
-        logits = model.itm_output(model.uniter(**inputs).pooler_output)
+        logits = model.itm_output(model.uniter(**inputs).text_hidden_state[:, 2])
         return torch.nn.functional.cross_entropy(logits, labels), logits
 
     def measure(self, inputs, output):
         right = output.logits.argmax(1) == inputs["labels"]
-        return super().measure(inputs, output) | {"red_accuracy": (100 * int(right.sum()), len(right))}
+        return super().measure(inputs, output) | {"warm_accuracy": (100 * int(right.sum()), len(right))}
 """
 
 
 def test_a_users_objective_trains_and_is_validated(install, uniter, scenes, tmp_path):
-    install({"red": "red_objective"}, OBJECTIVE)
+    install({"warm": "warm_objective"}, OBJECTIVE)
     data = ("--model", scenes.bert, "--train", scenes.table("pretrain"), "--regions", scenes.store)
-    quick = ("--max-steps", 60, "--batch-size", 16, "--learning-rate", 2e-3, "--linear-steps", 0)
-    options = ("--objectives", "red=9,mlm", "--hard-negative-rate", 0, "--save-strategy", "no")
+    quick = ("--max-steps", 30, "--batch-size", 16, "--learning-rate", 3e-3, "--linear-steps", 0)
+    options = ("--objectives", "warm=9,mlm", "--hard-negative-rate", 0, "--save-strategy", "no", "--eval-steps", 30)
     result = uniter("train", "pretrain", *data, *quick, *options, "--output-dir", tmp_path / "out")
-    assert result["red_accuracy"] > 90 and result["red_loss"] < 0.4 and "mlm_loss" in result  # guessing gives 67
-    assert "red_loss" in read_json(tmp_path / "out" / "trainer_state.json")["log_history"][0]
+    assert result["warm_accuracy"] > 90 and result["warm_loss"] < 0.4 and "mlm_loss" in result
+    assert "warm_loss" in read_json(tmp_path / "out" / "trainer_state.json")["log_history"][0]
 
     examples = mu.load_examples("pretrain", scenes.table("pretrain"), scenes.store)
     model, processor = mu.load_model(tmp_path / "out")
-    batch = mu.PreTrainingCollator(processor, model.config, "red")(examples[:4])
+    batch = mu.PreTrainingCollator(processor, model.config, "warm")(examples[:4])
     assert torch.isfinite(model(**batch).loss)
 
 
