@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable, Collection, Iterator
 from itertools import islice
 from pathlib import PurePosixPath
+from typing import TypeAlias
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -13,7 +14,7 @@ from .photos import image_key
 
 logger = logging.getLogger(__name__)
 
-Keys = pa.Array | pa.ChunkedArray | Collection[str]
+Keys: TypeAlias = pa.Array | pa.ChunkedArray | Collection[str]
 
 MOST_COMPARED = 200_000
 AMBIGUOUS = -1
@@ -21,17 +22,17 @@ _NUMERIC_ID = r"^0*(?P<number>\d+)(?:\.0)?$"
 _NUMBERED_FILE = r"(?:^|[/_])0*(?P<number>\d+)(?:\.[A-Za-z]\w*)?$"
 
 
-def as_array(keys: Keys) -> pa.Array | pa.ChunkedArray:
+def _as_array(keys: Keys) -> pa.Array:
     return keys if isinstance(keys, pa.Array | pa.ChunkedArray) else pa.array(list(keys), pa.string())
 
 
-def match_places(named: Keys, known: Keys) -> pa.Array:
-    """For each name, the place in `known` of the photo that fits it: AMBIGUOUS if several do, and null if none does.
+def match_places(given: Keys, keys: Keys) -> pa.Array:
+    """For each name, the place in `keys` of the photo that fits it: AMBIGUOUS if several do, and null if none does.
 
     In turn, a name is tried as a key, as a file's number, as the end of a key, as a path that ends in a key, and so
     again without regard to letter case and without the file's ending.
     """
-    named, known = as_array(named), as_array(known)
+    named, known = _as_array(given), _as_array(keys)
     places = _whole(pc.index_in(named, known))
     if not places.null_count or not len(known):
         return places
@@ -46,19 +47,18 @@ def match_places(named: Keys, known: Keys) -> pa.Array:
 
 def find_places(named: Keys, known: Keys, where: Callable[[int], str], holder: str) -> pa.Array:
     """The same, where every name must fit one photo. `where` says where the name at a place is written."""
-    named, known = as_array(named), as_array(known)
     places = match_places(named, known).fill_null(AMBIGUOUS)
     if (first := pc.index(places, AMBIGUOUS).as_py()) >= 0:
         count = pc.sum(pc.equal(places, AMBIGUOUS)).as_py()
-        raise missing_photo(named[first].as_py(), count, len(named), known, where(first), holder)
+        raise missing_photo(_as_array(named)[first].as_py(), count, len(named), known, where(first), holder)
     return places
 
 
 def find_keys(named: Keys, known: Keys, where: Callable[[int], str], holder: str = "the folder of photos") -> pa.Array:
-    named, known = as_array(named), as_array(known)
-    keys = _whole(known.take(find_places(named, known, where, holder)))
-    if (first := pc.index(pc.not_equal(keys, named), True).as_py()) >= 0:
-        logger.info("%s: '%s' is taken for '%s', and other names likewise.", holder, named[first], keys[first])
+    names, listed = _as_array(named), _as_array(known)
+    keys = _whole(listed.take(find_places(names, listed, where, holder)))
+    if (first := pc.index(pc.not_equal(keys, names), True).as_py()) >= 0:
+        logger.info("%s: '%s' is taken for '%s', and other names likewise.", holder, names[first], keys[first])
     return keys
 
 
@@ -69,7 +69,7 @@ def find_key(name: object, known: Collection[str], holder: str) -> str:
 
 def missing_photo(name: str, missing: int, count: int, known: Keys, where: str, holder: str) -> UserError:
     share = f" ({missing} of the {count} photos are missing)" if count > 1 else ""
-    advice = _advice(name, as_array(known)[:MOST_COMPARED].to_pylist())
+    advice = _advice(name, _as_array(known)[:MOST_COMPARED].to_pylist())
     return UserError(f"{where}: {holder} has no image '{name}'{share}. {advice}".removeprefix(": "))
 
 

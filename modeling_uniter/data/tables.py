@@ -109,7 +109,8 @@ class Table:
             return {name: sheet.size for name, sheet in self._sheets.items() if name}
 
         def count() -> Iterator[pa.RecordBatch]:
-            counts = Counter(self._split_of(row) for _, row in self._rows_of(*self._sheets.values(), ()))
+            (sheet,) = self._sheets.values()
+            counts = Counter(self._split_of(row) for _, row in self._rows_of(sheet, ()))
             yield pa.record_batch([list(counts), list(counts.values())], _COUNTS)
 
         key = self._large_content and digest(self._large_content, self._split_column)

@@ -63,17 +63,16 @@ def evaluate_model(
             `all_pairs=True`, which scores every pair jointly even if the checkpoint has a shortlist.
     """
     network, processor = on_device(model, task)
-    entry = get_task(network.task)
+    entry = get_task(str(network.task))
     collator = get_collator(entry.name, processor, network.config, **settings)
-    tables, rows = _read(network, as_tables(data, split, columns, "evaluation", encoding, list_separator))
+    tables, rows = _read(entry, network, as_tables(data, split, columns, "evaluation", encoding, list_separator))
     entry.require_targets(rows)
     with _tied(network, processor, tables, rows, regions, extra_regions, images, max_regions) as (_, examples, skipped):
         entry.check(collator, examples, targets=True)
         scored = examples.with_shuffled_photos() if shuffle_images else examples
         with _precision(network, bf16):
-            return entry.evaluate(network, collator, scored, batch_tokens) | (
-                {"skipped": list(skipped)} if skipped else {}
-            )
+            metrics = entry.evaluate(network, collator, scored, batch_tokens)
+    return metrics | {"skipped": list(skipped)} if skipped else metrics
 
 
 def predict(
@@ -103,10 +102,10 @@ def predict(
     """
     file = None if output is None else OwnedFile(output, "predict", [data])
     network, processor = on_device(model, task)
-    entry = get_task(network.task)
+    entry = get_task(str(network.task))
     collator = get_collator(entry.name, processor, network.config)
     tables = as_tables(data, split, columns, "test", encoding, list_separator)
-    tables, rows = _read(network, tables, predicting=True)
+    tables, rows = _read(entry, network, tables, predicting=True)
     places = pa.array(np.arange(len(rows))).cast(pa.string())  # they stay the ids when rows are left out
     rows = rows.with_column("id", pc.coalesce(rows.table["id"], places))
     with _tied(network, processor, tables, rows, regions, extra_regions, images, max_regions) as tied:
@@ -121,13 +120,15 @@ def predict(
     return records
 
 
-def _read(network: Network, tables: Sequence[Table], predicting: bool = False) -> tuple[list[Table], Examples]:
-    columns, fed = get_task(network.task).columns, TrainingInputs.of(network.config)
-    tables = with_databases(network.task, tables, lambda: label_names(network.config))
+def _read(
+    entry: Task, network: Network, tables: Sequence[Table], predicting: bool = False
+) -> tuple[list[Table], Examples]:
+    columns, fed = entry.columns, TrainingInputs.of(network.config)
+    tables = with_databases(entry.name, tables, lambda: label_names(network.config))
     tables = [fed.reading(table.whole() if predicting else table, columns) for table in tables]
     identifier = next(column for column in columns if column.name == "id")
-    tables = [table.mapped(dict(zip(["id"], table.aliases_of(identifier), strict=False))) for table in tables]
-    examples = read_examples(network.task, tables)
+    tables = [table.mapped({"id": found[0]} if (found := table.aliases_of(identifier)) else {}) for table in tables]
+    examples = read_examples(entry.name, tables)
     fed.require_text(examples)
     return tables, examples
 
@@ -154,7 +155,7 @@ def _tied(
         if source is None:
             scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True)))
             store, is_shared = _common_folder(scratch)
-            columns, extractor = get_task(network.task).columns, partial(processor.get_extractor, network.device)
+            columns, extractor = get_task(rows.task).columns, partial(processor.get_extractor, network.device)
             (rows,), report = extract_named([rows], tables, columns, images, store, extractor, is_shared)
             source, skipped = open_as_trained(store, fed, max_regions), report.reasons
         yield rows, without_photos(rows, skipped).with_regions(source, extra), skipped

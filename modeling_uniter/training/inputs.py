@@ -55,7 +55,7 @@ def is_selected(source: RegionSource) -> bool:
 
 def with_databases(task: str, tables: Sequence[Table], answers: Answers) -> list[Table]:
     return [
-        replace(table, source=TextDatabase(table.source, task, answers)) if is_text_database(table.source) else table
+        replace(table, source=TextDatabase(table.name, task, answers)) if is_text_database(table.source) else table
         for table in tables
     ]
 

@@ -90,8 +90,5 @@ def read_training_data(
 
 def _identity(examples: Examples, released: bool) -> str:
     """`Examples.digest` does not see inside an image database."""
-    return (
-        digest(examples.digest(), examples.photo_hashes)
-        if is_selected(examples.regions) and not released
-        else examples.digest()
-    )
+    needs_more = is_selected(examples.regions) and not released
+    return digest(examples.digest(), examples.photo_hashes) if needs_more else examples.digest()

@@ -1,10 +1,12 @@
 """`evaluate` and `predict` feed a model as it was trained, and answer every row that they can."""
 
+import json
 import logging
 import shutil
 
 import pytest
-from support import read_json, read_lines
+from child_processes import launch
+from support import read_json, read_lines, write_lines
 
 import modeling_uniter as mu
 
@@ -76,6 +78,17 @@ def test_a_damaged_photo_costs_only_its_own_rows(fed, scenes, tmp_path):
     assert [record["probabilities"] for record in records] == [record["probabilities"] for record in clean]
     expected = mu.evaluate_model(model, others, regions=scenes.store) | {"skipped": ["00001.png"]}
     assert mu.evaluate_model(model, ROWS, images=tmp_path) == expected
+
+
+def test_the_processes_of_a_launch_divide_the_photos(fed, scenes, tmp_path):
+    for part in (model := fed()):
+        part.save_pretrained(tmp_path / "model")
+    table = write_lines(tmp_path / "t.jsonl", ROWS)
+    main, other = launch(["predict", tmp_path / "model", "--data", table, "--images", scenes.photos], tmp_path / "log")
+    records, _ = json.loads(main.succeed()), other.succeed()
+    for record, alone in zip(records, mu.predict(model, ROWS, regions=scenes.store), strict=True):
+        assert record["probabilities"] == pytest.approx(alone["probabilities"], abs=1e-5)
+    assert " 2/2 " in main.output("err")
 
 
 def test_evaluation_scores_the_validation_rows_and_prediction_answers_all(fed, scenes):
