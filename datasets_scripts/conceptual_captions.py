@@ -8,6 +8,7 @@ The corpus gives only URLs. Photos are expected under their line's number: 00000
 
 import re
 from collections.abc import Collection, Iterator
+from itertools import filterfalse
 from pathlib import Path
 
 from conversion import argument_parser, convert
@@ -28,23 +29,21 @@ def numbered_pairs(read: Reader, path: Path) -> list[tuple[int, str, str]]:
     pairs: list[tuple[int, str, str]] = []
     has_begun = False
     for number, cells in delimited_rows(path, delimiter, read.encoding):
-        text, url, *more = sorted((cell.strip() for cell in [*cells, "", ""][: max(len(cells), 2)]), key=_is_url)
-        if not has_begun and (any(map(HEADER.fullmatch, (text, url))) or (text and len(cells) == 1 and number == 1)):
+        filled = [cell.strip() for cell in cells if cell.strip()]
+        urls, texts = list(filter(URL.match, filled)), list(filterfalse(URL.match, filled))
+        is_bare_text = len(cells) == len(texts) == 1
+        has_begun = has_begun or bool(urls)
+        if not has_begun and (is_bare_text or any(map(HEADER.fullmatch, texts))):
             pairs.clear()
-            continue
-        if any(more) or (url and not _is_url(url)) or (text and len(cells) == 1):
+        elif is_bare_text or len(urls) > 1 or len(texts) > 1:
             raise UserError(f"{path}, row {number}: expected a caption, a tab and a URL. Mend it, or download again.")
-        has_begun = has_begun or bool(url)
-        pairs.append((number, text, url))
+        else:
+            pairs.append((number, "".join(texts), "".join(urls)))
     while pairs and not any(pairs[-1][1:]):
         pairs.pop()
     if pairs and not WHOLE_URL.search(pairs[-1][2]) and any(WHOLE_URL.search(url) for *_, url in pairs):
         read.require_line_end(path)
     return pairs
-
-
-def _is_url(cell: str) -> bool:
-    return bool(URL.match(cell))
 
 
 def first_number(photos: Collection[str], digits: int, count: int) -> int:

@@ -23,8 +23,11 @@ Lines = list[tuple[int, str]]
 KARPATHY = {"images": [{"filename": str, "split": str, "sentences": [{"raw": str}]}]}
 COLUMNS = ("image_name", "comment_number", "comment")
 # `name.jpg#0<tab>caption` or `name.jpg| 0| caption`. One line of each published file strays from that a little.
-CAPTION_LINE = re.compile(r"\s*(?P<image>[^#|\t]+?\.jpg)(?:\.\d)?\s*[#|]\s*(?P<number>\d+)(?: *[|,;]|\s)(?P<text>.*)")
+CAPTION_LINE = re.compile(
+    r"\s*(?P<image>[^#|\t]+?\.jpg)(?:\.\d)?\s*[#|]\s*(?P<number>[0-9]+)(?:\.0)?(?: *[|,;]|\s|$)(?P<text>[^\t]*)"
+)
 DELIMITER = re.compile(r'\.jpg"?\s*[#|]\s*"?\d+"? *([|,;\t])')
+WIDER_HEADER = re.compile(r"image_name(.*\|\W*\w){3}", re.IGNORECASE)
 # A spreadsheet that took the file for its own CSV has padded the header, or quoted a piece of a line.
 SAVED_AS_CSV = re.compile(r'^image_name.*([,;])$|^"[^"]*\||^[^"]*([,;])"[^"]*""', re.IGNORECASE)
 SENTENCE_FILE = re.compile(r"(?:.*_)?(\d+)\.txt(?:\.gz)?", re.IGNORECASE)
@@ -34,7 +37,8 @@ ENTITY = re.compile(r"\[/EN#\S+ ([^\]]*)]")
 def published_lines(read: Reader, path: Path) -> Lines:
     """The numbered lines as they were before any spreadsheet saved them."""
     lines = [] if path.suffix.lower() in (".xlsx", ".xls", ".ods") else read.lines(path)
-    if (delimiter := next((found[1] for _, line in lines if (found := DELIMITER.search(line))), None)) is None:
+    delimiter = next((found[1] for _, line in lines if (found := DELIMITER.search(line))), None)
+    if delimiter is None or any(WIDER_HEADER.search(line) for _, line in lines):
         cells = ((number, map(row.get, COLUMNS)) for number, row in read.table(path, COLUMNS))
         return [(number, "|".join(str(cell) for cell in row if cell is not None)) for number, row in cells]
     if delimiter == "|" and (mark := next(filter(None, (SAVED_AS_CSV.search(line) for _, line in lines)), None)):
@@ -48,7 +52,7 @@ def published_lines(read: Reader, path: Path) -> Lines:
 def read_caption_lines(read: Reader, path: Path) -> list[Row]:
     captions: list[Row] = []
     for number, line in published_lines(read, path):
-        if match := CAPTION_LINE.fullmatch(line):
+        if match := CAPTION_LINE.fullmatch(line.rstrip()):
             captions.append(match.groupdict())
         elif ".jpg" in line or (captions and COLUMNS[0] not in line.lower()):  # neither a title nor a header
             raise UserError(f"{path}, row {number}: expected `photo.jpg#0`, a tab and a caption. Download it again.")

@@ -72,7 +72,7 @@ class Reader:
 
     def table(self, path: Path, columns: Sequence[str]) -> Iterator[tuple[int, Row]]:
         """Numbered rows under plain column names. `columns` tell the header from a title."""
-        for number, row in Table(path, encoding=self.encoding).rows(columns):
+        for number, row in Table(path, columns={name: name for name in columns}, encoding=self.encoding).rows():
             yield number, {plain_name(name): cell for name, cell in row.items()}
 
     def lines(self, path: Path) -> list[tuple[int, str]]:

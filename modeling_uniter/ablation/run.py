@@ -12,7 +12,7 @@ from transformers import AutoConfig, AutoModelForMaskedLM, AutoTokenizer, set_se
 from ..checkpoints.loading import read_checkpoint
 from ..runtime.errors import UserError
 from ..runtime.files import PathLike, json_text, read_json
-from ..runtime.options import typed
+from ..runtime.options import Options, typed
 from ..runtime.outputs import OwnedFolder
 from ..runtime.processes import on_main
 from ..tasks.registry import get_task
@@ -90,7 +90,7 @@ class _Runs:
     def _train(self, stage: Stage, model: str, folder: Path, scored: bool) -> dict:
         """`train_model` knows a finished run by the content of its start and data, and returns its figures."""
         if folder not in self.results:
-            given = {"regions": self.study.entries.get("regions"), "recipe": self.study.recipe(stage, scored)}
+            given: Options = {"regions": self.study.entries.get("regions"), "recipe": self.study.recipe(stage, scored)}
             try:
                 result = train_model(stage.task, model=model, seed=self.seed, output_dir=folder / "model", **given)
             except OtherRun as error:

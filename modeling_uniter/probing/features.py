@@ -77,11 +77,11 @@ class UniterFeatures(Extractor):
 
     def load(self, detect: bool) -> None:
         _ = self.encoder
-        self.start.processor.get_extractor().load(detect=False)
+        self.start.processor.get_extractor(self.device).load(detect=False)
 
     def describe(self, image: Image.Image, boxes: torch.Tensor) -> Regions:
         processor = self.start.processor
-        inputs = processor(text="", regions=processor.get_extractor()(image, boxes))
+        inputs = processor(text="", regions=processor.get_extractor(self.device)(image, boxes))
         layers = forward(self.encoder, dict(inputs) | {"output_hidden_states": True}).hidden_states
         states = pick_layer(layers, -1 if self.parsed.layer is None else self.parsed.layer)
         return Regions(unit_scale(states[0, -len(boxes) :].cpu()), boxes, image.size)

@@ -9,7 +9,6 @@ from pathlib import Path
 import matplotlib
 import numpy as np
 from matplotlib.artist import Artist
-from matplotlib.container import BarContainer
 from matplotlib.figure import Figure
 from PIL import Image
 
@@ -111,14 +110,14 @@ def _bars(scores: Mapping[str, Scores]) -> str:
     figure, width = Figure((10, 3.6), layout="constrained"), 0.8 / len(scores)
     panel, starts = figure.add_subplot(ylabel="mAP"), np.arange(len(groups))
     bars = [
-        panel.bar(starts + place * width, [own[name] for name in groups], width, align="edge")
+        panel.bar(starts + place * width, [own[name] for name in groups], width, align="edge")[0]
         for place, own in enumerate(scores.values())
     ]
     panel.set_xticks(starts + 0.4, [name.removeprefix("map_") for name in groups])
     return _plot(figure, bars, list(scores), "mAP of each attribute group")
 
 
-def _plot(figure: Figure, marks: Sequence[Artist | BarContainer], names: Sequence[str], title: str) -> str:
+def _plot(figure: Figure, marks: Sequence[Artist], names: Sequence[str], title: str) -> str:
     short = [name if len(name) <= 44 else f"{name[:10]}…{name[-33:]}" for name in names]
     figure.legend(marks, short, loc="outside right upper", frameon=False)
     figure.savefig(buffer := io.BytesIO(), format="png", dpi=100)

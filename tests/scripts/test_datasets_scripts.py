@@ -136,6 +136,12 @@ def test_karpathy_lists_split_coco(convert, tmp_path):
     ] == ["val", "train"]
 
 
+@pytest.mark.parametrize(("role", "wanted"), [("train", "train"), ("validation", "val")])
+def test_training_understands_the_corporas_splits(role, wanted):
+    rows = [{"image": "a.jpg", "split": split} for split in ("train", "val", "test", "testA", "testB")]
+    assert [row["split"] for _, row in Table(rows, role=role).rows()] == [wanted]
+
+
 def test_one_karpathy_list_makes_no_training_photos(convert, tmp_path):
     (listed := tmp_path / "karpathy_val_images.txt").write_text("Photos\nval2014/COCO_val2014_000000000007.jpg 7\n")
     own = {row["split"] for row in read_lines(convert("coco_captions", f"{LAYOUTS}/dataset_coco.json"))}
@@ -169,6 +175,7 @@ SAVED = {
     "conceptual_captions": [
         *(CC, CC.rstrip(), f"{CC}\n\t\n", f"My photos\n\ncaption\turl\n{CC}"),
         *(delimited(CC_ROWS, delimiter) for delimiter in "\t,;"),
+        delimited([[text, "", url] for text, url in CC_ROWS], "\t"),
         delimited([["url", "caption"], *(row[::-1] for row in CC_ROWS)], "\t"),
     ],
     "flickr": [
@@ -176,6 +183,7 @@ SAVED = {
         *(delimited(rows, delimiter) for rows in (FLICKR_ROWS, TOKEN_ROWS) for delimiter in "|\t,;"),
         *(split_and_padded(RESULTS, delimiter) for delimiter in ",;"),
         delimited(csv.reader(RESULTS.splitlines()), ","),
+        delimited([[*row, "notes"] for row in FLICKR_ROWS], "|"),
         delimited(FLICKR_ROWS, "|", quoting=csv.QUOTE_ALL),
     ],
 }
@@ -192,6 +200,12 @@ def test_captions_as_users_save_them(convert, tmp_path, script, text):
         (tmp_path / name).write_bytes(content)
         rows = read_lines(convert(script, tmp_path / name, *options))
         assert [(str(row["id"])[-1], row["text"]) for row in rows] == list(zip("012", CAPTIONS, strict=True))
+
+
+def test_entailment_pairs_under_a_title(convert, tmp_path):
+    (tmp_path / "ve.csv").write_text("Pairs;;;\n\npairID;Flickr30kID;hypothesis;gold_label\n7;1.jpg;A dog.;Neutral\n")
+    wanted = {"id": "7", "image": "1.jpg", "text": "A dog.", "label": "neutral", "flickr_id": "1"}
+    assert read_lines(convert("snli_ve", tmp_path / "ve.csv")) == [wanted]
 
 
 def test_flickr_captions_in_a_workbook(convert, tmp_path):
