@@ -16,7 +16,7 @@ COMMON = {
     **{"train_batch_size": 400, "val_batch_size": 400, "gradient_accumulation_steps": 1},
     **{"learning_rate": 1e-3, "num_train_steps": 2, "warmup_steps": 1, "valid_steps": 1},
     **{"optim": "adamw", "betas": [0.9, 0.98], "weight_decay": 0.01, "dropout": 0.1, "grad_norm": 2.0},
-    **{"seed": 42, "fp16": True, "n_workers": 1, "pin_mem": True},
+    **{"seed": 42, "fp16": True, "n_workers": 0, "pin_mem": True},
 }
 VCR_IMAGES = "/img/vcr_gt_val/;/img/vcr_val/"
 
@@ -77,6 +77,7 @@ def test_a_config_database_and_checkpoint_train_evaluate_and_predict(task, unite
     root = shared("reference/original-db")
     remap = {"/txt": root / "txt_db", "/img": root / "img_db", "/pretrain": shared("reference/parity")}
     flags = [part for pair in remap.items() for part in ("--remap", "{}={}".format(*pair))]
+    flags += ["--allow-overlap"]  # each task has one database, which serves for both
     flags += ["--answers", tmp_path / "answers.txt"] if task == "vqa" else []
     trained = uniter("train", task, "--recipe", tmp_path / "train-2gpu.json", *flags, "--output-dir", tmp_path / "out")
 
