@@ -32,6 +32,15 @@ def mounted(model: nn.Module) -> list[Addition]:
     return [kind.on(model) for kind in ADDITIONS if kind.is_on(model)]
 
 
+def own_entries(model: nn.Module, config: UniterConfig, tasks: Collection[str]) -> dict[str, object]:
+    """The entries that give this model again. The config may also have those of the checkpoint it started from."""
+    names = {kind.entry for kind in ADDITIONS if kind.is_on(model) or kind.suits(config, tasks)}
+    entries = {name: entry for name, entry in config.entries.items() if name in names}
+    if AnswerMatcher.is_on(model):  # its answers may have been renamed since it was mounted
+        entries[AnswerMatcher.entry] = {"answers": config.labels_checksum}
+    return entries
+
+
 def freeze_additions(model: nn.Module) -> None:
     for addition in mounted(model):
         if addition.is_frozen:

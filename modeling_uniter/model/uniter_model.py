@@ -20,7 +20,7 @@ from .inputs import SHARED_ARGUMENTS, Photo, Text, real_slots
 from .layers import reaching
 from .linear_path import SentenceEncoder
 from .losses import IGNORED
-from .mounting import freeze_additions, initialise_addition, mount, mounted
+from .mounting import freeze_additions, initialise_addition, mount, mounted, own_entries
 from .packing import Embedded, packing_of
 
 logger = logging.get_logger(__name__)
@@ -187,8 +187,7 @@ class UniterPreTrainedModel(PreTrainedModel):
 
     def stored_config(self) -> UniterConfig:
         """A copy of the config that is true of this model alone, and not of its start or of a head around it."""
-        entries = {addition.entry for addition in mounted(self)}
-        additions = {name: entry for name, entry in self.config.entries.items() if name in entries}
+        additions = own_entries(self, self.config, self.tasks)
         own = {"task": self.task, "architectures": [type(self).__name__], "additions": additions, "auto_map": {}}
         return _changed(self.config, own | {"label_smoothing": 0.0, "idle_gradients": True})
 

@@ -172,10 +172,8 @@ def test_photos_with_and_without_classes_mix(train, tmp_path):
 @pytest.mark.parametrize(("task", "start"), [("retrieval", "bert"), ("retrieval", "searchable"), ("vqa", "searchable")])
 def test_an_adapter_keeps_what_was_fitted(task, start, train, searchable, scenes, tmp_path):
     rows, base = read_lines(scenes.table(task)), scenes.bert if start == "bert" else searchable
-    fitting, held_out = (
-        [{**row, "split": "train"} for row in rows[:40]],
-        [{**row, "split": "val"} for row in rows[-8:]],
-    )
+    fitting = [row | {"split": "train"} for row in rows[:40]]
+    held_out = [row | {"split": "val"} for row in rows[-8:]]
     settings = {"linear_steps": 2} if task == "retrieval" else {"answer_epochs": 1}
     trained = train(task, tmp_path, train=fitting, validation=held_out, model=base, lora=True, **settings)
     reloaded = mu.evaluate_model(tmp_path, held_out, regions=scenes.store)

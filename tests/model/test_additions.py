@@ -3,7 +3,6 @@
 import json
 
 import pytest
-import torch
 from support import ROOT, random_inputs, read_json, tiny_config
 from torch.testing import assert_close
 
@@ -42,6 +41,13 @@ def test_other_answers_leave_the_matcher_behind(vqa, count, tmp_path):
     assert parts(model) == {"vqa_output", "shortcut"}
     model.save_pretrained(tmp_path)
     assert read_json(tmp_path / "config.json")["additions"] == {"shortcut": {}}
+
+
+def test_answers_renamed_on_a_loaded_model_keep_its_logits(vqa, tmp_path):
+    model, inputs = mu.UniterForVisualQuestionAnswering.from_pretrained(vqa), random_inputs()
+    model.config.id2label = dict(enumerate("abcd"))
+    model.save_pretrained(tmp_path)
+    assert_close(type(model).from_pretrained(tmp_path)(**inputs).logits, model(**inputs).logits)
 
 
 def test_another_head_takes_only_what_suits_it(vqa):
