@@ -12,13 +12,13 @@ import pyarrow as pa
 from ..data.columns import is_embedded
 from ..data.digests import copy_digest, stored_digest
 from ..data.examples import Examples
-from ..data.extraction import ExtractionReport, extract_photos, fill_store
+from ..data.extraction import ExtractionReport, extract_photos
 from ..data.keys import match_places
 from ..data.photo_sources import SOURCES, PhotoSources
-from ..data.photos import PhotoFile, open_photos
+from ..data.photos import open_photos
 from ..data.store import MANIFEST, RegionSource, RegionStore
 from ..data.store_writer import StoreWriter
-from ..data.table_photos import Photos, named_photos
+from ..data.table_photos import Photos, extract_named
 from ..data.tables import Table
 from ..processing.extractor_base import require_same_extractor
 from ..runtime.errors import MISTAKES, UserError
@@ -64,13 +64,12 @@ class IndexPhotos:
         is_new &= ~is_absent(names, present, absent)
         if is_new.any():
             new = examples.select(np.flatnonzero(is_new[examples.photos[:, 0]]))
-            with named_photos([new], tables, COLUMNS, images) as photos:
-                keys, extractor = photos.keys, self.model.extractor()
-                listed = {key: file for key in keys if isinstance(file := photos.readers.get(key), PhotoFile)}
-                self.report += fill_store(photos, len(keys), self.store, extractor, None, True, listed)
-            found = dict(zip(new.values("image"), photos.parts[0].values("image"), strict=True))
-            keys_found = (found[name] for name in examples.keys.filter(is_new).to_pylist())
-            names[is_new] = [self.report.aliases.get(key, key) for key in keys_found]
+            (found,), report = extract_named(
+                [new], tables, COLUMNS, images, self.store, self.model.extractor, shared=True, is_cache=False
+            )
+            self.report += report
+            keys = dict(zip(new.values("image"), found.values("image"), strict=True))
+            names[is_new] = [keys[name] for name in examples.keys.filter(is_new).to_pylist()]
         return examples.with_keys(pa.array(names, pa.string()))
 
     def survey(self) -> tuple[list[str], set[str]]:

@@ -17,8 +17,7 @@ from ..runtime.identity import digest, relative_place
 from ..runtime.processes import on_main
 from ..runtime.stopping import stops_deferred
 from ..training.shortlisting import fit_shortlist
-from . import index_files
-from .index_files import FITTED_MODEL, MANIFEST, Entry, Shelf, new_manifest, read_manifest
+from .index_files import FITTED_MODEL, MANIFEST, SHARD_ROWS, Entry, Shelf, new_manifest, read_manifest
 from .index_model import IndexModel
 
 logger = logging.getLogger(__name__)
@@ -96,8 +95,8 @@ class IndexWriter:
 
         logger.info("Embedding %d %s; %d are unchanged.", len(stale), shelf.kind, len(fields) - len(stale))
         on_main(lambda: shelf.remove(self.folder, known.keys() - fields.keys()))
-        for start in range(0, len(stale), index_files.SHARD_ROWS):
-            keys = stale[start : start + index_files.SHARD_ROWS]
+        for start in range(0, len(stale), SHARD_ROWS):
+            keys = stale[start : start + SHARD_ROWS]
             with stops_deferred():
                 on_main(partial(add, keys, embed(keys)))
 
