@@ -1,13 +1,12 @@
-"""Writing files so that each is either whole or untouched, by one writer at a time."""
+"""Stored files: their JSON, versions and fields, a full disk, and one writer at a time."""
 
 import json
 import os
 import re
-import tempfile
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from filelock import FileLock, Timeout
 from safetensors import SafetensorError
@@ -19,22 +18,6 @@ PathLike = str | os.PathLike[str]
 FULL_DISK_ADVICE = (
     "If the disk is full, free some space and run the same command again: what was saved before is whole."
 )
-
-
-@contextmanager
-def replacing(path: PathLike, binary: bool = False) -> Iterator[IO[Any]]:
-    """A stream whose content takes the place of `path` once the block ends without an error."""
-    target = Path(path)
-    target.parent.mkdir(parents=True, exist_ok=True)
-    draft = target.with_name(f".{target.name}.{os.getpid()}.tmp")
-    try:
-        with draft.open("wb") if binary else draft.open("w", encoding="utf-8", newline="") as stream:
-            yield stream
-            stream.flush()
-            os.fsync(stream.fileno())
-        draft.replace(target)
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 @contextmanager
@@ -66,12 +49,6 @@ def require_fields(content: Mapping[str, Any], kinds: Mapping[str, Any], path: P
             raise UserError(f"{path} is damaged: it has no valid `{name}`. Copy it again.")
 
 
-def remove_drafts(folder: Path, name: str = "*") -> None:
-    """What `replacing` leaves when its process is killed. Call it only under the folder's lock."""
-    for draft in folder.glob(f".{name}.*.tmp"):
-        draft.unlink(missing_ok=True)
-
-
 def flush_to_disk(path: Path) -> None:
     with path.open("r+b") as file:
         os.fsync(file.fileno())
@@ -92,39 +69,8 @@ def sole_writer(folder: Path) -> Iterator[None]:
         lock.release()
 
 
-@contextmanager
-def new_folder(path: PathLike) -> Iterator[Path]:
-    """A draft for a checkpoint. Its files move to `path`, which must be empty, once the block ends without an error."""
-    folder = Path(path).absolute()
-    if folder.exists() and (folder.is_file() or any(folder.iterdir())):
-        raise UserError(f"{path} is not empty. Choose a new folder.")
-    existed = folder.exists()
-    folder.mkdir(parents=True, exist_ok=True)
-    try:
-        with tempfile.TemporaryDirectory(dir=folder, prefix=".") as draft:
-            yield Path(draft)
-            for file in sorted(Path(draft).iterdir(), key=lambda file: file.name == "config.json"):  # it marks one
-                file.rename(folder / file.name)
-    finally:
-        if not existed and not any(folder.iterdir()):
-            folder.rmdir()
-
-
-def require_other_file(output: PathLike, inputs: Iterable[Any]) -> None:
-    """Refuse an output that is one of the inputs, each of which may be a list, or no path at all."""
-    for source in inputs:
-        for path in source if isinstance(source, list | tuple) else [source]:
-            if isinstance(path, str | os.PathLike) and Path(path).resolve() == Path(output).resolve():
-                raise UserError(f"The output would replace the input {path}. Give it another name.")
-
-
 def json_text(content: object) -> str:
     return json.dumps(content, indent=2, ensure_ascii=False) + "\n"
-
-
-def write_json(path: PathLike, content: Any) -> None:
-    with replacing(path) as stream:
-        stream.write(json_text(content))
 
 
 def read_json(path: PathLike) -> Any:
