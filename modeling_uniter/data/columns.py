@@ -92,7 +92,7 @@ def listed(cell: object, separator: str | None) -> object:
     if separator is None and re.search(r"(?<!\d),|,(?!\d{3}\b)", cell) and not re.search("[|;]", cell):
         raise UserError(
             f"it could be one item, or the list {separated(cell)!r:.80}. Choose with --list-separator none or "
-            f"--list-separator ,"
+            f"--list-separator ','"
         )
     separator = separator or ("|" if "|" in cell else ";")
     return (separated(cell.strip("[]"), separator) or cell) if separator in cell else cell
