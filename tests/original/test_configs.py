@@ -45,7 +45,11 @@ CASES = {
         "image_r1",
         '"score"',
     ),
-    "vqa": (data("vqa_val", "/img/coco_all/", True) | {"lr_mul": 10.0}, "accuracy", '"question_id": 42000'),
+    "vqa": (
+        data("vqa_val", "/img/coco_all/", True) | {"lr_mul": 10.0, "n_workers": 1},
+        "accuracy",
+        '"question_id": 42000',
+    ),
     "entailment": (data("ve_dev", "/img/coco/"), "accuracy", '"pair-0": "'),
     "nlvr2": (
         data("nlvr2_dev", "/img/nlvr2_dev/") | {"model": "paired-attn", "use_img_type": True},
