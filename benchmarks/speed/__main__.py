@@ -43,7 +43,8 @@ def main() -> None:
     transformers.logging.set_verbosity_error()
     torch.manual_seed(0)
     tokens = options.tokens or (MICRO_BATCH_TOKENS if options.device == "cuda" else CPU_TOKENS)
-    setup = Setup(UniterConfig(), torch.device(options.device), tokens, options.rounds, options.compile)
+    config = UniterConfig(idle_gradients=False)  # as under `UniterTrainer`
+    setup = Setup(config, torch.device(options.device), tokens, options.rounds, options.compile)
     machine = f"{platform.machine()} ({torch.backends.cpu.get_cpu_capability()}), {torch.get_num_threads()} threads"
     machine = f"{torch.cuda.get_device_name()}, bfloat16" if setup.on_gpu else f"{machine}, float32"
     print(f"{machine}; torch {torch.__version__}; transformers {transformers.__version__}; {tokens:,} tokens a batch\n")

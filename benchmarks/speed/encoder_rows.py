@@ -10,7 +10,7 @@ import torch
 
 from modeling_uniter import UniterConfig, UniterForImageTextRetrieval, UniterForPreTraining, word_region_alignment
 from modeling_uniter.data.sampler import cut_by_tokens
-from modeling_uniter.model.inputs import Photo, Text
+from modeling_uniter.model.inputs import PhotoInputs, TextInputs
 
 from .measuring import RATE, Row, peak_bytes, race, ratios, seconds, share_of_limit
 from .peer import peer_of
@@ -42,7 +42,9 @@ class Setup:
         models = {"ours": model_class(self.config), "peer": peer_of(model_class, self.config)}
         for model in models.values():
             model.to(self.device).train(training)
-            for layer in model.uniter.encoder.layer if self.compiled else []:
+        if self.compiled:
+            models["ours"].uniter.encoder.compile()
+            for layer in models["peer"].uniter.encoder.layer:
                 layer.compile(dynamic=True)
         return models
 
@@ -101,7 +103,7 @@ def forward_rows(setup: Setup) -> Iterator[Row]:
             yield Row("… the best matrix product", [rate / 1e9 for rate in times[RATE]], "GFLOP/s")
 
 
-def half_of(half: type[Text | Photo], sizes: np.ndarray, setup: Setup) -> Batch:
+def half_of(half: type[TextInputs | PhotoInputs], sizes: np.ndarray, setup: Setup) -> Batch:
     batch = make_batch(sizes, setup.config, setup.device)
     return {name: value for name, value in batch.items() if name in half._fields}
 
@@ -111,8 +113,8 @@ def all_pairs_rows(setup: Setup, photos: int = 2) -> Iterator[Row]:
     models = setup.models(UniterForImageTextRetrieval, training=False)
     (sizes,) = arrival_order(2 * setup.tokens, 1)
     groups = cut_by_tokens(sizes[:, 0] + MEAN_REGIONS, setup.tokens * 11 // 10)
-    texts = [half_of(Text, sizes[group], setup) for group in groups]
-    pool = [half_of(Photo, size[None], setup) for size in draw_sizes(photos * setup.rounds)]
+    texts = [half_of(TextInputs, sizes[group], setup) for group in groups]
+    pool = [half_of(PhotoInputs, size[None], setup) for size in draw_sizes(photos * setup.rounds)]
 
     def ours(turn: int) -> None:
         embedded = [models["ours"].embed_alone(text) for text in texts]

@@ -12,7 +12,7 @@ from torch.nn import functional
 from ..data.examples import Examples
 from ..model.answer_matcher import HIDDEN_SIZE, LEADING_WORDS, AnswerMatcher, question_features
 from ..model.configuration_uniter import Additions, UniterConfig
-from ..model.inputs import Photo, Text
+from ..model.inputs import PhotoInputs, TextInputs
 from ..model.linear_path import LinearPath, SentenceEncoder
 from ..model.uniter_model import UniterPreTrainedModel
 from ..model.vqa_shortcut import VqaShortcut, modality_means
@@ -80,13 +80,13 @@ def _for_sample(
     collator: Collator,
     examples: Examples,
     most: int,
-    compute: Callable[[Text, Photo], torch.Tensor],
+    compute: Callable[[TextInputs, PhotoInputs], torch.Tensor],
 ) -> torch.Tensor:
     rows = sample(len(examples), most)
 
     def work(places: np.ndarray) -> torch.Tensor:
         batch = on_device(model, collator.inputs(examples, rows[places]))
-        return compute(Text.of(batch), Photo.of(batch))
+        return compute(TextInputs.of(batch), PhotoInputs.of(batch))
 
     return in_order(model, collator.text_lengths(examples)[rows], work)
 
@@ -131,7 +131,7 @@ def _describe_answers(model: UniterPreTrainedModel, collator: Collator) -> None:
 
     def work(places: np.ndarray) -> torch.Tensor:
         batch = on_device(model, collator.processor(text=[names[place] for place in places]))
-        return SentenceEncoder.on(model).vectors(Text.of(batch))
+        return SentenceEncoder.on(model).vectors(TextInputs.of(batch))
 
     sentences = in_order(model, np.array([len(name) // 4 + 2 for name in names]), work).to(model.device)
     matcher.answer_meanings.weight.copy_(functional.normalize(sentences - sentences.mean(0)))

@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn import functional
 
 from ..data.examples import Examples
-from ..model.inputs import Photo, Text
+from ..model.inputs import PhotoInputs, TextInputs
 from ..model.linear_path import LinearPath, SentenceEncoder
 from ..model.losses import contrastive_loss
 from ..model.uniter_model import UniterPreTrainedModel
@@ -40,9 +40,9 @@ class PairFeatures:
             examples = examples.select(rows)
         sentences, path = SentenceEncoder.on(model), LinearPath.on(model)
         return cls(
-            embed_texts(model, collator, examples, lambda batch: sentences.vectors(Text.of(batch))),
+            embed_texts(model, collator, examples, lambda batch: sentences.vectors(TextInputs.of(batch))),
             embed_photos(
-                model, collator, examples, lambda batch: path.pool(Photo.of(batch), batch.get("region_labels"))
+                model, collator, examples, lambda batch: path.pool(PhotoInputs.of(batch), batch.get("region_labels"))
             ),
             torch.tensor(examples.photos[:, 0], dtype=torch.long),
         )

@@ -14,7 +14,7 @@ from ..checkpoints.hub_files import CONFIG, GRAPH, GRAPHS
 from ..checkpoints.loading import load_model
 from ..model.answer_matcher import AnswerMatcher
 from ..model.embeddings import POSITION_SIZE
-from ..model.inputs import Photo, Text
+from ..model.inputs import PhotoInputs, TextInputs
 from ..model.shortlist import shortlist_of
 from ..model.uniter_model import UniterPreTrainedModel
 from ..runtime.extras import extra_module
@@ -68,7 +68,9 @@ def _write_graphs(model: UniterPreTrainedModel, folder: Path, int8: bool) -> Non
     inputs, axes = sample_inputs(model, TRACED)
     _write_graph(model, lambda given: model(**given).logits, inputs, axes, folder / GRAPH, int8)
     if get_task(str(model.task)).matches and (shortlist := shortlist_of(model)).is_fitted:
-        texts, photos = ({name: inputs[name] for name in half._fields if name in inputs} for half in (Text, Photo))
+        texts, photos = (
+            {name: inputs[name] for name in half._fields if name in inputs} for half in (TextInputs, PhotoInputs)
+        )
         if shortlist.path is not None and shortlist.path.classes:
             photos["region_labels"] = torch.rand(*inputs["region_mask"].shape, shortlist.path.classes)
             axes["region_labels"] = axes["region_features"]
@@ -102,7 +104,7 @@ def sample_inputs(model: UniterPreTrainedModel, sizes: dict[str | None, int]) ->
         "region_positions": torch.rand(*regions, POSITION_SIZE, generator=generator),
         "region_mask": mask(regions),
     }
-    return inputs, {name: text if name in Text._fields else photo for name in inputs}
+    return inputs, {name: text if name in TextInputs._fields else photo for name in inputs}
 
 
 class _Graph(nn.Module):

@@ -16,7 +16,8 @@ def save_in_full(model: nn.Module, adapter: AdapterConfig, names: Collection[str
     saved = getattr(adapter, "modules_to_save", None) or []
     if adapter.inference_mode or "classifier" not in saved:
         return
-    for name, layer in [found for name in names for found in _unsaved_layers(name, model.get_submodule(name))]:
+    layers = [layer for head in names for layer in _unsaved_layers(head, model.get_submodule(head))]
+    for name, layer in layers:
         for path, part in list(layer.named_modules(prefix=name)):
             if hasattr(part, "base_layer"):  # "all-linear" has adapted it, and PEFT refuses to do both
                 model.set_submodule(path, part.get_submodule("base_layer"))

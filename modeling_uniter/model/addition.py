@@ -7,15 +7,15 @@ import torch
 from torch import nn
 
 from .configuration_uniter import UniterConfig
-from .inputs import Photo, Text
+from .inputs import PhotoInputs, TextInputs
 from .packing import Embedded
 
 
 class Pair(NamedTuple):
     """What a head was given, and the vectors that the encoder made of it."""
 
-    text: Text
-    photo: Photo
+    text: TextInputs
+    photo: PhotoInputs
     words: Embedded | None
     regions: Embedded | None
 

@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from .addition import Addition, Pair
 from .configuration_uniter import UniterConfig
-from .inputs import Photo, Text
+from .inputs import PhotoInputs, TextInputs
 from .layers import Standardiser
 from .linear_path import LinearPath, SentenceEncoder
 
@@ -22,7 +22,7 @@ INPUT_BLOCKS = LEADING_WORDS + 3
 MEANING_WEIGHT, PHOTO_WEIGHT = 2.0, 10.0
 
 
-def question_features(model: nn.Module, text: Text, photo: Photo) -> torch.Tensor:
+def question_features(model: nn.Module, text: TextInputs, photo: PhotoInputs) -> torch.Tensor:
     """B,5H: the sentence vector, the first words' states, the bag of words, and the photo's vector."""
     (states, words), path = SentenceEncoder.on(model)(text), LinearPath.on(model)
     photos = path.map_photos(path.pool(photo))

@@ -6,7 +6,7 @@ from torch.nn import functional
 from transformers.utils import add_end_docstrings, can_return_tuple
 
 from .configuration_uniter import UniterConfig
-from .inputs import SHARED_ARGUMENTS, Photo, Text
+from .inputs import SHARED_ARGUMENTS, PhotoInputs, TextInputs
 from .layers import two_layer_head
 from .losses import PADDING_SCORE, softmax_loss
 from .uniter_model import Batch, UniterClassifierOutput, UniterModel, UniterPreTrainedModel
@@ -58,8 +58,8 @@ class UniterForMultipleChoice(UniterPreTrainedModel):
             >>> inputs = processor(images="photo.jpg", text="Why is he running?", choices=["He is late.", "For fun."])
             >>> choice = model(**inputs).logits.argmax().item()
         """
-        text = Text(input_ids, attention_mask, token_type_ids, inputs_embeds)
-        photo = Photo(region_features, region_positions, region_mask, region_type_ids, masked_regions)
+        text = TextInputs(input_ids, attention_mask, token_type_ids, inputs_embeds)
+        photo = PhotoInputs(region_features, region_positions, region_mask, region_type_ids, masked_regions)
         real = text.real(dimensions=3).any(2)
 
         def rows(choices: torch.Tensor) -> torch.Tensor:
@@ -80,4 +80,4 @@ class UniterForMultipleChoice(UniterPreTrainedModel):
         return UniterClassifierOutput(loss, logits, encoded.hidden_states, encoded.attentions)
 
     def count_loss_terms(self, batch: Batch) -> int:
-        return int(Text.of(batch).real(dimensions=3).any(2).sum())
+        return int(TextInputs.of(batch).real(dimensions=3).any(2).sum())

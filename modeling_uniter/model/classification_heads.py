@@ -7,7 +7,7 @@ from transformers.utils import add_end_docstrings, can_return_tuple
 
 from .addition import Pair
 from .configuration_uniter import UniterConfig
-from .inputs import SHARED_ARGUMENTS, Photo, Text
+from .inputs import SHARED_ARGUMENTS, PhotoInputs, TextInputs
 from .layers import two_layer_head
 from .losses import classification_loss, sigmoid_loss
 from .uniter_model import UniterClassifierOutput, UniterModel, UniterPreTrainedModel
@@ -58,8 +58,8 @@ class UniterForVisualQuestionAnswering(UniterPreTrainedModel):
             >>> logits = model(**processor(images="photo.jpg", text="What colour is the bus?")).logits
             >>> answer = model.config.id2label[logits.argmax().item()]
         """
-        text = Text(input_ids, attention_mask, token_type_ids, inputs_embeds)
-        photo = Photo(region_features, region_positions, region_mask, region_type_ids, masked_regions)
+        text = TextInputs(input_ids, attention_mask, token_type_ids, inputs_embeds)
+        photo = PhotoInputs(region_features, region_positions, region_mask, region_type_ids, masked_regions)
         words, regions = self.uniter.embed(text, photo)
         encoded = self.uniter.encode(words, regions, False, output_attentions, output_hidden_states)
         logits = self.amend(self.vqa_output(encoded.pooler_output), Pair(text, photo, words, regions))
@@ -112,8 +112,8 @@ class UniterForVisualEntailment(UniterPreTrainedModel):
             >>> logits = model(**processor(images="photo.jpg", text="The bus is empty.")).logits
             >>> verdict = model.config.id2label[logits.argmax().item()]
         """
-        text = Text(input_ids, attention_mask, token_type_ids, inputs_embeds)
-        photo = Photo(region_features, region_positions, region_mask, region_type_ids, masked_regions)
+        text = TextInputs(input_ids, attention_mask, token_type_ids, inputs_embeds)
+        photo = PhotoInputs(region_features, region_positions, region_mask, region_type_ids, masked_regions)
         encoded = self.run_encoder(text, photo, output_attentions, output_hidden_states)
         logits, loss = self.vqa_output(encoded.pooler_output), None
         if labels is not None and self.config.problem_type is None:
@@ -167,8 +167,8 @@ class UniterForSequenceClassification(UniterPreTrainedModel):
             >>> logits = model(**processor(images="photo.jpg", text="Leather boots")).logits
             >>> label = model.config.id2label[logits.argmax().item()]
         """
-        text = Text(input_ids, attention_mask, token_type_ids, inputs_embeds)
-        photo = Photo(region_features, region_positions, region_mask, region_type_ids, masked_regions)
+        text = TextInputs(input_ids, attention_mask, token_type_ids, inputs_embeds)
+        photo = PhotoInputs(region_features, region_positions, region_mask, region_type_ids, masked_regions)
         encoded = self.run_encoder(text, photo, output_attentions, output_hidden_states)
         logits = self.classifier(self.dropout(encoded.pooler_output))
         loss = None if labels is None else classification_loss(logits, labels, self.config)

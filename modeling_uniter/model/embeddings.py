@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 from .configuration_uniter import UniterConfig
-from .inputs import Photo, Text
+from .inputs import PhotoInputs, TextInputs
 from .layers import Dropout
 from .packing import Embedded, tokens_of
 
@@ -22,7 +22,7 @@ class UniterTextEmbeddings(nn.Module):
         self.LayerNorm = nn.LayerNorm(config.hidden_size, eps=config.layer_norm_eps)
         self.dropout = Dropout(config.hidden_dropout_prob)
 
-    def forward(self, text: Text) -> Embedded:
+    def forward(self, text: TextInputs) -> Embedded:
         real, words = text.real(), text.inputs_embeds
         if text.input_ids is not None:
             ids = text.input_ids * real  # B,T, as tools that hook the word table expect
@@ -55,7 +55,7 @@ class UniterImageEmbeddings(nn.Module):
         self.LayerNorm = nn.LayerNorm(config.hidden_size, eps=config.layer_norm_eps)
         self.dropout = Dropout(config.hidden_dropout_prob)
 
-    def forward(self, photo: Photo, type_vectors: torch.Tensor) -> Embedded:
+    def forward(self, photo: PhotoInputs, type_vectors: torch.Tensor) -> Embedded:
         features, positions, real = photo.region_features, photo.region_positions, photo.real()
         assert features is not None
         if features.ndim != 3 or features.shape[2] != self.feature_size:

@@ -19,7 +19,7 @@ SHARED_ARGUMENTS = """
 """
 
 
-class Text(NamedTuple):
+class TextInputs(NamedTuple):
     input_ids: torch.Tensor | None = None
     attention_mask: torch.Tensor | None = None
     token_type_ids: torch.Tensor | None = None
@@ -46,7 +46,7 @@ class Text(NamedTuple):
         return real_slots(self.attention_mask, slots, dimensions)
 
 
-class Photo(NamedTuple):
+class PhotoInputs(NamedTuple):
     region_features: torch.Tensor | None = None
     region_positions: torch.Tensor | None = None
     region_mask: torch.Tensor | None = None

@@ -11,7 +11,7 @@ from .addition import Addition
 from .configuration_uniter import MATCHING_TASKS, UniterConfig
 from .embeddings import UniterImageEmbeddings, UniterTextEmbeddings
 from .encoder import UniterEncoder, UniterPooler
-from .inputs import Photo, Text
+from .inputs import PhotoInputs, TextInputs
 from .losses import direction
 from .packing import Embedded, packing_of
 
@@ -54,13 +54,13 @@ class SentenceEncoder(PathPart):
         """It has no dropout in either mode."""
         return super().train(False)
 
-    def forward(self, text: Text) -> tuple[torch.Tensor, Embedded]:
+    def forward(self, text: TextInputs) -> tuple[torch.Tensor, Embedded]:
         """The last states, B,T,H, and the words as they entered."""
         words = self.embeddings(text)
         packing = packing_of([words])
         return packing.to_slots(self.encoder(packing.join([words]), packing, packing, False, False)[0]), words
 
-    def vectors(self, text: Text) -> torch.Tensor:
+    def vectors(self, text: TextInputs) -> torch.Tensor:
         return direction(self(text)[0])
 
     @torch.no_grad()
@@ -89,7 +89,7 @@ class LinearPath(PathPart):
         self.text_bank = nn.Parameter(torch.zeros(BANK_TEXTS, size))
         self.photo_bank = nn.Parameter(torch.zeros(BANK_PHOTOS, size))
 
-    def pool(self, photo: Photo, class_probs: torch.Tensor | None = None) -> torch.Tensor:
+    def pool(self, photo: PhotoInputs, class_probs: torch.Tensor | None = None) -> torch.Tensor:
         """B,2D+3C: the whole photo, the mean of its parts by size, and each class's presence, count and area.
 
         The last three are NaN for a photo without probabilities, for which all zeros stand too.

@@ -11,7 +11,7 @@ from transformers.activations import ACT2FN
 from transformers.utils import ModelOutput, add_end_docstrings, can_return_tuple
 
 from .configuration_uniter import UNNAMED_LABELS, UniterConfig
-from .inputs import SHARED_ARGUMENTS, Photo, Text
+from .inputs import SHARED_ARGUMENTS, PhotoInputs, TextInputs
 from .layers import two_layer_head, without_autocast
 from .losses import CONTRASTIVE_TEMPERATURE, IGNORED, contrastive_loss, direction, mean_or_zero, softmax_loss
 from .transport import word_region_alignment
@@ -161,8 +161,8 @@ class UniterForPreTraining(UniterPreTrainedModel):
             >>> logits = model(**processor(images="photo.jpg", text="a [MASK] bus"), objective="mlm").logits
             >>> word = processor.tokenizer.decode(logits.argmax(1))
         """
-        text = Text(input_ids, attention_mask, token_type_ids, inputs_embeds)
-        photo = Photo(region_features, region_positions, region_mask, region_type_ids, masked_regions)
+        text = TextInputs(input_ids, attention_mask, token_type_ids, inputs_embeds)
+        photo = PhotoInputs(region_features, region_positions, region_mask, region_type_ids, masked_regions)
         asked = (output_attentions, output_hidden_states)
         if not isinstance(objective, str):
             given = text._asdict() | photo._asdict() | {"labels": labels, "region_labels": region_labels}
@@ -182,7 +182,9 @@ class UniterForPreTraining(UniterPreTrainedModel):
             output.loss = self.with_idle(output.loss, *heads)
         return output
 
-    def _match(self, text: Text, photo: Photo, labels: torch.Tensor | None, asked: Asked) -> UniterPreTrainingOutput:
+    def _match(
+        self, text: TextInputs, photo: PhotoInputs, labels: torch.Tensor | None, asked: Asked
+    ) -> UniterPreTrainingOutput:
         if labels is not None and labels.ndim != 1:
             raise ValueError("The objective 'itm' takes a label for each pair. For masked words pass objective='mlm'.")
         has_both = text.slots is not None and photo.region_features is not None
@@ -197,16 +199,18 @@ class UniterForPreTraining(UniterPreTrainedModel):
             loss = loss + self.config.wra_weight * torch.where(labels == 1, distance, -distance).mean()
         return UniterPreTrainingOutput(loss, logits, distance, encoded.hidden_states, encoded.attentions)
 
-    def _contrast(self, text: Text, photo: Photo, labels: torch.Tensor | None) -> UniterPreTrainingOutput:
+    def _contrast(self, text: TextInputs, photo: PhotoInputs, labels: torch.Tensor | None) -> UniterPreTrainingOutput:
         if photo.region_features is None or (labels is not None and labels.shape != (len(photo.region_features),) * 2):
             raise ValueError("The objective 'itc' needs text and regions, and takes `labels` of shape (batch, batch).")
-        halves = (self.run_encoder(*half, wanted_states=True) for half in ((text, Photo()), (Text(), photo)))
+        halves = (
+            self.run_encoder(*half, wanted_states=True) for half in ((text, PhotoInputs()), (TextInputs(), photo))
+        )
         texts, photos = (direction(encoded.last_hidden_state) for encoded in halves)
         logits = texts @ photos.T / CONTRASTIVE_TEMPERATURE
         return UniterPreTrainingOutput(None if labels is None else contrastive_loss(logits, labels), logits)
 
     def _predict_words(
-        self, text: Text, photo: Photo, labels: torch.Tensor | None, asked: Asked
+        self, text: TextInputs, photo: PhotoInputs, labels: torch.Tensor | None, asked: Asked
     ) -> UniterPreTrainingOutput:
         if labels is not None and labels.shape == text.real().shape:
             chosen = labels != IGNORED
@@ -221,7 +225,7 @@ class UniterForPreTraining(UniterPreTrainedModel):
         return UniterPreTrainingOutput(loss, logits, None, encoded.hidden_states, encoded.attentions)
 
     def _predict_regions(
-        self, objective: str, text: Text, photo: Photo, class_probs: torch.Tensor | None, asked: Asked
+        self, objective: str, text: TextInputs, photo: PhotoInputs, class_probs: torch.Tensor | None, asked: Asked
     ) -> UniterPreTrainingOutput:
         if photo.region_features is None or photo.masked_regions is None:
             raise ValueError(f"The objective '{objective}' needs `region_features` and `masked_regions`.")

@@ -6,7 +6,7 @@ from transformers.utils import add_end_docstrings, can_return_tuple
 
 from .configuration_uniter import UNNAMED_LABELS, UniterConfig
 from .embeddings import REGION_TYPE
-from .inputs import SHARED_ARGUMENTS, Photo, Text
+from .inputs import SHARED_ARGUMENTS, PhotoInputs, TextInputs
 from .losses import classification_loss
 from .uniter_model import UniterClassifierOutput, UniterModel, UniterPreTrainedModel
 
@@ -79,8 +79,8 @@ class UniterForVisualReasoning(UniterPreTrainedModel):
         if region_type_ids is None:
             types = torch.tensor([[REGION_TYPE], [self.config.second_image_type]], device=region_features.device)
             region_type_ids = types.expand(region_features.shape[:3])
-        text = Text(input_ids, attention_mask, token_type_ids, inputs_embeds)
-        photo = Photo(region_features, region_positions, region_mask, region_type_ids, masked_regions)
+        text = TextInputs(input_ids, attention_mask, token_type_ids, inputs_embeds)
+        photo = PhotoInputs(region_features, region_positions, region_mask, region_type_ids, masked_regions)
         variant = self.config.reasoning_head
         if variant == "triplet":
             photo = photo.map(lambda values: values.flatten(1, 2))

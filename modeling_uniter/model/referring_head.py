@@ -6,7 +6,7 @@ from torch.nn import functional
 from transformers.utils import add_end_docstrings, can_return_tuple
 
 from .configuration_uniter import UNNAMED_LABELS, UniterConfig
-from .inputs import SHARED_ARGUMENTS, Photo, Text
+from .inputs import SHARED_ARGUMENTS, PhotoInputs, TextInputs
 from .layers import two_layer_head
 from .losses import IGNORED, PADDING_SCORE
 from .uniter_model import Batch, UniterClassifierOutput, UniterModel, UniterPreTrainedModel
@@ -58,8 +58,8 @@ class UniterForReferringExpression(UniterPreTrainedModel):
             >>> regions = processor.get_extractor()("photo.jpg")
             >>> box = regions.boxes[model(**processor(regions=regions, text="the man on the left")).logits.argmax()]
         """
-        text = Text(input_ids, attention_mask, token_type_ids, inputs_embeds)
-        photo = Photo(region_features, region_positions, region_mask, region_type_ids, masked_regions)
+        text = TextInputs(input_ids, attention_mask, token_type_ids, inputs_embeds)
+        photo = PhotoInputs(region_features, region_positions, region_mask, region_type_ids, masked_regions)
         real = photo.real()[:, None]
         encoded = self.run_encoder(text, photo, output_attentions, output_hidden_states, wanted_states=True)
         # On a slice, PyTorch picks its kernel by whether the weights are frozen, and the last bits would differ.

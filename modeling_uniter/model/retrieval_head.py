@@ -8,7 +8,7 @@ from torch import nn
 from transformers.utils import add_end_docstrings, can_return_tuple
 
 from .configuration_uniter import UNNAMED_LABELS, UniterConfig
-from .inputs import SHARED_ARGUMENTS, Photo, Text
+from .inputs import SHARED_ARGUMENTS, PhotoInputs, TextInputs
 from .layers import without_autocast
 from .losses import classification_loss, mean_or_zero
 from .packing import Embedded
@@ -70,8 +70,8 @@ class UniterForImageTextRetrieval(UniterPreTrainedModel):
             >>> inputs = processor(images=["photo.jpg", "photo.jpg"], text=["a red bus", "two cats"])
             >>> best = model(**inputs).logits.argmax().item()
         """
-        text = Text(input_ids, attention_mask, token_type_ids, inputs_embeds)
-        photo = Photo(region_features, region_positions, region_mask, region_type_ids, masked_regions)
+        text = TextInputs(input_ids, attention_mask, token_type_ids, inputs_embeds)
+        photo = PhotoInputs(region_features, region_positions, region_mask, region_type_ids, masked_regions)
         every_logit = None
         if labels is not None and self.ranks and self.training and self.config.num_hard_negatives:
             every_logit = self._score_without_dropout(text, photo, len(labels))
@@ -103,7 +103,7 @@ class UniterForImageTextRetrieval(UniterPreTrainedModel):
 
     def embed_alone(self, one_modality: Batch) -> Embedded:
         """Texts, or one photo, as `score_texts` takes them: embedded once, however many pairs they are in."""
-        return next(filter(None, self.uniter.embed(Text.of(one_modality), Photo.of(one_modality))))
+        return next(filter(None, self.uniter.embed(TextInputs.of(one_modality), PhotoInputs.of(one_modality))))
 
     def score_texts(self, texts: Embedded, photo: Embedded) -> torch.Tensor:
         """B: each text's logit with the one photo."""
@@ -118,7 +118,7 @@ class UniterForImageTextRetrieval(UniterPreTrainedModel):
         return order[rank <= self.config.num_hard_negatives]
 
     @torch.no_grad()
-    def _score_without_dropout(self, text: Text, photo: Photo, count: int) -> torch.Tensor:
+    def _score_without_dropout(self, text: TextInputs, photo: PhotoInputs, count: int) -> torch.Tensor:
         self.eval()
         try:
             parts = (itemgetter(slice(start, start + MINING_ROWS)) for start in range(0, count, MINING_ROWS))

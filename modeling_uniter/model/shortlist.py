@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from .configuration_uniter import ScoreWeightsEntry, UniterConfig
-from .inputs import Photo, Text
+from .inputs import PhotoInputs, TextInputs
 from .linear_path import LinearPath, SentenceEncoder
 from .losses import direction
 from .uniter_model import Batch, UniterPreTrainedModel
@@ -26,19 +26,19 @@ class Shortlist:
         self.is_fitted = path is not None or self.encoder_weight > 0
 
     def text_vectors(self, inputs: Batch) -> torch.Tensor:
-        text, parts = Text.of(inputs), []
+        text, parts = TextInputs.of(inputs), []
         if self.path is not None:
             parts.append(self.path.text_vectors(SentenceEncoder.on(self.model).vectors(text)))
-        return self._with_encoder(parts, text, Photo())
+        return self._with_encoder(parts, text, PhotoInputs())
 
     def photo_vectors(self, inputs: Batch) -> torch.Tensor:
         """`inputs` may have the detector's probabilities as `region_labels`."""
-        photo, parts = Photo.of(inputs), []
+        photo, parts = PhotoInputs.of(inputs), []
         if self.path is not None:
             parts.append(self.path.photo_vectors(self.path.pool(photo, inputs.get("region_labels"))))
-        return self._with_encoder(parts, Text(), photo)
+        return self._with_encoder(parts, TextInputs(), photo)
 
-    def _with_encoder(self, parts: list[torch.Tensor], text: Text, photo: Photo) -> torch.Tensor:
+    def _with_encoder(self, parts: list[torch.Tensor], text: TextInputs, photo: PhotoInputs) -> torch.Tensor:
         if self.encoder_weight or not parts:
             states = self.model.run_encoder(text, photo, wanted_states=True).last_hidden_state
             parts.append((self.encoder_weight or 1) ** 0.5 * direction(states))

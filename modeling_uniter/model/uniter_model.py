@@ -16,7 +16,7 @@ from .addition import Pair
 from .configuration_uniter import UniterConfig
 from .embeddings import REGION_TYPE, UniterImageEmbeddings, UniterTextEmbeddings
 from .encoder import UniterEncoder, UniterPooler
-from .inputs import SHARED_ARGUMENTS, Photo, Text, real_slots
+from .inputs import SHARED_ARGUMENTS, PhotoInputs, TextInputs, real_slots
 from .layers import reaching
 from .linear_path import SentenceEncoder
 from .losses import IGNORED
@@ -128,8 +128,8 @@ class UniterPreTrainedModel(PreTrainedModel):
 
     def run_encoder(
         self,
-        text: Text,
-        photo: Photo,
+        text: TextInputs,
+        photo: PhotoInputs,
         output_attentions: bool | None = None,
         output_hidden_states: bool | None = None,
         wanted_states: torch.Tensor | bool = False,
@@ -255,11 +255,11 @@ class UniterModel(UniterPreTrainedModel):
             >>> output = model(**processor(images="photo.jpg", text="a red bus"))
             >>> words, regions = output.text_hidden_state, output.region_hidden_state
         """
-        text = Text(input_ids, attention_mask, token_type_ids, inputs_embeds)
-        photo = Photo(region_features, region_positions, region_mask, region_type_ids, masked_regions)
+        text = TextInputs(input_ids, attention_mask, token_type_ids, inputs_embeds)
+        photo = PhotoInputs(region_features, region_positions, region_mask, region_type_ids, masked_regions)
         return self.encode(*self.embed(text, photo), wanted_states, output_attentions, output_hidden_states)
 
-    def embed(self, text: Text, photo: Photo) -> tuple[Embedded | None, Embedded | None]:
+    def embed(self, text: TextInputs, photo: PhotoInputs) -> tuple[Embedded | None, Embedded | None]:
         """The first half of `forward`: the words and the regions, neither of which depends on the other."""
         words = None if text.slots is None else self.embeddings(text)
         if photo.region_features is None:

@@ -35,7 +35,9 @@ def test_python_and_the_command_give_the_same_model(rows, scenes, tmp_path):
     assert model.config.additions["score_weights"]["rerank"] == result["rerank_weight"]
 
 
-@pytest.mark.parametrize(("task", "kept"), [("retrieval", {"linear_path"}), ("vqa", {"linear_path", "matcher", "shortcut"})])
+@pytest.mark.parametrize(
+    ("task", "kept"), [("retrieval", {"linear_path"}), ("vqa", {"linear_path", "matcher", "shortcut"})]
+)
 def test_a_start_with_a_linear_path_keeps_it_unless_told_not_to(task, kept, searchable, scenes):
     examples = mu.load_examples(task, read_lines(scenes.table(task))[:8], scenes.store)
     assert mu.start_model(examples, searchable)[0].config.additions.keys() == kept
