@@ -12,7 +12,7 @@ from modeling_uniter.tasks.answer_lists import read_answer_list
 
 
 @pytest.fixture
-def train(train, scenes):
+def fit(train, scenes):
     """On a few rows, none of them for validation."""
 
     def run(task, folder, **options):
@@ -40,32 +40,32 @@ def predict(scenes, tmp_path):
         ("vcr-pretrain", {"objectives": "itm"}),
     ],
 )
-def test_variants_train_and_are_saved(train, tmp_path, task, settings):
-    result = train(task, tmp_path, **settings, validation_fraction=0.1, eval_steps=3)
+def test_variants_train_and_are_saved(fit, tmp_path, task, settings):
+    result = fit(task, tmp_path, **settings, validation_fraction=0.1, eval_steps=3)
     config = read_json(tmp_path / "config.json")
     assert all(config.get(name, value) == value for name, value in settings.items()) and result["train_loss"] > 0
     assert ("wra_matched_distance" in result) == (task == "vcr-pretrain")
 
 
-def test_a_file_holds_what_its_ending_says(train, predict, tmp_path):
-    train("vqa", tmp_path / "model")
+def test_a_file_holds_what_its_ending_says(fit, predict, tmp_path):
+    fit("vqa", tmp_path / "model")
     (record,) = predict([{"image": "00001.png", "text": "what colour"}], "out.csv")
     assert next(csv.DictReader((tmp_path / "out.csv").read_text().splitlines()))["answer"] == record["answer"]
-    train("nlvr2", tmp_path / "model", overwrite=True)
+    fit("nlvr2", tmp_path / "model", overwrite=True)
     records = predict([{"images": ["00001.png", "00002.png"], "text": "red"}], "out.json")
     assert read_json(tmp_path / "out.json") == records
 
 
-def test_vqa_submission_and_given_answers(train, predict, tmp_path):
+def test_vqa_submission_and_given_answers(fit, predict, tmp_path):
     (tmp_path / "answers.txt").write_text("red\n\nBlue\n")
-    train("vqa", tmp_path / "model", answers=tmp_path / "answers.txt")
+    fit("vqa", tmp_path / "model", answers=tmp_path / "answers.txt")
     (record,) = predict([{"id": "12", "image": "00001.png", "text": "what colour"}], "out.json")
     assert record["answer"] in ("red", "Blue")
     assert read_json(tmp_path / "out.json") == [{"question_id": 12, "answer": record["answer"]}]
 
 
-def test_the_vqa_shortcut_starts_standardised_and_changes_no_answer(train, scenes, tmp_path):
-    train("vqa", tmp_path, vqa_shortcut=False)
+def test_the_vqa_shortcut_starts_standardised_and_changes_no_answer(fit, scenes, tmp_path):
+    fit("vqa", tmp_path, vqa_shortcut=False)
     examples = mu.load_examples("vqa", scenes.table("vqa"), scenes.store).select(range(100))
     plain, processor = mu.load_model(tmp_path)
     extended, _ = mu.start_model(examples, tmp_path, vqa_shortcut=True, anchored_start=True)
@@ -80,8 +80,8 @@ def test_the_vqa_shortcut_starts_standardised_and_changes_no_answer(train, scene
     assert extended(input_ids=batch["input_ids"]).logits.isfinite().all()
 
 
-def test_entailment_leaves_the_vqa_shortcut_behind(train, scenes, tmp_path):
-    train("vqa", tmp_path, vqa_shortcut=True)
+def test_entailment_leaves_the_vqa_shortcut_behind(fit, scenes, tmp_path):
+    fit("vqa", tmp_path, vqa_shortcut=True)
     model, _ = mu.start_model(mu.load_examples("entailment", scenes.table("entailment"), scenes.store), tmp_path)
     assert not hasattr(model, "shortcut")
 
@@ -99,14 +99,14 @@ def test_vqa_soft_targets_equal_the_reference(scenes):
         assert row.count_nonzero() == len(expected["labels"])
 
 
-def test_nlvr2_submission(train, predict, tmp_path):
-    train("nlvr2", tmp_path / "model")
+def test_nlvr2_submission(fit, predict, tmp_path):
+    fit("nlvr2", tmp_path / "model")
     (record,) = predict([{"id": "dev-8-0-1", "images": ["00001.png", "00002.png"], "text": "red"}], "out.csv")
     assert (tmp_path / "out.csv").read_text() == f"dev-8-0-1,{record['label']}\n"
 
 
-def test_vcr_person_tokens_and_leaderboard_file(train, predict, scenes, tmp_path):
-    train("vcr", tmp_path / "model")
+def test_vcr_person_tokens_and_leaderboard_file(fit, predict, scenes, tmp_path):
+    fit("vcr", tmp_path / "model")
     row = {"image": "00001.png", "text": [[1, 0], "is"], "objects": ["circle", "person"]}
     row |= {"choices": ["red", "blue", "green", "white"], "rationales": ["top", "left", "right", "bottom"]}
     records = predict([row | {"id": "test-10"}, row | {"id": "test-2"}], "out.csv")
@@ -132,17 +132,17 @@ def test_the_second_stage_keeps_the_mlm_head(pretrained, scenes):
     assert torch.equal(types, before.uniter.embeddings.token_type_embeddings.weight[[0, 1, 0, 0]])
 
 
-def test_any_number_of_choices(train, predict, tmp_path):
+def test_any_number_of_choices(fit, predict, tmp_path):
     rows = [
         {"image": "00001.png", "text": "what", "choices": ["red", "blue"], "label": "Blue"},
         {"image": "00002.png", "text": "what", "choices": ["red", "blue", "top", "left", "a"], "label": "left"},
     ]
-    train("multiple-choice", tmp_path / "model", train=rows, train_split=None)
+    fit("multiple-choice", tmp_path / "model", train=rows, train_split=None)
     assert [len(record["scores"]) for record in predict(rows)] == [2, 5]
 
 
-def test_referring_names_its_boxes_and_their_best_recall(train, scenes, tmp_path):
-    train("referring", tmp_path / "model")
+def test_referring_names_its_boxes_and_their_best_recall(fit, scenes, tmp_path):
+    fit("referring", tmp_path / "model")
     rows = [{"image": "00001.png", "text": "red", "box": box} for box in ([0, 0, 30, 32], [20, 20, 40, 40])]
     annotated = mu.extract_regions(scenes.photos, tmp_path / "store", mu.load_extractor("pixels", cells=2), boxes=rows)
     for store, expected in ((scenes.store, ["detected", 50, 12.5]), (annotated, ["annotated", 100, 50])):
@@ -160,7 +160,7 @@ def test_referring_names_its_boxes_and_their_best_recall(train, scenes, tmp_path
         ([0.5, 2, -1], "mse", "value"),
     ],
 )
-def test_own_labels_and_the_best_checkpoint(train, predict, tmp_path, labels, metric, field):
+def test_own_labels_and_the_best_checkpoint(fit, predict, tmp_path, labels, metric, field):
     rows = [{"image": f"{index:05d}.png", "label": labels[index % 3]} for index in range(30)]
     options = {
         "train": rows,
@@ -170,7 +170,7 @@ def test_own_labels_and_the_best_checkpoint(train, predict, tmp_path, labels, me
         "save_strategy": "steps",
         "learning_rate": 0.03,
     }
-    result = train(
+    result = fit(
         "classification", tmp_path / "model", **options, max_steps=6, eval_steps=1, metric_for_best_model=metric
     )
     history = [
@@ -186,8 +186,8 @@ def test_own_labels_and_the_best_checkpoint(train, predict, tmp_path, labels, me
     )
 
 
-def test_unknown_labels_and_other_tasks_are_refused(train, scenes, tmp_path):
-    train("classification", tmp_path)
+def test_unknown_labels_and_other_tasks_are_refused(fit, scenes, tmp_path):
+    fit("classification", tmp_path)
     with pytest.raises(ValueError, match="row 1: the label 'middle' is not one of the model's"):
         mu.evaluate_model(tmp_path, [{"image": "00001.png", "text": "red", "label": "middle"}], regions=scenes.store)
     with pytest.raises(ValueError, match=r"trained for classification, not vqa.*uniter train vqa"):

@@ -91,7 +91,8 @@ class StartsWarm(Objective):
     figures = ("accuracy", "loss")
 
     def batch(self, collator, examples, batch):
-        labels = torch.tensor([int(text.split()[1] in ("red", "yellow", "purple")) for text in examples.values("text", batch.indices)])
+        colours = [text.split()[1] for text in examples.values("text", batch.indices)]
+        labels = torch.tensor([int(colour in ("red", "yellow", "purple")) for colour in colours])
         return collator.inputs(examples, batch.indices) | {"labels": labels}
 
     def loss(self, model, inputs, labels):

@@ -9,6 +9,7 @@ import modeling_uniter as mu
 from modeling_uniter.tasks import ranking
 from modeling_uniter.tasks.ranking import DEPTH, RECALL_NAMES, Shortlists, recalls
 from modeling_uniter.tasks.registry import get_task
+from modeling_uniter.tasks.vectors import score_pairs
 
 
 def by_sorting(scores, own):
@@ -81,3 +82,12 @@ def test_bfloat16_on_a_cpu(searchable, scenes, pairs, all_pairs):
     options = {"regions": scenes.store, "task": "retrieval", "all_pairs": all_pairs}
     exact, quick = (mu.evaluate_model(searchable, pairs, bf16=bf16, **options)["mean_recall"] for bf16 in (False, True))
     assert quick == pytest.approx(exact, abs=5)
+
+
+def test_joint_scores_do_not_tie_in_bfloat16(searchable, scenes, pairs):
+    model, processor = mu.load_model(searchable, "retrieval")
+    examples = mu.load_examples("retrieval", pairs, scenes.store)
+    rows, photos = np.divmod(np.arange(400), 20)
+    with torch.autocast("cpu", torch.bfloat16):
+        scores = score_pairs(model, mu.get_collator("retrieval", processor, model.config), examples, rows, photos, 4096)
+    assert len(scores.unique()) > 350
