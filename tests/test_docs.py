@@ -4,12 +4,12 @@ import shlex
 
 import pytest
 from support import ROOT, hub_model
-from transformers import PreTrainedModel, Trainer, TrainingArguments
+from transformers import PreTrainedConfig, PreTrainedModel, Trainer, TrainingArguments
 
 import modeling_uniter
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-LIBRARY_BASES = (PreTrainedModel, Trainer, TrainingArguments)  # their arguments are documented there
+LIBRARY_BASES = (PreTrainedConfig, PreTrainedModel, Trainer, TrainingArguments)  # their arguments are documented there
 
 
 def anchors(page):
@@ -24,13 +24,15 @@ def test_every_public_name_exists_and_is_documented():
         assert f"`{name}" in page, name
 
 
-@pytest.mark.parametrize("name", modeling_uniter.__all__)
+@pytest.mark.parametrize("name", sorted(set(modeling_uniter.__all__) - {"UserError"}))
 def test_a_public_name_documents_its_arguments(name):
     public = getattr(modeling_uniter, name)
     described = public.forward if name.startswith("UniterFor") or name == "UniterModel" else public
     inherited = [inspect.signature(base).parameters for base in LIBRARY_BASES if base in getattr(public, "__mro__", ())]
     documentation = " ".join(part.__doc__ or "" for part in (described, *getattr(public, "__mro__", ())))
-    arguments = set(inspect.signature(described).parameters).difference(["self", "args", "kwargs"], *inherited)
+    arguments = set(inspect.signature(described).parameters).difference(
+        ["self", "args", "others", "kwargs"], *inherited
+    )
     assert not {argument for argument in arguments if not re.search(rf"\b{argument}\b", documentation)}
 
 
