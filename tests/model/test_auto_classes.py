@@ -11,34 +11,25 @@ from modeling_uniter import UniterForPreTraining, UniterForSequenceClassificatio
 WITHOUT_THE_PACKAGE = """
 import json, sys
 sys.modules["modeling_uniter"] = None
-from transformers import AutoModel, AutoModelForPreTraining, AutoProcessor
-folder, photo = sys.argv[1:]
-inputs = AutoProcessor.from_pretrained(folder, trust_remote_code=True)(text="a red circle", images=photo)
-encoder, model = (auto.from_pretrained(folder, trust_remote_code=True) for auto in (AutoModel, AutoModelForPreTraining))
-print(json.dumps([encoder(**inputs).pooler_output.tolist(), model(**inputs).logits.tolist()]))
+from transformers import AutoModel, AutoModelForPreTraining, AutoModelForVisualQuestionAnswering, AutoProcessor
+pretrained, vqa, photo = sys.argv[1:]
+inputs = AutoProcessor.from_pretrained(pretrained, trust_remote_code=True)(text="a red circle", images=photo)
+loads = [(AutoModel, vqa), (AutoModelForPreTraining, pretrained), (AutoModelForVisualQuestionAnswering, vqa)]
+models = (auto.from_pretrained(folder, trust_remote_code=True) for auto, folder in loads)
+print(json.dumps([model(**inputs)[0].tolist() for model in models]))
 """
 
 
-def test_auto_classes_load_with_and_without_the_package(pretrained, scenes, tmp_path):
-    photo = scenes.photos / "00001.png"
-    inputs = AutoProcessor.from_pretrained(pretrained)(text="a red circle", images=photo)
-    encoder, model = AutoModel.from_pretrained(pretrained), AutoModelForPreTraining.from_pretrained(pretrained)
-    assert (type(encoder), type(model)) == (UniterModel, UniterForPreTraining)
+def test_auto_classes_load_with_and_without_the_package(train, searchable, scenes, tmp_path):
+    vqa, photo = tmp_path / "vqa", scenes.photos / "00001.png"
+    train("vqa", vqa, model=searchable, vqa_shortcut=True, answer_epochs=1)
+    inputs = AutoProcessor.from_pretrained(searchable)(text="a red circle", images=photo)
+    models = [AutoModel.from_pretrained(vqa), AutoModelForPreTraining.from_pretrained(searchable), load_model(vqa)[0]]
+    assert [type(model) for model in models[:2]] == [UniterModel, UniterForPreTraining]
 
-    environment = os.environ | {"HF_MODULES_CACHE": str(tmp_path)}
-    pooled, logits = json.loads(run_python("-c", WITHOUT_THE_PACKAGE, pretrained, photo, env=environment, cwd=tmp_path))
-    torch.testing.assert_close(torch.tensor(pooled), encoder(**inputs).pooler_output)
-    torch.testing.assert_close(torch.tensor(logits), model(**inputs).logits)
-
-
-def test_a_vqa_model_loads_without_the_package(train, searchable, scenes, tmp_path):
-    folder, photo = tmp_path / "model", scenes.photos / "00001.png"
-    train("vqa", folder, model=searchable, vqa_shortcut=True, answer_epochs=1)
-    script = WITHOUT_THE_PACKAGE.replace("ForPreTraining", "ForVisualQuestionAnswering")
     environment = os.environ | {"HF_MODULES_CACHE": str(tmp_path / "modules")}
-    _, logits = json.loads(run_python("-c", script, folder, photo, env=environment, cwd=tmp_path))
-    model, processor = load_model(folder)
-    torch.testing.assert_close(torch.tensor(logits), model(**processor(text="a red circle", images=photo)).logits)
+    found = json.loads(run_python("-c", WITHOUT_THE_PACKAGE, searchable, vqa, photo, env=environment, cwd=tmp_path))
+    torch.testing.assert_close(list(map(torch.tensor, found)), [model(**inputs)[0] for model in models])
 
 
 def test_a_classifier_from_a_config_takes_pefts_own_wrapper():

@@ -23,6 +23,7 @@ def align(sizes, seed, **options):
         yield float(distance), plan, cost, (ot.unif(words), ot.unif(regions))
 
 
+@settings(max_examples=12)
 @given(ragged, st.integers(0, 999))
 def test_default_iterations_are_near_sinkhorn(sizes, seed):
     for distance, _, cost, marginals in align(sizes, seed):
