@@ -10,6 +10,7 @@ from transformers import TrainerCallback, TrainerControl, TrainerState, Training
 from transformers.trainer_utils import IntervalStrategy
 
 from ..data.examples import Examples
+from ..runtime.errors import UserError
 from ..tasks.collator import Collator
 from ..tasks.registry import get_task
 from .sharding import whole_tensor
@@ -45,7 +46,8 @@ class BestWeights(TrainerCallback):
         metrics: Mapping[str, float],
         **_: object,
     ) -> None:
-        value = metrics[f"eval_{args.metric_for_best_model.removeprefix('eval_')}"]
+        if (value := metrics.get(f"eval_{args.metric_for_best_model.removeprefix('eval_')}")) is None:
+            raise UserError(f"The validation data gives no {args.metric_for_best_model}, but: {', '.join(metrics)}.")
         sign = 1 if args.greater_is_better else -1
         if sign * value >= (-np.inf if state.best_metric is None else sign * state.best_metric):
             state.best_global_step = state.global_step  # Trainer records the figure
@@ -64,7 +66,7 @@ def watch_for_best(args: TrainingArguments, collator: Collator, sets: Mapping[st
     """Give `args` the metric and the schedule that they lack. Returns the examples to evaluate during training."""
     (name, first), *others = sets.items()
     task, is_chosen = get_task(first.task), args.metric_for_best_model is not None
-    metric = task.metric_to_follow(None, collator, first)
+    metric = "loss" if len(collator.mix(first)) > 1 else task.metric_names(collator, first)[0]
     if args.eval_strategy == IntervalStrategy.NO:
         args.eval_strategy, args.eval_steps = IntervalStrategy.STEPS, 1 / EVALUATIONS
         sets = {name: _sample(examples) for name, examples in sets.items()}
@@ -75,6 +77,18 @@ def watch_for_best(args: TrainingArguments, collator: Collator, sets: Mapping[st
     if args.greater_is_better is None:
         args.greater_is_better = not args.metric_for_best_model.endswith(("loss", "mse", "mae"))
     return dict(sets)
+
+
+def metric_to_follow(wanted: str, collator: Collator, sets: Mapping[str | None, Examples]) -> str:
+    """The figure that the task means by `wanted`, which begins with its set's name where there are several."""
+    name = wanted.removeprefix("eval_")
+    for key in sorted(sets, key=str, reverse=True):  # `coco_val` before `coco`
+        prefix, examples = f"{key}_" if key else "", sets[key]
+        if name == f"{prefix}loss":
+            return wanted
+        if name.startswith(prefix):
+            return prefix + get_task(examples.task).metric_to_follow(name.removeprefix(prefix), collator, examples)
+    raise UserError(f"metric_for_best_model must begin with a validation set's name: {', '.join(map(str, sets))}.")
 
 
 def _sample(examples: Examples) -> Examples:

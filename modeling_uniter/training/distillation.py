@@ -14,9 +14,9 @@ from ..data.examples import Examples
 from ..processing.processing_uniter import UniterProcessor
 from ..runtime.errors import UserError
 from ..runtime.files import PathLike
-from ..tasks.collator import Collator, Inputs
+from ..tasks.collator import Collator
 from ..tasks.labels import label_indices, plain_label
-from ..tasks.running import forward
+from ..tasks.running import Inputs, forward
 from ..tasks.task import Task, label_names
 from .stream import Drawn
 

@@ -38,7 +38,8 @@ def run_to_the_end(
             result["best_step"] = trainer.state.best_global_step
         result |= {name: figures[name] for name in ("train_loss", "train_runtime")} | trainer.fitted
         if validation is not None:
-            trainer.eval_dataset, args.prediction_loss_only = validation, False
+            trainer.eval_dataset = validation
+            trainer.shows_progress = args.prediction_loss_only = False
             result |= {name.removeprefix("eval_"): value for name, value in trainer.evaluate().items()}
             for measured in trainer.progress.results[trainer.state.global_step].values():
                 result |= {name: value for name, value in measured.items() if isinstance(value, str)}

@@ -16,11 +16,12 @@ class Schedule(TrainerCallback):
     def on_train_begin(self, args: TrainingArguments, state: TrainerState, *_: object, **__: object) -> None:
         state.compute_steps(args, state.max_steps)  # a resumed state has the intervals of its own time
         folder, steps = self.trainer.run_folder(), range(state.global_step + 1, state.max_steps + 1)
-        on_every_process(lambda: args.should_save and require_free_states(folder, steps))
+        on_every_process(lambda: require_free_states(folder, steps) if args.should_save else None)
         best = folder.path / f"checkpoint-{state.best_global_step}"
         if args.load_best_model_at_end and not state.best_model_checkpoint and best.is_dir():  # the folder has moved
             state.best_model_checkpoint = str(best)
-        self.trainer.model.config.label_smoothing = args.label_smoothing_factor
+        if args.label_smoothing_factor:
+            self.trainer.model.config.label_smoothing = args.label_smoothing_factor
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
         self.trainer.fitting.after_update(self.trainer.whole_model, state)

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+import torch
 from safetensors import SafetensorError, safe_open
 
 from ..runtime.errors import MISTAKES, UserError
@@ -104,6 +105,12 @@ def rotate_states(folder: OwnedFolder, limit: int | None, step: int, best_step: 
         needed = [state for state in ours if step_of(state) in (step, best_step)]
         others = sorted((state for state in ours if state not in needed), key=lambda state: step_of(state) > step)
         remove_states(folder, kept=[*needed, *others[: max(limit - len(needed), 0)]])
+
+
+def excuse_tied_weights(model: torch.nn.Module, found: tuple[list[str], list[str]]) -> None:
+    """A hook for `load_state_dict`. A tied weight is saved once, so it is not missing."""
+    missing, tied = found[0], getattr(model, "all_tied_weights_keys", {})
+    missing[:] = [name for name in missing if name not in tied]
 
 
 def _needed_files(state: Path) -> list[Path]:

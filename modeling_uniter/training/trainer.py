@@ -12,7 +12,6 @@ from pathlib import Path
 import torch
 from accelerate.utils import TorchDynamoPlugin
 from huggingface_hub import CommitInfo
-from torch.nn.modules.module import _IncompatibleKeys
 from torch.utils.data import DataLoader, Dataset
 from transformers import PreTrainedModel, Trainer, TrainerState, TrainingArguments
 from transformers.trainer_utils import PredictionOutput, TrainOutput, denumpify_detensorize
@@ -30,19 +29,21 @@ from ..runtime.files import PathLike, writing
 from ..runtime.identity import digest
 from ..runtime.outputs import DRAFT, OwnedFolder
 from ..runtime.processes import gather, on_every_process
-from ..tasks.collator import Collator, Inputs
+from ..tasks.collator import Collator
 from ..tasks.registry import get_collator, get_task
+from ..tasks.running import Inputs
 from ..tasks.task import Metrics
 from .arguments import fit_to_dataset, fit_to_examples, own_options, parts_per_update, use_one_gpu
-from .best import BestWeights
+from .best import BestWeights, metric_to_follow
 from .checkpoint_folder import checkpoint_folder, install_model
 from .distillation import Teacher, TeacherSource
 from .progress import Progress
 from .run_record import data_name, describe_run
 from .schedule import Schedule, callbacks_first
-from .sharding import fill_unused_moments, skeleton_of, unsharded
+from .sharding import fill_unused_moments, require_finite, skeleton_of, unsharded
 from .states import (
     TRAINER_STATE,
+    excuse_tied_weights,
     install_state,
     latest_state,
     read_record,
@@ -97,7 +98,7 @@ class UniterTrainer(Trainer):
         parts = train_dataset if isinstance(train_dataset, list | tuple) else [train_dataset]
         ours = (part for part in parts if isinstance(part, Examples | Corpus))
         self.corpora = [part if isinstance(part, Corpus) else Corpus(part) for part in ours]
-        validated = {name: part for name, part in _by_name(eval_dataset).items() if isinstance(part, Examples)}
+        validated = _examples_by_name(eval_dataset)
         tables = [*(corpus.examples for corpus in self.corpora), *validated.values()]
         processor = processing_class or getattr(data_collator, "processor", None)
         if processor is None and (tables or data_collator is None):
@@ -114,15 +115,15 @@ class UniterTrainer(Trainer):
 
         name = tables[0].task if tables else self.model.task
         self.task = get_task(name) if name else None
-        if tables and processor.extractor is None and tables[0].regions.extractor is not None:
-            processor.extractor = dict(tables[0].regions.extractor)
         if tables:
+            self.processing_class.extractor = self.processing_class.extractor or tables[0].regions.extractor
             self.data_collator = self._collator_for(name)
         elif data_collator is None:
-            self.data_collator = UniterDataCollator(processor)
+            self.data_collator = UniterDataCollator(self.processing_class)  # type: ignore[assignment]
         for table in tables:
             get_task(name).check(self.data_collator, table, targets=True)
-        self._check_best_metric(validated)
+        if validated and args.metric_for_best_model and not self.compute_metrics:
+            args.metric_for_best_model = metric_to_follow(args.metric_for_best_model, self.data_collator, validated)
 
         self.keep_best = keep_best
         self.teacher = (
@@ -133,30 +134,21 @@ class UniterTrainer(Trainer):
         self.run_id: str | None = None  # marks the states that the same command may go on from
         self.inputs: list[PathLike] = []  # models whose files are never replaced
         self.when_trained: Callable[[], None] = lambda: None  # no signal comes between training and this
+        self.shows_progress = True  # evaluating adds the task's figures that only serve to watch training
         self._best: BestWeights | None = None
         self._resumed: Path | None = None
         self._trial_to_run: object = None
+        self._batches: Iterator[Inputs] | None = None
         self._state_draft: Path | None = None
         self._mount(self.model)
         self._is_ready = True
-
-    def _check_best_metric(self, validated: Mapping[str | None, Examples]) -> None:
-        if (wanted := self.args.metric_for_best_model) is None or not validated or self.compute_metrics:
-            return
-        names = [
-            _joined(prefix, name)
-            for prefix, examples in validated.items()
-            for name in (*get_task(examples.task).metric_names(self.data_collator, examples), "loss")
-        ]
-        if wanted.removeprefix("eval_") not in names:
-            raise UserError(f"There is no '{wanted}' to compare. Set metric_for_best_model to: {', '.join(names)}.")
 
     def _collator_for(self, task: str) -> Collator:
         """The one that was given, for the trainer's own task."""
         entry = get_task(task)
         if task not in self.model.tasks:
             raise UserError(f"Examples for {task} need a {entry.model_class.__name__}.")
-        if isinstance(self.data_collator, Collator) and (task == self.task.name):
+        if isinstance(self.data_collator, Collator) and entry is self.task:
             return self.data_collator
         return get_collator(task, self.processing_class, self.model.config)
 
@@ -169,7 +161,7 @@ class UniterTrainer(Trainer):
         if args.label_smoothing_factor and (self.compute_loss_func or not model.smooths_labels):
             raise UserError("This loss has no labels to smooth. Leave out label_smoothing_factor.")
         self.label_smoother = None  # each head smooths its own kind of loss
-        model.register_load_state_dict_post_hook(_excuse_tied_weights)
+        model.register_load_state_dict_post_hook(excuse_tied_weights)
         if args.torch_compile:
             model.uniter.encoder.compile(backend=args.torch_compile_backend, mode=args.torch_compile_mode)
         mixes = [collator.mix(corpus.examples, corpus.mix) for corpus in self.corpora]
@@ -211,7 +203,10 @@ class UniterTrainer(Trainer):
     # Training
 
     def train(
-        self, resume_from_checkpoint: PathLike | bool | None = None, trial: object = None, **kwargs: object
+        self,
+        resume_from_checkpoint: PathLike | bool | None = None,
+        trial: object = None,
+        ignore_keys_for_eval: list[str] | None = None,
     ) -> TrainOutput:
         """As Trainer's. Ctrl-C and SIGTERM take effect once the update in progress is made and saved."""
         state = resume_from_checkpoint or None
@@ -225,9 +220,9 @@ class UniterTrainer(Trainer):
         self._best = BestWeights(self._resumed) if self.keep_best else None
         with callbacks_first(self, Schedule(self), self._best), saving_before_a_stop(self):
             try:
-                output = super().train(state and str(state), trial, **kwargs)
+                output = super().train(state and str(state), trial, ignore_keys_for_eval)
             finally:  # loader workers ignore the signals, so nothing else would end them
-                getattr(vars(self).pop("_batches", None), "_shutdown_workers", lambda: None)()
+                getattr(self._batches, "_shutdown_workers", lambda: None)()
             self.fitted = self._settle_weights()
             self.when_trained()
         self.uploads.wait()
@@ -307,11 +302,15 @@ class UniterTrainer(Trainer):
         return loss
 
     def compute_loss(
-        self, model: torch.nn.Module, inputs: Inputs, return_outputs: bool = False, **kwargs: object
+        self,
+        model: torch.nn.Module,
+        inputs: Inputs,
+        return_outputs: bool = False,
+        num_items_in_batch: torch.Tensor | None = None,
     ) -> torch.Tensor | tuple[torch.Tensor, ModelOutput]:
         key, weight, own = inputs.pop("batch_key", None), inputs.pop("loss_weight", 1), own_options(self.args)
         drawn = self.stream.drawn(key) if self.stream is not None and key else None
-        loss, outputs = super().compute_loss(model, dict(inputs), return_outputs=True, **kwargs)
+        loss, outputs = super().compute_loss(model, dict(inputs), True, num_items_in_batch)
         if self.teacher is not None and model.training:
             with self.accelerator.autocast():
                 soft = self.teacher.loss(outputs.logits, inputs, drawn, own.teacher_temperature)
@@ -353,8 +352,7 @@ class UniterTrainer(Trainer):
     ) -> dict[str, float]:
         """On the results of `load_examples`, it gives the task's metrics beside the loss and `compute_metrics`' own."""
         given = self.eval_dataset[eval_dataset] if isinstance(eval_dataset, str) else eval_dataset
-        parts = _by_name(self.eval_dataset if given is None else given)
-        if not parts or not all(isinstance(part, Examples) for part in parts.values()):
+        if not (parts := _examples_by_name(self.eval_dataset if given is None else given)):
             metrics = super().evaluate(eval_dataset, ignore_keys, metric_key_prefix)
             results = {"validation": {name.removeprefix("eval_"): value for name, value in metrics.items()}}
         else:
@@ -362,7 +360,7 @@ class UniterTrainer(Trainer):
             for name, examples in parts.items():
                 figures = self._figures(Validation(model, self._collator_for(examples.task), examples, self.args))
                 results[data_name(examples) + (f" ({name})" if name else "")] = figures
-                metrics |= _numbers(figures, _joined(metric_key_prefix, name))
+                metrics |= _numbers(figures, f"{metric_key_prefix}_{name}" if name else metric_key_prefix)
             self.log(dict(metrics))
             self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
         if eval_dataset is None:
@@ -384,7 +382,7 @@ class UniterTrainer(Trainer):
 
     def _figures(self, validation: Validation) -> Metrics:
         with self.accelerator.autocast():
-            figures = validation.figures(loss_only=self.args.prediction_loss_only)
+            figures = validation.figures(self.args.prediction_loss_only, self.shows_progress)
             if self.compute_metrics and not self.args.prediction_loss_only:
                 own = self.compute_metrics(validation.outputs(self.preprocess_logits_for_metrics))
                 figures |= {name.removeprefix("eval_"): value for name, value in denumpify_detensorize(own).items()}
@@ -437,13 +435,7 @@ class UniterTrainer(Trainer):
 
     def save_model(self, output_dir: PathLike | None = None, _internal_call: bool = False) -> None:
         path = Path(output_dir or self.args.output_dir)
-        weights = (getattr(weight, "to_local", weight.detach)() for weight in self.model.parameters())
-        is_finite = all(bool(weight.isfinite().all()) for weight in weights)
-        if not all(gather(is_finite) if self.is_fsdp_enabled else [is_finite]):
-            raise UserError(
-                f"The weights are no longer finite after update {self.state.global_step}, so they are not saved. "
-                f"Lower the learning rate, or train without fp16."
-            )
+        require_finite(self.model, self.is_fsdp_enabled, self.state.global_step)
         if self._state_draft or not self.args.should_save:
             super().save_model(str(path), _internal_call=True)
             self._describe(path, path, path.parent.parent / path.name)
@@ -519,19 +511,10 @@ class UniterTrainer(Trainer):
         return self.uploads.start(Path(self.args.output_dir), repository_of(self.args, **repository), message)
 
 
-def _by_name(data: Data | Mapping[str, Data] | None) -> Mapping[str | None, Data]:
-    return dict(data.items()) if isinstance(data, Mapping) else {} if data is None else {None: data}
-
-
-def _joined(*parts: str | None) -> str:
-    return "_".join(filter(None, parts))
+def _examples_by_name(data: Data | Mapping[str, Data] | None) -> dict[str | None, Examples]:
+    named = data.items() if isinstance(data, Mapping) else [(None, data)]
+    return {name: part for name, part in named if isinstance(part, Examples)}
 
 
 def _numbers(figures: Metrics, prefix: str) -> dict[str, float]:
     return {f"{prefix}_{name}": value for name, value in figures.items() if not isinstance(value, str)}
-
-
-def _excuse_tied_weights(model: torch.nn.Module, found: _IncompatibleKeys) -> None:
-    """A tied weight is saved once, so it is not missing."""
-    tied = getattr(model, "all_tied_weights_keys", {})
-    found.missing_keys[:] = [name for name in found.missing_keys if name not in tied]

@@ -33,10 +33,11 @@ class Validation:
         if args.per_device_eval_batch_size != TrainingArguments.per_device_eval_batch_size:
             self.tokens = args.per_device_eval_batch_size * int(self.lengths.max())
 
-    def figures(self, loss_only: bool) -> Metrics:
+    def figures(self, loss_only: bool, with_progress: bool) -> Metrics:
         """The task's own, and `loss`, in which each objective counts as it does in training."""
         self.task.require_targets(self.examples)
-        figures = {} if loss_only else self.task.validate(self.model, self.collator, self.examples, self.tokens)
+        measure = self.task.validate if with_progress else self.task.evaluate
+        figures = {} if loss_only else measure(self.model, self.collator, self.examples, self.tokens)
         ratios = self.collator.mix(self.examples)
         losses = {name: figures[f"{name}_loss"] for name in ratios if f"{name}_loss" in figures}
         if not losses and self._has_loss(ratios):

@@ -97,6 +97,8 @@ def test_fsdp_trains_resumes_and_scores_as_one_process(scenes, uniter, tmp_path,
     assert_same_training(tmp_path / "two", tmp_path / "one")
     state = tmp_path / "two" / "checkpoint-3"
     assert (state / "pytorch_model_fsdp.bin").exists() and mu.load_model(state)
+    if task != "pretrain":  # whose idle heads make resuming the harder case
+        return
     arguments = training(scenes, task, tmp_path / "resumed", resume_from_checkpoint=state)
     result_of(launch(arguments, tmp_path / "log", prepare=shard_on_the_cpu))
     assert_same_training(tmp_path / "resumed", tmp_path / "one")

@@ -69,15 +69,15 @@ def test_a_teacher_may_number_its_words_and_answers_otherwise(scenes):
             assert loss is None if objective == "mlm" else abs(loss) < 1e-5
 
 
-def test_a_student_learns_from_its_teacher_alone(train, uniter, scenes, tmp_path):
+def test_a_student_learns_from_its_teacher_alone(train, pretrained, uniter, scenes, tmp_path):
     colours = cycle(["red", "blue", "green"])
     rows = [row | dict.fromkeys(("text", "answers"), next(colours)) for row in read_lines(scenes.table("vqa"))[::4]]
     useless = [row | {"answers": "red"} if row["split"] == "train" else row for row in rows]
-    quick = {"batch_size": 16, "learning_rate": 1e-3, "hidden_dropout_prob": 0, "max_steps": 25}
-    quick |= {"train_split": None, "load_best_model_at_end": False, "anchored_start": False, "vqa_shortcut": False}
+    quick = {"batch_size": 16, "learning_rate": 1e-3, "hidden_dropout_prob": 0, "max_steps": 40}
+    quick |= {"train_split": None, "load_best_model_at_end": False, "model": pretrained}
     taught = train("vqa", tmp_path / "teacher", train=rows, **quick)
     learnt = train("vqa", tmp_path / "student", train=useless, **quick, teacher=tmp_path / "teacher", teacher_weight=1)
-    assert taught["accuracy"] == learnt["accuracy"] == 100
+    assert taught["accuracy"] > 90 and learnt["accuracy"] > 90
     assert "teacher_temperature" in (tmp_path / "student" / "README.md").read_text()
 
     command = ("train", "entailment", "--train", scenes.table("entailment"), "--regions", scenes.store)

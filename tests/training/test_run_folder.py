@@ -99,8 +99,8 @@ def test_a_run_is_known_by_the_content_of_its_inputs(train, scenes, tmp_path):
     assert refusal.value.changed == ["the answer list", "the starting model", "the teacher"]
 
 
-def test_a_start_whose_shortlist_changed_is_another_start(train, searchable, tmp_path):
-    start = shutil.copytree(searchable, tmp_path / "start")
+def test_a_start_whose_shortlist_changed_is_another_start(train, tmp_path):
+    train("pretrain", start := tmp_path / "start", linear_steps=2, max_steps=1)
     train("vqa", tmp_path / "run", model=start, answer_epochs=0)
     weights = load_file(start / "model.safetensors")
     changed = {

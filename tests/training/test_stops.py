@@ -70,18 +70,20 @@ def test_a_signal_saves_first(scenes, unbroken, tmp_path, number, status, worker
     assert_same_run(tmp_path / "run", unbroken)
 
 
-@pytest.mark.parametrize("too_large", ["model.safetensors", "optimizer.pt"])
-def test_a_full_disk_leaves_the_last_state(scenes, unbroken, tmp_path, too_large):
+def test_a_full_disk_leaves_the_last_state(scenes, unbroken, tmp_path):
     folder = tmp_path / "run"
     command = Command(training(scenes, folder), tmp_path / "log")
     command.wait_until(lambda: any(folder.glob("checkpoint-*")))
     command.signal(signal.SIGTERM)
     command.end()
     states = list(folder.glob("checkpoint-*"))
-    limit = partial(limit_file_size, (states[0] / too_large).stat().st_size - 5000)
-    command = Command(training(scenes, folder), tmp_path / "log", prepare=limit)
-    assert command.end() == 1 and "disk is full" in command.output("err") and "Traceback" not in command.output("err")
-    assert list(folder.glob("checkpoint-*")) == states
+    for too_large in ("model.safetensors", "optimizer.pt"):
+        limit = partial(limit_file_size, (states[0] / too_large).stat().st_size - 5000)
+        command = Command(training(scenes, folder), tmp_path / "log", prepare=limit)
+        assert (
+            command.end() == 1 and "disk is full" in command.output("err") and "Traceback" not in command.output("err")
+        )
+        assert list(folder.glob("checkpoint-*")) == states
     Command(training(scenes, folder), tmp_path / "log").succeed()
     assert_same_run(folder, unbroken)
 
@@ -156,5 +158,5 @@ def test_a_nan_loss_names_its_batch_and_saves_nothing(train, tmp_path):
     with pytest.raises(ValueError, match=r"loss is (nan|inf) at update \d, in the batch of .*vqa.jsonl, rows \d+, \d+"):
         train("vqa", tmp_path, learning_rate=1e30)
     with pytest.raises(ValueError, match="no longer finite"):
-        train("vqa", tmp_path, learning_rate=float("inf"), max_steps=1, warmup_steps=0)
+        train("vqa", tmp_path, learning_rate=1e300, max_steps=1, warmup_steps=0)
     assert not list(tmp_path.glob("*.safetensors"))

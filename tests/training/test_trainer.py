@@ -7,6 +7,7 @@ import datasets
 import numpy as np
 import pytest
 import torch
+from peft import LoraConfig, PeftModel, get_peft_model
 from support import read_lines
 from torch.nn.functional import cross_entropy
 from torch.testing import assert_close
@@ -143,3 +144,15 @@ def test_loader_workers_start_as_asked(shop, tmp_path):
     args = TrainingArguments(tmp_path, dataloader_num_workers=1, dataloader_multiprocessing_context="spawn")
     trainer = mu.UniterTrainer(shop.model_init(), args, None, shop.examples, None, shop.processor)
     assert trainer.get_train_dataloader().multiprocessing_context is multiprocessing.get_context("spawn")
+
+
+def test_pefts_own_adapter_trains_saves_and_loads(shop, tmp_path):
+    model = get_peft_model(shop.model_init(), LoraConfig(task_type="SEQ_CLS", target_modules=["query"]))
+    args = TrainingArguments(tmp_path, **QUICK | {"save_strategy": "steps"})
+    trainer = mu.UniterTrainer(model, args, None, shop.dataset, None, shop.processor)
+    trainer.train()
+    trainer.save_model()
+    again = mu.UniterTrainer(
+        PeftModel.from_pretrained(shop.model_init(), tmp_path), args, processing_class=shop.processor
+    )
+    assert_close(again.predict(shop.dataset).predictions, trainer.predict(shop.dataset).predictions)

@@ -126,29 +126,17 @@ def test_validating_on_training_photos_must_be_meant(train, scenes, tmp_path):
 
 
 def test_a_run_ends_with_its_best_weights_though_it_saves_no_state(train, scenes, tmp_path):
-    """The validation labels are all wrong, so learning makes the figure worse."""
-    rows = [
-        row | {"text": f"{['red', 'blue'][place % 2]}"}
-        for place, row in enumerate(read_lines(scenes.table("classification")))
-    ]
-    rows = [row | {"label": (row["text"] == "red") == (row["split"] == "train")} for row in rows]
-    options = {
-        "train": rows,
-        "train_split": None,
-        "max_steps": 12,
-        "learning_rate": 1e-3,
-        "eval_steps": 1,
-        "batch_size": 16,
-    }
-    options |= {"train": rows[:40] + [row for row in rows if row["split"] != "train"][:10]}
+    """The validation labels have the wrong sign, so learning makes the figure worse."""
+    rows = read_lines(scenes.table("classification"))[::8]
+    rows = [row | {"label": (4.5 + n % 2) * (1 if row["split"] == "train" else -1)} for n, row in enumerate(rows)]
+    options = {"train": rows, "train_split": None, "max_steps": 8, "learning_rate": 1e-3, "problem_type": "regression"}
     best = train("classification", tmp_path / "best", **options)
     log = read_json(tmp_path / "best" / "trainer_state.json")["log_history"]
-    seen = {entry["step"]: entry["eval_accuracy"] for entry in log[:-1] if "eval_accuracy" in entry}
-    assert best["accuracy"] == seen[best["best_step"]] == max(seen.values()) > seen[12]
+    seen = {entry["step"]: entry["eval_mse"] for entry in log[:-1] if "eval_mse" in entry}
+    assert best["best_step"] == 2 and best["mse"] == seen[2] == min(seen.values()) < seen[8] - 1
     assert not list(tmp_path.glob("best/checkpoint-*"))
-    scored = mu.evaluate_model(tmp_path / "best", options["train"], split="validation", regions=scenes.store)
-    assert scored["accuracy"] == best["accuracy"]
-    assert train("classification", tmp_path / "last", **options, load_best_model_at_end=False)["accuracy"] == seen[12]
+    assert mu.evaluate_model(tmp_path / "best", rows, regions=scenes.store)["mse"] == pytest.approx(best["mse"])
+    assert train("classification", tmp_path / "last", **options, load_best_model_at_end=False)["mse"] == seen[8]
 
 
 def test_looking_for_the_best_weights_costs_little(train, tmp_path, monkeypatch):
@@ -291,3 +279,17 @@ def test_a_cap_on_regions_equals_a_store_with_fewer(train, uniter, scenes, tmp_p
     assert uniter(*command, "--max-regions", 2) == mu.predict(tmp_path, rows, regions=fewer) != uniter(*command)
     assert uniter(*command, "--max-regions", 99) == uniter(*command) != uniter(*command, "--bf16")
     assert "at least 1" in uniter(*command, "--max-regions", 0, fails=True)
+
+
+def test_a_shortlists_best_state_goes_by_the_joint_score_and_is_reported_as_evaluate_does(train, scenes, tmp_path):
+    rows = read_lines(scenes.table("retrieval"))[::8]
+    options = {"train": rows, "train_split": None, "linear_steps": 2, "metric_for_best_model": "mean_recall"}
+    result = train("retrieval", tmp_path, **options, save_strategy="best")
+    scored = mu.evaluate_model(tmp_path, rows, regions=scenes.store)
+    assert {name: result[name] for name in scored if "recall" in name} == {
+        n: scored[n] for n in scored if "recall" in n
+    }
+    assert (
+        "eval_joint_mean_recall" in (tmp_path / "trainer_state.json").read_text() and "joint_mean_recall" not in result
+    )
+    assert (tmp_path / "checkpoint-1").exists()
