@@ -145,7 +145,7 @@ class UniterConfig(PreTrainedConfig):
             additions["shortcut"] = {}
         is_fixed = self.task in (*MATCHING_TASKS, "referring") or (self.task == "nlvr2" and len(self.labels) != 2)
         if self.format_version == 1 and is_fixed:
-            self.id2label = self.label2id = self.problem_type = None  # type: ignore[assignment]
+            self.update(dict.fromkeys(("id2label", "label2id", "problem_type")))
         self.additions, self.format_version = dict(additions), CHECKPOINT_FORMAT_VERSION
 
     @property
