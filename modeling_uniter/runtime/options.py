@@ -8,7 +8,6 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from datetime import date
 from pathlib import Path
-from types import GenericAlias
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, ConfigDict, Field, TypeAdapter, ValidationError
@@ -32,7 +31,8 @@ def one_of(*allowed: object) -> object:
 
 def typed(name: str, value: object, kind: object) -> Any:
     """`value` as the type or `Annotated` type `kind`."""
-    adapter = TypeAdapter(GenericAlias(list, kind), config=_RULES)  # on its own, a dataclass would refuse the rules
+    # In a list, since a dataclass on its own would refuse the rules.
+    adapter = TypeAdapter(list[kind], config=_RULES)  # type: ignore[valid-type]
     reasons = []
     for reading in _readings(value):
         try:

@@ -27,7 +27,7 @@ def read_answer_list(source: object, encoding: str | None = None) -> list[str]:
     if isinstance(source, Mapping):
         indices = set(map(str, range(len(source))))
         if set(map(str, source.values())) == indices:
-            source = sorted(source, key=lambda answer, by=source: int(by[answer]))
+            source = [answer for answer, _ in sorted(source.items(), key=lambda entry: int(entry[1]))]
         elif set(map(str, source)) == indices:
             source = [source[index] for index in sorted(source, key=int)]
         else:

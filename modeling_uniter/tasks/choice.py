@@ -38,21 +38,21 @@ def label_column(name: str) -> Column:
 def resolve_labels(examples: Examples, label: str, texts: str, ids: str) -> Examples:
     """Turn a column of indices, or of the right choices' texts, into indices."""
     columns = [examples.values(name) for name in (label, texts, ids)]
-    cells = [(index, *cell.split(" ", 1)) for index, cell in enumerate(columns[0]) if cell is not None]
+    cells = [(index, cell.split(" ", 1)) for index, cell in enumerate(columns[0]) if cell is not None]
     options = [[plain_label(text) for text in row or []] for row in columns[1]]
     counts = [len(row or its_ids or []) for row, its_ids in zip(columns[1], columns[2], strict=True)]
     if few := [index for index, count in enumerate(counts) if count < 2]:
         raise UserError(f"{examples.where(few[0])}: `{texts}` needs at least two entries.")
 
     by_index, by_text = {}, {}
-    for index, kind, value in cells:
+    for index, (kind, value) in cells:
         if (value := plain_label(value)).isdecimal() and int(value) < counts[index]:
             by_index[index] = int(value)
         if kind == "text" and value in options[index]:
             by_text[index] = options[index].index(value)
     complete = [reading for reading in (by_index, by_text) if len(reading) == len(cells)]
     if not complete:
-        index, _, value = next(cell for cell in cells if cell[0] not in max(by_index, by_text, key=len))
+        index, (_, value) = next(cell for cell in cells if cell[0] not in max(by_index, by_text, key=len))
         raise UserError(
             f"{examples.where(index)}: `{label}` is '{value}'. Give in every row either the right choice's index, "
             f"from 0 to {counts[index] - 1}, or its text."

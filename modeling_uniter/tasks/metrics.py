@@ -20,7 +20,7 @@ Figures = dict[str, float]
 
 
 def _percent(values: ArrayLike) -> float:
-    return 100 * float(np.mean(values))
+    return 100 * float(np.asarray(values).mean())
 
 
 class _Metric(evaluate.Metric):

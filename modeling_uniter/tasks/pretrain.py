@@ -148,7 +148,7 @@ class PreTraining(Task):
             objective, rows = OBJECTIVES[job[0]], job[1]
             inputs = objective.validation_batch(plain, examples, Batch(rows, mix(VALIDATION_SEED, rows)))
             output = forward(model, inputs | {"objective": objective.selector})
-            tensors = {name: value.float().cpu() for name, value in output.items() if torch.is_tensor(value)}
+            tensors: Inputs = {name: value.float().cpu() for name, value in output.items() if torch.is_tensor(value)}
             return objective.measure(inputs, UniterPreTrainingOutput(**tensors))
 
         jobs = [

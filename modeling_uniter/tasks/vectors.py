@@ -81,7 +81,8 @@ def score_jointly(
 ) -> Shortlists:
     """The same candidates with the joint model's scores."""
     pairs, places = lists.pairs().unique(dim=0, return_inverse=True)  # the two directions share many
-    return lists.with_scores(score_pairs(model, collator, examples, *pairs.numpy().T, tokens)[places])
+    rows, photos = pairs.numpy().T
+    return lists.with_scores(score_pairs(model, collator, examples, rows, photos, tokens)[places])
 
 
 def match_logits(model: Network, collator: Collator, examples: Examples) -> torch.Tensor:
