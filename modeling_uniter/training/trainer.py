@@ -130,6 +130,7 @@ class UniterTrainer(Trainer):
             None if teacher is None else Teacher(teacher, get_task(name), self._collator_for(name), args.device)
         )
         self.progress, self.uploads = Progress(), Uploads()
+        self.fitted: dict[str, float] = {}  # what the fitters report after training
         self.settings: dict[str, object] = {}  # the task's, for the card, where no config or collator keeps them
         self.run_id: str | None = None  # marks the states that the same command may go on from
         self.inputs: list[PathLike] = []  # models whose files are never replaced

@@ -52,3 +52,12 @@ def test_another_run_replaces_an_unfinished_ones_states_but_no_file_beside_them(
         mu.train_model(**call)
     Path("unfinished-nlvr2/results.json").unlink()
     assert "best_step" in mu.train_model(**call) and not list(Path("unfinished-nlvr2").glob("checkpoint-*"))
+
+
+def test_a_model_that_its_trainer_saved_without_a_run_is_replaced_only_when_asked(stored):
+    for name in ("run.json", "results.json", "trainer_state.json"):
+        Path("finished-nlvr2", name).unlink()
+    call = stored["calls"]["nlvr2"] | {"output_dir": "finished-nlvr2", "max_steps": 1}
+    with pytest.raises(ValueError, match="already holds a model"):
+        mu.train_model(**call)
+    assert mu.train_model(**call, overwrite=True)["steps"] == 1

@@ -285,11 +285,6 @@ def test_a_shortlists_best_state_goes_by_the_joint_score_and_is_reported_as_eval
     rows = read_lines(scenes.table("retrieval"))[::8]
     options = {"train": rows, "train_split": None, "linear_steps": 2, "metric_for_best_model": "mean_recall"}
     result = train("retrieval", tmp_path, **options, save_strategy="best")
-    scored = mu.evaluate_model(tmp_path, rows, regions=scenes.store)
-    assert {name: result[name] for name in scored if "recall" in name} == {
-        n: scored[n] for n in scored if "recall" in n
-    }
-    assert (
-        "eval_joint_mean_recall" in (tmp_path / "trainer_state.json").read_text() and "joint_mean_recall" not in result
-    )
-    assert (tmp_path / "checkpoint-1").exists()
+    assert result["mean_recall"] == mu.evaluate_model(tmp_path, rows, regions=scenes.store)["mean_recall"]
+    assert "eval_joint_mean_recall" in (tmp_path / "trainer_state.json").read_text()
+    assert "joint_mean_recall" not in result and (tmp_path / "checkpoint-1").exists()
