@@ -71,6 +71,7 @@ class UniterTrainer(Trainer):
         train_dataset: The result of `load_examples`, a list of `Corpus`, or a `Dataset` of the processor's rows.
         eval_dataset: The result of `load_examples` or a `Dataset`, or a dictionary of them.
         data_collator: By default the task's or, for a `Dataset`, a `UniterDataCollator`.
+        others: `Trainer`'s other arguments, such as `model_init` and `compute_metrics`.
         teacher: A checkpoint for the same task, or the pair that `load_model` returns, to distil from.
         keep_best: End with the weights of the best `metric_for_best_model`, whichever states are saved.
     """
