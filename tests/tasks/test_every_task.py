@@ -17,16 +17,23 @@ from modeling_uniter.training.recipes import ARGUMENT_TYPES, checked_options
 every_task = pytest.mark.parametrize("task", TASKS)
 # The metric, the updates, the least score with the right photos, and the most with shuffled ones.
 LEARNING = {
-    "pretrain": ("itm_accuracy", 20, 80, 60),
-    "retrieval": ("image_r10", 60, 80, 30),
-    "vqa": ("accuracy", 250, 80, 35),
-    "entailment": ("accuracy", 250, 90, 76),  # the text alone gives 67
+    "pretrain": ("itm_accuracy", 80, 80, 60),
+    "retrieval": ("image_r10", 40, 80, 30),
+    "vqa": ("accuracy", 300, 80, 35),
+    "entailment": ("accuracy", 350, 90, 76),  # the text alone gives 67
     "nlvr2": ("accuracy", 300, 80, 62),
     "multiple-choice": ("accuracy", 200, 80, 45),
-    "vcr": ("q_ar", 200, 70, 20),
-    "vcr-pretrain": ("mlm_accuracy", 500, 85, 70),
-    "referring": ("accuracy", 100, 85, 45),
+    "vcr": ("q_ar", 160, 70, 20),
+    "vcr-pretrain": ("mlm_accuracy", 600, 85, 70),
+    "referring": ("accuracy", 60, 85, 45),
     "classification": ("accuracy", 700, 75, 45),
+}
+STEADY = {"learning_rate": 2e-3, "head_lr_multiplier": 1}  # at ten times this rate, a head fails under some seeds
+OPTIONS = {
+    "pretrain": {"objectives": "itm", "hard_negative_rate": 0},
+    "multiple-choice": STEADY,
+    "vcr-pretrain": STEADY | {"objectives": "mlm", "word_mask_rate": 0.3},
+    "classification": STEADY,
 }
 
 
@@ -45,7 +52,7 @@ def test_learns_the_scenes_from_the_photos(task, train, pretrained, scenes, tmp_
     metric, steps, least, most = LEARNING[task]
     rows = [row for row in read_lines(scenes.table(task)) if row["split"] == "train"]
     quick = {"max_steps": steps, "batch_size": 32, "learning_rate": 1e-3, "hidden_dropout_prob": 0}
-    train(task, tmp_path, train=rows, model=pretrained, **quick)
+    train(task, tmp_path, train=rows, model=pretrained, **(quick | OPTIONS.get(task, {})))
     right, shuffled = (
         mu.evaluate_model(
             tmp_path, scenes.table(task), regions=scenes.store, split="validation", shuffle_images=shuffle
