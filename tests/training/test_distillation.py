@@ -42,7 +42,7 @@ def test_divergences_by_hand():
 def test_the_loss_is_zero_only_for_a_student_that_agrees(scenes, task):
     examples, student, collator = started(scenes, task)
     other = started(scenes, task)[1]
-    for weight in other.uniter.encoder.parameters():
+    for weight in other.parameters():
         torch.nn.init.normal_(weight, std=0.5)
     for _, loss in soft_losses(examples, student, collator, (student, collator.processor)):
         assert abs(loss.item()) < 1e-5
