@@ -24,8 +24,6 @@ from ..runtime.errors import UserError
 from .plain_rows import Row, TableTask, examples_of
 from .running import Inputs, Network
 
-__all__ = ["Collator", "Inputs"]
-
 logger = logging.getLogger(__name__)
 
 SCANNED_PHOTOS, SCANNED_VALUES = 10_000, 200_000_000  # checked for NaN before a run; every batch is checked as well

@@ -26,14 +26,17 @@ LEARNING = {
     "vcr": ("q_ar", 160, 70, 20),
     "vcr-pretrain": ("mlm_accuracy", 600, 85, 70),
     "referring": ("accuracy", 60, 85, 45),
-    "classification": ("accuracy", 700, 75, 45),
+    "classification": ("accuracy", 600, 75, 45),
 }
-STEADY = {"learning_rate": 2e-3, "head_lr_multiplier": 1}  # at ten times this rate, a head fails under some seeds
+STEADY = {
+    "learning_rate": 2e-3,
+    "head_lr_multiplier": 1,
+}  # at ten times this rate, the choice head fails under some seeds
 OPTIONS = {
     "pretrain": {"objectives": "itm", "hard_negative_rate": 0},
     "multiple-choice": STEADY,
     "vcr-pretrain": STEADY | {"objectives": "mlm", "word_mask_rate": 0.3},
-    "classification": STEADY,
+    "classification": {"learning_rate": 2e-3},
 }
 
 
