@@ -10,6 +10,7 @@ from collections.abc import Sequence
 COMMANDS = {
     "demo": "pre-train on drawn scenes and score retrieval, with no download",
     "extract": "turn photos into a region store",
+    "describe": "write rule-made sentences about the regions of photos",
     "train": "pre-train or fine-tune a model",
     "evaluate": "score a model on a table",
     "predict": "predict for a table, or for one photo and sentence",
@@ -29,12 +30,12 @@ MODULES = {  # of `modeling_uniter.cli`, each with a function NAME_command for t
     "train_commands": ("train", "demo"),
     "inference_commands": ("evaluate", "predict", "explain"),
     "search_commands": ("index", "search", "shortlist"),
-    "data_commands": ("extract", "filter", "import"),
+    "data_commands": ("extract", "describe", "filter", "import"),
     "checkpoint_commands": ("convert", "export", "push"),
     "study_commands": ("ablate", "probe"),
 }
 # These join the processes of a launch before they run. `train` does so by its arguments.
-JOINING = ("extract", "evaluate", "predict", "index", "shortlist", "ablate", "probe")
+JOINING = ("extract", "describe", "evaluate", "predict", "index", "shortlist", "ablate", "probe")
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -17,7 +17,7 @@ from modeling_uniter import Regions, save_regions
 from modeling_uniter.data.shards import ShardedFolder
 from modeling_uniter.data.store import MANIFEST, SCHEMA, read_manifest
 from modeling_uniter.data.store_writer import BATCH_ROWS, DESCRIPTION, dataset_files
-from modeling_uniter.fitting.starting import DEFAULT_MODEL
+from modeling_uniter.checkpoints.starter import TEXT_MODEL
 
 PHOTOS_PER_PAIR, WORDS = 0.4, 11
 BATCHES_PER_SHARD = 16
@@ -52,7 +52,7 @@ def write_store(folder: Path, photos: int) -> None:
 
 
 def write_table(path: Path, pairs: int, photos: int) -> None:
-    vocabulary = AutoTokenizer.from_pretrained(DEFAULT_MODEL).convert_ids_to_tokens(range(2000, 7000))
+    vocabulary = AutoTokenizer.from_pretrained(TEXT_MODEL).convert_ids_to_tokens(range(2000, 7000))
     words, rng = np.array([word for word in vocabulary if word.isalpha()], object), np.random.default_rng(0)
     with path.open("w", encoding="utf-8") as stream:
         for start in range(0, pairs, 100_000):

@@ -46,7 +46,7 @@ def reranking_index(checkpoint: str, path: Path) -> SearchIndex:
     """A model that does not re-rank is made to, with a weight too small to change the order, to show the cost."""
     model, processor = load_model(checkpoint, "retrieval")
     model.shortlist = shortlist_of(model)
-    model.shortlist.rerank_weight = model.shortlist.rerank_weight or 1e-9
+    model.reranking = model.reranking._replace(weight=model.reranking.weight or 1e-9)
     return SearchIndex(path, (model, processor))
 
 

@@ -52,6 +52,8 @@ _LAZY_MODULES = {
     "tasks.registry": ["get_collator", "get_metric"],
     "tasks.retrieval": ["RetrievalCollator"],
     "sentences.scenes": ["draw_scenes"],
+    "sentences.describing": ["describe_regions"],
+    "checkpoints.starter": ["starter"],
     "tasks.vcr": ["VcrCollator", "VcrPreTrainingCollator"],
     "tasks.vqa": ["VqaCollator"],
     "original.checkpoints": ["load_original_checkpoint"],

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from ..fitting.starting import DEFAULT_MODEL
+from ..checkpoints.starter import TEXT_MODEL
 from ..runtime.errors import UserError
 from ..runtime.files import PathLike
 from ..runtime.options import Options, typed_options
@@ -33,7 +33,7 @@ class Study:
 
     @property
     def model(self) -> str:
-        return self.entries.get("model", DEFAULT_MODEL)
+        return self.entries.get("model", TEXT_MODEL)
 
     def scored(self, row: Row) -> list[Stage]:
         return [stage for stage in row.scored if stage.task in self.entries]

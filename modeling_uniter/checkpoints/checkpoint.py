@@ -19,7 +19,7 @@ State = dict[str, torch.Tensor]
 ModelClass = type[UniterPreTrainedModel]
 
 ENCODER = "uniter."
-LABEL_FREE = (ENCODER, SENTENCES, "linear_path.")
+LABEL_FREE = (ENCODER, SENTENCES, "linear_path.", "answer_score.", "match_score.", "pointing_score.")
 # These tell how a checkpoint was saved, and not what it computes.
 _BOOKKEEPING = ("_name_or_path", "transformers_version", "format_version", "auto_map", "architectures", "dtype")
 
@@ -40,6 +40,10 @@ class Checkpoint:
         """A model that holds what fits. `new_weights` names the rest, and the digests identify this checkpoint."""
         model = model_class(config)
         same_labels = model.config.id2label == self.config.id2label
+        if config.is_aligned and config.task == self.config.task == "vqa":  # its answers may have been added to
+            same_labels = all(
+                a.casefold() == b.casefold() for a, b in zip(config.labels, self.config.labels, strict=False)
+            )
         state = {name: value for name, value in self.state.items() if same_labels or name.startswith(LABEL_FREE)}
         model.new_weights = transfer_weights(state, model)
         model.name_or_path, model.start_sources = self.name, self.sources

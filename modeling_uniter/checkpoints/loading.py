@@ -2,15 +2,11 @@
 
 import logging
 import os
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
-from pickle import UnpicklingError
 
 import torch
-from safetensors import SafetensorError
 from transformers import AutoConfig, PreTrainedConfig
-from transformers.utils import logging as transformers_logging
 
 from ..model.configuration_uniter import UniterConfig
 from ..model.transfer import REGION_PROJECTION, summarise_weights
@@ -18,8 +14,8 @@ from ..model.uniter_model import UniterModel, UniterPreTrainedModel
 from ..original.conversion import open_original
 from ..processing.processing_uniter import UniterProcessor
 from ..processing.vocabulary import require_own_tokenizer
-from ..runtime.errors import UserError, refusals_as_mistakes
-from ..runtime.files import PathLike, read_json
+from ..runtime.errors import UserError
+from ..runtime.files import PathLike
 from ..tasks.registry import TASKS, get_task
 from ..tasks.task import Task
 from .checkpoint import ENCODER, Checkpoint
@@ -37,6 +33,8 @@ from .hub_files import (
     require_model,
 )
 from .merging import find_base, merge_adapter
+from .quiet import reading
+from .starter import located
 from .text_models import read_text_model
 
 logger = logging.getLogger(__name__)
@@ -48,10 +46,10 @@ def load_model(model: PathLike, task: str | None = None) -> tuple[UniterPreTrain
     """A trained checkpoint's model, in evaluation mode, and its processor. A LoRA adapter comes merged into its base.
 
     Args:
-        model: A folder, a Hub name, or a checkpoint file of the original's.
+        model: A folder, a Hub name, `starter`, or a checkpoint file of the original's.
         task: Another task that the checkpoint does without training: `retrieval` for a pre-trained one.
     """
-    checkpoint = read_checkpoint(model)
+    checkpoint = read_checkpoint(located(model, task))
     trained_for = checkpoint.config.task
     entry = task_to_run(model, trained_for, task)
     checkpoint.config.task = entry.name
@@ -90,7 +88,7 @@ def require_finished(name: PathLike) -> None:
 
 
 def read_checkpoint(source: PathLike, original_config: PathLike | None = None) -> Checkpoint:
-    require_model(source)
+    require_model(source := located(source))
     require_finished(source)
     name = os.path.abspath(source) if os.path.exists(source) else str(source)
     if is_original(name):
@@ -100,7 +98,7 @@ def read_checkpoint(source: PathLike, original_config: PathLike | None = None) -
     elif isinstance(config := _any_config(name), UniterConfig):
         checkpoint = _read_own(name)
     else:
-        with _reading(name, _PARSERS_RAISE):
+        with reading(name, _PARSERS_RAISE):
             checkpoint = read_text_model(name, config)
     if broken := [key for key, value in checkpoint.state.items() if not value.isfinite().all()]:
         raise UserError(
@@ -124,14 +122,14 @@ def read_config(name: PathLike) -> UniterConfig:
 def read_processor(name: PathLike, config: UniterConfig) -> UniterProcessor:
     if not find_file(name, PROCESSOR):
         raise UserError(f"{name} has no processor. Save one beside the weights: `processor.save_pretrained(...)`.")
-    with _reading(name, _PARSERS_RAISE):
+    with reading(name, _PARSERS_RAISE):
         processor = UniterProcessor.from_pretrained(name, trust_remote_code=False)
     require_own_tokenizer(processor.tokenizer, name, config.vocab_size)
     return processor
 
 
 def _any_config(name: PathLike) -> PreTrainedConfig:
-    with _reading(name, _PARSERS_RAISE):
+    with reading(name, _PARSERS_RAISE):
         return AutoConfig.from_pretrained(name, trust_remote_code=False)
 
 
@@ -141,7 +139,7 @@ def _read_own(name: str) -> Checkpoint:
     config = read_config(name)
     processor = read_processor(name, config)
     task = _saved_task(config)
-    with _reading(name):
+    with reading(name):
         model, info = (task.model_class if task else UniterModel).from_pretrained(
             name, config=config, dtype=torch.float32, output_loading_info=True, ignore_mismatched_sizes=True
         )
@@ -165,7 +163,7 @@ def _read_adapter(name: str) -> Checkpoint:
     folder = Path(local_folder(name))
     config = read_config(folder) if find_file(folder, CONFIG) else None
     base = find_base(folder, config.__dict__.pop("base_digest", None) if config else None, read_checkpoint)
-    with _reading(folder, (ValueError, TypeError, KeyError, RuntimeError)):  # PEFT's, on a config or sizes that misfit
+    with reading(folder, (ValueError, TypeError, KeyError, RuntimeError)):  # PEFT's, on a config or sizes that misfit
         config, state = merge_adapter(folder, base, config)
     processor = read_processor(folder, config) if find_file(folder, PROCESSOR) else base.processor
     return Checkpoint(name, config, state, processor, base.sources)
@@ -178,25 +176,3 @@ def _read_original(name: str, config: PathLike | None) -> Checkpoint:
     if REGION_PROJECTION not in state:  # an `-init` file has seen no features, so it takes any
         processor.extractor = None
     return Checkpoint(name, model.config, state, processor)
-
-
-@contextmanager
-def _reading(name: PathLike, refusals: tuple[type[Exception], ...] = (ValueError, KeyError)) -> Iterator[None]:
-    """Around other libraries as they read a user's files. They would report on models that are only intermediate."""
-    verbosity, bars = transformers_logging.get_verbosity(), transformers_logging.is_progress_bar_enabled()
-    transformers_logging.set_verbosity_error()
-    transformers_logging.disable_progress_bar()
-    try:
-        yield
-    except (SafetensorError, UnpicklingError, EOFError) as error:
-        raise UserError(f"The weights of {name} are truncated or damaged ({error}). Copy them again.") from error
-    except Exception:
-        for file in Path(name).glob("*.json"):  # a cut one raises errors of several kinds, and few of them name it
-            if file.name.startswith(("config", "token", "processor", "adapter", "model")):
-                read_json(file)
-        with refusals_as_mistakes(f"{name} cannot be loaded", refusals):
-            raise
-    finally:
-        transformers_logging.set_verbosity(verbosity)
-        if bars:
-            transformers_logging.enable_progress_bar()

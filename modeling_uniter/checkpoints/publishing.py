@@ -22,6 +22,7 @@ from .hub_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CARD, CONFIG, GRAPHS, is
 from .loading import is_original, read_checkpoint, read_config, read_processor, require_finished, require_none_lacking
 from .merging import stated_base
 from .repository import Files, Repository
+from .starter import STARTER_TASKS, is_starter_name, starter
 
 logger = logging.getLogger(__name__)
 
@@ -35,6 +36,7 @@ def push_to_hub(
     revision: str | None = None,
     commit_message: str | None = None,
     token: str | None = None,
+    task: str | None = None,
 ) -> dict[str, str]:
     """Publish a checkpoint, adapter, export or region store. One of the original's checkpoints is converted first.
 
@@ -46,7 +48,12 @@ def push_to_hub(
         revision: The branch, which is made if it is new.
         commit_message: By default "Upload model" or "Upload dataset".
         token: By default that of `hf auth login`.
+        task: Which starter to publish, if `source` is `starter`: `retrieval` (the default), `referring` or `vqa`.
     """
+    if is_starter_name(source):
+        source = starter(task or STARTER_TASKS[0])
+    elif task:
+        raise UserError(f"--task chooses among the starters. {source} is published as it is.")
     if not (is_url(source) or os.path.exists(source)):
         raise FileNotFoundError(f"{source} does not exist. Give a local checkpoint, adapter, export or store.")
     require_finished(source)

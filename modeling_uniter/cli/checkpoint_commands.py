@@ -2,6 +2,7 @@
 
 from ..checkpoints.converting import convert_checkpoint
 from ..checkpoints.publishing import push_to_hub
+from ..checkpoints.starter import STARTER_TASKS
 from ..inference.export import export_model
 from ..original.conversion import CASED_TOKENIZER
 from ..tasks.registry import TASKS
@@ -23,7 +24,9 @@ def convert_command(parser: Parser) -> Run:
 
 def export_command(parser: Parser) -> Run:
     """Write a checkpoint as ONNX. `predict`, `evaluate` and the pipelines take the result like any other model."""
-    parser.add_argument("model", metavar="MODEL", help="a checkpoint or LoRA adapter: a folder or a Hub name")
+    parser.add_argument(
+        "model", metavar="MODEL", help="a checkpoint or LoRA adapter: a folder, a Hub name or `starter`"
+    )
     parser.add_argument("--output-dir", required=True, metavar="DIR")
     parser.add_switch("--int8", "quantise the encoder: smaller, and less exact")
     parser.add_argument("--task", choices=list(TASKS), help="default: the checkpoint's own")
@@ -32,10 +35,13 @@ def export_command(parser: Parser) -> Run:
 
 def push_command(parser: Parser) -> Run:
     """Publish a checkpoint, adapter, export or region store on the Hub. An original checkpoint is converted first."""
-    parser.add_argument("source", metavar="MODEL", help="a folder, or a file, archive or URL of the original's")
+    parser.add_argument(
+        "source", metavar="MODEL", help="a folder, `starter`, or a file, archive or URL of the original's"
+    )
     parser.add_argument("repo_id", metavar="REPO", help="such as your-name/uniter-vqa")
     parser.add_switch("--private", "create it private, and refuse a public one")
     parser.add_argument("--license", metavar="ID", help="the licence for the card, such as mit or cc-by-4.0")
     parser.add_argument("--revision", metavar="BRANCH", help="default: main")
     parser.add_argument("--commit-message", metavar="TEXT")
+    parser.add_argument("--task", choices=STARTER_TASKS, help="which starter; default: retrieval")
     return push_to_hub

@@ -1,12 +1,14 @@
 """The commands that make stores and tables."""
 
+from pathlib import Path
 from typing import Any
 
-from ..data.extraction import extract_photos
+from ..data.extraction import extract_photos, extractor_for
 from ..data.overlap import remove_overlap
 from ..data.store import RegionStore
 from ..original.importing import import_original
-from ..processing.extractors import load_extractor
+from ..sentences.describing import describe_regions
+from ..training.inputs import open_regions
 from .parser import Parser, Run, pop_extractor_settings
 
 
@@ -23,9 +25,26 @@ def extract_command(parser: Parser) -> Run:
 
 
 def _extract(photos: list[str], output_dir: str, device: str | None = None, **options: Any) -> object:
-    extractor = load_extractor(**pop_extractor_settings(options), device=device)
+    settings = pop_extractor_settings(options)
+    extractor = extractor_for(output_dir, settings.pop("name", None), **settings, device=device)
     report = extract_photos(photos, output_dir, extractor, **options, shared=True)
     return {"store": output_dir, "photos": len(RegionStore(output_dir))} | report.summary()
+
+
+def describe_command(parser: Parser) -> Run:
+    """Write rule-made statements, referring phrases and questions about the boxes that a detector finds."""
+    parser.add_list("--regions", "STORE", "region stores; they unite")
+    parser.add_list("--images", "PHOTOS", "folders or archives to extract into DIR/regions first")
+    parser.add_argument("--output-dir", required=True, metavar="DIR")
+    parser.add_argument("--seed", type=int, metavar="N", help="another gives other facts and wordings; default: 0")
+    parser.add_extractor_flags()
+    return _describe
+
+
+def _describe(output_dir: str, regions: list[str] | None = None, **options: Any) -> object:
+    if settings := pop_extractor_settings(options):
+        options["extractor"] = extractor_for(Path(output_dir, "regions"), settings.pop("name", None), **settings)
+    return describe_regions(open_regions(regions), output_dir, **options)
 
 
 def filter_command(parser: Parser) -> Run:

@@ -22,6 +22,7 @@ def evaluate_command(parser: Parser) -> Run:
     _add_shared_flags(parser, "the table's validation rows, or else its test rows")
     parser.add_list("--data", "TABLE", required=True)
     parser.add_switch("--shuffle-images", "give every example another photo, as a control")
+    parser.add_argument("--group-by", metavar="COLUMN", help="also score the rows of each of its values")
     parser.add_argument("--objectives", help="for a pre-trained model: those to score, such as itm,mlm")
     parser.add_switch("--all-pairs", "retrieval: score every pair jointly, as in the paper")
     return lambda **options: evaluate_model(**_opened(options))
@@ -96,7 +97,9 @@ def _explain(model: str, image: str, text: str, weights: str | None = None, **op
 
 
 def _add_shared_flags(parser: Parser, default_split: str) -> None:
-    parser.add_argument("model", metavar="MODEL", help="a checkpoint, adapter or export: a folder or a Hub name")
+    parser.add_argument(
+        "model", metavar="MODEL", help="a checkpoint, adapter or export: a folder, a Hub name or `starter`"
+    )
     parser.add_argument("--task", choices=list(TASKS), help="default: the checkpoint's own")
     parser.add_argument("--split", help=f"a split, several as a,b or all; default: {default_split}")
     parser.add_argument("--batch-tokens", type=int, metavar="N", help="padded tokens in a batch")

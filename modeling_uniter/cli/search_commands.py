@@ -10,7 +10,7 @@ from .parser import Parser, Run
 
 def index_command(parser: Parser) -> Run:
     """Make a search index of photos and a table's texts, or add to one."""
-    parser.add_argument("model", metavar="MODEL", help="a pre-trained or retrieval checkpoint")
+    parser.add_argument("model", nargs="?", metavar="MODEL", help="a checkpoint; default: the index's, or the starter")
     parser.add_list("--regions", "STORE", "region stores or image databases")
     parser.add_list("--images", "PHOTOS", "folders or archives to extract")
     parser.add_list("--data", "TABLE", "rows with `image`, and any `text` and fields")

@@ -3,10 +3,10 @@
 import argparse
 import tempfile
 from contextlib import suppress
+from pathlib import Path
 
-from ..fitting.starting import DEFAULT_MODEL
+from ..data.extraction import extractor_for
 from ..inference.demo import STEPS, run_demo
-from ..processing.extractors import load_extractor
 from ..runtime.errors import UserError
 from ..runtime.options import Options
 from ..tasks.registry import TASKS
@@ -27,7 +27,9 @@ def train_command(parser: Parser) -> Run:
     parser.usage = "%(prog)s TASK --train TABLE (--regions STORE | --images PHOTOS) --output-dir DIR [options]"
     parser.shorten_help(_main_options, _settings_of_other_tasks)
     parser.add_argument("task", choices=list(TASKS), metavar="TASK", help=", ".join(TASKS))
-    parser.add_argument("--model", help=f"a UNITER checkpoint or a BERT-style text model; default: {DEFAULT_MODEL}")
+    parser.add_argument(
+        "--model", help="a UNITER checkpoint or a BERT-style text model; default: the starter, or MiniLM"
+    )
     parser.add_split_flags()
     parser.add_reading_flags(list_cells=True)
     parser.add_region_flags()
@@ -73,7 +75,8 @@ def _train(**options: object) -> object:
     if extractor := pop_extractor_settings(options):
         if "regions" in options:
             raise UserError("Extractor options go with --images. A store's regions are already extracted.")
-        options["extractor"] = load_extractor(**extractor, device="cpu" if options.get("use_cpu") else None)
+        store, device = Path(str(options["output_dir"]), "regions"), "cpu" if options.get("use_cpu") else None
+        options["extractor"] = extractor_for(store, extractor.pop("name", None), **extractor, device=device)
     return train_model(**options)  # type: ignore[arg-type]
 
 

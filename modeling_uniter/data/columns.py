@@ -121,6 +121,11 @@ def parse_text(cell: object) -> str:
     return text
 
 
+def parse_texts(cell: object) -> list[str] | None:
+    """One sentence, or a list of them."""
+    return [text for item in as_list(cell) or [cell] if (text := parse_text(item)) not in ("", "[]")] or None
+
+
 def parse_number(cell: Any) -> float:
     try:
         number = float(cell)
@@ -185,4 +190,5 @@ _TEXT_NAMES = ("caption", "title", "sentence", "question", "description", "tweet
 TEXT = Column("text", pa.string(), parse_text, required=True, stand_in="input_ids", aliases=_TEXT_NAMES)
 INPUT_IDS = Column("input_ids", pa.list_(pa.int32()), list_of(parse_count))
 TOKENIZER = Column("tokenizer", pa.string(), parse_text)
+FOIL = Column("foil", pa.list_(pa.string()), parse_texts)
 BOX = Column("box", pa.list_(pa.float64()), parse_box, target=True)

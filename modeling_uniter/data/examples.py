@@ -28,6 +28,8 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 Indices = Sequence[int] | np.ndarray
 
+LATER_COLUMNS = ("foil", "twin")  # format 1 lacked them, and knows its runs by digests without them
+
 
 class Example(UserDict[str, Any]):
     """One row. It leads collators back to its table and, not being a `dict`, keeps its columns under `Trainer`."""
@@ -203,6 +205,9 @@ class Examples:
     def values(self, column: str, indices: Indices | None = None) -> list[Any]:
         return self.table[column].to_pylist() if indices is None else cells_at(self.table[column], indices)
 
+    def is_empty(self, column: str) -> bool:
+        return column not in self.table.column_names or self.table[column].null_count == len(self)
+
     def each(self, column: str) -> Iterator[Any]:
         """The column's values, without holding them all."""
         for batch in self.table.select([column]).to_batches(10_000):
@@ -241,7 +246,8 @@ class Examples:
     def _digest(self) -> str:
         sources = [(self.regions, "row"), *([] if self.extra is None else [(self.extra, "extra_row")])]
         contents = [source.content_hashes()[self.catalog[rows]] for source, rows in sources]
-        cells = table_digest(self.table.drop_columns(["row", "source"]))
+        unused = [name for name in LATER_COLUMNS if name in self.table.column_names and self.is_empty(name)]
+        cells = table_digest(self.table.drop_columns(["row", "source", *unused]))
         origin = sorted((self.regions.extractor or {}).items())
         return digest(cells, origin, self.catalog["num_regions"], *contents)
 

@@ -6,15 +6,17 @@ import zlib
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import cache
 from itertools import islice
+from pathlib import Path
+from typing import Any
 
 import torch
 from tqdm.auto import tqdm
 
-from ..processing.extractor_base import Extractor
+from ..processing.extractor_base import REVISION, Extractor
 from ..processing.extractors import load_extractor
 from ..processing.photo import UnreadablePhoto, read_photo
 from ..processing.regions import Regions, checked_boxes
@@ -24,7 +26,7 @@ from ..runtime.processes import gather, on_main, rank_and_count
 from .boxes_table import GivenBoxes, read_boxes
 from .digests import photo_digest
 from .photos import PhotoFile, open_photos
-from .store import RegionStore
+from .store import MANIFEST, RegionStore, read_manifest
 from .store_writer import StoreWriter
 from .tables import TableSource
 
@@ -72,15 +74,28 @@ def extract_regions(
     Args:
         photos: Folders, tar or zip archives, or single photos.
         output_dir: A new store, or one to bring up to date. Another photo under a key that it has is refused.
-        extractor: An extractor or the name of one, if not the default.
+        extractor: An extractor or the name of one, if not the store's own or the default.
         boxes: A table with the columns `image` and `boxes` (or `box`). Only the photos that it names are extracted.
         encoding: That table's, if it is not UTF-8.
         shard: Such as "3/64": one of 64 parts of the photos, each for a store of its own.
         shared: Every process of a launch makes this call, and they divide the photos.
     """
-    chosen = extractor if isinstance(extractor, Extractor) else load_extractor(extractor)
+    chosen = extractor_for(output_dir, extractor)
     extract_photos(photos, output_dir, chosen, boxes, shard=shard, shared=shared, encoding=encoding)
     return RegionStore(output_dir)
+
+
+def extractor_for(store: PathLike, extractor: str | Extractor | None = None, **settings: Any) -> Extractor:
+    """Unless one is named, a store that exists keeps its own. `settings` are as for `load_extractor`."""
+    if isinstance(extractor, Extractor):
+        return extractor
+    if extractor is None and Path(store, MANIFEST).is_file():
+        with suppress(UserError):  # writing to it will say what is wrong
+            own = dict(read_manifest(Path(store))["extractor"] or {})
+            extractor = own.pop("name", None)
+            stale = {*settings, *(name + REVISION for name in settings)}
+            settings |= {name: value for name, value in own.items() if value is not None and name not in stale}
+    return load_extractor(extractor, **settings)
 
 
 def extract_photos(

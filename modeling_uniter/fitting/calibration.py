@@ -7,7 +7,7 @@ import torch
 
 from ..data.examples import Examples
 from ..model.linear_path import LinearPath
-from ..model.shortlist import UNWEIGHED, Shortlist
+from ..model.shortlist import UNWEIGHED, Reranking, Shortlist
 from ..model.uniter_model import UniterPreTrainedModel
 from ..tasks.collator import Collator
 from ..tasks.ranking import Shortlists, recalls, similarities
@@ -56,7 +56,7 @@ def calibrate(
     joint = score_jointly(model, collator, aside, lists)
 
     def reranked_recall(weight: float) -> float:
-        return lists.reranked(joint, weight).recalls(own)["mean_recall"]
+        return lists.reranked(joint, Reranking(weight)).recalls(own)["mean_recall"]
 
     candidates = (lists.for_texts.scores, joint.for_texts.scores, truth.gather(1, lists.for_texts.places))
     rerank_weight = fit_weight(*candidates, reranked_recall, LEAST_RERANKING_GAIN)

@@ -10,6 +10,7 @@ from ..data.examples import Examples
 from ..model.uniter_model import UniterPreTrainedModel
 from ..tasks.collator import Collator
 from ..tasks.settings import Settings
+from .aligned_fit import AlignedFitter
 from .anchoring import AnchoredStart
 from .answer_fit import MatcherFitter, ShortcutFitter
 from .fitter import Figures, Fitter
@@ -18,7 +19,7 @@ from .shortlist_fit import ShortlistFitter
 
 logger = logging.getLogger(__name__)
 
-FITTERS = (AnchoredStart, ShortcutFitter, MatcherFitter, ShortlistFitter)
+FITTERS = (AlignedFitter, AnchoredStart, ShortcutFitter, MatcherFitter, ShortlistFitter)
 WEIGHED = "weighed_"  # marks the figures in a trainer's log
 
 

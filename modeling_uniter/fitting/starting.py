@@ -11,13 +11,16 @@ from transformers import AddedToken, PreTrainedTokenizerBase
 
 from ..checkpoints.checkpoint import Checkpoint
 from ..checkpoints.loading import read_checkpoint
+from ..checkpoints.starter import STARTER, TEXT_MODEL, located, shared_space, suits_starter
 from ..data.examples import Examples
 from ..data.training_inputs import TrainingInputs
+from ..model.binding import reads_aligned_inputs
 from ..model.configuration_uniter import UNNAMED_LABELS, UniterConfig
 from ..model.transfer import REGION_PROJECTION, summarise_weights
 from ..model.uniter_model import UniterPreTrainedModel
 from ..processing.extractor_base import require_same_extractor
 from ..processing.processing_uniter import UniterProcessor
+from ..runtime.errors import UserError
 from ..runtime.files import PathLike
 from ..tasks.registry import checked_settings, get_collator, get_task
 from ..tasks.settings import Settings
@@ -26,13 +29,13 @@ from .fitters import make_fitters
 
 logger = logging.getLogger(__name__)
 
-DEFAULT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+FITTED_SETTINGS = ("anchored_start", "linear_steps", "vqa_shortcut", "answer_epochs")  # the starter needs none of them
 Device = torch.device | str
 
 
 def start_model(
     examples: Examples | Sequence[Examples],
-    model: PathLike | Checkpoint = DEFAULT_MODEL,
+    model: PathLike | Checkpoint | None = None,
     *,
     device: Device = "cpu",
     **settings: object,
@@ -42,14 +45,18 @@ def start_model(
     Args:
         examples: The training examples, or those of each corpus. They give the task, the label names, the
             feature width and the extractor.
-        model: A UNITER checkpoint of any task, or a text model of BERT's architecture.
+        model: A UNITER checkpoint of any task, or a text model of BERT's architecture. By default the starter on
+            `aligned` regions, and MiniLM on any others.
         device: Where to fit the additions, and leave the model.
         settings: The task's settings, as in docs/tasks.md. If `model` has a linear path, those of the additions
             default to the `laptop` recipe's, as they do for `uniter train`.
     """
     corpora = [examples] if isinstance(examples, Examples) else list(examples)
+    if model is None:
+        is_suited = suits_starter(corpora[0].regions.extractor) and not any(map(settings.get, FITTED_SETTINGS))
+        model = STARTER if is_suited else TEXT_MODEL
     with torch.random.fork_rng(devices=[]):  # so that a seed gives the new weights that it gives the command
-        start = model if isinstance(model, Checkpoint) else read_checkpoint(model)
+        start = model if isinstance(model, Checkpoint) else read_checkpoint(located(model, corpora[0].task))
     if "linear_path" in start.config.entries and not start.config.converted:
         task = get_task(corpora[0].task)
         added = [name for name, setting in task.settings.items() if setting.is_addition]
@@ -68,6 +75,11 @@ def prepare_model(
     settings = checked_settings(task, settings)
     task.require_targets(rows)
     source, processor = first.regions, copy.deepcopy(start.processor)
+    if start.config.is_aligned:
+        if fitted := next(filter(settings.get, FITTED_SETTINGS), None):
+            raise UserError(f"`{fitted}` is for models that do not descend from the starter. Leave it out.")
+        processor.extractor = shared_space(processor.extractor)
+        processor.aligned = reads_aligned_inputs(task.model_class, start.config)
     require_same_extractor(processor.extractor, source.extractor, start.name, source.name)
     stated = {name: value for name, value in (source.extractor or {}).items() if value is not None}
     processor.extractor = (processor.extractor or {}) | stated or None

@@ -12,10 +12,12 @@ from torch import nn
 from ..checkpoints.cards import derive_card
 from ..checkpoints.hub_files import CONFIG, GRAPH, GRAPHS
 from ..checkpoints.loading import load_model
+from ..checkpoints.starter import located
 from ..model.answer_matcher import AnswerMatcher
+from ..model.binding import reads_aligned_inputs
 from ..model.embeddings import POSITION_SIZE
 from ..model.inputs import PhotoInputs, TextInputs
-from ..model.shortlist import shortlist_of
+from ..model.shortlist import Shortlist, shortlist_of
 from ..model.uniter_model import UniterPreTrainedModel
 from ..runtime.extras import extra_module
 from ..runtime.files import PathLike
@@ -49,7 +51,7 @@ def export_model(
     for module in ("onnx", "onnxscript", "onnxruntime"):
         extra_module(module, "onnx")
     folder = OwnedFolder(output_dir, "export")
-    network, processor = load_model(model, task)
+    network, processor = load_model(model := located(model, task), task)
     network.requires_grad_(False).set_attn_implementation("eager")
     with folder.draft() as draft:
         network.stored_config().save_pretrained(draft)
@@ -67,7 +69,8 @@ def export_model(
 def _write_graphs(model: UniterPreTrainedModel, folder: Path, int8: bool) -> None:
     inputs, axes = sample_inputs(model, TRACED)
     _write_graph(model, lambda given: model(**given).logits, inputs, axes, folder / GRAPH, int8)
-    if get_task(str(model.task)).matches and (shortlist := shortlist_of(model)).is_fitted:
+    shortlist = shortlist_of(model)
+    if get_task(str(model.task)).matches and isinstance(shortlist, Shortlist) and shortlist.is_fitted:
         texts, photos = (
             {name: inputs[name] for name in half._fields if name in inputs} for half in (TextInputs, PhotoInputs)
         )
@@ -104,7 +107,15 @@ def sample_inputs(model: UniterPreTrainedModel, sizes: dict[str | None, int]) ->
         "region_positions": torch.rand(*regions, POSITION_SIZE, generator=generator),
         "region_mask": mask(regions),
     }
-    return inputs, {name: text if name in TextInputs._fields else photo for name in inputs}
+    if reads_aligned_inputs(type(model), model.config):
+        sentences = torch.randn(*words[:-1], model.config.region_feature_size, generator=generator)
+        classes = torch.randn(*regions, len(model.config.entries["aligned"]["classes"]), generator=generator)
+        inputs |= {
+            "text_features": nn.functional.normalize(sentences, dim=-1),
+            "region_labels": (5 * classes).softmax(-1),
+        }
+    axes = {name: text if name in TextInputs._fields else photo for name in inputs}
+    return inputs, axes | {"text_features": text[:-1]}
 
 
 class _Graph(nn.Module):

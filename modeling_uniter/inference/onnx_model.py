@@ -10,7 +10,6 @@ from torch import nn
 from ..checkpoints.hub_files import GRAPHS
 from ..checkpoints.loading import read_config, read_processor, task_to_run
 from ..model.configuration_uniter import UniterConfig
-from ..model.shortlist import score_weights
 from ..model.uniter_model import Batch, UniterClassifierOutput
 from ..processing.processing_uniter import UniterProcessor
 from ..runtime.errors import UserError
@@ -47,7 +46,6 @@ class Graphs:
 class OnnxShortlist:
     def __init__(self, graphs: Graphs, config: UniterConfig) -> None:
         self.graphs, self.is_fitted = graphs, (graphs.folder / TEXT_GRAPH).exists()
-        self.rerank_weight = score_weights(config)["rerank"]
         self.classes = config.entries.get("linear_path", {"classes": 0})["classes"]
 
     def text_vectors(self, inputs: Batch) -> torch.Tensor:

@@ -6,6 +6,7 @@ from accelerate import PartialState
 
 from ..checkpoints.hub_files import is_export, local_folder
 from ..checkpoints.loading import load_model
+from ..checkpoints.starter import located
 from ..model.uniter_model import UniterPreTrainedModel
 from ..processing.processing_uniter import UniterProcessor
 from ..runtime.errors import UserError
@@ -17,6 +18,7 @@ Model = PathLike | tuple[Network, UniterProcessor]
 
 
 def open_model(model: PathLike, task: str | None) -> tuple[Network, UniterProcessor]:
+    model = located(model, task)
     return load_export(local_folder(model), task) if is_export(model) else load_model(model, task)
 
 

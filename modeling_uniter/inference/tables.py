@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import torch
 
+from ..data.columns import Column, as_list, parse_text
 from ..data.examples import Examples
 from ..data.table_photos import Photos, extract_named, rows_showing, without_photos
 from ..data.tables import Table, TableSource, as_tables
@@ -28,6 +29,8 @@ from ..training.inputs import RegionsLike, open_as_trained, read_examples, with_
 from .onnx_model import OnnxModel
 from .opening import Model, Network, on_device
 
+GROUP = "group_value"
+
 
 def evaluate_model(
     model: Model,
@@ -41,6 +44,7 @@ def evaluate_model(
     columns: Mapping[str, str] | None = None,
     encoding: str | None = None,
     list_separator: str | None = None,
+    group_by: str | None = None,
     shuffle_images: bool = False,
     batch_tokens: int = EVALUATION_TOKENS,
     max_regions: int | None = None,
@@ -55,6 +59,7 @@ def evaluate_model(
         images: Folders or archives of photos to extract, in place of `regions`.
         task: By default the checkpoint's own; `retrieval` scores a pre-trained checkpoint zero-shot.
         split: The splits to score, or "all". Of several, the default is the validation split, or else the test split.
+        group_by: A column. `groups` then has the metrics and `count` of the rows of each of its values.
         shuffle_images: Give every example another photo, to show how much of the score depends on the photos.
         batch_tokens: The padded tokens in a batch.
         max_regions: Use only each photo's first, most confident, detected regions.
@@ -66,12 +71,27 @@ def evaluate_model(
     entry = get_task(str(network.task))
     collator = get_collator(entry.name, processor, network.config, **settings)
     tables, rows = _read(entry, network, as_tables(data, split, columns, "evaluation", encoding, list_separator))
+    if group_by is not None:
+        rows = Examples(rows.task, rows.table.append_column(GROUP, _groups(tables, rows, group_by)))
     entry.require_targets(rows)
     with _tied(network, processor, tables, rows, regions, extra_regions, images, max_regions) as (_, examples, skipped):
         entry.check(collator, examples, targets=True)
-        scored = examples.with_shuffled_photos() if shuffle_images else examples
-        with _precision(network, bf16):
-            metrics = entry.evaluate(network, collator, scored, batch_tokens)
+
+        def scores(part: Examples) -> Metrics:
+            with _precision(network, bf16):
+                shown = (
+                    part.with_shuffled_photos() if shuffle_images and (part is examples or len(part.keys) > 1) else part
+                )
+                return entry.evaluate(network, collator, shown, batch_tokens)
+
+        metrics = scores(examples)
+        if group_by is not None:
+            groups = examples.table.select([GROUP]).append_column("index", pa.array(np.arange(len(examples))))
+            members = groups.group_by(GROUP, use_threads=False).aggregate([("index", "list")]).sort_by(GROUP)
+            metrics["groups"] = {
+                value: scores(examples.select(indices)) | {"count": len(indices)}
+                for value, indices in zip(members[GROUP].to_pylist(), members["index_list"].to_pylist(), strict=True)
+            }
     return metrics | {"skipped": list(skipped)} if skipped else metrics
 
 
@@ -131,6 +151,21 @@ def _read(
     examples = read_examples(entry.name, tables)
     fed.require_text(examples)
     return tables, examples
+
+
+def _groups(tables: Sequence[Table], rows: Examples, column: str) -> pa.Array:
+    """Each example's cell as text, which is empty where the cell is."""
+    cells = {}
+    for table in tables:
+        if not table.has(column):
+            raise UserError(f"{table.name} has no column `{column}` to group by. It has: {', '.join(table.header)}.")
+        read = table.changed(columns={GROUP: column}).read([Column(GROUP, pa.string(), _parse_group)])
+        cells |= {(row["source"], row["row"]): row[GROUP] or "" for row in read.to_pylist()}
+    return pa.array([cells.get(place, "") for place in zip(rows.each("source"), rows.each("row"), strict=True)])
+
+
+def _parse_group(cell: object) -> str:
+    return ", ".join(map(str, items)) if (items := as_list(cell)) is not None else parse_text(cell)
 
 
 @contextmanager

@@ -10,14 +10,18 @@ from .configuration_uniter import UniterConfig
 from .inputs import PhotoInputs, TextInputs
 from .packing import Embedded
 
+ENCODER = "encoder"  # in place of a task, for an addition that goes on the encoder and so under every head
+
 
 class Pair(NamedTuple):
     """What a head was given, and the vectors that the encoder made of it."""
 
     text: TextInputs
     photo: PhotoInputs
-    words: Embedded | None
-    regions: Embedded | None
+    words: Embedded | None = None
+    regions: Embedded | None = None
+    named: torch.Tensor | None = None  # B,K: how surely some word names each region
+    pooled: torch.Tensor | None = None
 
 
 class Addition(nn.Module):
@@ -40,6 +44,10 @@ class Addition(nn.Module):
     @classmethod
     def on(cls, model: nn.Module) -> Self:
         return getattr(model, cls.name)
+
+    def join(self, pair: Pair, model: nn.Module) -> Pair:
+        """The encoder's words and regions before its first layer, with this addition's say."""
+        return pair
 
     def amend(self, logits: torch.Tensor, pair: Pair, model: nn.Module) -> torch.Tensor:
         """The head's logits, with this addition's say."""

@@ -73,8 +73,9 @@ class UniterSelfAttention(nn.Module):
         query, key, value = (part.unflatten(-1, (-1, self.head_size)) for part in projected)
         rate = self.config.attention_probs_dropout_prob if self.training else 0.0
         kernel = "eager" if output_attentions else self.config._attn_implementation  # only eager has weights
-        if kernel == "sdpa" and rate and query.device.type == "cpu":  # its fused kernel has no dropout there
-            kernel = "eager"
+        learns_in_half = query.requires_grad and query.dtype == torch.bfloat16
+        if kernel == "sdpa" and query.device.type == "cpu" and (rate or learns_in_half):
+            kernel = "eager"  # there the fused kernel has no dropout, and a slow backward pass in bfloat16
         if kernel == "sdpa" and not rate and keys.row_mask is not None and not torch.compiler.is_compiling():
             if has_variable_length_kernel(query):
                 mixed = varlen_attn(query, key, value, queries.bounds, keys.bounds, queries.longest, keys.longest)

@@ -46,6 +46,8 @@ class UniterForMultipleChoice(UniterPreTrainedModel):
         output_attentions: bool | None = None,
         output_hidden_states: bool | None = None,
         inputs_embeds: torch.Tensor | None = None,
+        text_features: torch.Tensor | None = None,
+        region_labels: torch.Tensor | None = None,
     ) -> UniterClassifierOutput:
         """The text is B,C,T for C choices, and `logits` are B,C.
 
@@ -58,8 +60,10 @@ class UniterForMultipleChoice(UniterPreTrainedModel):
             >>> inputs = processor(images="photo.jpg", text="Why is he running?", choices=["He is late.", "For fun."])
             >>> choice = model(**inputs).logits.argmax().item()
         """
-        text = TextInputs(input_ids, attention_mask, token_type_ids, inputs_embeds)
-        photo = PhotoInputs(region_features, region_positions, region_mask, region_type_ids, masked_regions)
+        text = TextInputs(input_ids, attention_mask, token_type_ids, inputs_embeds, text_features)
+        photo = PhotoInputs(
+            region_features, region_positions, region_mask, region_type_ids, masked_regions, region_labels
+        )
         real = text.real(dimensions=3).any(2)
 
         def rows(choices: torch.Tensor) -> torch.Tensor:

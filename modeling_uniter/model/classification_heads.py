@@ -48,6 +48,8 @@ class UniterForVisualQuestionAnswering(UniterPreTrainedModel):
         output_attentions: bool | None = None,
         output_hidden_states: bool | None = None,
         inputs_embeds: torch.Tensor | None = None,
+        text_features: torch.Tensor | None = None,
+        region_labels: torch.Tensor | None = None,
     ) -> UniterClassifierOutput:
         """`logits` are B,answers, each for a sigmoid.
 
@@ -58,11 +60,13 @@ class UniterForVisualQuestionAnswering(UniterPreTrainedModel):
             >>> logits = model(**processor(images="photo.jpg", text="What colour is the bus?")).logits
             >>> answer = model.config.id2label[logits.argmax().item()]
         """
-        text = TextInputs(input_ids, attention_mask, token_type_ids, inputs_embeds)
-        photo = PhotoInputs(region_features, region_positions, region_mask, region_type_ids, masked_regions)
-        words, regions = self.uniter.embed(text, photo)
-        encoded = self.uniter.encode(words, regions, False, output_attentions, output_hidden_states)
-        logits = self.amend(self.vqa_output(encoded.pooler_output), Pair(text, photo, words, regions))
+        text = TextInputs(input_ids, attention_mask, token_type_ids, inputs_embeds, text_features)
+        photo = PhotoInputs(
+            region_features, region_positions, region_mask, region_type_ids, masked_regions, region_labels
+        )
+        pair = self.uniter.join(Pair(text, photo, *self.uniter.embed(text, photo)))
+        encoded = self.uniter.encode(pair.words, pair.regions, False, output_attentions, output_hidden_states)
+        logits = self.amend(self.vqa_output(encoded.pooler_output), pair._replace(pooled=encoded.pooler_output))
         loss = None if labels is None else sigmoid_loss(logits, labels, self.config)
         return UniterClassifierOutput(loss, logits, encoded.hidden_states, encoded.attentions)
 
@@ -102,6 +106,8 @@ class UniterForVisualEntailment(UniterPreTrainedModel):
         output_attentions: bool | None = None,
         output_hidden_states: bool | None = None,
         inputs_embeds: torch.Tensor | None = None,
+        text_features: torch.Tensor | None = None,
+        region_labels: torch.Tensor | None = None,
     ) -> UniterClassifierOutput:
         """`logits` are B,3.
 
@@ -112,8 +118,10 @@ class UniterForVisualEntailment(UniterPreTrainedModel):
             >>> logits = model(**processor(images="photo.jpg", text="The bus is empty.")).logits
             >>> verdict = model.config.id2label[logits.argmax().item()]
         """
-        text = TextInputs(input_ids, attention_mask, token_type_ids, inputs_embeds)
-        photo = PhotoInputs(region_features, region_positions, region_mask, region_type_ids, masked_regions)
+        text = TextInputs(input_ids, attention_mask, token_type_ids, inputs_embeds, text_features)
+        photo = PhotoInputs(
+            region_features, region_positions, region_mask, region_type_ids, masked_regions, region_labels
+        )
         encoded = self.run_encoder(text, photo, output_attentions, output_hidden_states)
         logits, loss = self.vqa_output(encoded.pooler_output), None
         if labels is not None and self.config.problem_type is None:
@@ -157,6 +165,8 @@ class UniterForSequenceClassification(UniterPreTrainedModel):
         output_attentions: bool | None = None,
         output_hidden_states: bool | None = None,
         inputs_embeds: torch.Tensor | None = None,
+        text_features: torch.Tensor | None = None,
+        region_labels: torch.Tensor | None = None,
     ) -> UniterClassifierOutput:
         """`logits` are B,labels.
 
@@ -167,9 +177,11 @@ class UniterForSequenceClassification(UniterPreTrainedModel):
             >>> logits = model(**processor(images="photo.jpg", text="Leather boots")).logits
             >>> label = model.config.id2label[logits.argmax().item()]
         """
-        text = TextInputs(input_ids, attention_mask, token_type_ids, inputs_embeds)
-        photo = PhotoInputs(region_features, region_positions, region_mask, region_type_ids, masked_regions)
+        text = TextInputs(input_ids, attention_mask, token_type_ids, inputs_embeds, text_features)
+        photo = PhotoInputs(
+            region_features, region_positions, region_mask, region_type_ids, masked_regions, region_labels
+        )
         encoded = self.run_encoder(text, photo, output_attentions, output_hidden_states)
-        logits = self.classifier(self.dropout(encoded.pooler_output))
+        logits = self.amend(self.classifier(self.dropout(encoded.pooler_output)), Pair(text, photo))
         loss = None if labels is None else classification_loss(logits, labels, self.config)
         return UniterClassifierOutput(loss, logits, encoded.hidden_states, encoded.attentions)

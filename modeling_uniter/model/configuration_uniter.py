@@ -34,9 +34,14 @@ class ShortcutEntry(TypedDict):
     """It has no settings."""
 
 
+class AlignedEntry(TypedDict):
+    classes: list[str]  # the detector's, background first
+
+
 class Additions(TypedDict, total=False):
     """What a model has that the paper's lacks."""
 
+    aligned: AlignedEntry
     linear_path: LinearPathEntry
     score_weights: ScoreWeightsEntry
     matcher: MatcherEntry
@@ -152,6 +157,11 @@ class UniterConfig(PreTrainedConfig):
     def entries(self) -> Additions:
         """`additions` with their types, which `strict` cannot declare."""
         return Additions(**self.additions or {})
+
+    @property
+    def is_aligned(self) -> bool:
+        """It descends from the starter, and reads a dual encoder's vectors."""
+        return "aligned" in self.entries
 
     @property
     def labels(self) -> tuple[str, ...]:

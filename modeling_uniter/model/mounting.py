@@ -6,8 +6,10 @@ from torch import nn
 from transformers import initialization
 from transformers.utils import logging
 
-from .addition import Addition
+from .addition import ENCODER, Addition
+from .aligned_scores import AnswerScore, AnswerVectors, LabelScore, MatchScore, PointingScore
 from .answer_matcher import AnswerMatcher
+from .binding import Binding
 from .configuration_uniter import UniterConfig
 from .layers import Standardiser
 from .linear_path import LinearPath, ScoreWeights, SentenceEncoder
@@ -15,7 +17,10 @@ from .vqa_shortcut import VqaShortcut
 
 logger = logging.get_logger(__name__)
 
-ADDITIONS: tuple[type[Addition], ...] = (VqaShortcut, SentenceEncoder, LinearPath, AnswerMatcher, ScoreWeights)
+ADDITIONS: tuple[type[Addition], ...] = (
+    *(Binding, MatchScore, PointingScore, AnswerVectors, AnswerScore, LabelScore),
+    *(VqaShortcut, SentenceEncoder, LinearPath, AnswerMatcher, ScoreWeights),
+)
 
 
 def mount(model: nn.Module, config: UniterConfig, tasks: Collection[str]) -> None:
@@ -34,7 +39,7 @@ def mounted(model: nn.Module) -> list[Addition]:
 
 def own_entries(model: nn.Module, config: UniterConfig, tasks: Collection[str]) -> dict[str, object]:
     """The entries that give this model again. The config may also have those of the checkpoint it started from."""
-    names = {kind.entry for kind in ADDITIONS if kind.is_on(model) or kind.suits(config, tasks)}
+    names = {kind.entry for kind in ADDITIONS if kind.is_on(model) or kind.suits(config, {*tasks, ENCODER})}
     entries = {name: entry for name, entry in config.entries.items() if name in names}
     if AnswerMatcher.is_on(model):  # its answers may have been renamed since it was mounted
         entries[AnswerMatcher.entry] = {"answers": config.labels_checksum}
@@ -49,6 +54,8 @@ def freeze_additions(model: nn.Module) -> None:
 
 def initialise_addition(module: nn.Module) -> None:
     """The parameters that are in no layer that Transformers knows."""
-    if isinstance(module, Standardiser | Addition):
+    if isinstance(module, Binding):
+        initialization.normal_(module.classes)
+    elif isinstance(module, Standardiser | Addition):
         for name, parameter in module.named_parameters(recurse=False):
             initialization.constant_(parameter, float(name == "weight"))

@@ -10,6 +10,7 @@ from transformers import initialization
 from transformers.activations import ACT2FN
 from transformers.utils import ModelOutput, add_end_docstrings, can_return_tuple
 
+from .addition import Pair
 from .configuration_uniter import UNNAMED_LABELS, UniterConfig
 from .inputs import SHARED_ARGUMENTS, PhotoInputs, TextInputs
 from .layers import two_layer_head, without_autocast
@@ -145,6 +146,7 @@ class UniterForPreTraining(UniterPreTrainedModel):
         output_attentions: bool | None = None,
         output_hidden_states: bool | None = None,
         inputs_embeds: torch.Tensor | None = None,
+        text_features: torch.Tensor | None = None,
     ) -> UniterPreTrainingOutput:
         """`logits` are B,2 for "itm" and B,B for "itc". For the others, they have a row for each masked position.
 
@@ -154,18 +156,20 @@ class UniterForPreTraining(UniterPreTrainedModel):
                 of the batch, with the encoder run on either alone), or an objective of your own.
             labels: For "itm", B with 1 for a true pair. For "mlm", B,T with -100 at unmasked positions; without
                 them, the logits cover the `[MASK]` tokens. For "itc", B,B with 1 where a text (row) fits a photo.
-            region_labels: For "mrc" and "mrc_kl", B,K,C detector probabilities.
+            region_labels: The targets of "mrc" and "mrc_kl".
 
         Example:
             >>> fits = model(**processor(images="photo.jpg", text="a red bus")).logits.softmax(1)[0, 1]
             >>> logits = model(**processor(images="photo.jpg", text="a [MASK] bus"), objective="mlm").logits
             >>> word = processor.tokenizer.decode(logits.argmax(1))
         """
-        text = TextInputs(input_ids, attention_mask, token_type_ids, inputs_embeds)
-        photo = PhotoInputs(region_features, region_positions, region_mask, region_type_ids, masked_regions)
+        text = TextInputs(input_ids, attention_mask, token_type_ids, inputs_embeds, text_features)
+        photo = PhotoInputs(
+            region_features, region_positions, region_mask, region_type_ids, masked_regions, region_labels
+        )
         asked = (output_attentions, output_hidden_states)
         if not isinstance(objective, str):
-            given = text._asdict() | photo._asdict() | {"labels": labels, "region_labels": region_labels}
+            given = text._asdict() | photo._asdict() | {"labels": labels}
             output = objective(self, **{name: value for name, value in given.items() if value is not None})
         elif objective == "itm":
             output = self._match(text, photo, labels, asked)
@@ -191,7 +195,7 @@ class UniterForPreTraining(UniterPreTrainedModel):
         aligns = labels is not None and has_both and self.config.wra_weight != 0
         encoded = self.run_encoder(text, photo, *asked, wanted_states=aligns)
         with without_autocast(encoded.pooler_output):
-            logits = self.itm_output(encoded.pooler_output)
+            logits = self.amend(self.itm_output(encoded.pooler_output), Pair(text, photo))
         loss, distance = None if labels is None else softmax_loss(logits, labels, self.config), None
         if loss is not None and labels is not None and aligns:
             states = (encoded.text_hidden_state, encoded.region_hidden_state)

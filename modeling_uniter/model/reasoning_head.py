@@ -64,6 +64,8 @@ class UniterForVisualReasoning(UniterPreTrainedModel):
         output_attentions: bool | None = None,
         output_hidden_states: bool | None = None,
         inputs_embeds: torch.Tensor | None = None,
+        text_features: torch.Tensor | None = None,
+        region_labels: torch.Tensor | None = None,
     ) -> UniterClassifierOutput:
         """The regions are B,2,K,…, and `logits` are B,2. Hidden states of the pair variants have 2B rows.
 
@@ -79,8 +81,10 @@ class UniterForVisualReasoning(UniterPreTrainedModel):
         if region_type_ids is None:
             types = torch.tensor([[REGION_TYPE], [self.config.second_image_type]], device=region_features.device)
             region_type_ids = types.expand(region_features.shape[:3])
-        text = TextInputs(input_ids, attention_mask, token_type_ids, inputs_embeds)
-        photo = PhotoInputs(region_features, region_positions, region_mask, region_type_ids, masked_regions)
+        text = TextInputs(input_ids, attention_mask, token_type_ids, inputs_embeds, text_features)
+        photo = PhotoInputs(
+            region_features, region_positions, region_mask, region_type_ids, masked_regions, region_labels
+        )
         variant = self.config.reasoning_head
         if variant == "triplet":
             photo = photo.map(lambda values: values.flatten(1, 2))

@@ -5,6 +5,7 @@ from torch import nn
 from torch.nn import functional
 from transformers.utils import add_end_docstrings, can_return_tuple
 
+from .addition import Pair
 from .configuration_uniter import UNNAMED_LABELS, UniterConfig
 from .inputs import SHARED_ARGUMENTS, PhotoInputs, TextInputs
 from .layers import two_layer_head
@@ -48,6 +49,8 @@ class UniterForReferringExpression(UniterPreTrainedModel):
         output_attentions: bool | None = None,
         output_hidden_states: bool | None = None,
         inputs_embeds: torch.Tensor | None = None,
+        text_features: torch.Tensor | None = None,
+        region_labels: torch.Tensor | None = None,
     ) -> UniterClassifierOutput:
         """`logits` are B,K, or B,labels,K with labels, and -10000 at padding.
 
@@ -58,12 +61,15 @@ class UniterForReferringExpression(UniterPreTrainedModel):
             >>> regions = processor.get_extractor()("photo.jpg")
             >>> box = regions.boxes[model(**processor(regions=regions, text="the man on the left")).logits.argmax()]
         """
-        text = TextInputs(input_ids, attention_mask, token_type_ids, inputs_embeds)
-        photo = PhotoInputs(region_features, region_positions, region_mask, region_type_ids, masked_regions)
+        text = TextInputs(input_ids, attention_mask, token_type_ids, inputs_embeds, text_features)
+        photo = PhotoInputs(
+            region_features, region_positions, region_mask, region_type_ids, masked_regions, region_labels
+        )
         real = photo.real()[:, None]
         encoded = self.run_encoder(text, photo, output_attentions, output_hidden_states, wanted_states=True)
         # On a slice, PyTorch picks its kernel by whether the weights are frozen, and the last bits would differ.
-        scores = self.re_output(encoded.region_hidden_state.contiguous()).mT.masked_fill(~real, PADDING_SCORE)
+        scores = self.re_output(encoded.region_hidden_state.contiguous()).mT
+        scores = self.amend(scores, Pair(text, photo)).masked_fill(~real, PADDING_SCORE)
         logits, loss = scores[:, 0] if scores.shape[1] == 1 else scores, None
         if labels is not None:
             targets = labels.long().view(len(scores), -1).expand(scores.shape[:2]).flatten()

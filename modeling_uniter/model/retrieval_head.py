@@ -7,11 +7,11 @@ import torch
 from torch import nn
 from transformers.utils import add_end_docstrings, can_return_tuple
 
+from .addition import Pair
 from .configuration_uniter import UNNAMED_LABELS, UniterConfig
 from .inputs import SHARED_ARGUMENTS, PhotoInputs, TextInputs
 from .layers import without_autocast
 from .losses import classification_loss, mean_or_zero
-from .packing import Embedded
 from .uniter_model import Batch, UniterClassifierOutput, UniterModel, UniterModelOutput, UniterPreTrainedModel
 
 MINING_ROWS = 400  # pairs scored at once in the search for hard negatives
@@ -25,7 +25,7 @@ class UniterForImageTextRetrieval(UniterPreTrainedModel):
             Given several labels or a `problem_type`, such as grades of relevance, the head classifies each pair.
     """
 
-    tasks = ("retrieval",)
+    tasks = ("retrieval", "foils")
     default_labels = UNNAMED_LABELS
     _auto_class = "AutoModelForSequenceClassification"
 
@@ -60,6 +60,8 @@ class UniterForImageTextRetrieval(UniterPreTrainedModel):
         output_attentions: bool | None = None,
         output_hidden_states: bool | None = None,
         inputs_embeds: torch.Tensor | None = None,
+        text_features: torch.Tensor | None = None,
+        region_labels: torch.Tensor | None = None,
     ) -> UniterClassifierOutput:
         """`logits` are B,1.
 
@@ -70,23 +72,26 @@ class UniterForImageTextRetrieval(UniterPreTrainedModel):
             >>> inputs = processor(images=["photo.jpg", "photo.jpg"], text=["a red bus", "two cats"])
             >>> best = model(**inputs).logits.argmax().item()
         """
-        text = TextInputs(input_ids, attention_mask, token_type_ids, inputs_embeds)
-        photo = PhotoInputs(region_features, region_positions, region_mask, region_type_ids, masked_regions)
+        text = TextInputs(input_ids, attention_mask, token_type_ids, inputs_embeds, text_features)
+        photo = PhotoInputs(
+            region_features, region_positions, region_mask, region_type_ids, masked_regions, region_labels
+        )
         every_logit = None
         if labels is not None and self.ranks and self.training and self.config.num_hard_negatives:
             every_logit = self._score_without_dropout(text, photo, len(labels))
             kept = self.hardest_rows(every_logit, labels)
             text, photo, labels = text.map(lambda rows: rows[kept]), photo.map(lambda rows: rows[kept]), labels[kept]
         encoded = self.run_encoder(text, photo, output_attentions, output_hidden_states)
-        logits = self._logits(encoded)
+        logits = self._logits(encoded, Pair(text, photo))
         loss = None if labels is None else self.with_idle(self._loss(logits, labels), self.itm_output)
         logits = logits if every_logit is None else every_logit
         return UniterClassifierOutput(loss, logits, encoded.hidden_states, encoded.attentions)
 
-    def _logits(self, encoded: UniterModelOutput) -> torch.Tensor:
+    def _logits(self, encoded: UniterModelOutput, pair: Pair) -> torch.Tensor:
         assert encoded.pooler_output is not None
         with without_autocast(encoded.pooler_output):
-            return self.rank_output(encoded.pooler_output)
+            logits = self.rank_output(encoded.pooler_output)
+        return self.amend(logits, pair) if self.ranks else logits
 
     def _loss(self, logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
         if not self.ranks:
@@ -101,13 +106,18 @@ class UniterForImageTextRetrieval(UniterPreTrainedModel):
         negatives = _groups(batch["labels"]).bincount() - 1
         return int(negatives.clamp(max=self.config.num_hard_negatives or len(batch["labels"])).sum())
 
-    def embed_alone(self, one_modality: Batch) -> Embedded:
+    def embed_alone(self, one_modality: Batch) -> Pair:
         """Texts, or one photo, as `score_texts` takes them: embedded once, however many pairs they are in."""
-        return next(filter(None, self.uniter.embed(TextInputs.of(one_modality), PhotoInputs.of(one_modality))))
+        halves = TextInputs.of(one_modality), PhotoInputs.of(one_modality)
+        return Pair(*halves, *self.uniter.embed(*halves))
 
-    def score_texts(self, texts: Embedded, photo: Embedded) -> torch.Tensor:
+    def score_texts(self, texts: Pair, photo: Pair) -> torch.Tensor:
         """B: each text's logit with the one photo."""
-        return self._logits(self.uniter.encode(texts, photo.repeat(len(texts.real)), False))[:, -1]
+        assert texts.words is not None and photo.regions is not None
+        count = len(texts.words.real)
+        repeated = photo.photo.map(lambda values: values.expand(count, *values.shape[1:]))
+        pair = self.uniter.join(texts._replace(photo=repeated, regions=photo.regions.repeat(count)))
+        return self._logits(self.uniter.encode(pair.words, pair.regions, False), pair)[:, -1]
 
     def hardest_rows(self, logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
         """For each group, the row of its true pair and then those of its best-scoring wrong pairs."""
@@ -122,7 +132,8 @@ class UniterForImageTextRetrieval(UniterPreTrainedModel):
         self.eval()
         try:
             parts = (itemgetter(slice(start, start + MINING_ROWS)) for start in range(0, count, MINING_ROWS))
-            return torch.cat([self._logits(self.run_encoder(text.map(part), photo.map(part))) for part in parts])
+            pairs = (Pair(text.map(part), photo.map(part)) for part in parts)
+            return torch.cat([self._logits(self.run_encoder(pair.text, pair.photo), pair) for pair in pairs])
         finally:
             self.train()
             torch.clear_autocast_cache()  # weights cast without gradient must not be reused by the training pass

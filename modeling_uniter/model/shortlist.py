@@ -1,10 +1,12 @@
 """Vectors of texts and photos on their own, whose dot products shortlist the pairs worth scoring jointly."""
 
-from typing import cast
+from typing import NamedTuple, Self, cast
 
 import torch
 from torch import nn
 
+from .aligned_scores import COSINE_SCALE
+from .binding import whole_photo
 from .configuration_uniter import ScoreWeightsEntry, UniterConfig
 from .inputs import PhotoInputs, TextInputs
 from .linear_path import LinearPath, SentenceEncoder
@@ -14,6 +16,34 @@ from .uniter_model import Batch, UniterPreTrainedModel
 UNWEIGHED = ScoreWeightsEntry(encoder=0.0, rerank=0.0)
 
 
+class Reranking(NamedTuple):
+    """How the joint score changes a candidate's similarity."""
+
+    weight: float
+    replaces: bool = False  # the joint score holds the similarity already
+
+    @classmethod
+    def of(cls, config: UniterConfig) -> Self:
+        return cls(1 / COSINE_SCALE, True) if config.is_aligned else cls(score_weights(config)["rerank"])
+
+    def __call__(self, similarities: torch.Tensor, joint: torch.Tensor) -> torch.Tensor:
+        """The final scores of a query's candidates. None falls, so all stay above those that were not re-ranked."""
+        changes = self.weight * joint - self.replaces * similarities
+        return similarities + changes - changes.amin(-1, keepdim=True)
+
+
+class AlignedShortlist:
+    """The dual encoder's own vectors, which need no fitting."""
+
+    is_fitted = True
+
+    def text_vectors(self, inputs: Batch) -> torch.Tensor:
+        return inputs["text_features"]
+
+    def photo_vectors(self, inputs: Batch) -> torch.Tensor:
+        return whole_photo(PhotoInputs.of(inputs))
+
+
 class Shortlist:
     """A pair's score is that of the linear path, plus `encoder_weight` times the encoder's cosine.
 
@@ -21,8 +51,7 @@ class Shortlist:
     """
 
     def __init__(self, model: UniterPreTrainedModel, path: LinearPath | None, weights: ScoreWeightsEntry) -> None:
-        self.model, self.path = model, path
-        self.encoder_weight, self.rerank_weight = weights["encoder"], weights["rerank"]
+        self.model, self.path, self.encoder_weight = model, path, weights["encoder"]
         self.is_fitted = path is not None or self.encoder_weight > 0
 
     def text_vectors(self, inputs: Batch) -> torch.Tensor:
@@ -50,12 +79,14 @@ def score_weights(config: UniterConfig) -> ScoreWeightsEntry:
 
 
 def has_shortlist(config: UniterConfig) -> bool:
-    return LinearPath.entry in config.entries or score_weights(config)["encoder"] > 0
+    return config.is_aligned or LinearPath.entry in config.entries or score_weights(config)["encoder"] > 0
 
 
-def shortlist_of(model: nn.Module) -> Shortlist:
+def shortlist_of(model: nn.Module) -> Shortlist | AlignedShortlist:
     """That of a model that matches texts to photos. An export brings its own."""
+    head = cast(UniterPreTrainedModel, model)
+    if head.config.is_aligned:
+        return AlignedShortlist()
     if hasattr(model, "shortlist"):
         return cast(Shortlist, model.shortlist)
-    head = cast(UniterPreTrainedModel, model)
     return Shortlist(head, LinearPath.on(head) if LinearPath.is_on(head) else None, score_weights(head.config))

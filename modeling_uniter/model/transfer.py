@@ -10,6 +10,7 @@ from .uniter_model import TYPE_TABLE, UniterPreTrainedModel
 REGION_PROJECTION = "uniter.img_embeddings.img_linear.weight"
 SENTENCES = f"{SentenceEncoder.name}."
 _WORD_TABLES = ("uniter.embeddings.word_embeddings.weight", "cls.predictions.bias")
+_ANSWER_TABLES = ("vqa_output.3.weight", "vqa_output.3.bias", "answer_vectors.vectors")
 
 
 @torch.no_grad()
@@ -32,6 +33,9 @@ def transfer_weights(state: Mapping[str, torch.Tensor], model: UniterPreTrainedM
             parameter.copy_(model.grown_type_table(stored, len(parameter)))
         elif name in _WORD_TABLES:
             parameter[: len(stored)] = stored
+        elif name in _ANSWER_TABLES and model.config.is_aligned:  # a new answer starts as a rare one
+            parameter[: len(stored)] = stored
+            parameter[len(stored) :] = stored.median() if stored.ndim == 1 else 0
     model.start_head(new)
     return new
 

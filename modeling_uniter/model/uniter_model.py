@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 from transformers.utils import ModelOutput, add_end_docstrings, can_return_tuple, logging
 
 from .adapting import save_in_full
-from .addition import Pair
+from .addition import ENCODER, Pair
 from .configuration_uniter import UniterConfig
 from .embeddings import REGION_TYPE, UniterImageEmbeddings, UniterTextEmbeddings
 from .encoder import UniterEncoder, UniterPooler
@@ -100,7 +100,7 @@ class UniterPreTrainedModel(PreTrainedModel):
         super().__init__(_changed(config, changes) if changes else config)
 
     def post_init(self) -> None:
-        mount(self, self.config, self.tasks)
+        mount(self, self.config, (ENCODER,) if isinstance(self, UniterModel) else self.tasks)
         super().post_init()
 
     def _init_weights(self, module: nn.Module) -> None:
@@ -244,6 +244,8 @@ class UniterModel(UniterPreTrainedModel):
         output_hidden_states: bool | None = None,
         inputs_embeds: torch.Tensor | None = None,
         wanted_states: torch.Tensor | bool = True,
+        text_features: torch.Tensor | None = None,
+        region_labels: torch.Tensor | None = None,
     ) -> UniterModelOutput:
         """Encode words and regions together.
 
@@ -255,17 +257,26 @@ class UniterModel(UniterPreTrainedModel):
             >>> output = model(**processor(images="photo.jpg", text="a red bus"))
             >>> words, regions = output.text_hidden_state, output.region_hidden_state
         """
-        text = TextInputs(input_ids, attention_mask, token_type_ids, inputs_embeds)
-        photo = PhotoInputs(region_features, region_positions, region_mask, region_type_ids, masked_regions)
-        return self.encode(*self.embed(text, photo), wanted_states, output_attentions, output_hidden_states)
+        text = TextInputs(input_ids, attention_mask, token_type_ids, inputs_embeds, text_features)
+        photo = PhotoInputs(
+            region_features, region_positions, region_mask, region_type_ids, masked_regions, region_labels
+        )
+        pair = self.join(Pair(text, photo, *self.embed(text, photo)))
+        return self.encode(pair.words, pair.regions, wanted_states, output_attentions, output_hidden_states)
 
     def embed(self, text: TextInputs, photo: PhotoInputs) -> tuple[Embedded | None, Embedded | None]:
-        """The first half of `forward`: the words and the regions, neither of which depends on the other."""
+        """The first step of `forward`: the words and the regions, neither of which depends on the other."""
         words = None if text.slots is None else self.embeddings(text)
         if photo.region_features is None:
             return words, None
         types = self.embeddings.type_vectors(photo.region_type_ids, photo.real(), REGION_TYPE)
         return words, self.img_embeddings(photo, types)
+
+    def join(self, pair: Pair) -> Pair:
+        """The pair, after whatever is mounted on the encoder has had its say."""
+        for addition in mounted(self):
+            pair = addition.join(pair, self)
+        return pair
 
     def encode(
         self,
@@ -275,7 +286,7 @@ class UniterModel(UniterPreTrainedModel):
         output_attentions: bool | None = None,
         output_hidden_states: bool | None = None,
     ) -> UniterModelOutput:
-        """The second half of `forward`."""
+        """The last step of `forward`."""
         if not (parts := [part for part in (words, regions) if part is not None]):
             raise ValueError("Give `input_ids`, `region_features` or both.")
         all_states = self.config.output_hidden_states if output_hidden_states is None else output_hidden_states
@@ -284,7 +295,7 @@ class UniterModel(UniterPreTrainedModel):
         wanted = packing = packing_of(parts, keep_slots=all_weights)
         if wanted_states is not True and not all_states and not all_weights and self.config.num_hidden_layers:
             wanted = packing.part(None if wanted_states is False else real_slots(wanted_states, packing.real))
-        idle = [self.pooler, self.img_embeddings, *([self.embeddings] if words is None else [])]
+        idle = [self.pooler, self.img_embeddings, *mounted(self), *([self.embeddings] if words is None else [])]
         tokens = self.with_idle(packing.join(parts), *idle)
         states, hidden_states, attentions = self.encoder(tokens, packing, wanted, all_states, all_weights)
         pooled = self.pooler(wanted.first_tokens(states))

@@ -15,6 +15,7 @@ from .model_names import BackboneName
 from .ofa_encoder import LARGEST_SIDE, MARK, OfaEncoder
 from .patch_encoders import GridAndWhole, PatchEncoder, PlainVit, TransformersEncoder
 from .photo import Size
+from .regions import MOST_REGIONS
 from .weights_file import read_weights
 
 
@@ -65,11 +66,24 @@ class Backbone:
         return grid.float().cpu(), whole.float().cpu()
 
 
+def grid_boxes(size: Size, cells: int) -> torch.Tensor:
+    """The cells × cells boxes that tile a photo, row by row."""
+    if cells**2 > MOST_REGIONS:
+        raise UserError(f"{cells} × {cells} cells are more than the {MOST_REGIONS:,} regions that a photo takes.")
+    corners = [[x, y, x + 1, y + 1] for y in range(cells) for x in range(cells)]
+    return torch.tensor(corners) * torch.tensor(size * 2) / cells
+
+
 def pool_boxes(grid: torch.Tensor, boxes: torch.Tensor, size: Size) -> torch.Tensor:
     """K,D: the grid's mean over each pixel box, each cell weighted by the area that it shares with the box."""
-    rows = _cell_shares(boxes[:, 1] / size[1], boxes[:, 3] / size[1], grid.shape[0])
-    columns = _cell_shares(boxes[:, 0] / size[0], boxes[:, 2] / size[0], grid.shape[1])
-    return (rows[:, :, None] * columns[:, None]).flatten(1) @ grid.flatten(0, 1)
+    return box_shares(boxes, size, *grid.shape[:2]) @ grid.flatten(0, 1)
+
+
+def box_shares(boxes: torch.Tensor, size: Size, rows: int, columns: int) -> torch.Tensor:
+    """K,rows·columns: the share of each pixel box that lies in each cell of a grid."""
+    down = _cell_shares(boxes[:, 1] / size[1], boxes[:, 3] / size[1], rows)
+    across = _cell_shares(boxes[:, 0] / size[0], boxes[:, 2] / size[0], columns)
+    return (down[:, :, None] * across[:, None]).flatten(1)
 
 
 def _cell_shares(start: torch.Tensor, end: torch.Tensor, cells: int) -> torch.Tensor:

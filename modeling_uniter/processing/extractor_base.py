@@ -1,7 +1,7 @@
 """What every extractor shares: settings that identify its features, and the photo-to-regions call."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, fields
 from types import NoneType, UnionType
 from typing import ClassVar, NamedTuple, TypeVar, get_args, get_type_hints
@@ -18,6 +18,7 @@ Settings = Mapping[str, object]
 Value = TypeVar("Value")
 
 REVISION = "_revision"
+REVISION_HELP, CELLS_HELP = "its Hub revision; the newest by default", "cells along each side of the photo"
 
 
 class Setting(NamedTuple):
@@ -56,6 +57,7 @@ class Extractor:
     """
 
     name: ClassVar[str]
+    reads_text: ClassVar[bool] = False  # it has `text_vectors`
     _: KW_ONLY
     device: str = "cpu"
 
@@ -123,6 +125,10 @@ class Extractor:
     def describe(self, image: Image.Image, boxes: torch.Tensor) -> Regions:
         """The same for K,4 given boxes."""
         raise UserError(f"The {self.name} extractor finds its own boxes, and takes none.")
+
+    def text_vectors(self, texts: Sequence[str]) -> torch.Tensor:
+        """N,D of unit length, if the features lie in a space that they share with text."""
+        raise NotImplementedError
 
 
 def _without_none(kind: type) -> type:

@@ -8,29 +8,19 @@ from typing import TypeVar
 import torch
 from PIL import Image
 from torchvision.transforms.functional import to_tensor
-from transformers import AutoConfig
 
-from .backbone import Backbone, pool_boxes, unit_scale
+from .aligned import AlignedExtractor
+from .backbone import Backbone, grid_boxes, pool_boxes, unit_scale
 from .bottom_up import BottomUpExtractor
-from .detector import Detector
+from .detector import Detector, detector_classes
 from .errors import UserError
-from .extractor_base import Extractor, setting
-from .photo import Size
+from .extractor_base import CELLS_HELP, REVISION_HELP, Extractor, setting
 from .plugins import Registry
-from .regions import MOST_REGIONS, Regions
+from .regions import Regions
 
 Kind = TypeVar("Kind", bound=type[Extractor])
 
-DEFAULT_EXTRACTOR = "detr"
-REVISION_HELP, CELLS_HELP = "its Hub revision; the newest by default", "cells along each side of the photo"
-
-
-def grid_boxes(size: Size, cells: int) -> torch.Tensor:
-    """The cells × cells boxes that tile a photo, row by row."""
-    if cells**2 > MOST_REGIONS:
-        raise UserError(f"{cells} × {cells} cells are more than the {MOST_REGIONS:,} regions that a photo takes.")
-    corners = [[x, y, x + 1, y + 1] for y in range(cells) for x in range(cells)]
-    return torch.tensor(corners) * torch.tensor(size * 2) / cells
+DEFAULT_EXTRACTOR = AlignedExtractor.name
 
 
 @dataclass
@@ -115,8 +105,7 @@ class DetrExtractor(BackboneExtractor):
 
     @property
     def class_names(self) -> list[str]:
-        config = AutoConfig.from_pretrained(self.detector, revision=self.detector_revision, trust_remote_code=False)
-        return ["background", *(config.id2label[index] for index in range(config.num_labels))]
+        return detector_classes(self.detector, self.detector_revision)
 
     def load(self, detect: bool) -> None:
         super().load(detect)
@@ -136,9 +125,8 @@ class DetrExtractor(BackboneExtractor):
         return regions
 
 
-EXTRACTORS = Registry[type[Extractor]](
-    "extractor", {kind.name: kind for kind in (DetrExtractor, BottomUpExtractor, GridExtractor, PixelsExtractor)}
-)
+_BUILT_IN = (AlignedExtractor, DetrExtractor, BottomUpExtractor, GridExtractor, PixelsExtractor)
+EXTRACTORS = Registry[type[Extractor]]("extractor", {kind.name: kind for kind in _BUILT_IN})
 
 
 def register_extractor(kind: Kind) -> Kind:
@@ -170,7 +158,7 @@ def load_extractor(
     """An extractor: call it with a photo to get `Regions`.
 
     Args:
-        name: `detr` (the default), `bottom-up`, `grid`, `pixels`, or one that was registered.
+        name: `aligned` (the default), `detr`, `bottom-up`, `grid`, `pixels`, or one that was registered.
         device: By default a GPU where there is one.
         settings: The extractor's own, such as `backbone` or `cells`.
     """

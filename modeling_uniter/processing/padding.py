@@ -11,7 +11,7 @@ from .errors import UserError
 Row = dict[str, torch.Tensor]
 
 OF_EACH_TOKEN = ("input_ids", "attention_mask", "token_type_ids", "special_tokens_mask", "offset_mapping")
-OF_EACH_REGION = ("region_features", "region_positions", "region_mask")
+OF_EACH_REGION = ("region_features", "region_positions", "region_mask", "region_labels")
 # A dataset's columns that the processor reads, and the arguments that they go to.
 COLUMNS = {"image": "images", "question": "text"} | {name: name for name in ("images", "text", "boxes", "choices")}
 LABEL_NAMES = ("labels", "label", "label_ids")
@@ -75,7 +75,11 @@ def _without_batch_axis(row: Row) -> Row:
     lead = row["region_features"][..., 0] if "region_features" in row else row["input_ids"]
     if lead.ndim == 1 or len(lead) > 1:
         return row
-    batched = [name for name in row if name in OF_EACH_REGION or (name in OF_EACH_TOKEN and row[name].ndim > 1)]
+    batched = [
+        name
+        for name in row
+        if name in OF_EACH_REGION or (name in (*OF_EACH_TOKEN, "text_features") and row[name].ndim > 1)
+    ]
     batched += ["labels"] * ("labels" in row and row["labels"].ndim > 1)
     return row | {name: row[name].squeeze(0) for name in batched}
 

@@ -1,6 +1,7 @@
 """Text and photos to model inputs."""
 
 import os
+import unicodedata
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -18,6 +19,7 @@ from .model_names import after_move, is_by_content
 from .nesting import depth, is_row, is_several, listed
 from .padding import COLUMNS, Row, pad_rows
 from .regions import Regions, pad_regions
+from .text_layout import cut_text
 from .text_rows import TextRows
 from .vocabulary import require_own_tokenizer, vocabulary_digest
 
@@ -34,6 +36,7 @@ class UniterProcessor(ProcessorMixin):
         extractor: An extractor, its name or its settings. None means features of unknown origin: any regions are
             accepted, and photos are not.
         vocabulary: The digest that a saved processor keeps of its tokenizer. Another tokenizer is then refused.
+        aligned: The model reads `text_features`, from the extractor's text tower, and `region_labels`.
     """
 
     _auto_class = "AutoProcessor"
@@ -43,13 +46,14 @@ class UniterProcessor(ProcessorMixin):
         tokenizer: PreTrainedTokenizerBase,
         extractor: str | Settings | Extractor | None = None,
         vocabulary: str | None = None,
+        aligned: bool = False,
     ) -> None:
         super().__init__(tokenizer)
         require_own_tokenizer(tokenizer, tokenizer.name_or_path or "this processor", digest=vocabulary)
         extractor = load_extractor(extractor) if isinstance(extractor, str) else extractor
         self._loaded = extractor if isinstance(extractor, Extractor) else None
         settings = extractor.settings if isinstance(extractor, Extractor) else extractor
-        self.extractor = None if settings is None else dict(settings)
+        self.extractor, self.aligned = None if settings is None else dict(settings), aligned
 
     @classmethod
     def from_pretrained(cls, pretrained_model_name_or_path: str | os.PathLike[str], **options: object) -> Self:
@@ -71,7 +75,14 @@ class UniterProcessor(ProcessorMixin):
 
     @property
     def model_input_names(self) -> list[str]:
-        return ["input_ids", "attention_mask", "token_type_ids", "region_features", "region_positions", "region_mask"]
+        names = ["input_ids", "attention_mask", "token_type_ids", "region_features", "region_positions", "region_mask"]
+        return names + ["text_features", "region_labels"] * self.aligned
+
+    def text_features(self, texts: Sequence[str]) -> torch.Tensor:
+        """N,D: sentences in the space of the regions. An empty one is all zeros."""
+        extractor = self.get_extractor()
+        plain = [unicodedata.normalize("NFC", cut_text(text)) for text in texts]
+        return extractor.text_vectors(plain) * torch.tensor([bool(text.strip()) for text in texts])[:, None]
 
     def get_extractor(self, device: str | torch.device | None = None) -> Extractor:
         """The extractor itself, loaded on first use.
@@ -130,7 +141,8 @@ class UniterProcessor(ProcessorMixin):
             raise UserError("`boxes` need `images`: the features of stored regions are already fixed.")
         options = self._text_options(kwargs)
         limit = self._token_limit(options.get("max_length"))
-        parts = [] if text is None else [TextRows(self.tokenizer, options, limit)(text, choices)]
+        describe = self.text_features if self.aligned else None
+        parts = [] if text is None else [TextRows(self.tokenizer, options, limit, describe)(text, choices)]
         if images is not None or regions is not None:
             parts.append(self._region_rows(self._extract(images, boxes) if regions is None else regions))
         if not parts:
@@ -214,5 +226,5 @@ class UniterProcessor(ProcessorMixin):
             if photo.features.shape[1] != photos[0].features.shape[1]:
                 raise UserError("The photos' features differ in width: they come from different extractors.")
         if len(photos) > len(examples):
-            return list(map(pad_regions, zip(photos[::2], photos[1::2], strict=True)))
-        return [{name: one[0] for name, one in pad_regions([photo]).items()} for photo in photos]
+            return [pad_regions(pair, self.aligned) for pair in zip(photos[::2], photos[1::2], strict=True)]
+        return [{name: one[0] for name, one in pad_regions([photo], self.aligned).items()} for photo in photos]

@@ -1,7 +1,7 @@
 """The processor's texts as unpadded rows of tokens."""
 
 import unicodedata
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import torch
 from transformers import PreTrainedTokenizerBase
@@ -20,7 +20,14 @@ PASSED_ON = ("add_special_tokens", "is_split_into_words", "return_offsets_mappin
 class TextRows:
     """It truncates by itself, since a tokenizer that was once told to would be saved with that setting."""
 
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, options: Mapping[str, object], limit: int) -> None:
+    def __init__(
+        self,
+        tokenizer: PreTrainedTokenizerBase,
+        options: Mapping[str, object],
+        limit: int,
+        describe: Callable[[list[str]], torch.Tensor] | None = None,
+    ) -> None:
+        self.describe = describe
         self.tokenizer, self.warns = tokenizer, "truncation" not in options
         self.truncates = options.get("truncation", True) not in (False, None, "do_not_truncate")
         self.limit = limit if self.truncates else 4 * MOST_CHARACTERS
@@ -37,6 +44,9 @@ class TextRows:
         rows, lengths = self._alone(texts) if choices is None else self._with_choices(texts, choices)
         if self.warns and (cut := sum(length > self.limit for length in lengths)):
             logger.warning(f"Truncated {cut} texts to {self.limit} tokens.")
+        if self.describe and choices is None:
+            sentences = [text if isinstance(text, str) else " ".join(map(str, listed(text))) for text in texts]
+            rows = [row | {"text_features": one} for row, one in zip(rows, self.describe(sentences), strict=True)]
         return rows
 
     def _plain(self, text: object) -> str:
@@ -69,5 +79,7 @@ class TextRows:
             answers = self.tokenizer(list(map(self._plain, given)), **bare)["input_ids"]
             joined = [join_segments([question, answer], self.tokenizer, self.limit) for answer in answers]
             rows.append(pad_text(joined, self.tokenizer.pad_token_id))
+            if self.describe:
+                rows[-1]["text_features"] = self.describe(list(map(self._plain, given)))
             lengths += [len(question) + len(answer) + 3 for answer in answers]
         return rows, lengths

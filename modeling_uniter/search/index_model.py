@@ -7,16 +7,17 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from ..checkpoints.starter import located
 from ..data.shards import Manifest
 from ..inference.opening import Model, on_device
-from ..model.shortlist import shortlist_of
+from ..model.shortlist import Reranking, shortlist_of
 from ..processing.extractor_base import Extractor
-from ..processing.regions import Regions
+from ..processing.regions import Regions, pad_regions
 from ..runtime.errors import UserError
 from ..runtime.identity import places_to_try
 from ..tasks.running import Inputs
 from ..tasks.running import on_device as inputs_on_device
-from ..tasks.vectors import embed_regions, in_order, joint_scores, photo_inputs
+from ..tasks.vectors import embed_regions, in_order, joint_scores
 from .index_files import FITTED_MODEL
 
 Answers = Mapping[str, list[float]]
@@ -29,6 +30,7 @@ class IndexModel:
         self.network, self.processor = self.pair = on_device(model, "retrieval")
         self.name = str(model) if isinstance(model, str | os.PathLike) else "The model"
         self.shortlist = shortlist_of(self.network.eval())
+        self.reranking = Reranking.of(self.network.config)
         self.answers = self._probe()
 
     def answers_like(self, stored: Answers) -> bool:
@@ -81,7 +83,9 @@ class IndexModel:
         features = torch.arange(3.0 * config.region_feature_size).sin().view(3, -1)
         photo = Regions(features, torch.tensor([[0, 0, 9, 9], [1, 2, 5, 6], [4, 3, 8, 9]]), (9, 9))
         text = {"input_ids": torch.arange(1, 9, device=self.network.device)[None] * (config.vocab_size - 1) // 8}
-        answers = {"joint": joint_scores(self.network, text | photo_inputs([photo]))}
+        if config.is_aligned:  # the vectors are the dual encoder's, so any descendant of any starter serves
+            return {"aligned": [1.0]}
+        answers = {"joint": joint_scores(self.network, text | pad_regions([photo]))}
         if self.shortlist.is_fitted:
             answers |= {"text": self.shortlist.text_vectors(text)[0], "photo": self.photo_vector(photo)}
         return {name: self._finite(values).tolist() for name, values in answers.items()}
@@ -92,6 +96,7 @@ def find_model(folder: Path, manifest: Manifest, given: Model | None) -> IndexMo
     is_fitted, own = manifest["model"] == FITTED_MODEL, manifest["model"]
     places = [str(folder / own)] if is_fitted else places_to_try(own, manifest.get("model_relative"), folder)
     candidates = [place for place in places if os.path.exists(place) or not os.path.isabs(own)]
+    candidates = candidates or [str(place) for place in map(located, places) if os.path.exists(place)]
     if given is None and not candidates:
         raise FileNotFoundError(f"{folder} was made with {own}, which is gone. Give its new place with --model.")
     for model in map(IndexModel, candidates if given is None else [given]):

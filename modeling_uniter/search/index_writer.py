@@ -9,6 +9,7 @@ from pathlib import Path
 
 import torch
 
+from ..checkpoints.starter import is_starter_name
 from ..data.digests import joined_digest
 from ..data.shards import ShardedFolder
 from ..data.store import RegionStore
@@ -37,7 +38,8 @@ class IndexWriter:
                 f"{folder.path} was made with another model than {model.name}. Give that model, or a new --output-dir."
             )
         if not is_begun or (is_fitted and self.manifest["model"] != FITTED_MODEL):
-            place = os.path.abspath(model.name) if os.path.exists(model.name) else model.name
+            is_path = os.path.exists(model.name) and not is_starter_name(model.name)
+            place = os.path.abspath(model.name) if is_path else model.name
             self.manifest |= {"model": place, "model_relative": relative_place(place, folder.path)}
             self.manifest["probe"] = model.answers
         on_main(self._commit)

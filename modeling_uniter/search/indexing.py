@@ -4,6 +4,7 @@ import json
 import logging
 from collections.abc import Mapping, Sequence
 
+from ..checkpoints.starter import STARTER
 from ..data.shards import ShardedFolder
 from ..data.store import RegionStore
 from ..data.table_photos import Photos
@@ -12,8 +13,8 @@ from ..runtime.errors import UserError
 from ..runtime.files import PathLike
 from ..runtime.processes import on_main
 from ..training.inputs import RegionsLike, open_regions
-from .index_files import FITTED_MODEL, MANIFEST, REGIONS, Entry
-from .index_model import IndexModel
+from .index_files import FITTED_MODEL, MANIFEST, REGIONS, Entry, read_manifest
+from .index_model import IndexModel, find_model
 from .index_photos import IndexPhotos
 from .index_rows import Rows
 from .index_writer import IndexWriter
@@ -23,8 +24,8 @@ logger = logging.getLogger(__name__)
 
 
 def build_index(
-    model: PathLike,
-    output_dir: PathLike,
+    model: PathLike | None = None,
+    output_dir: PathLike | None = None,
     *,
     regions: RegionsLike = None,
     images: Photos | None = None,
@@ -37,6 +38,7 @@ def build_index(
 
     Args:
         model: A pre-trained or retrieval checkpoint. One without a shortlist gets one fitted to the pairs of `data`.
+            By default the one that made the index or, for a new index, the starter.
         output_dir: A new index, or one to add to.
         regions: The photos, as stores.
         images: The photos, as folders and archives to extract.
@@ -45,13 +47,19 @@ def build_index(
         columns: Our column names to the tables'.
         encoding: That of the tables, if it is not UTF-8.
     """
+    if output_dir is None:
+        raise UserError("Give the index's folder as `output_dir`.")
     if images and regions:
         raise UserError("Give --regions or --images, not both.")
     if data is None and (split or columns or not (images or regions)):
         raise UserError("Give the photos with --regions or --images. --split and --column go with --data.")
     folder = ShardedFolder(output_dir, "index", MANIFEST, shared=True)
     rows = None if data is None else Rows(as_tables(data, split, columns, None, encoding))
-    source, start, has_texts = open_regions(regions), IndexModel(model), rows is not None and rows.has_texts
+    source, has_texts = open_regions(regions), rows is not None and rows.has_texts
+    if model is None and (folder.path / MANIFEST).exists():
+        start = find_model(folder.path, read_manifest(folder.path), None)
+    else:
+        start = IndexModel(model or STARTER)
     if not (start.shortlist.is_fitted or has_texts or (folder.path / FITTED_MODEL / "config.json").exists()):
         raise UserError(f"{model} has no shortlist. Give --data, a table of `image` and `text` to fit one to.")
     with folder:

@@ -16,7 +16,7 @@ from ..inference.opening import Model
 from ..processing.regions import Regions
 from ..runtime.errors import UserError
 from ..runtime.files import PathLike
-from ..tasks.ranking import DEPTH, reranked
+from ..tasks.ranking import DEPTH
 from .gallery import Gallery, Hit
 from .index_files import REGIONS, Entry, Shelf, read_manifest
 from .index_model import find_model
@@ -24,6 +24,7 @@ from .index_model import find_model
 logger = logging.getLogger(__name__)
 
 MOST_HITS = 1000
+ALIGNED_DEPTH = 128  # a dual encoder puts photos of the right things first, but in no order of place or number
 
 
 class SearchIndex:
@@ -80,17 +81,18 @@ class SearchIndex:
             raise UserError(f"{self.path} has no texts for a photo to find. Add a table with `uniter index --data`.")
         gallery = None if html is None else Gallery(html, self._sources, images, self._manifest["sources"])
         model, key = self._model, self._key_of(image)
+        depth = max(top_k, ALIGNED_DEPTH) if model.reranking.replaces else DEPTH
         if text is None:
             regions = self._regions_of(image) if key is None else self._store[key]
-            scores, entries = self._shortlist(self._texts, model.photo_vector(regions), max(top_k, DEPTH))
+            scores, entries = self._shortlist(self._texts, model.photo_vector(regions), max(top_k, depth))
         else:
-            scores, entries = self._shortlist(self._photos, model.text_vector(text), max(top_k, DEPTH))
-        if rerank and entries and (weight := model.shortlist.rerank_weight):
+            scores, entries = self._shortlist(self._photos, model.text_vector(text), max(top_k, depth))
+        if rerank and entries and model.reranking.weight:
             if text is None:
-                joint = model.joint_scores([entry["text"] for entry in entries[:DEPTH]], regions)
+                joint = model.joint_scores([entry["text"] for entry in entries[:depth]], regions)
             else:
-                joint = model.joint_scores(text, [self._store[entry["image"]] for entry in entries[:DEPTH]])
-            scores[:DEPTH] = reranked(scores[:DEPTH], joint, weight)
+                joint = model.joint_scores(text, [self._store[entry["image"]] for entry in entries[:depth]])
+            scores[:depth] = model.reranking(scores[:depth], joint)
         order = scores.argsort(descending=True, stable=True)[:top_k].tolist()
         hits = [_hit(entries[place], float(scores[place])) for place in order]
         if gallery:

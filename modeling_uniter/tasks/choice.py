@@ -13,7 +13,7 @@ from ..data.columns import INPUT_IDS, Column, list_of, parse_text
 from ..data.examples import Examples
 from ..model.choice_head import UniterForMultipleChoice
 from ..model.configuration_uniter import UniterConfig
-from ..processing.regions import pad_regions
+from ..processing.padding import stack_padded
 from ..processing.text_layout import TextRow, pad_choices
 from ..runtime.errors import UserError
 from .collator import Collator
@@ -82,7 +82,7 @@ class MultipleChoiceCollator(Collator):
         return list(zip(*columns, strict=True))
 
     def choice_inputs(self, examples: Examples, indices: np.ndarray, rows: list[list[TextRow]]) -> Inputs:
-        regions = pad_regions(self.photos(examples, examples.photos[indices, 0]))
+        regions = self.photo_inputs(examples, examples.photos[indices, 0])
         return pad_choices(rows, self.processor.tokenizer.pad_token_id) | regions
 
     def inputs(self, examples: Examples, indices: np.ndarray) -> Inputs:
@@ -90,7 +90,10 @@ class MultipleChoiceCollator(Collator):
             [self.text_row(question, answer) for answer in answers]
             for question, answers in self.segment_tokens(examples, indices)
         ]
-        return self.choice_inputs(examples, indices, rows)
+        inputs = self.choice_inputs(examples, indices, rows)
+        if self.processor.aligned and all(choices := examples.values("choices", indices)):
+            inputs["text_features"] = stack_padded(list(map(self.processor.text_features, choices)))
+        return inputs
 
     def choice_counts(self, examples: Examples, indices: np.ndarray, segment: int = 1) -> np.ndarray:
         return pc.list_value_length(self.tokens(examples, segment).take(indices)).to_numpy()

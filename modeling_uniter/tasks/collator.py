@@ -98,7 +98,7 @@ class Collator:
 
     def inputs(self, examples: Examples, indices: np.ndarray) -> Inputs:
         """A batch to predict on."""
-        return self.text_inputs(examples, indices) | pad_regions(self.photos(examples, examples.photos[indices, 0]))
+        return self.text_inputs(examples, indices) | self.photo_inputs(examples, examples.photos[indices, 0])
 
     def labels(self, examples: Examples, indices: np.ndarray) -> torch.Tensor:
         """The `labels` of the model's `forward`, for these rows."""
@@ -139,10 +139,20 @@ class Collator:
     def text_inputs(self, examples: Examples, indices: np.ndarray, seeds: np.ndarray | None = None) -> Inputs:
         """`seeds` are given in training, for collators that vary the text."""
         rows = [self.text_row(ids) for ids in cells_at(self.tokens(examples), indices)]
-        return pad_text(rows, self.processor.tokenizer.pad_token_id)
+        inputs = pad_text(rows, self.processor.tokenizer.pad_token_id)
+        return inputs | {"text_features": self.text_features(examples, indices)} if self.processor.aligned else inputs
+
+    def text_features(self, examples: Examples, indices: np.ndarray) -> torch.Tensor:
+        cells = zip(
+            examples.values(self.segments[0][0], indices), cells_at(self.tokens(examples), indices), strict=True
+        )
+        return self.processor.text_features([text or self.processor.tokenizer.decode(ids) for text, ids in cells])
+
+    def photo_inputs(self, examples: Examples, photos: np.ndarray) -> Inputs:
+        return pad_regions(self.photos(examples, photos), self.processor.aligned)
 
     def photos(self, examples: Examples, photos: np.ndarray, class_probs: bool = False) -> list[Regions]:
-        read = examples.read_photos(photos, class_probs)
+        read = examples.read_photos(photos, class_probs or self.processor.aligned)
         for photo, regions in dict(zip(photos.tolist(), read, strict=True)).items():
             regions.check_finite(f"'{examples.keys[photo]}' in {examples.regions.name}")
         return read

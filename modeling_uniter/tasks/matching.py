@@ -10,7 +10,7 @@ import torch
 from ..data.examples import Examples
 from ..data.negatives import LookAlikes, Negatives
 from ..data.tokens import caption_numbers
-from ..processing.regions import Regions, pad_regions
+from ..processing.regions import Regions
 from ..runtime.errors import UserError
 from .collator import Collator
 from .plain_rows import Row
@@ -64,7 +64,7 @@ class MatchingCollator(Collator):
     def pair_inputs(self, examples: Examples, rows: np.ndarray, photos: np.ndarray) -> Inputs:
         """The text of each of `rows` with one of `photos`, labelled 1 where they belong together."""
         labels = torch.from_numpy(self.negatives(examples).is_true(rows, photos)).long()
-        return self.text_inputs(examples, rows) | pad_regions(self.photos(examples, photos)) | {"labels": labels}
+        return self.text_inputs(examples, rows) | self.photo_inputs(examples, photos) | {"labels": labels}
 
 
 def _table_row(processed: Row) -> Row:
@@ -73,7 +73,8 @@ def _table_row(processed: Row) -> Row:
         return values[torch.as_tensor(processed[mask]).bool()] if mask in processed else values
 
     features, positions = real("region_features", "region_mask"), real("region_positions", "region_mask")
-    regions = Regions(features, positions[:, :4], (1, 1), stored_positions=positions)
+    probs = real("region_labels", "region_mask") if "region_labels" in processed else None
+    regions = Regions(features, positions[:, :4], (1, 1), probs, stored_positions=positions)
     return {"image": regions, "input_ids": real("input_ids", "attention_mask").tolist()}
 
 

@@ -42,7 +42,8 @@ class ReasoningCollator(Collator):
 
     def inputs(self, examples: Examples, indices: np.ndarray) -> Inputs:
         photos = self.photos(examples, examples.photos[indices].ravel())
-        return self.text_inputs(examples, indices) | pad_region_pairs(list(zip(photos[::2], photos[1::2], strict=True)))
+        pairs = list(zip(photos[::2], photos[1::2], strict=True))
+        return self.text_inputs(examples, indices) | pad_region_pairs(pairs, self.processor.aligned)
 
     def lengths(self, examples: Examples, indices: np.ndarray) -> np.ndarray:
         second_text = 0 if self.config.reasoning_head == "triplet" else self.text_lengths(examples)[indices]

@@ -1,5 +1,6 @@
 """The base of every pre-training objective, and what objectives make their batches with."""
 
+import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property, partial
@@ -7,7 +8,6 @@ from typing import ClassVar
 
 import numpy as np
 import torch
-from torch.nn.utils.rnn import pad_sequence
 
 from ..data.examples import Examples
 from ..data.negatives import NONE
@@ -15,12 +15,15 @@ from ..data.sampler import Batch
 from ..data.seeding import uniform
 from ..model.pretraining_head import UniterForPreTraining, UniterPreTrainingOutput
 from ..processing.regions import pad_regions
+from ..processing.text_layout import pad_text
 from .masking import mask_regions, mask_words, ordinary_word_ids
 from .matching import MatchingCollator
 from .running import Inputs
 from .soft_losses import softmax_divergence
+from .twins import changed_regions
 
 Sums = dict[str, tuple[float, int]]  # each figure's sum over a batch, and the count to divide by
+Rate = float | np.ndarray  # the chance of a mismatch, for all rows or for each
 TEXT_SWAPS = {"image": 0, "text": 1, "either": 0.5}  # the share of mismatches that replace the text
 _SWAP = 200
 
@@ -45,23 +48,45 @@ class CorruptingCollator(MatchingCollator):
     def masked_inputs(self, examples: Examples, batch: Batch, words: bool, class_probs: bool = False) -> Inputs:
         """With masked words and their `labels` or, if not `words`, with `masked_regions`."""
         photos = self.photos(examples, examples.photos[batch.indices, 0], class_probs)
-        inputs = self.text_inputs(examples, *batch) | pad_regions(photos)
+        inputs = self.text_inputs(examples, *batch) | pad_regions(photos, class_probs or self.processor.aligned)
         eligible = inputs["region_mask"].bool()
         if class_probs:
-            classes = self.config.num_region_classes
-            probs = [torch.zeros(len(p), classes) if p.class_probs is None else p.class_probs.float() for p in photos]
-            inputs["region_labels"] = pad_sequence(probs, batch_first=True)
+            inputs.setdefault("region_labels", torch.zeros(*eligible.shape, self.config.num_region_classes))
             eligible &= inputs["region_labels"].any(2)  # boxes that no detector saw have no target
         if words or self.joint_masking:
             tokenizer = self.processor.tokenizer
             inputs["input_ids"], labels = mask_words(inputs, batch.seeds, self.word_mask_rate, tokenizer, self._words)
+            inputs.pop("text_features", None)  # they would give the words away
             if words:
                 inputs["labels"] = labels
         if not words or self.joint_masking:
             inputs["masked_regions"] = mask_regions(eligible, batch.seeds, self.region_mask_rate)
         return inputs
 
-    def draw_pairs(self, examples: Examples, batch: Batch, rate: float) -> tuple[np.ndarray, np.ndarray]:
+    def matching_inputs(self, examples: Examples, batch: Batch, rate: Rate) -> Inputs:
+        """True and mismatched pairs. A row that has a foil is mismatched by that, and is its twin half the time."""
+        rows, photos = self.draw_pairs(examples, batch, rate)
+        if examples.is_empty("foil"):
+            return self.pair_inputs(examples, rows, photos)
+        own = examples.rows(batch.indices)
+        photos = np.where([bool(row["foil"]) for row in own], examples.photos[batch.indices, 0], photos)
+        texts, regions = examples.values("text", rows), self.photos(examples, photos)
+        meanings, labels = list(texts), self.negatives(examples).is_true(rows, photos)
+        for place, (mismatch, _, side, choice) in enumerate(uniform(batch.seeds, _SWAP, 4)):
+            if foils := (row := own[place])["foil"]:
+                labels[place] = mismatch >= np.broadcast_to(rate, len(own))[place]
+                meanings[place] = texts[place] = row["text"] if labels[place] else foils[int(choice * len(foils))]
+                if row["twin"] and side < 0.5:  # the features are not mirrored, so the sentence keeps its vector
+                    twin = json.loads(row["twin"])
+                    texts[place] = twin["text" if labels[place] else "foil"]
+                    regions[place] = changed_regions(regions[place], True, dict(twin["renamed"]))
+        words = self.processor.tokenizer(texts, add_special_tokens=False)["input_ids"]
+        inputs = pad_text(list(map(self.text_row, words)), self.processor.tokenizer.pad_token_id)
+        if self.processor.aligned:
+            inputs["text_features"] = self.processor.text_features(meanings)
+        return inputs | pad_regions(regions, self.processor.aligned) | {"labels": torch.from_numpy(labels).long()}
+
+    def draw_pairs(self, examples: Examples, batch: Batch, rate: Rate) -> tuple[np.ndarray, np.ndarray]:
         """The row of each pair's text, and its photo. A pair stays true if nothing mismatches it."""
         rows, photos = batch.indices.copy(), examples.photos[batch.indices, 0].copy()
         mismatch, side = uniform(batch.seeds, _SWAP, 2).T
@@ -136,5 +161,5 @@ class Objective:
 
     def __call__(self, model: UniterForPreTraining, **inputs: torch.Tensor) -> UniterPreTrainingOutput:
         """The head calls this inside its `forward`, where DDP and mixed precision apply."""
-        labels, _ = inputs.pop("labels", None), inputs.pop("region_labels", None)
+        labels = inputs.pop("labels", None)
         return UniterPreTrainingOutput(*self.loss(model, inputs, labels))

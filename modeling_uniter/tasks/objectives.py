@@ -43,12 +43,12 @@ class Matching(BuiltIn):
     needs_negatives = True
 
     def batch(self, collator: CorruptingCollator, examples: Examples, batch: Batch) -> Inputs:
-        return collator.pair_inputs(examples, *collator.draw_pairs(examples, batch, collator.negative_rate))
+        return collator.matching_inputs(examples, batch, collator.negative_rate)
 
     def validation_batch(self, collator: CorruptingCollator, examples: Examples, batch: Batch) -> Inputs:
         """Every pair once as it is, and once mismatched."""
-        pairs = zip(*(collator.draw_pairs(examples, batch, rate) for rate in (0, 1)), strict=True)
-        return collator.pair_inputs(examples, *map(np.concatenate, pairs))
+        twice = Batch(np.tile(batch.indices, 2), np.tile(batch.seeds, 2))
+        return collator.matching_inputs(examples, twice, np.repeat([0.0, 1.0], len(batch.indices)))
 
     def lengths(self, collator: CorruptingCollator, examples: Examples, batch: Batch) -> np.ndarray:
         rows, photos = collator.draw_pairs(examples, batch, collator.negative_rate)

@@ -10,7 +10,7 @@ import torch
 from pydantic import NonNegativeFloat
 from transformers.utils import logging
 
-from ..data.columns import IMAGE, TEXT, Column
+from ..data.columns import FOIL, IMAGE, TEXT, Column
 from ..data.examples import Examples
 from ..data.sampler import Batch, cut_by_tokens
 from ..data.seeding import mix
@@ -25,6 +25,7 @@ from .objectives import OBJECTIVES, Mix, parse_mix
 from .running import Inputs, Network, forward, run_batches
 from .settings import ANCHORED_START, HARD_NEGATIVE_RATE, LINEAR_STEPS, Setting, Settings
 from .task import SHARED_COLUMNS, Metrics, Record, Task
+from .twins import TWIN
 
 logger = logging.get_logger(__name__)
 
@@ -103,7 +104,7 @@ class PreTrainingCollator(CorruptingCollator):
 
 class PreTraining(Task):
     name = "pretrain"
-    columns = CAPTION_COLUMNS
+    columns = (*CAPTION_COLUMNS, FOIL, TWIN)
     model_class = UniterForPreTraining
     collator_class = PreTrainingCollator
     settings: ClassVar[Mapping[str, Setting]] = OBJECTIVE_SETTINGS | {"linear_steps": LINEAR_STEPS}

@@ -11,17 +11,13 @@ from typing import NamedTuple, Self
 import numpy as np
 import torch
 
+from ..model.shortlist import Reranking
 from ..runtime.errors import UserError
 
 DEPTH = 16  # candidates of a query that are kept, and that the joint model re-ranks
 RANKS = (1, 5, 10)
 RECALL_NAMES = [*(f"{side}_r{rank}" for side in ("image", "text") for rank in RANKS), "mean_recall"]
 BLOCK_SCORES = 1 << 22
-
-
-def reranked(similarities: torch.Tensor, joint: torch.Tensor, weight: float) -> torch.Tensor:
-    """The final scores of a query's candidates. None falls, so they all stay above those that were not re-ranked."""
-    return similarities + weight * (joint - joint.amin(-1, keepdim=True))
 
 
 def similarities(texts: torch.Tensor, photos: torch.Tensor) -> torch.Tensor:
@@ -97,10 +93,10 @@ class Shortlists(NamedTuple):
         for_texts, for_photos = (Candidates(p, part.view_as(p)) for p, part in zip(sides, parts, strict=True))
         return type(self)(for_texts, for_photos, self.photos)
 
-    def reranked(self, joint: Self, weight: float) -> Self:
+    def reranked(self, joint: Self, reranking: Reranking) -> Self:
         """`joint` has the joint model's scores of the same candidates."""
         sides = ((self.for_texts, joint.for_texts), (self.for_photos, joint.for_photos))
-        return self.with_scores(torch.cat([reranked(own.scores, its.scores, weight).flatten() for own, its in sides]))
+        return self.with_scores(torch.cat([reranking(own.scores, its.scores).flatten() for own, its in sides]))
 
     def recalls(self, photo_of_text: np.ndarray) -> dict[str, float]:
         """`image_r*`: texts whose photo is in their top k. `text_r*`: photos with one of their texts in their top k."""

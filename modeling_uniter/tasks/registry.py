@@ -12,6 +12,7 @@ from .choice import MultipleChoice
 from .classification import Classification
 from .collator import Collator
 from .entailment import Entailment
+from .foils import Foils
 from .nlvr2 import Nlvr2
 from .pretrain import PreTraining
 from .referring import Referring
@@ -26,7 +27,7 @@ if TYPE_CHECKING:
 
 _BUILT_IN: tuple[type[Task], ...] = (
     *(PreTraining, Retrieval, Vqa, Entailment, Nlvr2, MultipleChoice),
-    *(Vcr, VcrPreTraining, Referring, Classification),
+    *(Vcr, VcrPreTraining, Referring, Classification, Foils),
 )
 TASKS = Registry("task", {entry.name: entry() for entry in _BUILT_IN})
 get_task = TASKS.named

@@ -15,8 +15,7 @@ from ..data.sampler import Batch, cut_by_tokens
 from ..data.seeding import mix
 from ..model.configuration_uniter import UniterConfig
 from ..model.retrieval_head import UniterForImageTextRetrieval
-from ..model.shortlist import has_shortlist, shortlist_of
-from ..processing.regions import pad_regions
+from ..model.shortlist import Reranking, has_shortlist
 from ..runtime.errors import UserError
 from .collator import Collator
 from .matching import MatchingCollator
@@ -89,7 +88,7 @@ class Retrieval(Task):
         "hard_negative_rate": HARD_NEGATIVE_RATE,
         "linear_steps": LINEAR_STEPS,
     }
-    also_runs = ("pretrain",)
+    also_runs = ("pretrain", "foils")
     matches = True
     has_sigmoids = True
     purpose = "scores how well a sentence fits a photo, for search"
@@ -123,9 +122,9 @@ class Retrieval(Task):
         own = examples.photos[:, 0]
         lists = Shortlists.of_vectors(embed_texts(model, collator, examples), embed_photos(model, collator, examples))
         alone = lists.recalls(own)
-        if not (weight := shortlist_of(model).rerank_weight):
+        if not (reranking := Reranking.of(model.config)).weight:
             return alone | {"scoring": "shortlist"}
-        reranked = lists.reranked(score_jointly(model, collator, examples, lists, tokens), weight).recalls(own)
+        reranked = lists.reranked(score_jointly(model, collator, examples, lists, tokens), reranking).recalls(own)
         first_stage = {f"shortlist_{name}": alone[name] for name in ("image_r1", "text_r1", "mean_recall")}
         return reranked | first_stage | {"scoring": f"shortlist, with its best {DEPTH} re-ranked"}
 
@@ -150,8 +149,8 @@ def joint_recalls(model: Network, collator: Collator, examples: Examples, tokens
 
     def work(photos: torch.Tensor) -> Shortlists:
         scores = torch.empty(len(examples), len(photos))
-        for column, photo in enumerate(collator.photos(examples, photos.numpy())):
-            regions = model.embed_alone(on_device(model, pad_regions([photo])))
+        for column, photo in enumerate(photos.numpy()[:, None]):
+            regions = model.embed_alone(on_device(model, collator.photo_inputs(examples, photo)))
             for group, rows in enumerate(groups):
                 scores[rows, column] = model.score_texts(texts(group), regions).float().cpu()
         return Shortlists.of_scores(scores, photos)

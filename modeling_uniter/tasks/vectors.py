@@ -4,25 +4,17 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
-from torch.nn.utils.rnn import pad_sequence
 
 from ..data.examples import Examples
 from ..data.sampler import cut_by_tokens
 from ..model.losses import CONTRASTIVE_TEMPERATURE
-from ..model.shortlist import shortlist_of
+from ..model.shortlist import Reranking, shortlist_of
 from ..processing.regions import Regions, pad_regions
 from .collator import Collator
-from .ranking import Shortlists, reranked, similarities
+from .ranking import Shortlists
 from .running import EVALUATION_TOKENS, Inputs, Network, forward, on_device, run_batches
 
 Embed = Callable[[Inputs], torch.Tensor]
-
-
-def photo_inputs(photos: Sequence[Regions]) -> Inputs:
-    """The region inputs, with the detector's probabilities as `region_labels`: zeros for a photo that has none."""
-    classes = max(0 if photo.class_probs is None else photo.class_probs.shape[1] for photo in photos)
-    probs = [torch.zeros(len(p), classes) if p.class_probs is None else p.class_probs.float() for p in photos]
-    return pad_regions(photos) | ({"region_labels": pad_sequence(probs, batch_first=True)} if classes else {})
 
 
 def in_order(
@@ -56,7 +48,7 @@ def embed_photos(
 
 
 def embed_regions(model: Network, photos: Sequence[Regions], embed: Embed | None = None) -> torch.Tensor:
-    return (embed or shortlist_of(model).photo_vectors)(on_device(model, photo_inputs(photos)))
+    return (embed or shortlist_of(model).photo_vectors)(on_device(model, pad_regions(photos, labels=True)))
 
 
 def joint_scores(model: Network, inputs: Inputs) -> torch.Tensor:
@@ -68,7 +60,7 @@ def score_pairs(
     model: Network, collator: Collator, examples: Examples, rows: np.ndarray, photos: np.ndarray, tokens: int
 ) -> torch.Tensor:
     def work(places: np.ndarray) -> torch.Tensor:
-        regions = pad_regions(collator.photos(examples, photos[places]))
+        regions = collator.photo_inputs(examples, photos[places])
         return joint_scores(model, collator.text_inputs(examples, rows[places]) | regions)
 
     return in_order(
@@ -85,15 +77,16 @@ def score_jointly(
     return lists.with_scores(score_pairs(model, collator, examples, rows, photos, tokens)[places])
 
 
-def match_logits(model: Network, collator: Collator, examples: Examples) -> torch.Tensor:
-    """Each text against the examples' one photo, scored as search would, and scaled for a softmax."""
-    rows = np.arange(len(examples))
+def match_logits(
+    model: Network, collator: Collator, examples: Examples, tokens: int = EVALUATION_TOKENS
+) -> torch.Tensor:
+    """Each text against its own photo, scored as search would, and scaled for a softmax among one photo's texts."""
+    rows, photos, reranking = np.arange(len(examples)), examples.photos[:, 0], Reranking.of(model.config)
 
     def joint() -> torch.Tensor:
-        return score_pairs(model, collator, examples, rows, np.zeros_like(rows), EVALUATION_TOKENS)
+        return score_pairs(model, collator, examples, rows, photos, tokens)
 
-    if not (shortlist := shortlist_of(model)).is_fitted:
+    if reranking.replaces or not shortlist_of(model).is_fitted:
         return joint()
-    scores = similarities(embed_texts(model, collator, examples), embed_photos(model, collator, examples))[:, 0]
-    weight = shortlist.rerank_weight
-    return (reranked(scores, joint(), weight) if weight else scores) / CONTRASTIVE_TEMPERATURE
+    scores = (embed_texts(model, collator, examples) * embed_photos(model, collator, examples)[photos]).sum(1)
+    return (reranking(scores, joint()) if reranking.weight else scores) / CONTRASTIVE_TEMPERATURE

@@ -126,11 +126,16 @@ class Vqa(LabellingTask):
     def configure(self, examples: Examples, settings: Settings, previous: UniterConfig | None) -> Options:
         if "answers" in settings:
             return label_fields(respelled(read_answer_list(settings["answers"]), Counter(_answers_given(examples))))
-        if previous is not None:
+        if previous is not None and not previous.is_aligned:
             return label_fields(label_names(previous))
         counts = merge_spellings(_answers_given(examples))
         frequent = counts.most_common(settings.get("max_answers", OFFICIAL_ANSWER_COUNT))
         answers = [answer for answer, count in frequent if count >= settings.get("min_answer_count", 1)]
+        if previous is not None:  # the starter's answers are not the user's
+            known = label_indices(previous.id2label)
+            answers = respelled(label_names(previous), counts) + [
+                one for one in answers if plain_label(one) not in known
+            ]
         if not answers:
             raise UserError("No answer is frequent enough for the answer list. Lower --min-answer-count.")
         return label_fields(answers)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from ..data.combined import CappedSource, DictionarySource, UnitedSources
 from ..data.examples import Examples
+from ..data.extraction import extractor_for
 from ..data.store import MANIFEST, RegionSource, RegionStore
 from ..data.table_photos import Photos, extract_named, without_photos
 from ..data.tables import Table, TableSource, as_tables
@@ -15,7 +16,6 @@ from ..original.image_db import ImageDatabase, is_image_database
 from ..original.region_records import Selection
 from ..original.text_db import TextDatabase, is_text_database
 from ..processing.extractor_base import Extractor
-from ..processing.extractors import load_extractor
 from ..processing.regions import Regions
 from ..runtime.errors import UserError
 from ..runtime.files import PathLike
@@ -103,7 +103,7 @@ def load_examples(
     if images is not None or extractor is not None:
         if not isinstance(regions, str | os.PathLike):
             raise UserError("To extract photos, give as `regions` the path of the store to write.")
-        chosen = extractor if isinstance(extractor, Extractor) else load_extractor(extractor)
+        chosen = extractor_for(regions, extractor)
         (examples,), report = extract_named(
             [examples], tables, task_columns, images, regions, lambda: chosen, is_cache=False
         )

@@ -2,21 +2,22 @@
 
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 from transformers import set_seed
 from transformers.trainer_utils import IntervalStrategy, SaveStrategy
 
-from ..checkpoints.loading import load_model, read_checkpoint
+from ..checkpoints.checkpoint import Checkpoint
+from ..checkpoints.loading import load_model
 from ..data.examples import Examples
 from ..data.splits import SplitPlan
 from ..data.table_photos import Photos
-from ..fitting.starting import DEFAULT_MODEL, prepare_model
+from ..fitting.starting import prepare_model
 from ..original.region_records import Selection
-from ..processing.extractor_base import Extractor, require_same_extractor
-from ..processing.extractors import load_extractor
+from ..processing.extractor_base import Extractor
 from ..runtime.errors import UserError
 from ..runtime.processes import on_main
 from ..tasks.answer_lists import read_answer_list
@@ -29,6 +30,7 @@ from .finishing import Result, run_to_the_end
 from .parts import read_training_data
 from .plan import INPUT_OPTIONS, RunPlan
 from .run_folder import TASK, RunFolder
+from .start import extractor_of
 from .stream import Corpus
 from .trainer import UniterTrainer
 
@@ -38,6 +40,7 @@ logger = logging.getLogger(__name__)
 @dataclass
 class Run:
     plan: RunPlan
+    start: Checkpoint
     args: UniterTrainingArguments
     splits: Callable[..., SplitPlan]  # takes `released`
     overwrite: bool
@@ -47,7 +50,6 @@ class Run:
 
     def __post_init__(self) -> None:
         plan, options = self.plan, self.plan.options
-        self.start = read_checkpoint(options.get("model", DEFAULT_MODEL), options.get("model_config"))
         self.teacher = load_model(options["teacher"], plan.task) if "teacher" in options else None
         models = [*self.start.sources, *(self.teacher[0].start_sources if self.teacher else ())]
         self.folder = RunFolder(Path(self.args.output_dir), self.overwrite, plan.resume, models)
@@ -83,7 +85,9 @@ class Run:
             self.split,
             images=self.images,
             store=self.folder.path / "regions",
-            make_extractor=self._make_extractor,
+            make_extractor=partial(
+                extractor_of, self.start, self.extractor, self.folder.path / "regions", self.args.use_cpu
+            ),
             selection=Selection.from_options(plan.options),
             answers=self._answers,
         )
@@ -101,14 +105,6 @@ class Run:
     def _answers(self) -> list[str] | None:
         own = label_names(self.start.config) if self.start.config.task == self.plan.task else None
         return self.settings.get("answers", own)
-
-    def _make_extractor(self) -> Extractor:
-        processor, given, device = self.start.processor, self.extractor, "cpu" if self.args.use_cpu else None
-        if given is None and processor.extractor is not None:
-            return processor.get_extractor(device)
-        chosen = given if isinstance(given, Extractor) else load_extractor(given, device=device)
-        require_same_extractor(processor.extractor, chosen.settings, self.start.name, "this run")
-        return replace(chosen, device=device) if device and chosen.device != device else chosen
 
     def train(self) -> Result:
         args, data, options, settings = self.args, self.data, self.plan.options, self.settings

@@ -12,6 +12,7 @@ from ..runtime.errors import UserError
 from ..runtime.files import PathLike
 from ..runtime.options import Options, option_name, read_options, typed_options
 from ..tasks.registry import TASKS, get_task
+from ..tasks.task import RECIPES
 from .arguments import UniterTrainingArguments
 
 DEFAULT_RECIPE = "laptop"
@@ -41,12 +42,16 @@ def read_recipe(
     recipe: PathLike | Mapping[str, object] | None,
     remap: Mapping[str, str] | None = None,
     gpus: int | None = None,
+    from_starter: bool = False,
 ) -> Options:
     """A recipe's options. A file or mapping builds on `laptop`, unless its `extends` names another recipe or is null.
 
     `remap` and `gpus` serve the original's JSON configs, which build on nothing.
     """
     known = get_task(task).recipes()
+    if from_starter:
+        own = read_options(RECIPES / "starter.yaml")
+        known[DEFAULT_RECIPE] = override(without_additions(task, known[DEFAULT_RECIPE]), own["all"] | own.get(task, {}))
     if isinstance(recipe, Mapping):
         options, origin = dict(recipe), "the recipe"
     elif (name := str(recipe or DEFAULT_RECIPE)).casefold() in known:

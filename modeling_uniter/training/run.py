@@ -3,8 +3,10 @@
 import logging
 from collections.abc import Mapping
 from functools import partial
+from pathlib import Path
 
 from ..checkpoints.publishing import push_to_hub
+from ..data.extraction import extract_regions
 from ..data.splits import SplitPlan
 from ..data.table_photos import Photos
 from ..data.tables import TableSource
@@ -12,10 +14,13 @@ from ..processing.extractor_base import Extractor
 from ..runtime.errors import UserError
 from ..runtime.files import PathLike
 from ..runtime.processes import on_main
+from ..sentences.describing import describe_regions
+from ..tasks.pretrain import PreTraining
 from .finishing import Result
-from .inputs import RegionsLike
+from .inputs import RegionsLike, open_regions
 from .plan import RunPlan
 from .preparing import Run
+from .start import choose_start, extractor_of
 from .uploads import repository_of
 
 logger = logging.getLogger(__name__)
@@ -51,6 +56,7 @@ def train_model(
     Args:
         task: The task's name.
         train: A table or a list of them. Where it has a `split` column, its training and validation rows are used.
+            Without one, pre-training takes the rule-made statements of `describe_regions`.
         output_dir: The run's folder. Nothing in it is replaced that a run did not write.
         validation: Other tables to validate on. The run ends with the weights that did best on them.
         validation_fraction: Or the share of the training photos to validate on.
@@ -71,10 +77,17 @@ def train_model(
         options: They beat the recipe's: `model`, `teacher`, `lora`, `lora_rank`, the task's settings, and the fields
             of `UniterTrainingArguments`.
     """
-    plan = RunPlan.of(task, recipe, remap, original_gpus, options)
+    plans = partial(RunPlan.of, task, recipe, remap, original_gpus, options)
     if regions is not None and (images or extractor):
         raise UserError("Give --regions, or --images with an extractor, not both.")
+    plan, start = choose_start(plans, regions, extractor, Path(output_dir, "regions"))
     args = plan.arguments(output_dir)
+    if train is None and task == PreTraining.name and (regions or images) and not plan.data_sets("corpora"):
+        if images:
+            extractor = extractor_of(start, extractor, Path(output_dir, "regions"), args.use_cpu)
+            regions, images = extract_regions(images, Path(output_dir, "regions"), extractor, shared=True), None
+        describe_regions(open_regions(regions), described := Path(output_dir, "described"), seed=args.seed)
+        train = described / "pretrain.jsonl"
     splits = partial(
         SplitPlan.of,
         train,
@@ -91,7 +104,8 @@ def train_model(
         regions=regions,
         extra_regions=extra_regions,
     )
-    run = Run(plan, args, splits, overwrite, images, extractor, encoding)
+    run = Run(plan, start, args, splits, overwrite, images, extractor, encoding)
+    del start  # its weights would stay in memory for the whole run
     if result := run.recognise():
         logger.info("%s already holds this run, finished. To train it again, add --overwrite.", output_dir)
         if args.push_to_hub:

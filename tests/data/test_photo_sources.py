@@ -63,7 +63,9 @@ def test_the_common_parent_keeps_both_and_each_is_still_refreshed():
     assert greys() == {"0.png": 11, "y2024/0.png": 21}
 
 
-@pytest.mark.parametrize("runs", [["photos", "photos/trip"], [["photos", "photos/trip"]], ["photos", "photos/trip/0.png"]])
+@pytest.mark.parametrize(
+    "runs", [["photos", "photos/trip"], [["photos", "photos/trip"]], ["photos", "photos/trip/0.png"]]
+)
 def test_a_folder_and_its_subfolder_count_once(runs):
     paint(10, folder="photos/trip")
     for photos in runs:

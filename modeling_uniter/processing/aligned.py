@@ -1,0 +1,99 @@
+"""The `aligned` extractor: a detector's boxes, described in the space that a dual encoder shares with text."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from PIL import Image
+from torch.nn import functional
+from torchvision.ops import batched_nms, box_iou
+
+from .backbone import grid_boxes, model_type
+from .detector import Detector, detector_classes
+from .dual_encoder import ImageTower, quietly, text_tower
+from .errors import UserError
+from .extractor_base import CELLS_HELP, REVISION_HELP, Extractor, setting
+from .precision import has_fast_bfloat16
+from .regions import Regions
+
+SAME_THING_IOU = 0.7  # of two boxes of one class, which would be counted twice
+NAMING_IOU = 0.4  # of a given box with the detection that names it
+
+
+@dataclass
+class AlignedExtractor(Extractor):
+    """The whole photo, a detector's boxes with the most confident first, then cells for what it does not know.
+
+    The whole photo and the cells have the class "background". Features have a root mean square of 1.
+    """
+
+    name = "aligned"
+    reads_text = True
+    backbone: str = setting("google/siglip2-base-patch16-224", "SigLIP or fixed-size SigLIP 2 model")
+    backbone_revision: str | None = setting(None, REVISION_HELP)
+    detector: str = setting("facebook/detr-resnet-50", "Transformers object detector")
+    detector_revision: str | None = setting(None, REVISION_HELP)
+    detector_size: int = setting(320, "short side of the photo that the detector sees", least=1)
+    threshold: float = setting(0.5, "confidence that a box must exceed")
+    min_boxes: int = setting(0, "fewest detected boxes", least=0)
+    max_boxes: int = setting(20, "most detected boxes", least=1)
+    cells: int = setting(2, CELLS_HELP, least=1)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.pin("backbone")
+        self.pin("detector")
+        if model_type(self.backbone, self.backbone_revision) != "siglip":
+            raise UserError(
+                f"The aligned extractor takes a SigLIP model of fixed size as its backbone, and {self.backbone} is "
+                f"none. For any other vision model, add --extractor detr."
+            )
+
+    @cached_property
+    def image_tower(self) -> ImageTower:
+        return ImageTower(self.backbone, self.backbone_revision, self.device)
+
+    @cached_property
+    def detector_model(self) -> Detector:
+        is_halved = has_fast_bfloat16(self.device)
+        with quietly():
+            return Detector(self.detector, self.detector_revision, self.detector_size, self.device, is_halved)
+
+    @property
+    def class_names(self) -> list[str]:
+        return detector_classes(self.detector, self.detector_revision)
+
+    def load(self, detect: bool) -> None:
+        _ = self.image_tower, self.detector_model  # the detector names given boxes too
+
+    def text_vectors(self, texts: Sequence[str]) -> torch.Tensor:
+        return text_tower(self.backbone, self.backbone_revision, self.device)(texts)
+
+    def find(self, image: Image.Image) -> Regions:
+        boxes, probs = self.detector_model(image)
+        scores, classes = probs[:, 1:].max(1)
+        distinct = batched_nms(boxes, scores, classes, SAME_THING_IOU)
+        count = min(max(int((scores[distinct] > self.threshold).sum()), self.min_boxes), self.max_boxes)
+        kept, cells = distinct[:count], grid_boxes(image.size, self.cells)[: (self.cells > 1) * self.cells**2]
+        regions = self._regions(image, torch.cat([grid_boxes(image.size, 1), boxes[kept], cells]))
+        background = torch.eye(1, probs.shape[1])
+        regions.class_probs = torch.cat([background, probs[kept], background.expand(len(cells), -1)])
+        regions.scores = torch.cat([torch.ones(1), scores[kept], torch.zeros(len(cells))])
+        names = self.detector_model.model.config.id2label
+        regions.objects = ["whole photo", *(names[index] for index in classes[kept].tolist()), *["cell"] * len(cells)]
+        return regions
+
+    def describe(self, image: Image.Image, boxes: torch.Tensor) -> Regions:
+        """A given box holds something. It takes the classes of a detection in its place, or else all alike."""
+        found, probs = self.detector_model(image)
+        overlaps = box_iou(boxes, found).nan_to_num()
+        fit, best = (overlaps * (overlaps > NAMING_IOU) * (probs[:, 1:].amax(1) + 0.5)).max(1)
+        regions = self._regions(image, boxes)
+        classes = torch.where(fit[:, None] > 0, probs[best, 1:], 1.0)
+        regions.class_probs = functional.pad(functional.normalize(classes, p=1), (1, 0))
+        return regions
+
+    def _regions(self, image: Image.Image, boxes: torch.Tensor) -> Regions:
+        vectors = self.image_tower(image, boxes)
+        return Regions(vectors * vectors.shape[1] ** 0.5, boxes, image.size)

@@ -1,0 +1,26 @@
+"""Running a frozen model's matrix products in bfloat16, on hardware that has it."""
+
+from contextlib import AbstractContextManager
+
+import torch
+from torch import nn
+
+
+def has_fast_bfloat16(device: str) -> bool:
+    """Elsewhere it is emulated, and several times slower than float32."""
+    if torch.device(device).type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    has_it = getattr(torch.cpu, "get_capabilities", dict)().get("avx512_bf16", False)
+    return device == "cpu" and has_it and torch.backends.cpu.get_cpu_capability() == "AVX512"
+
+
+def halve_products(model: nn.Module) -> None:
+    """Round the weights once; autocast would do so in every call. Norms and residual sums stay in float32."""
+    for module in model.modules():
+        if isinstance(module, nn.Linear | nn.Conv2d):
+            module.to(torch.bfloat16)
+
+
+def products_in(device: str, is_halved: bool) -> AbstractContextManager[object]:
+    """Whatever autocast the caller runs under."""
+    return torch.autocast(torch.device(device).type, torch.bfloat16, enabled=is_halved)

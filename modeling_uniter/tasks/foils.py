@@ -1,0 +1,82 @@
+"""Foils: does a photo fit its true text better than each false one?"""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import torch
+
+from ..data.columns import FOIL, IMAGE, TEXT
+from ..data.examples import Examples
+from ..data.sampler import Batch
+from ..model.configuration_uniter import UniterConfig
+from ..model.retrieval_head import UniterForImageTextRetrieval
+from .collator import Collator
+from .running import Inputs, Network
+from .settings import MARGIN
+from .task import SHARED_COLUMNS, Metrics, Record, Task
+from .vectors import match_logits
+
+TIE = 1e-4
+
+
+def spread_out(examples: Examples) -> tuple[Examples, np.ndarray]:
+    """A row for each text, the true one before its foils, and where each example's rows start and end."""
+
+    def compute() -> tuple[Examples, np.ndarray]:
+        counts = pc.list_value_length(examples.table["foil"]).to_numpy() + 1
+        cells = zip(examples.each("text"), examples.each("foil"), strict=True)
+        texts = pa.array([one for text, foils in cells for one in (text, *foils)], pa.string())
+        rows = examples.select(np.arange(len(examples)).repeat(counts))
+        images = examples.keys.take(examples.photos[:, 0].repeat(counts))  # they differ from the table's if shuffled
+        return rows.with_column("text", texts).with_column("image", images), np.append(0, counts.cumsum())
+
+    return examples.memo("spread out", compute)
+
+
+@dataclass
+class FoilsCollator(Collator):
+    """Each example becomes its true pair, followed by a pair for each foil."""
+
+    def collate(self, examples: Examples, batch: Batch, objective: str) -> Inputs:
+        texts, bounds = spread_out(examples)
+        rows = np.concatenate([np.arange(bounds[index], bounds[index + 1]) for index in batch.indices])
+        return self.inputs(texts, rows) | {"labels": torch.from_numpy(np.isin(rows, bounds)).long()}
+
+    def training_lengths(self, examples: Examples, batch: Batch, objective: str) -> np.ndarray:
+        return self.lengths(examples, batch.indices) * np.diff(spread_out(examples)[1])[batch.indices]
+
+
+class Foils(Task):
+    name = "foils"
+    columns = (IMAGE, replace(TEXT, stand_in=None), replace(FOIL, required=True), *SHARED_COLUMNS)
+    model_class = UniterForImageTextRetrieval
+    collator_class = FoilsCollator
+    settings = {"margin": MARGIN}
+    also_runs = ("retrieval", "pretrain")
+    has_sigmoids = True
+    purpose = "scores a true sentence about a photo above false ones"
+    reading = "logits.sigmoid().item()"
+
+    def predict(self, model: Network, collator: Collator, examples: Examples, tokens: int) -> list[Record]:
+        texts, bounds = spread_out(examples)
+        groups = np.split(match_logits(model, collator, texts, tokens).numpy(), bounds[1:-1])
+        cells = zip(examples.rows(np.arange(len(examples))), groups, strict=True)
+        return [
+            {
+                "id": row["id"],
+                "is_right": _is_right(scores),
+                "score": float(scores[0]),
+                "foil_scores": scores[1:].tolist(),
+            }
+            for row, scores in cells
+        ]
+
+    def score(self, predictions: list[Record], examples: Examples, config: UniterConfig) -> Metrics:
+        return {"accuracy": 100 * float(np.mean([prediction["is_right"] for prediction in predictions]))}
+
+
+def _is_right(scores: np.ndarray) -> bool:
+    """A tie is wrong. Equal inputs in different batches may differ in the last bits."""
+    return bool((scores[0] > scores[1:] + TIE).all())

@@ -1,0 +1,1 @@
+"""How the starter is made from the COCO sample. `python -m starter_recipe --help` has the command."""
