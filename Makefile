@@ -14,6 +14,7 @@ $(INSTALLED): setup.cfg constraints.txt
 
 demo: $(INSTALLED)
 	.venv/bin/uniter demo
+	.venv/bin/python examples/run_search.py
 
 # The tests' models are too small to gain from threads, so files run side by side instead.
 test: $(INSTALLED)

@@ -51,5 +51,7 @@ def trained(task: str, start: Checkpoint, corpus: Corpus, steps: int, seed: int)
     with torch.no_grad():
         lesson.prepare()
     lesson.learn(steps, seed)
+    with torch.no_grad():
+        lesson.finish()
     model.config.hidden_dropout_prob = model.config.attention_probs_dropout_prob = 0.1
     return model.eval()

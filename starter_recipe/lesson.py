@@ -34,6 +34,9 @@ class Lesson(nn.Module, IterableDataset):
     def prepare(self) -> None:
         """Set the weights that are not learnt by gradient."""
 
+    def finish(self) -> None:
+        """The same, after training."""
+
     def batch(self) -> Inputs:
         raise NotImplementedError
 

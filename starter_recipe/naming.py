@@ -15,7 +15,7 @@ from .lesson import MOST_TOKENS
 from .lexicon import WORDS
 
 TEXTS = 48
-LOOK_GAIN, PLACE_GAIN, EVIDENCE_STD = 0.15, 0.3, 0.03
+LOOK_GAIN, PLACE_GAIN, EVIDENCE_STD = 0.15, 0.3, 0.015
 
 
 @torch.no_grad()
@@ -32,8 +32,9 @@ def start_regions(encoder: UniterModel, corpus: Corpus) -> None:
     image.LayerNorm.weight.fill_(0.3)
     binding = Binding.on(encoder)
     for layers in (binding.word_input, binding.region_input):
-        layers[0].weight.normal_(std=0.1)
-        layers[2].weight.normal_(std=EVIDENCE_STD / 2)
+        layers.hidden.weight.normal_(std=0.1)
+        layers.gate.weight.normal_(std=0.05)
+        layers.output.weight.normal_(std=EVIDENCE_STD)
     binding.class_input.weight.copy_(0.2 * torch.eye(encoder.config.hidden_size))
 
 

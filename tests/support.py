@@ -9,10 +9,12 @@ from pathlib import Path
 import pytest
 import torch
 
-from modeling_uniter import Regions, UniterConfig
+from modeling_uniter import Regions, RegionStore, UniterConfig
+from modeling_uniter.data.store_writer import StoreWriter
 
 ROOT = Path(__file__).parent.parent
 FEATURES, CLASSES = 24, 7
+CLASS_NAMES = ["background", "cat", "dog", "N/A", "person", "teddy_bear", "bus"]
 PAPERS_OBJECTIVES = {"itm": 2, "mlm": 2, "mrfr": 1, "mrc_kl": 1}
 
 
@@ -80,3 +82,41 @@ def random_regions(count=4, seed=0, width=FEATURES, **fields):
     probs = torch.rand(count, CLASSES, generator=generator).softmax(1).half()
     features = torch.randn(count, width, generator=generator).half()
     return Regions(features, torch.cat([starts, starts + 20], 1), (100, 80), **({"class_probs": probs} | fields))
+
+
+def detected_regions(seed):
+    """The whole photo, and boxes that a detector is sure of."""
+    generator = torch.Generator().manual_seed(seed)
+    count = 2 + seed % 5
+    starts, sides = torch.rand(count, 2, generator=generator) * 60, 10 + torch.rand(count, 2, generator=generator) * 30
+    classes = torch.tensor([1, 2, 4, 5, 6])[torch.randint(5, (count,), generator=generator)]
+    boxes = torch.cat([torch.tensor([[0.0, 0, 100, 100]]), torch.cat([starts, starts + sides], 1)])
+    probs = torch.eye(CLASSES)[[0, *classes]].half()
+    return Regions(torch.randn(count + 1, FEATURES, generator=generator).half(), boxes, (100, 100), probs)
+
+
+def detected_store(path, count=30):
+    with StoreWriter(path, None, CLASS_NAMES) as writer:
+        for seed in range(count):
+            writer.add(f"{seed}.jpg", detected_regions(seed), f"{seed:032x}", False, f"{seed:032x}")
+    return RegionStore(path)
+
+
+def aligned_model(model_class, **changes):
+    """Every weight is random, and some words name classes."""
+    model = model_class(tiny_config(additions={"aligned": {"classes": CLASS_NAMES}}, **changes)).eval()
+    binding = model.base_model.binding
+    with torch.no_grad():
+        for name, weight in model.named_parameters():
+            if not weight.any() or "binding.context" in name:
+                weight.normal_(std=0.02)
+        binding.classes.copy_(model.get_input_embeddings().weight[1:CLASSES])
+    return model
+
+
+def aligned_inputs(**sizes):
+    inputs, generator = random_inputs(**sizes), torch.Generator().manual_seed(1)
+    sentences = torch.randn(len(inputs["input_ids"]), FEATURES, generator=generator)
+    classes = 6 * torch.randn(*inputs["region_mask"].shape, CLASSES, generator=generator)
+    more = {"text_features": torch.nn.functional.normalize(sentences), "region_labels": classes.softmax(2)}
+    return inputs | more | {"input_ids": inputs["input_ids"] % 12 + 1}

@@ -8,7 +8,7 @@ from transformers import PreTrainedConfig, PreTrainedModel, Trainer, TrainingArg
 
 import modeling_uniter
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 LIBRARY_BASES = (PreTrainedConfig, PreTrainedModel, Trainer, TrainingArguments)  # their arguments are documented there
 
 
@@ -56,6 +56,6 @@ def test_every_python_snippet_runs_and_every_command_on_the_demo(uniter, tmp_pat
             for words in (shlex.split(line, comments=True) for line in block.replace("\\\n", "").splitlines()):
                 if words[:1] == ["uniter"] and any(word.split("/")[0] == "demo" for word in words[2:]):
                     uniter(*words[1:], *["--max-steps", 5] * (words[1] in ("demo", "train")))
-    for made in ("why.png", "demo/why.html", "demo/hits.html", "finder/README.md"):
+    for made in ("why.png", "demo/why.html", "demo/hits.html"):
         assert (tmp_path / made).stat().st_size
     assert modeling_uniter.load_model("merged")[0].task == "vqa" and len(modeling_uniter.RegionStore("own_store")) == 1

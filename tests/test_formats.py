@@ -5,9 +5,12 @@ import shutil
 
 import datasets
 import pytest
+from safetensors.torch import load_file
 from support import ROOT, read_json
+from torch.testing import assert_close
 
 import modeling_uniter as mu
+from modeling_uniter.tasks.registry import TASKS
 
 
 @pytest.fixture
@@ -43,6 +46,22 @@ def test_an_unfinished_run_ends_as_it_would_have(answered):
 def test_a_finished_run_is_recognised(answered):
     assert mu.train_model(output_dir="vqa", **answered["calls"]["vqa"]) == read_json("vqa/results.json")
     require_predictions("vqa", answered)
+
+
+def test_a_vqa_model_keeps_its_extra_heads_for_more_questions_and_no_other_task(stored):
+    questions = mu.load_examples("vqa", "questions.jsonl", "store")
+    heads = mu.load_model("vqa")[0].config.additions.keys()
+    assert mu.start_model(questions, "vqa")[0].config.additions.keys() == heads >= {"shortcut", "matcher"}
+    verdicts = mu.load_examples("entailment", [{"image": questions[0]["image"], "text": "a", "label": 1}], "store")
+    assert mu.start_model(verdicts, "vqa")[0].config.additions == {}
+
+
+@pytest.mark.parametrize("task", ["retrieval", "referring", "vqa", "classification"])
+def test_an_aligned_checkpoint_gives_the_logits_that_it_gave(task):
+    folder = ROOT / "tests/formats/v2" / f"aligned-{task}"
+    inputs = load_file(folder / "case.safetensors")
+    expected = inputs.pop("logits")
+    assert_close(TASKS[task].model_class.from_pretrained(folder)(**inputs).logits, expected, atol=1e-3, rtol=1e-4)
 
 
 def test_a_store_opens_whole(stored):

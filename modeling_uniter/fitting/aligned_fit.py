@@ -17,6 +17,7 @@ from ..model.uniter_model import UniterModel, UniterPreTrainedModel
 from ..processing.processing_uniter import UniterProcessor
 from ..sentences.layout import plain_names
 from ..tasks.collator import Collator
+from .anchoring import answer_frequencies
 from .fitter import Fitter
 from .label_probe import fit_probe
 from .minimising import sample
@@ -57,7 +58,8 @@ class AlignedFitter(Fitter):
             Binding.on(model.uniter).classes.copy_(name_vectors(model.uniter, processor, names))
             model.new_weights = sorted({*model.new_weights, "uniter.binding.classes"})
         if AnswerVectors.is_on(model):
-            vectors = AnswerVectors.on(model).vectors
+            vectors, priors = AnswerVectors.on(model).vectors, AnswerVectors.on(model).priors
+            priors.copy_(priors.softmax(0).lerp(answer_frequencies(collator, corpora[0]).to(priors), 0.5).log())
             if new := (~vectors.any(1)).nonzero()[:, 0].tolist():
                 logger.info("Encoding %d new answers.", len(new))
                 vectors[new] = processor.text_features([model.config.labels[place] for place in new]).to(vectors)

@@ -29,10 +29,10 @@ class AnchoredStart(Fitter):
             if isinstance(model, UniterForPreTraining):
                 _anchor_region_projection(model, collator, corpora[0])
         if isinstance(model, UniterForVisualQuestionAnswering) and "vqa_output.3.bias" in model.new_weights:
-            model.get_parameter("vqa_output.3.bias").copy_(_answer_frequencies(collator, corpora[0]).logit())
+            model.get_parameter("vqa_output.3.bias").copy_(answer_frequencies(collator, corpora[0]).logit())
 
 
-def _answer_frequencies(collator: Collator, examples: Examples) -> torch.Tensor:
+def answer_frequencies(collator: Collator, examples: Examples) -> torch.Tensor:
     """Without them as a start, a short run is spent learning that most answers are rare."""
     rows = sample(len(examples), MOST_ROWS)
     parts = np.array_split(rows, len(rows) // 512 + 1)

@@ -12,14 +12,14 @@ from ..tasks.collator import Collator
 from ..tasks.settings import Settings
 from .aligned_fit import AlignedFitter
 from .anchoring import AnchoredStart
-from .answer_fit import MatcherFitter, ShortcutFitter
 from .fitter import Figures, Fitter
 from .set_aside import set_aside
 from .shortlist_fit import ShortlistFitter
+from .stored_heads import StoredHeads
 
 logger = logging.getLogger(__name__)
 
-FITTERS = (AlignedFitter, AnchoredStart, ShortcutFitter, MatcherFitter, ShortlistFitter)
+FITTERS = (AlignedFitter, AnchoredStart, StoredHeads, ShortlistFitter)
 WEIGHED = "weighed_"  # marks the figures in a trainer's log
 
 

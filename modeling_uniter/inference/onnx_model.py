@@ -74,7 +74,8 @@ class OnnxModel(nn.Module):
     def forward(self, objective: object = "itm", **inputs: torch.Tensor) -> UniterClassifierOutput:
         if objective not in self.objectives:
             raise UserError(f"An export has no head for '{objective}'. Use the checkpoint that it was made from.")
-        logits = self.graphs.run(GRAPH, inputs)
+        no_text = torch.zeros(*inputs["input_ids"].shape[:-1], self.config.region_feature_size)
+        logits = self.graphs.run(GRAPH, {"text_features": no_text} | inputs)
         return UniterClassifierOutput(logits=logits[:, -1:] if self._is_borrowed else logits)
 
     def embed_alone(self, one_modality: Batch) -> Batch:

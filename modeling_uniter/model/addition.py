@@ -20,8 +20,6 @@ class Pair(NamedTuple):
     photo: PhotoInputs
     words: Embedded | None = None
     regions: Embedded | None = None
-    named: torch.Tensor | None = None  # B,K: how surely some word names each region
-    pooled: torch.Tensor | None = None
 
 
 class Addition(nn.Module):

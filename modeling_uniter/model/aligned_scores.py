@@ -7,11 +7,14 @@ from torch.nn import functional
 from .addition import Addition, Pair
 from .binding import cosines, whole_photo
 from .configuration_uniter import MATCHING_TASKS, UniterConfig
+from .inputs import PhotoInputs, TextInputs
 from .layers import without_autocast
+from .losses import log_odds
 
 # Part of the checkpoint format.
 COSINE_SCALE, EVEN_COSINE = 100.0, 0.1  # a cosine as a logit, and the one at which a match is as likely as not
-ANSWER_SCALE, ANSWER_LOOKS = 30.0, 4
+HUB_CENTRES, HUB_TEMPERATURE, HUB_SHARE, REGION_SHARE = 256, 0.02, 0.4, 0.25
+ANSWER_SCALE, QUESTION_SCALE, ANSWER_LOOKS = 50.0, 25.0, 3
 
 
 def _has_both(pair: Pair) -> bool:
@@ -22,26 +25,44 @@ class AlignedScore(Addition):
     entry = "aligned"
 
 
+class Hubness(nn.Module):
+    """How close a vector is to the crowd of the other kind, which is summed up in a few centres.
+
+    The bias gives it a floor, so that nothing changes among texts and photos that are unlike those of training.
+    """
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.centres = nn.Linear(size, HUB_CENTRES)
+
+    def forward(self, vectors: torch.Tensor) -> torch.Tensor:
+        closeness = self.centres(vectors.to(self.centres.weight.dtype)) / HUB_TEMPERATURE
+        return HUB_TEMPERATURE * functional.pad(closeness, (0, 1)).logsumexp(1, keepdim=True)
+
+
 class MatchScore(AlignedScore):
-    """The cosine, less a term for a text and one for a photo that are close to too much of the other kind."""
+    """The cosine with the whole photo, and some of the best region's. A hub, which would top many queries, gets less."""
 
     name, tasks = "match_score", MATCHING_TASKS
 
     def __init__(self, config: UniterConfig) -> None:
         super().__init__(config)
-        self.text_hubness = nn.Linear(config.region_feature_size, 1)
-        self.photo_hubness = nn.Linear(config.region_feature_size, 1)
+        self.text_hubness, self.photo_hubness = (Hubness(config.region_feature_size) for _ in range(2))
+
+    def forward(self, text: TextInputs, photo: PhotoInputs) -> torch.Tensor:
+        """B,1."""
+        assert text.text_features is not None
+        with without_autocast(text.text_features):
+            parts, whole = cosines(text, photo)
+            cosine = whole.lerp(parts.masked_fill(~photo.real(), -1).amax(1, keepdim=True), REGION_SHARE)
+            hubness = self.text_hubness(text.text_features) + self.photo_hubness(whole_photo(photo))
+        return COSINE_SCALE * (cosine - HUB_SHARE * hubness - EVEN_COSINE)
 
     def amend(self, logits: torch.Tensor, pair: Pair, model: nn.Module) -> torch.Tensor:
-        if pair.text.text_features is None or pair.photo.region_features is None:
+        if not _has_both(pair):
             return logits
-        with without_autocast(logits):
-            kind = self.text_hubness.weight.dtype
-            text, photo = pair.text.text_features.to(kind), whole_photo(pair.photo).to(kind)
-            cosine = cosines(pair.text, pair.photo)[1] - self.text_hubness(text) - self.photo_hubness(photo)
-        score = COSINE_SCALE * (cosine - EVEN_COSINE)
         # Search reads only ITM's logit for a match, so the other is held at 0.
-        return functional.pad(logits[:, -1:] + score.to(logits.dtype), (logits.shape[1] - 1, 0))
+        return functional.pad(logits[:, -1:] + self(pair.text, pair.photo).to(logits.dtype), (logits.shape[1] - 1, 0))
 
 
 class PointingScore(AlignedScore):
@@ -58,48 +79,55 @@ class PointingScore(AlignedScore):
 
 
 class AnswerVectors(AlignedScore):
-    """The text tower's vector of each answer."""
+    """The text tower's vector of each answer, and the log of its frequency."""
 
     name, tasks = "answer_vectors", ("vqa",)
 
     def __init__(self, config: UniterConfig) -> None:
         super().__init__(config)
         self.vectors = nn.Parameter(torch.zeros(config.num_labels, config.region_feature_size))
+        self.priors = nn.Parameter(torch.zeros(config.num_labels))
 
 
 class AnswerScore(AlignedScore):
-    """Each answer's words against the whole photo, the named regions, those that fit best, and the question.
+    """Each answer's vector against the whole photo, the regions that fit the question best, and the question.
 
-    The question decides how much each counts, and what kind of answer it wants. So answers share what they learn.
+    The question decides how much each counts, and what kind of answer it wants. So answers share what is learnt.
     """
 
-    name, tasks, is_frozen = "answer_score", ("vqa",), False
+    name, tasks = "answer_score", ("vqa",)
 
     def __init__(self, config: UniterConfig) -> None:
         super().__init__(config)
         size = config.region_feature_size
-        self.gates, self.wanted = nn.Linear(config.hidden_size, ANSWER_LOOKS), nn.Linear(config.hidden_size, size)
-        self.centres = nn.Parameter(torch.zeros(ANSWER_LOOKS, size))
+        self.centres = nn.Parameter(torch.zeros(ANSWER_LOOKS + 1, size))  # the last is of the answers
+        self.hidden = nn.Linear(size + ANSWER_LOOKS - 1, size)
+        self.gates, self.wanted = nn.Linear(size, ANSWER_LOOKS), nn.Linear(size, size)
 
-    def looks(self, pair: Pair) -> torch.Tensor:
+    @staticmethod
+    def looks(text: TextInputs, photo: PhotoInputs) -> torch.Tensor:
         """B,ANSWER_LOOKS,D."""
-        assert pair.photo.region_features is not None and pair.photo.region_positions is not None
-        assert pair.text.text_features is not None and pair.named is not None
-        regions, whole = functional.normalize(pair.photo.region_features.float(), dim=2), whole_photo(pair.photo)
-        named = pair.named**4 * pair.photo.region_positions[..., 6].clamp(min=0).sqrt()
-        fitting = (COSINE_SCALE * cosines(pair.text, pair.photo)[0]).masked_fill(~pair.photo.real(), -1e4).softmax(1)
-        parts = [(weights[..., None] * regions).sum(1) + 0.02 * whole for weights in (named, fitting)]
-        return functional.normalize(torch.stack([whole, *parts, pair.text.text_features.float()], 1), dim=2)
+        assert photo.region_features is not None and text.text_features is not None
+        weights = (2 * COSINE_SCALE * cosines(text, photo)[0]).masked_fill(~photo.real(), -1e4).softmax(1)
+        fitting = (weights[..., None] * functional.normalize(photo.region_features.float(), dim=2)).sum(1)
+        return torch.stack([whole_photo(photo), functional.normalize(fitting), text.text_features.float()], 1)
+
+    def forward(self, looks: torch.Tensor, answers: AnswerVectors, dropout: float = 0.0) -> torch.Tensor:
+        """Logits for a softmax."""
+        looks = looks.to(self.centres.dtype) - self.centres[:-1]
+        question = QUESTION_SCALE * looks[:, -1]
+        fits = 2 * (looks[:, :-1] * question[:, None]).sum(2)
+        hidden = functional.gelu(self.hidden(torch.cat([functional.dropout(question, dropout, dropout > 0), fits], 1)))
+        hidden = functional.dropout(hidden, dropout, dropout > 0)
+        wanted = self.wanted(hidden) + ANSWER_SCALE * (looks * self.gates(hidden)[..., None]).sum(1)
+        return wanted @ (answers.vectors - self.centres[-1]).T + answers.priors
 
     def amend(self, logits: torch.Tensor, pair: Pair, model: nn.Module) -> torch.Tensor:
-        assert pair.pooled is not None
-        wanted, gates = self.wanted(pair.pooled), 1 + self.gates(pair.pooled)
-        if _has_both(pair):
-            looks = self.looks(pair) - self.centres
-            wanted = wanted + ANSWER_SCALE * (looks * gates[..., None]).sum(1)
-        with without_autocast(wanted):
-            answers = AnswerVectors.on(model).vectors.float()
-            return logits + (wanted.float() @ (answers - answers.mean(0)).T).to(logits.dtype)
+        if not _has_both(pair):
+            return logits
+        with without_autocast(logits):
+            own = self(self.looks(pair.text, pair.photo), AnswerVectors.on(model))
+        return logits + log_odds(own.float()).to(logits.dtype)
 
 
 class LabelScore(AlignedScore):

@@ -14,6 +14,7 @@ from .configuration_uniter import UniterConfig
 from .inputs import PhotoInputs, TextInputs
 from .layers import Standardiser
 from .linear_path import LinearPath, SentenceEncoder
+from .losses import log_odds
 
 SHARE = 0.75  # of the logits; the encoder's head has the rest
 HIDDEN_SIZE = 1024
@@ -28,14 +29,6 @@ def question_features(model: nn.Module, text: TextInputs, photo: PhotoInputs) ->
     photos = path.map_photos(path.pool(photo))
     leading = functional.pad(states, (0, 0, 0, LEADING_WORDS))[:, 1 : 1 + LEADING_WORDS].flatten(1)
     return torch.cat([functional.normalize(states.sum(1)), leading, functional.normalize(words.mean()), photos], 1)
-
-
-def log_odds(logits: torch.Tensor) -> torch.Tensor:
-    """A softmax's logits as sigmoids'. For a likely answer, 1 − p would round badly, so the others are summed."""
-    shares = logits.log_softmax(1)
-    is_likely = shares.exp() > 0.75
-    others = shares.masked_fill(is_likely, -1e4).logsumexp(1, keepdim=True)
-    return shares - torch.where(is_likely, others, torch.log1p(-shares.exp().clamp(max=0.75)))
 
 
 class AnswerMatcher(Addition):
@@ -59,12 +52,10 @@ class AnswerMatcher(Addition):
         self.answer_meanings = nn.Linear(size, config.num_labels, bias=False)
         self.answer_looks = nn.Linear(size, config.num_labels, bias=False)
 
-    def forward(
-        self, features: torch.Tensor, kept_inputs: torch.Tensor | float = 1.0, kept_hidden: torch.Tensor | float = 1.0
-    ) -> torch.Tensor:
-        """Logits for a softmax over the answers. The fit passes its dropout masks."""
+    def forward(self, features: torch.Tensor) -> torch.Tensor:
+        """Logits for a softmax over the answers."""
         size, standard = self.meaning.out_features, self.standardiser(features)
-        hidden = functional.gelu(self.hidden(standard * kept_inputs)) * kept_hidden
+        hidden = functional.gelu(self.hidden(standard))
         photo_gate, question_gate = (1 + self.gates(hidden)).split(1, dim=1)
         meaning = MEANING_WEIGHT * self.meaning(hidden) + question_gate * functional.normalize(standard[:, :size])
         look = PHOTO_WEIGHT * photo_gate * features[:, -size:]

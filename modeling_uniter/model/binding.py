@@ -44,17 +44,28 @@ def cosines(text: TextInputs, photo: PhotoInputs) -> tuple[torch.Tensor, torch.T
     return (looks * sentence[:, None]).sum(2), (whole_photo(photo) * sentence).sum(1, keepdim=True)
 
 
+class EvidenceInput(nn.Module):
+    """Words gate the evidence, so that a product such as "left" times an offset is there to be learnt at once."""
+
+    def __init__(self, inputs: int, size: int) -> None:
+        super().__init__()
+        self.hidden, self.gate, self.output = nn.Linear(inputs, size), nn.Linear(size, size), nn.Linear(size, size)
+
+    def forward(self, values: torch.Tensor, gates: torch.Tensor) -> torch.Tensor:
+        return self.output(functional.gelu(self.hidden(values)) * (1 + gates))
+
+
 class Binding(Addition):
     name, entry, tasks, is_frozen = "binding", "aligned", (ENCODER,), False
 
     def __init__(self, config: UniterConfig) -> None:
         super().__init__(config)
         size, classes = config.hidden_size, len(config.entries["aligned"]["classes"]) - 1
-        self.context = _two_layers(WINDOW * size, size // 2, size)
+        self.context = nn.Sequential(nn.Linear(WINDOW * size, size // 2), nn.GELU(), nn.Linear(size // 2, size))
         self.classes = nn.Parameter(torch.zeros(classes, size))  # each class's name, as `meanings` gives it
         self.class_input = nn.Linear(size, size)
-        self.word_input = _two_layers(WORD_EVIDENCE, size, size)
-        self.region_input = _two_layers(REGION_EVIDENCE, size, size)
+        self.word_input = EvidenceInput(WORD_EVIDENCE, size)
+        self.region_input = EvidenceInput(REGION_EVIDENCE, size)
 
     def meanings(self, word_vectors: torch.Tensor, real: torch.Tensor) -> torch.Tensor:
         """B,T,H of unit length, from the word table's vectors."""
@@ -74,7 +85,7 @@ class Binding(Addition):
         return self.naming_logits(self.meanings(word_vectors, real), self.classes).sigmoid() * real[..., None]
 
     def scene(self, text: TextInputs, photo: PhotoInputs) -> Scene:
-        """Without `region_labels` nothing is named, and without `text_features` everything fits alike."""
+        """Without `region_labels` nothing is named, and with no or zero `text_features` all fits alike."""
         assert photo.region_positions is not None
         seen = photo.real() if photo.masked_regions is None else photo.real() & ~photo.masked_regions.bool()
         classes = seen.new_zeros(*seen.shape, len(self.classes), dtype=torch.float32)
@@ -84,7 +95,8 @@ class Binding(Addition):
             classes = photo.region_labels[..., 1:].float() * seen[..., None]
         fit, whole_fit = classes[..., 0] * 0, classes[:, :1, 0] * 0
         if text.text_features is not None:
-            fit, whole_fit = ((cosine - USUAL_COSINE) / COSINE_SPREAD for cosine in cosines(text, photo))
+            is_given = text.text_features.abs().sum(1, keepdim=True) > 0
+            fit, whole_fit = (is_given * (cosine - USUAL_COSINE) / COSINE_SPREAD for cosine in cosines(text, photo))
         return Scene(seen, places_of(photo.region_positions.float()), classes, fit * seen, whole_fit * seen[:, :1])
 
     def join(self, pair: Pair, model: nn.Module) -> Pair:
@@ -100,13 +112,16 @@ class Binding(Addition):
             of_words, of_regions = evidence(names, scene)
             region_names = scene.classes @ functional.normalize(self.classes.float()) * vectors.shape[2] ** 0.5
 
-        def added(part: Embedded, layer: nn.Module, values: torch.Tensor) -> Embedded:
-            return part._replace(tokens=part.tokens + layer(tokens_of(values, part.real).to(part.tokens.dtype)))
+        def packed(values: torch.Tensor, part: Embedded) -> torch.Tensor:
+            return tokens_of(values, part.real).to(part.tokens.dtype)
 
-        regions = added(added(regions, self.region_input, of_regions), self.class_input, region_names)
-        named = (names @ scene.classes.mT).amax(1)
-        return pair._replace(words=added(words, self.word_input, of_words), regions=regions, named=named)
-
-
-def _two_layers(inputs: int, hidden: int, outputs: int) -> nn.Sequential:
-    return nn.Sequential(nn.Linear(inputs, hidden), nn.GELU(), nn.Linear(hidden, outputs))
+        sentence = self.region_input.gate(words.slots().sum(1) / words.real.sum(1, keepdim=True).clamp(min=1) ** 0.5)
+        region_gates = packed(sentence[:, None].expand(-1, regions.real.shape[1], -1), regions)
+        to_regions = self.region_input(packed(of_regions, regions), region_gates)
+        to_words = self.word_input(packed(of_words, words), self.word_input.gate(words.tokens))
+        return pair._replace(
+            words=words._replace(tokens=words.tokens + to_words),
+            regions=regions._replace(
+                tokens=regions.tokens + to_regions + self.class_input(packed(region_names, regions))
+            ),
+        )

@@ -66,7 +66,7 @@ class UniterForVisualQuestionAnswering(UniterPreTrainedModel):
         )
         pair = self.uniter.join(Pair(text, photo, *self.uniter.embed(text, photo)))
         encoded = self.uniter.encode(pair.words, pair.regions, False, output_attentions, output_hidden_states)
-        logits = self.amend(self.vqa_output(encoded.pooler_output), pair._replace(pooled=encoded.pooler_output))
+        logits = self.amend(self.vqa_output(encoded.pooler_output), pair)
         loss = None if labels is None else sigmoid_loss(logits, labels, self.config)
         return UniterClassifierOutput(loss, logits, encoded.hidden_states, encoded.attentions)
 

@@ -42,6 +42,14 @@ def contrastive_loss(logits: torch.Tensor, matches: torch.Tensor) -> torch.Tenso
     return (functional.cross_entropy(logits, own) + functional.cross_entropy(logits.T, own)) / 2
 
 
+def log_odds(logits: torch.Tensor) -> torch.Tensor:
+    """A softmax's logits as sigmoids'. For a likely answer, 1 − p would round badly, so the others are summed."""
+    shares = logits.log_softmax(1)
+    is_likely = shares.exp() > 0.75
+    others = shares.masked_fill(is_likely, -1e4).logsumexp(1, keepdim=True)
+    return shares - torch.where(is_likely, others, torch.log1p(-shares.exp().clamp(max=0.75)))
+
+
 def direction(states: torch.Tensor) -> torch.Tensor:
     """B,slots,H to B,H of unit length. Padding's states are zero, so the sum points where the mean does."""
     return functional.normalize(states.float().sum(1))

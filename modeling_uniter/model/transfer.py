@@ -10,7 +10,7 @@ from .uniter_model import TYPE_TABLE, UniterPreTrainedModel
 REGION_PROJECTION = "uniter.img_embeddings.img_linear.weight"
 SENTENCES = f"{SentenceEncoder.name}."
 _WORD_TABLES = ("uniter.embeddings.word_embeddings.weight", "cls.predictions.bias")
-_ANSWER_TABLES = ("vqa_output.3.weight", "vqa_output.3.bias", "answer_vectors.vectors")
+_ANSWER_TABLES = ("vqa_output.3.weight", "vqa_output.3.bias", "answer_vectors.vectors", "answer_vectors.priors")
 
 
 @torch.no_grad()

@@ -8,6 +8,7 @@ import torch
 from PIL import Image
 from torch.nn import functional
 from torchvision.ops import batched_nms, box_iou
+from transformers import SiglipVisionConfig
 
 from .backbone import grid_boxes, model_type
 from .detector import Detector, detector_classes
@@ -60,6 +61,11 @@ class AlignedExtractor(Extractor):
         with quietly():
             return Detector(self.detector, self.detector_revision, self.detector_size, self.device, is_halved)
 
+    @cached_property
+    def width(self) -> int:
+        with quietly():
+            return SiglipVisionConfig.from_pretrained(self.backbone, revision=self.backbone_revision).hidden_size
+
     @property
     def class_names(self) -> list[str]:
         return detector_classes(self.detector, self.detector_revision)
@@ -68,7 +74,10 @@ class AlignedExtractor(Extractor):
         _ = self.image_tower, self.detector_model  # the detector names given boxes too
 
     def text_vectors(self, texts: Sequence[str]) -> torch.Tensor:
-        return text_tower(self.backbone, self.backbone_revision, self.device)(texts)
+        if not any(is_given := [bool(text.strip()) for text in texts]):  # photos alone need no text tower
+            return torch.zeros(len(texts), self.width)
+        device = self.device if torch.utils.data.get_worker_info() is None else "cpu"  # a forked worker has no GPU
+        return text_tower(self.backbone, self.backbone_revision, device)(texts) * torch.tensor(is_given)[:, None]
 
     def find(self, image: Image.Image) -> Regions:
         boxes, probs = self.detector_model(image)

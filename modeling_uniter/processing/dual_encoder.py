@@ -97,7 +97,7 @@ class TextTower:
             for start in range(0, len(new), TEXTS_AT_ONCE):
                 part = new[start : start + TEXTS_AT_ONCE]
                 self.known |= zip(part, self.encode(part).half(), strict=True)
-            return torch.stack([self.known[text] for text in texts]).float()
+            return torch.stack([self.known[text].float() for text in texts])
 
     @torch.no_grad()
     def encode(self, texts: list[str]) -> torch.Tensor:

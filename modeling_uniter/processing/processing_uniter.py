@@ -80,9 +80,7 @@ class UniterProcessor(ProcessorMixin):
 
     def text_features(self, texts: Sequence[str]) -> torch.Tensor:
         """N,D: sentences in the space of the regions. An empty one is all zeros."""
-        extractor = self.get_extractor()
-        plain = [unicodedata.normalize("NFC", cut_text(text)) for text in texts]
-        return extractor.text_vectors(plain) * torch.tensor([bool(text.strip()) for text in texts])[:, None]
+        return self.get_extractor().text_vectors([unicodedata.normalize("NFC", cut_text(text)) for text in texts])
 
     def get_extractor(self, device: str | torch.device | None = None) -> Extractor:
         """The extractor itself, loaded on first use.

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import torch
-from pydantic import NonNegativeInt, PositiveInt
+from pydantic import PositiveInt
 
 from ..data.columns import Column, as_list, parse_number, parse_text
 from ..data.examples import Examples
@@ -112,8 +112,6 @@ class Vqa(LabellingTask):
         "answers": Setting(list[str] | dict[str, int] | str, "the answer list: a JSON, text or table file"),
         "max_answers": Setting(PositiveInt, "most answers in a list built from the data"),
         "min_answer_count": Setting(PositiveInt, "questions that an answer needs to enter that list"),
-        "vqa_shortcut": Setting(bool, "add a head that reads the embeddings, for small tables", is_addition=True),
-        "answer_epochs": Setting(NonNegativeInt, "epochs of a head on the linear path; 0 for none", is_addition=True),
         "anchored_start": ANCHORED_START,
     }
     ranked_as = "answer"

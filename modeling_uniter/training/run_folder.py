@@ -15,6 +15,7 @@ from .run_identity import OtherRun, options_identity
 from .states import TRAINER_STATE, latest_state, remove_states, require_free_states, step_of
 
 RUN_VERSION = 1
+_GONE = ("centred_boxes", "vqa_shortcut", "answer_epochs")
 TASK = "the task"  # the first release did not record it, which tells its runs from later ones
 
 
@@ -59,10 +60,10 @@ class RunFolder:
     def set_options(self, options: Mapping[str, object], first_release: bool) -> None:
         self.options, self.inputs = options_identity(options), {}
         if first_release and (earlier := _read_record(self.path)):
-            # The last state was kept unasked, and centring boxes was an option.
+            # The last state was kept unasked, and some options are gone.
             if options.get("load_best_model_at_end") is False and "load_best_model_at_end" not in earlier.options:
                 del self.options["load_best_model_at_end"]
-            self.options |= {name: value for name, value in earlier.options.items() if name == "centred_boxes"}
+            self.options |= {name: value for name, value in earlier.options.items() if name in _GONE}
             self.options = dict(sorted(self.options.items()))
 
     def set_inputs(self, inputs: Mapping[str, object]) -> None:

@@ -45,7 +45,7 @@ def hub(tmp_path, monkeypatch):
 
 
 def tune(folder, **options):
-    quick = {"model": "vqa", "regions": "store", "max_steps": 2, "batch_size": 4, "answer_epochs": 0}
+    quick = {"model": "vqa", "regions": "store", "max_steps": 2, "batch_size": 4}
     return mu.train_model("vqa", "questions.jsonl", output_dir=folder, **(quick | options))
 
 

@@ -35,10 +35,10 @@ def test_help_shows_what_matters_and_help_all_the_rest(command, capsys):
 
 def test_flags_are_read_as_a_recipe_is(uniter, monkeypatch):
     monkeypatch.setattr(train_commands, "train_model", lambda **options: options)
-    flags = "--max-steps 1e3 --seed 0100 --learning_rate 1e-4 --bf16 false --vqa-shortcut --column text="
+    flags = "--max-steps 1e3 --seed 0100 --learning_rate 1e-4 --bf16 false --anchored-start --column text="
     assert uniter("train", "vqa", "--output-dir", "out", *flags.split()) == {
         **{"task": "vqa", "output_dir": "out", "max_steps": 1000, "seed": 100, "learning_rate": 1e-4, "bf16": False},
-        **{"vqa_shortcut": True, "columns": {"text": ""}},
+        **{"anchored_start": True, "columns": {"text": ""}},
     }
 
 

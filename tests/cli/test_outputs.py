@@ -11,7 +11,7 @@ import pytest
 import torch
 import yaml
 from child_processes import Command, die_at_rename
-from support import ROOT, read_lines, write_lines
+from support import ROOT, detected_store, read_lines, write_lines
 from synthetic_backbones import SAVERS
 from transformers import AutoTokenizer
 
@@ -22,6 +22,7 @@ QUICK = "--max-steps 2 --batch-size 4"
 WRITERS = {
     "demo": "--max-steps 2 --output-dir OUT",
     "extract": "IN/scenes/photos --extractor pixels --output-dir OUT",
+    "describe": "--regions IN/detected --output-dir OUT",
     "train": f"vqa --model IN/model --train IN/questions.jsonl --regions IN/store {QUICK} --save-steps 1 --output-dir OUT",  # noqa: E501
     "predict": "IN/vqa --data IN/questions.jsonl --regions IN/store --output OUT/answers.json",
     "explain": "IN/vqa --image IN/scenes/photos/00000.png --text circle --output OUT/why.html",
@@ -40,12 +41,20 @@ OVERWRITING = {"train", "shortlist", "probe"}
 USERS = b'{"written by": "the user"}\n'
 
 
+@pytest.fixture(scope="module", autouse=True)
+def _small_demo():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("modeling_uniter.inference.demo.SCENES", 50)
+        yield
+
+
 @pytest.fixture(scope="module")
 def inputs(tmp_path_factory):
     folder = shutil.copytree(ROOT / "tests/formats/v1", tmp_path_factory.mktemp("outputs") / "in")
     mu.draw_scenes(folder / "scenes", 10)
     mu.draw_probe_scenes(folder / "drawn", 10)
     SAVERS["fine-tuned vit"](folder / "vit")
+    detected_store(folder / "detected")
     questions = read_lines(folder / "questions.jsonl")
     write_lines(folder / "test.jsonl", questions[:2])
     write_lines(folder / "others.jsonl", questions[2:])

@@ -35,14 +35,10 @@ def test_python_and_the_command_give_the_same_model(rows, scenes, tmp_path):
     assert model.config.additions["score_weights"]["rerank"] == result["rerank_weight"]
 
 
-@pytest.mark.parametrize(
-    ("task", "kept"), [("retrieval", {"linear_path"}), ("vqa", {"linear_path", "matcher", "shortcut"})]
-)
-def test_a_start_with_a_linear_path_keeps_it_unless_told_not_to(task, kept, searchable, scenes):
-    examples = mu.load_examples(task, read_lines(scenes.table(task))[:8], scenes.store)
-    assert mu.start_model(examples, searchable)[0].config.additions.keys() == kept
-    off = {"linear_steps": 0} if task == "retrieval" else {"answer_epochs": 0, "vqa_shortcut": False}
-    assert mu.start_model(examples, searchable, **off)[0].config.additions == {}
+def test_a_start_with_a_linear_path_keeps_it_unless_told_not_to(searchable, scenes):
+    examples = mu.load_examples("retrieval", read_lines(scenes.table("retrieval"))[:8], scenes.store)
+    assert mu.start_model(examples, searchable)[0].config.additions.keys() == {"linear_path"}
+    assert mu.start_model(examples, searchable, linear_steps=0)[0].config.additions == {}
 
 
 def test_photos_set_aside_are_trained_on_but_only_once_they_are_weighed(rows, train, scenes, tmp_path, monkeypatch):

@@ -112,7 +112,7 @@ def test_the_sentence_model_stays_the_text_model(searchable, scenes):
 @pytest.mark.parametrize("task", ["pretrain", "retrieval", "vqa"])
 def test_the_papers_recipes_have_no_addition(task, train, searchable, tmp_path):
     for name, recipe in get_task(task).recipes().items():
-        added = {"linear_steps", "hard_negative_rate", "answer_epochs", "anchored_start", "vqa_shortcut"}
+        added = {"linear_steps", "hard_negative_rate", "anchored_start"}
         assert name == "laptop" or not (added & recipe.keys() or "itc" in recipe.get("objectives", ()))
     small = {"num_negatives": 1, "num_hard_negatives": 0} if task == "retrieval" else {}
     train(task, tmp_path, model=searchable, recipe="base", **small)
@@ -169,24 +169,12 @@ def test_photos_with_and_without_classes_mix(train, tmp_path):
         assert_close(embed_photos(model, collator, examples.select([row]))[0], photos[row], atol=1e-5, rtol=1e-4)
 
 
-@pytest.mark.parametrize(("task", "start"), [("retrieval", "bert"), ("retrieval", "searchable"), ("vqa", "searchable")])
-def test_an_adapter_keeps_what_was_fitted(task, start, train, searchable, scenes, tmp_path):
-    rows, base = read_lines(scenes.table(task)), scenes.bert if start == "bert" else searchable
+@pytest.mark.parametrize("start", ["bert", "searchable"])
+def test_an_adapter_keeps_what_was_fitted(start, train, searchable, scenes, tmp_path):
+    rows, base = read_lines(scenes.table("retrieval")), scenes.bert if start == "bert" else searchable
     fitting = [row | {"split": "train"} for row in rows[:40]]
     held_out = [row | {"split": "val"} for row in rows[-8:]]
-    settings = {"linear_steps": 2} if task == "retrieval" else {"answer_epochs": 1}
-    trained = train(task, tmp_path, train=fitting, validation=held_out, model=base, lora=True, **settings)
+    trained = train("retrieval", tmp_path, train=fitting, validation=held_out, model=base, lora=True, linear_steps=2)
     reloaded = mu.evaluate_model(tmp_path, held_out, regions=scenes.store)
     assert reloaded == pytest.approx({name: trained[name] for name in reloaded})
     assert hasattr(mu.load_model(tmp_path)[0], "linear_path")
-
-
-def test_the_answer_matcher_answers_from_the_photo_and_goes_on_learning(train, searchable, scenes, tmp_path):
-    first = train("vqa", tmp_path / "a", model=searchable, answer_epochs=30, validation_split="validation")
-    data = {"regions": scenes.store, "split": "validation", "shuffle_images": True}
-    assert first["accuracy"] > mu.evaluate_model(tmp_path / "a", scenes.table("vqa"), **data)["accuracy"] + 15
-    few = read_lines(scenes.table("vqa"))[:4]
-    more = {"train": few, "train_split": None, "validation": scenes.table("vqa"), "validation_split": "validation"}
-    assert (
-        train("vqa", tmp_path / "b", model=tmp_path / "a", answer_epochs=1, **more)["accuracy"] > first["accuracy"] - 8
-    )

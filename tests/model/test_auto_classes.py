@@ -22,7 +22,7 @@ print(json.dumps([model(**inputs)[0].tolist() for model in models]))
 
 def test_auto_classes_load_with_and_without_the_package(train, searchable, scenes, tmp_path):
     vqa, photo = tmp_path / "vqa", scenes.photos / "00001.png"
-    train("vqa", vqa, model=searchable, vqa_shortcut=True, answer_epochs=1)
+    train("vqa", vqa, model=searchable)
     inputs = AutoProcessor.from_pretrained(searchable)(text="a red circle", images=photo)
     models = [AutoModel.from_pretrained(vqa), AutoModelForPreTraining.from_pretrained(searchable), load_model(vqa)[0]]
     assert [type(model) for model in models[:2]] == [UniterModel, UniterForPreTraining]

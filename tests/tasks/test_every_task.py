@@ -27,6 +27,7 @@ LEARNING = {
     "vcr-pretrain": ("mlm_accuracy", 600, 85, 70),
     "referring": ("accuracy", 60, 85, 45),
     "classification": ("accuracy", 600, 75, 45),
+    "foils": ("accuracy", 150, 85, 65),
 }
 STEADY = {
     "learning_rate": 2e-3,

@@ -101,14 +101,14 @@ def test_a_run_is_known_by_the_content_of_its_inputs(train, scenes, tmp_path):
 
 def test_a_start_whose_shortlist_changed_is_another_start(train, tmp_path):
     train("pretrain", start := tmp_path / "start", linear_steps=2, max_steps=1)
-    train("vqa", tmp_path / "run", model=start, answer_epochs=0)
+    train("vqa", tmp_path / "run", model=start)
     weights = load_file(start / "model.safetensors")
     changed = {
         name: value + 1 for name, value in weights.items() if "linear_path" in name and value.is_floating_point()
     }
     save_file(weights | changed, start / "model.safetensors")
     with pytest.raises(OtherRun, match="the starting model"):
-        train("vqa", tmp_path / "run", model=start, answer_epochs=0)
+        train("vqa", tmp_path / "run", model=start)
 
 
 def test_a_newer_run_is_refused_with_advice(train, tmp_path):

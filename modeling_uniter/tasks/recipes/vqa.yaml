@@ -1,7 +1,5 @@
 laptop:
   anchored_start: true
-  vqa_shortcut: true
-  answer_epochs: 5
   min_answer_count: 1
   head_lr_multiplier: 15
   batch_size: 32

@@ -1,0 +1,1 @@
+"""The starter beside its rivals, on the sample's `val` rows."""

@@ -1,0 +1,55 @@
+"""Rebuild the starter from the COCO sample, into the package.
+
+uniter extract ../shared/data/coco/images-*.tar --output-dir store
+python -m starter_recipe ../shared/data/coco store
+"""
+
+import argparse
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
+from pathlib import Path
+
+import torch
+from transformers import set_seed
+
+from modeling_uniter import RegionStore
+from modeling_uniter.checkpoints.checkpoint import Checkpoint
+from modeling_uniter.checkpoints.starter import PACKED, pack
+
+from .building import named_encoder, processor_for, trained
+from .card import origin
+from .corpus import Corpus
+from .sample import Sample
+
+NAMING_STEPS, STEPS = 500, {"retrieval": 2800, "referring": 800, "vqa": 900}
+CHAINS = (("retrieval", "vqa"), ("referring",))  # one for each core. A task starts from the one before it
+SEED = 0
+
+
+def build(tasks: tuple[str, ...], sample: Path, regions: Path, output_dir: Path, share: float) -> None:
+    torch.set_num_threads(1)
+    set_seed(SEED)
+    processor = processor_for(store := RegionStore(regions))
+    corpus = Corpus(Sample(sample), store, processor, SEED)
+    start = named_encoder(store, processor, corpus, max(round(share * NAMING_STEPS), 1))
+    for task in tasks:
+        model = trained(task, start, corpus, steps := max(round(share * STEPS[task]), 1), SEED)
+        pack(model, processor, origin(task, len(corpus.sample.photos), steps), output_dir / f"{task}.npz")
+        start = Checkpoint(task, model.config, model.state_dict(), processor)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("sample", type=Path, help="the folder coco/")
+    parser.add_argument("regions", type=Path, help="a store of its photos, from the default extractor")
+    parser.add_argument("--output-dir", type=Path, default=PACKED, help="default: the package's own")
+    parser.add_argument("--share", type=float, default=1.0, help="of the updates, for a trial")
+    options = parser.parse_args()
+    options.output_dir.mkdir(parents=True, exist_ok=True)
+    with ProcessPoolExecutor(len(CHAINS), get_context("spawn")) as pool:
+        for job in [pool.submit(build, tasks, **vars(options)) for tasks in CHAINS]:
+            job.result()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,123 @@
+import json
+import random
+import re
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from support import CLASS_NAMES, detected_regions, detected_store, read_lines, tiny_config
+from transformers import BertTokenizer
+
+import modeling_uniter as mu
+from benchmarks.starter.matching import UNSEEN_NUMBERS, UNSEEN_SIDEWAYS, UNSEEN_UPRIGHT
+from modeling_uniter.data.sampler import Batch
+from modeling_uniter.sentences.describing import TABLES
+from modeling_uniter.sentences.layout import Layout, Thing, layout_of, plain_names
+from modeling_uniter.sentences.phrases import Phrases
+from modeling_uniter.sentences.questions import Questions
+from modeling_uniter.sentences.speaker import KINDS
+from modeling_uniter.sentences.statements import Statements
+from modeling_uniter.sentences.wording import Noun, Wording, word_lists
+from modeling_uniter.tasks.twins import changed_regions
+
+NAMES = plain_names(CLASS_NAMES)
+ZEBRAS = [Thing("zebra", (left, 0.4, left + 0.12, 0.9), place) for place, left in enumerate((0.02, 0.16, 0.3))]
+HERD = Layout((*ZEBRAS, Thing("kite", (0.8, 0.5, 0.95, 0.8), 3)), ("zebra", "kite", "bus"))
+seeds = st.integers(0, 10**6)
+
+
+def said(speaker, kind, layout=HERD, count=300):
+    wording = Wording(random.Random(0))
+    return [found for _ in range(count) if (found := speaker(layout, wording).attempt(kind))]
+
+
+def test_statements_are_true_and_their_foils_false():
+    plain = re.compile(r"\b(zebra|kite) (?:is )?(?:to|on) the (left|right) of (?:a |the )?(?:zebra|kite)\b(?!')")
+    found = [[plain.search(text) for text in texts] for texts in said(Statements, "place", count=1500)]
+    truths = {("zebra", "left"), ("kite", "right")}
+    assert {true.groups() for true, _ in found if true} == truths
+    assert truths.isdisjoint(false.groups() for _, false in found if false)
+    exact = [texts for texts in said(Statements, "number") if re.fullmatch(r"(\w+) zebras", texts[0])]
+    assert {true.split()[0] for true, _ in exact} & {"two", "three", "four", "2", "3", "4"} == {"three", "3"}
+    assert all("bus" in true and "bus" not in false for true, false in said(Statements, "absence"))
+
+
+def test_phrases_and_answers_follow_the_layout_and_its_mirror_image():
+    for layout, leftmost in ((HERD, 0), (HERD.mirrored(), 2)):
+        phrases = said(Phrases, "place", layout)
+        assert {thing.region for text, thing in phrases if text in ("left zebra", "zebra on the left")} == {leftmost}
+    counts = {answer for text, answer in said(Questions, "number") if "many zebras" in text}
+    assert counts == {"3"}
+
+
+def test_a_doubtful_box_keeps_its_class_from_being_counted_or_called_absent():
+    regions = detected_regions(4)
+    regions.class_probs[1] *= 0.6
+    name, layout = NAMES[regions.class_probs[1].argmax()], layout_of(regions, NAMES)
+    assert name not in layout.groups and name not in layout.absent and "n/a" not in layout.classes
+
+
+@given(seeds, st.sampled_from(KINDS))
+def test_every_wording_is_whole_and_differs_from_its_foil(seed, kind):
+    layout, wording = layout_of(detected_regions(seed), NAMES), Wording(random.Random(seed))
+    for speaker in (Statements, Phrases, Questions) * 20:
+        if found := speaker(layout, wording).attempt(kind):
+            assert found[0] != found[1] and not re.search(r"[][{}|\0]|  |^ | $", found[0])
+
+
+def test_a_class_name_stays_text():
+    layout = Layout(tuple(Thing("{a} [x|y]", thing.box) for thing in ZEBRAS), ("{a} [x|y]",))
+    assert all("{a} [x|y]" in text.lower() for text, _ in said(Statements, "number", layout))
+
+
+def test_plurals():
+    words = ("bus", "puppy", "toy", "couch", "knife/knives")
+    assert [Noun.parse(word).many for word in words] == ["buses", "puppies", "toys", "couches", "knives"]
+
+
+def test_the_benchmarks_unseen_wordings_are_in_no_rule():
+    known = set(re.findall("[a-z]+", json.dumps(word_lists("wordings")).lower()))
+    known_phrases = ("look", "of them", "with respect", "i counted")
+    for wording in (*UNSEEN_SIDEWAYS, *UNSEEN_UPRIGHT, *UNSEEN_NUMBERS):
+        assert set(re.findall("[a-z]+", wording.lower())) - known or wording.lower().startswith(known_phrases)
+
+
+@given(seeds)
+def test_a_changed_layout_is_that_of_the_changed_regions(seed):
+    regions = detected_regions(seed)
+    layout = layout_of(regions, NAMES)
+    names = layout.other_names(random.Random(seed))
+    changed = changed_regions(regions, True, {NAMES.index(old): NAMES.index(new) for old, new in names.items()})
+    for found, wanted in zip(layout_of(changed, NAMES).things, layout.mirrored().renamed(names).things, strict=True):
+        assert found.name == wanted.name and found.box == pytest.approx(wanted.box, abs=1e-5)
+
+
+def test_the_tables_are_their_tasks_and_repeat(uniter, tmp_path):
+    store = detected_store(tmp_path / "store")
+    counts = uniter("describe", "--regions", store.path, "--output-dir", tmp_path / "a")["rows"]
+    mu.describe_regions(store.path, tmp_path / "b")
+    for task in TABLES:
+        rows = read_lines(tmp_path / "a" / f"{task}.jsonl")
+        assert rows == read_lines(tmp_path / "b" / f"{task}.jsonl") and {row["kind"] for row in rows} <= set(KINDS)
+        assert len(mu.load_examples(task, tmp_path / "a" / f"{task}.jsonl", store)) == counts[task] > len(store)
+
+
+def test_regions_without_classes_are_refused(uniter, scenes, tmp_path):
+    assert "no detector's classes" in uniter(
+        "describe", "--regions", scenes.store, "--output-dir", tmp_path, fails=True
+    )
+
+
+def test_matching_takes_a_rows_foil_and_its_twin(tmp_path):
+    store, words = detected_store(tmp_path, 2), ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "a", "b", "c", "d", "e"]
+    rows = [{"image": "0.jpg", "text": "a", "foil": "b", "twin": {"text": "c", "foil": "d", "renamed": []}}]
+    examples = mu.load_examples("pretrain", [*rows, {"image": "1.jpg", "text": "e"}], store)
+    processor = mu.UniterProcessor(BertTokenizer(vocab={word: index for index, word in enumerate(words)}))
+    batch = Batch(np.arange(200) % 2, np.arange(200))
+    inputs = mu.get_collator("pretrain", processor, tiny_config()).collate(examples, batch, "itm")
+    lefts = {round(float(store[key].positions[1, 0]), 3): key for key in store}
+    shown = zip(inputs["input_ids"][:, 1], inputs["labels"], inputs["region_positions"][:, 1, 0], strict=True)
+    found = {(words[word], int(label), lefts.get(round(float(left), 3), "mirrored")) for word, label, left in shown}
+    own = {("a", 1, "0.jpg"), ("b", 0, "0.jpg"), ("c", 1, "mirrored"), ("d", 0, "mirrored")}
+    assert found == own | {("e", 1, "1.jpg"), ("e", 0, "0.jpg")}

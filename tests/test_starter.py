@@ -1,0 +1,184 @@
+"""The starter with its real models, on a few of the sample's `val` photos."""
+
+import json
+import os
+import re
+import shlex
+import shutil
+import tarfile
+from dataclasses import replace
+from pathlib import Path
+
+import huggingface_hub
+import pytest
+import torch
+from loopback_hub import card_errors, serving_this_process
+from PIL import Image, ImageOps
+from support import ROOT, hub_model, read_lines, run_python, shared
+from torch.nn import functional
+from torch.testing import assert_close
+from transformers import AutoModel, AutoProcessor, pipeline
+
+import modeling_uniter as mu
+from modeling_uniter.checkpoints.starter import PACKED, STARTER_TASKS, TEXT_MODEL
+from modeling_uniter.data.store_writer import StoreWriter
+from modeling_uniter.tasks.scoring import box_iou
+
+SIGLIP = "google/siglip2-base-patch16-224"
+ZEBRAS, PAIR, OTHERS = "PHOTO_ZEBRAS", "PHOTO_PAIR", ["PHOTO_A", "PHOTO_B"]
+LEFT, RIGHT = "LEFT_NAME", "RIGHT_NAME"
+QUICK = {"max_steps": 2, "batch_size": 4, "save_strategy": "no"}
+WITHOUT_THE_PACKAGE = """
+import json, sys
+sys.modules["modeling_uniter"] = None
+from transformers import AutoModelForSequenceClassification, AutoProcessor
+inputs = AutoProcessor.from_pretrained(sys.argv[1], trust_remote_code=True)(images=sys.argv[2], text="three zebras")
+print(AutoModelForSequenceClassification.from_pretrained(sys.argv[1], trust_remote_code=True)(**inputs).logits.item())
+"""
+
+
+@pytest.fixture(scope="module")
+def photos(tmp_path_factory):
+    list(map(hub_model, (SIGLIP, TEXT_MODEL, "facebook/detr-resnet-50")))
+    folder = tmp_path_factory.mktemp("photos")
+    for archive in shared("data/coco").glob("*.tar"):
+        with tarfile.open(archive) as tar:
+            tar.extractall(folder, [one for one in tar if one.name in (ZEBRAS, PAIR, *OTHERS)], filter="data")
+    ImageOps.mirror(Image.open(folder / PAIR)).save(folder / "mirrored.png")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def index(photos):
+    return mu.build_index(images=photos, output_dir=photos.with_name("index"))
+
+
+@pytest.fixture(scope="module")
+def store(index):
+    return mu.RegionStore(index.path / "regions")
+
+
+def test_it_is_small():
+    assert sum(path.stat().st_size for path in PACKED.iterdir()) <= 20_000_000
+
+
+def test_the_first_region_and_the_text_are_siglips_own(photos, store):
+    inputs = AutoProcessor.from_pretrained(SIGLIP)(
+        text=["three zebras"],
+        images=Image.open(photos / ZEBRAS),
+        padding="max_length",
+        max_length=64,
+        return_tensors="pt",
+    )
+    with torch.no_grad():
+        theirs = AutoModel.from_pretrained(SIGLIP)(**inputs)
+    ours = AutoProcessor.from_pretrained(mu.starter())(text="Three  Zebras", regions=store[ZEBRAS])
+    assert functional.cosine_similarity(ours["region_features"][:, 0], theirs.image_embeds) > 0.999
+    assert functional.cosine_similarity(ours["text_features"], theirs.text_embeds) > 0.999
+
+
+def test_search_knows_what_where_and_in_another_language(index, uniter):
+    def best(text):
+        return uniter("search", index.path, "--text", text)[0]["image"]
+
+    assert best("three zebras") == best("drei Zebras auf einer Wiese") == ZEBRAS
+    assert best(f"a {LEFT} to the left of a {RIGHT}") == best(f"{RIGHT} right of the {LEFT}") == PAIR
+    assert best(f"a {LEFT} to the right of a {RIGHT}") == "mirrored.png"
+
+
+def test_it_counts_answers_and_points(photos, store, uniter):
+    rows = [{"image": ZEBRAS, "text": "three zebras", "foil": ["two zebras", "4 zebras", "a field with no zebras"]}]
+    assert mu.evaluate_model("starter", rows, regions=store, task="foils") == {"accuracy": 100}
+    ask = pipeline("visual-question-answering", model=mu.starter("vqa"))
+    assert ask(store[ZEBRAS], "How many zebras are there?")[0]["answer"] == "3"
+    point = ["predict", "starter", "--task", "referring", "--image", ZEBRAS, "--regions", store.path, "--text"]
+    left, right = (uniter(*point, text)["box"] for text in ("the zebra on the left", "right zebra"))
+    given = mu.load_extractor()(photos / ZEBRAS, [right, left])
+    assert left[0] < right[0] and box_iou(left, right) < 0.5
+    assert pipeline("uniter-referring", model=mu.starter("referring"))(given, "left zebra")[0]["region"] == 1
+
+
+def test_an_index_and_an_adapter_outlive_the_cache(index, store, tmp_path, monkeypatch):
+    rows = [{"image": key, "label": "zebra" if key == ZEBRAS else "something else"} for key in store]
+    mu.train_model("classification", rows, regions=store, output_dir=tmp_path / "adapter", lora=True, **QUICK)
+    settings = tmp_path / "adapter" / "adapter_config.json"
+    settings.write_text(
+        settings.read_text().replace(json.dumps(huggingface_hub.constants.HF_ASSETS_CACHE)[1:-1], "/gone")
+    )
+    monkeypatch.setattr(huggingface_hub.constants, "HF_ASSETS_CACHE", str(tmp_path / "cache"))
+    assert mu.SearchIndex(shutil.copytree(index.path, tmp_path / "moved")).search("zebras")[0]["image"] == ZEBRAS
+    assert mu.evaluate_model(tmp_path / "adapter", rows, regions=store)["accuracy"] == 100
+
+
+def test_its_code_runs_without_the_package_and_as_an_export(photos, store, tmp_path):
+    rows = [{"image": key, "text": "three zebras"} for key in (ZEBRAS, PAIR)]
+    scores = [record["score"] for record in mu.predict("starter", rows, regions=store)]
+    environment = os.environ | {"HF_MODULES_CACHE": str(tmp_path / "modules")}
+    found = run_python("-c", WITHOUT_THE_PACKAGE, mu.starter(), photos / ZEBRAS, env=environment, cwd=tmp_path)
+    assert float(found) == pytest.approx(scores[0], abs=0.3)
+    assert mu.export_model("starter", tmp_path / "export")["largest_difference"] < 1e-3
+    assert [one["score"] for one in mu.predict(tmp_path / "export", rows, regions=store)] == pytest.approx(
+        scores, abs=1e-3
+    )
+
+
+def test_it_is_published_with_its_credits(photos, uniter, tmp_path):
+    list(map(mu.starter, STARTER_TASKS))
+    with serving_this_process(tmp_path) as hub:
+        uniter("push", "starter", "me/pointer", "--task", "referring")
+    files = hub.repos["models/me/pointer"]
+    card = files["README.md"].decode()
+    assert json.loads(files["config.json"])["task"] == "referring" and not card_errors(card)
+    assert "Lin et al" in card and "overlap" in card and huggingface_hub.constants.HF_ASSETS_CACHE not in card
+
+
+def test_fine_tuning_starts_from_it_and_adds_the_users_answers(store, tmp_path):
+    rows = [{"image": key, "text": "Whose is this?", "answers": "Aunt Zelda"} for key in store]
+    mu.train_model("vqa", rows, regions=store, output_dir=tmp_path, **QUICK)
+    model, start = mu.load_model(tmp_path)[0], mu.load_model("starter", "vqa")[0]
+    assert model.config.labels == (*start.config.labels, "Aunt Zelda") and model.config.additions.keys() == {"aligned"}
+    assert model.answer_vectors.vectors.norm(dim=1).min() > 0.9
+    assert_close(model.vqa_output[3].weight[:-1], start.vqa_output[3].weight, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("options", [{"recipe": "base"}, {"anchored_start": True}])
+def test_the_papers_recipes_and_the_other_additions_start_from_the_text_model(options, store, tmp_path):
+    rows = [{"image": key, "text": "what", "answers": key} for key in store]
+    mu.train_model("vqa", rows, regions=store, output_dir=tmp_path, **options, **QUICK | {"max_steps": 1})
+    assert not mu.UniterConfig.from_pretrained(tmp_path).additions
+
+
+def test_it_adapts_to_another_detector_with_no_table(store, tmp_path):
+    """This one has fewer classes, in another order."""
+    columns = [0, *sorted({int(one.argmax()) for key in store for one in store[key].class_probs} - {0}, reverse=True)]
+    settings = store.extractor | {"detector": str(tmp_path / "mine"), "detector_revision": None}
+    names = [store.class_names[column] for column in columns]
+    config = {"model_type": "detr", "id2label": dict(enumerate(names[1:]))}
+    Path(settings["detector"]).mkdir()
+    Path(settings["detector"], "config.json").write_text(json.dumps(config))
+    with StoreWriter(tmp_path / "store", settings, names) as writer:
+        for place, (key, one) in enumerate(store.items()):
+            own = replace(one, class_probs=one.class_probs[:, columns], extractor=settings)
+            writer.add(key, own, f"{place:032x}", False, f"{place:032x}")
+    rows = [{"image": PAIR, "text": f"a {LEFT} left of a {RIGHT}", "foil": f"a {LEFT} right of a {RIGHT}"}]
+    with pytest.raises(mu.UserError, match="detector"):
+        mu.evaluate_model("starter", rows, regions=tmp_path / "store", task="foils")
+    mu.train_model("pretrain", regions=tmp_path / "store", output_dir=tmp_path / "run", **QUICK)
+    assert {row["kind"] for row in read_lines(tmp_path / "run/described/pretrain.jsonl")} >= {"place", "colour"}
+    assert mu.evaluate_model(tmp_path / "run", rows, regions=tmp_path / "store", task="foils")["accuracy"] == 100
+
+
+def test_a_store_keeps_its_extractor(uniter, tmp_path):
+    mu.draw_scenes(tmp_path, 10)
+    uniter("extract", tmp_path / "photos", "--extractor", "pixels", "--cells", 2, "--output-dir", tmp_path / "store")
+    assert uniter("extract", tmp_path / "photos", "--output-dir", tmp_path / "store")["unchanged"] == 10
+
+
+def test_the_readme_opens_with_commands_that_run(photos, uniter, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("photos").mkdir()
+    for name in ("photos/a.jpg", "photo.jpg"):
+        shutil.copy(photos / ZEBRAS, name)
+    block = re.search("```sh\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.S)[1]
+    commands = [shlex.split(line, comments=True)[1:] for line in block.splitlines() if line.startswith("uniter")]
+    assert len([uniter(*words) for words in commands]) == 4
