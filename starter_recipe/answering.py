@@ -23,6 +23,7 @@ from .lexicon import NOUNS
 
 KINDS = {"place": 6, "number": 7, "size": 0.5, "presence": 1.6, "absence": 1.3}
 ASKED, RULE_MADE = 20, 28
+KEPT_DIFFERENCE = 0.4
 FOLDS, SCORE_EPOCHS, SCORE_BATCH, SCORE_DROPOUT = 5, 8, 128, 0.3
 
 
@@ -53,7 +54,6 @@ class Answering(Lesson):
         self.truth = torch.stack([self.scores(_agreed(question.answers)) for question in self.questions])
         batches = (self.inputs(self.rows[start : start + 256]) for start in range(0, len(self.rows), 256))
         self.looks = torch.cat([AnswerScore.looks(TextInputs.of(batch), PhotoInputs.of(batch)) for batch in batches])
-        AnswerVectors.on(model).vectors.copy_(corpus.text_vectors(model.config.labels))
         self.unseen_odds = torch.empty_like(self.truth)
         for kept, aside in GroupKFold(FOLDS).split(self.questions, groups=[one.photo for one in self.questions]):
             self.fit_score(torch.from_numpy(kept))
@@ -69,6 +69,8 @@ class Answering(Lesson):
 
     def fit_score(self, rows: torch.Tensor) -> None:
         score, answers = AnswerScore.on(self.model), AnswerVectors.on(self.model)
+        labels = self.model.config.labels
+        answers.vectors.copy_(self.corpus.text_vectors(labels))
         score.centres.copy_(torch.cat([self.looks[rows].mean(0), answers.vectors.mean(0, keepdim=True)]))
         answers.priors.copy_(((self.truth[rows].sum(0) + 0.3) / len(rows)).log())
         for layer in (score.hidden, score.wanted):
@@ -86,6 +88,11 @@ class Answering(Lesson):
         weights = [weight for name, weight in score.named_parameters() if name != "centres"]
         minimise(loss, [(weights, 1.5e-3)], SCORE_EPOCHS * len(rows) // SCORE_BATCH, weight_decay=0.3)
         score.requires_grad_(False)
+        # It is far too sure of yes against no, and of one number against another. Each kind is drawn together.
+        for kind in (("yes", "no").__contains__, str.isdecimal):
+            alike = [place for place, label in enumerate(labels) if kind(label)]
+            centre = answers.priors[alike].softmax(0) @ answers.vectors[alike]
+            answers.vectors[alike] = centre.lerp(answers.vectors[alike], KEPT_DIFFERENCE)
 
     def scores(self, answers: list[str]) -> torch.Tensor:
         places = torch.tensor([self.model.config.label2id[answer] for answer in answers])

@@ -6,9 +6,9 @@ LEARNT_FROM = {
     "vqa": "their questions, what the starter for retrieval learnt from, and rule-made questions",
 }
 CREDITS = (
-    "Photos, boxes and captions: COCO (Lin et al. 2014; Chen et al. 2015; annotations under CC BY 4.0, each photo under "
-    "its own Flickr licence). Questions: VQA v1 and v2 (Antol et al. 2015; Goyal et al. 2017; CC BY 4.0), VQA-X (Park et "
-    "al. 2018) and A-OKVQA (Schwenk et al. 2022; Apache 2.0). It holds no photo, caption or question."
+    "Photos, boxes and captions: COCO (Lin et al. 2014; Chen et al. 2015; annotations under CC BY 4.0, each photo "
+    "under its own Flickr licence). Questions: VQA v1 and v2 (Antol et al. 2015; Goyal et al. 2017; CC BY 4.0), VQA-X "
+    "(Park et al. 2018) and A-OKVQA (Schwenk et al. 2022; Apache 2.0). It holds no photo, caption or question."
 )
 OVERLAP = (
     "Those photos are of COCO's val2017, and a few of its train2017. So they overlap COCO's own validation sets, the "

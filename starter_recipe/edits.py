@@ -73,5 +73,5 @@ EDIT_SHARES: dict[Edit, float] = {
     other_preposition: 4,
     other_class: 1,
     added_class: 2,
-    added_quality: 1,
+    added_quality: 2,
 }

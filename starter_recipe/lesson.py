@@ -54,7 +54,7 @@ class Lesson(nn.Module, IterableDataset):
     def inputs(self, rows: Sequence[Row]) -> Inputs:
         texts, vectors, regions = zip(*rows, strict=True)
         words = self.tokenizer(list(texts), padding=True, truncation=True, max_length=MOST_TOKENS, return_tensors="pt")
-        return {**words, "text_features": torch.stack(vectors)} | pad_regions(regions, labels=True)
+        return {**words, "text_features": torch.stack(vectors)} | pad_regions(regions, classes=True)
 
     def learn(self, steps: int, seed: int) -> None:
         groups: dict[float, list[nn.Parameter]] = {1: [], NEW_WEIGHTS_RATE: []}

@@ -1,26 +1,35 @@
 """Matching: rule-made statements teach place and number, and captions teach how little to change SigLIP's score."""
 
+import re
+from dataclasses import replace
 from functools import cached_property, partial
 
 import torch
 from torch.nn import functional
 
+from modeling_uniter import Regions
 from modeling_uniter.model.aligned_scores import COSINE_SCALE, HUB_SHARE, REGION_SHARE, MatchScore
 from modeling_uniter.model.inputs import PhotoInputs, TextInputs
+from modeling_uniter.sentences.layout import PERSON
 from modeling_uniter.sentences.statements import Statements
 
-from .corpus import Row
+from .corpus import Row, View
 from .edits import EDIT_SHARES, Edit
 from .hubness import fit_hubness
 from .lesson import Inputs, Lesson
+from .lexicon import COUNT_WORDS, NOUNS, WORDS
 
 Contrast = tuple[Row, Row, float]  # the true pair, the false one, and the log-odds that other rivals add to the latter
 
 KINDS = {"place": 10, "number": 9, "size": 0.7, "colour": 0.5, "presence": 0.7, "absence": 2}
-STATEMENTS, EDITS, CAPTIONS = 22, 6, 4  # contrasts in a batch
+STATEMENTS, EDITS, CAPTIONS = 18, 6, 4  # contrasts in a batch
+NEUTRAL, NEUTRALITY = 10, 1.5
+WHOLE_WORDS = (2000, 29600)  # of MiniLM's vocabulary
+MISSED = 0.25  # of statements of place, one of whose things is taken from the regions, as if the detector had missed it
+PLACE_OR_NUMBER = re.compile(rf"\b(left|right|above|below|top|bottom|{'|'.join(COUNT_WORDS)})\b")
 STATEMENT_NOISE = 0.2
 TRUE_GAIN = 1.5  # a true statement gains less than a false one loses, so that it does not outrank a fuller caption
-SMOOTHING, RESTRAINT = 0.02, 0.03
+SMOOTHING, RESTRAINT = 0.02, 0.06
 
 
 class Matching(Lesson):
@@ -35,22 +44,49 @@ class Matching(Lesson):
         edits = self.rng.choices(list(EDIT_SHARES), list(EDIT_SHARES.values()), k=EDITS)
         makers = [self.statement] * STATEMENTS + [partial(self.edited_caption, edit) for edit in edits]
         makers += [self.caption] * CAPTIONS
-        contrasts = [next(filter(None, iter(make, ()))) for make in makers]
-        true, false, odds = zip(*contrasts, strict=True)
-        return self.inputs(true + false) | {"target_odds": torch.tensor(odds)}
+        true, false, odds = zip(*(next(filter(None, iter(make, ()))) for make in makers), strict=True)
+        neutral = [self.neutral() for _ in range(NEUTRAL)]
+        return self.inputs([*true, *false, *neutral]) | {"target_odds": torch.tensor(odds)}
 
     def loss(self, inputs: Inputs, targets: Inputs) -> torch.Tensor:
         total = self.model(**inputs).logits[:, 0].float()
-        added = (total - MatchScore.on(self.model)(TextInputs.of(inputs), PhotoInputs.of(inputs))[:, 0]).view(2, -1)
-        true, false = total.view(2, -1)
+        added = total - MatchScore.on(self.model)(TextInputs.of(inputs), PhotoInputs.of(inputs))[:, 0]
+        (true, false), neutral, added = total[:-NEUTRAL].view(2, -1), added[-NEUTRAL:], added[:-NEUTRAL].view(2, -1)
         ranking = functional.softplus(false - true + targets["target_odds"]).mean()
         truth = torch.tensor([[1 - SMOOTHING], [SMOOTHING]]).expand(2, STATEMENTS)
         verdicts = functional.binary_cross_entropy_with_logits(added[:, :STATEMENTS] + TRUE_GAIN, truth)
+        restrained = added[0, STATEMENTS:].square().mean() + added[1, -CAPTIONS:].square().mean()
         return (
             ranking
             + verdicts
-            + RESTRAINT * (added[0, STATEMENTS:].square().mean() + added[1, -CAPTIONS:].square().mean())
+            + RESTRAINT * restrained
+            + NEUTRALITY * functional.huber_loss(neutral, 0 * neutral, delta=0.3)
         )
+
+    def neutral(self) -> Row:
+        """A text that only SigLIP can judge: in another language, a pile of words, or of things without a class."""
+        corpus, pick = self.corpus, self.rng.choice
+        row = pick(corpus.captions)
+        if corpus.chance(0.3):
+            kept = 0.2 * corpus.chance(0.5)  # languages share some words
+            text = " ".join(word if corpus.chance(kept) else self.scrambled(word) for word in row.text.split()[:8])
+        elif corpus.chance(0.5):
+            words = [self.tokenizer.decode([self.rng.randrange(*WHOLE_WORDS)]).strip("#") for _ in range(3)]
+            words += [
+                pick(corpus.lexicon.synonyms[PERSON]).split("/")[-1] + pick(["", "s", "'s"]),
+                pick(NOUNS["colours"]),
+            ]
+            words += [pick(WORDS["qualities"]), pick(WORDS["garments"])]
+            text = " ".join(words[place] for place in (0, 3, 1, 4, 5, 2, 6) if corpus.chance(0.75))
+        else:
+            text = " ".join(row.text.lower().split()[self.rng.randrange(6) :][:8])
+            text = corpus.lexicon.pattern.sub(lambda _: pick(NOUNS["scenes"] + WORDS["garments"]), text)
+        if PLACE_OR_NUMBER.search(text):
+            return self.neutral()
+        regions = row.regions if corpus.chance(0.5) else pick(corpus.captions).regions
+        looks = functional.normalize(regions.features[0].float(), dim=0)
+        vector = functional.normalize(row.vector + self.rng.uniform(0, 0.06) * looks, dim=0)
+        return Row(text, vector, corpus.jittered(regions.first(self.rng.randint(1, 2 * len(regions)))))
 
     def statement(self) -> Contrast | None:
         corpus = self.corpus
@@ -63,6 +99,8 @@ class Matching(Lesson):
                 view = corpus.view(layouts, photo, renaming=(0.2 if is_annotated else 0.6) * (kind != "colour"))
                 if texts := Statements(view.layout, corpus.wording).attempt(kind):
                     break
+        if kind == "place" and corpus.chance(MISSED):
+            view = self.with_a_miss(view, texts[0])
         shared = corpus.noise(STATEMENT_NOISE)
         true, false = (corpus.row(text, view, shared + corpus.noise(STATEMENT_NOISE)) for text in texts)
         if view.names and kind in ("place", "number") and corpus.chance(0.1):  # a photo without those things
@@ -70,6 +108,18 @@ class Matching(Lesson):
             if not {name for one in corpus.lexicon.mentions(true.text) for name in one.classes} & view.names.keys():
                 return None
         return true, false, 0.0
+
+    def with_a_miss(self, view: View, text: str) -> View:
+        """The smaller of two things goes."""
+        named = {name for mention in self.corpus.lexicon.mentions(text) for name in mention.classes}
+        things = [thing for thing in view.layout.things if thing.name in named]
+        if len({thing.name for thing in things}) < 2:
+            return view
+        regions, missed = view.regions, self.corpus.names.index(min(things, key=lambda thing: thing.area).name)
+        assert regions.class_probs is not None
+        kept = regions.class_probs[:, missed] < 0.1
+        parts = {name: getattr(regions, name)[kept] for name in ("features", "boxes", "class_probs")}
+        return replace(view, regions=Regions(**parts, size=regions.size))
 
     @cached_property
     def rivals(self) -> tuple[torch.Tensor, torch.Tensor]:
@@ -96,8 +146,6 @@ class Matching(Lesson):
             false = true._replace(regions=corpus.regions[corpus.sample.photos[drawn]])
         else:
             false = corpus.captions[drawn]._replace(regions=true.regions)
-        if corpus.chance(0.15):  # as a language that only SigLIP reads
-            true, false = (row._replace(text=self.scrambled(row.text)) for row in (true, false))
         true, false = (row._replace(regions=corpus.jittered(row.regions)) for row in (true, false))
         return true, false, float(others.logsumexp(0) - others[drawn])
 

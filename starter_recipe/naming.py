@@ -49,7 +49,7 @@ def learn_names(encoder: UniterModel, processor: UniterProcessor, corpus: Corpus
         if corpus.chance(0.5):
             return rng.choice(written) if corpus.chance(0.6) else with_another_noun(rng.choice(written))
         if corpus.chance(0.25):
-            return f"{rng.choice(WORDS['qualities'])} {rng.choice(nouns + WORDS['garments'])} {rng.choice(['', *WORDS['features']])}"
+            return " ".join(map(rng.choice, (WORDS["qualities"], nouns + WORDS["garments"], ["", *WORDS["features"]])))
         layout = rng.choice(layouts)
         speaker = rng.choice([Statements, Phrases])(layout.renamed(layout.other_names(rng)), corpus.wording)
         return (speaker.attempt(rng.choice(["place", "place", "number", "colour", "absence"])) or [text()])[0]

@@ -8,7 +8,7 @@ import pytest
 import torch
 from filelock import FileLock
 from hypothesis import settings
-from support import PAPERS_OBJECTIVES, read_json, shared
+from support import read_json, shared
 from synthetic_detector import synthetic_weight
 from transformers import AutoTokenizer
 
@@ -72,7 +72,9 @@ def pretrained(train, tmp_path_factory, worker_id):
     folder = (own if worker_id == "master" else own.parent) / "pretrained"
     with FileLock(folder.with_suffix(".lock")):
         if not (folder / "results.json").exists():
-            train("pretrain", folder, **RECIPE, objectives=PAPERS_OBJECTIVES, hard_negative_rate=0, max_steps=700)
+            # Matching leaves chance only once masked words have taught the regions, so many are masked.
+            quick = {"objectives": {"itm": 2, "mlm": 3}, "word_mask_rate": 0.4, "wra_weight": 0, "max_steps": 800}
+            train("pretrain", folder, **RECIPE, **quick, hard_negative_rate=0)
     return folder
 
 

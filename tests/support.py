@@ -91,7 +91,7 @@ def detected_regions(seed):
     starts, sides = torch.rand(count, 2, generator=generator) * 60, 10 + torch.rand(count, 2, generator=generator) * 30
     classes = torch.tensor([1, 2, 4, 5, 6])[torch.randint(5, (count,), generator=generator)]
     boxes = torch.cat([torch.tensor([[0.0, 0, 100, 100]]), torch.cat([starts, starts + sides], 1)])
-    probs = torch.eye(CLASSES)[[0, *classes]].half()
+    probs = torch.eye(CLASSES)[[0, *classes.tolist()]].half()
     return Regions(torch.randn(count + 1, FEATURES, generator=generator).half(), boxes, (100, 100), probs)
 
 
@@ -118,5 +118,5 @@ def aligned_inputs(**sizes):
     inputs, generator = random_inputs(**sizes), torch.Generator().manual_seed(1)
     sentences = torch.randn(len(inputs["input_ids"]), FEATURES, generator=generator)
     classes = 6 * torch.randn(*inputs["region_mask"].shape, CLASSES, generator=generator)
-    more = {"text_features": torch.nn.functional.normalize(sentences), "region_labels": classes.softmax(2)}
+    more = {"text_features": torch.nn.functional.normalize(sentences), "region_classes": classes.softmax(2)}
     return inputs | more | {"input_ids": inputs["input_ids"] % 12 + 1}

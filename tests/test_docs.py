@@ -3,6 +3,7 @@ import re
 import shlex
 
 import pytest
+from PIL import Image
 from support import ROOT, hub_model
 from transformers import PreTrainedConfig, PreTrainedModel, Trainer, TrainingArguments
 
@@ -45,8 +46,9 @@ def test_links_lead_somewhere():
 
 def test_every_python_snippet_runs_and_every_command_on_the_demo(uniter, tmp_path, monkeypatch):
     """Pages share a folder, as a reader's commands would. Only the commands' training is cut short."""
-    hub_model("sentence-transformers/all-MiniLM-L6-v2")
+    list(map(hub_model, ("sentence-transformers/all-MiniLM-L6-v2", "google/siglip2-base-patch16-224")))
     monkeypatch.chdir(tmp_path)
+    Image.new("RGB", (64, 48), "red").save("photo.jpg")
     for page in PAGES:
         names = {}
         for language, block in re.findall(r"```(python|sh)\n(.*?)```", page.read_text("utf-8"), re.S):

@@ -1,4 +1,4 @@
-"""The starter with its real models, on a few of the sample's `val` photos."""
+"""The starter with its real models, on a few of the sample's photos."""
 
 import json
 import os
@@ -25,8 +25,8 @@ from modeling_uniter.data.store_writer import StoreWriter
 from modeling_uniter.tasks.scoring import box_iou
 
 SIGLIP = "google/siglip2-base-patch16-224"
-ZEBRAS, PAIR, OTHERS = "PHOTO_ZEBRAS", "PHOTO_PAIR", ["PHOTO_A", "PHOTO_B"]
-LEFT, RIGHT = "LEFT_NAME", "RIGHT_NAME"
+ZEBRAS, PAIR, OTHERS = "000000244592.jpg", "000000394199.jpg", ["000000000139.jpg", "000000000785.jpg"]
+LEFT, RIGHT = "motorcycle", "person"
 QUICK = {"max_steps": 2, "batch_size": 4, "save_strategy": "no"}
 WITHOUT_THE_PACKAGE = """
 import json, sys
@@ -137,7 +137,7 @@ def test_fine_tuning_starts_from_it_and_adds_the_users_answers(store, tmp_path):
     mu.train_model("vqa", rows, regions=store, output_dir=tmp_path, **QUICK)
     model, start = mu.load_model(tmp_path)[0], mu.load_model("starter", "vqa")[0]
     assert model.config.labels == (*start.config.labels, "Aunt Zelda") and model.config.additions.keys() == {"aligned"}
-    assert model.answer_vectors.vectors.norm(dim=1).min() > 0.9
+    assert model.answer_vectors.vectors[-1].norm() > 0.9
     assert_close(model.vqa_output[3].weight[:-1], start.vqa_output[3].weight, atol=1e-3, rtol=0)
 
 

@@ -42,7 +42,7 @@ class PairFeatures:
         return cls(
             embed_texts(model, collator, examples, lambda batch: sentences.vectors(TextInputs.of(batch))),
             embed_photos(
-                model, collator, examples, lambda batch: path.pool(PhotoInputs.of(batch), batch.get("region_labels"))
+                model, collator, examples, lambda batch: path.pool(PhotoInputs.of(batch), batch.get("region_classes"))
             ),
             torch.tensor(examples.photos[:, 0], dtype=torch.long),
         )

@@ -78,7 +78,11 @@ def _write_graphs(model: UniterPreTrainedModel, folder: Path, int8: bool) -> Non
             photos["region_labels"] = torch.rand(*inputs["region_mask"].shape, shortlist.path.classes)
             axes["region_labels"] = axes["region_features"]
         _write_graph(model, shortlist.text_vectors, texts, axes, folder / TEXT_GRAPH, int8)
-        _write_graph(model, shortlist.photo_vectors, photos, axes, folder / PHOTO_GRAPH, int8)
+
+        def photo_vectors(given: Inputs) -> torch.Tensor:  # the graph's input keeps its name of format 1
+            return shortlist.photo_vectors({name.replace("_labels", "_classes"): given[name] for name in given})
+
+        _write_graph(model, photo_vectors, photos, axes, folder / PHOTO_GRAPH, int8)
 
 
 def _largest_difference(model: UniterPreTrainedModel, export: Path) -> float:
@@ -112,7 +116,7 @@ def sample_inputs(model: UniterPreTrainedModel, sizes: dict[str | None, int]) ->
         classes = torch.randn(*regions, len(model.config.entries["aligned"]["classes"]), generator=generator)
         inputs |= {
             "text_features": nn.functional.normalize(sentences, dim=-1),
-            "region_labels": (5 * classes).softmax(-1),
+            "region_classes": (5 * classes).softmax(-1),
         }
     axes = {name: text if name in TextInputs._fields else photo for name in inputs}
     return inputs, axes | {"text_features": text[:-1]}

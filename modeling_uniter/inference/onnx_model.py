@@ -53,7 +53,7 @@ class OnnxShortlist:
 
     def photo_vectors(self, inputs: Batch) -> torch.Tensor:
         none = torch.zeros(*inputs["region_mask"].shape, self.classes)
-        probs = inputs.get("region_labels", none)
+        probs = inputs.get("region_classes", none)
         return self.graphs.run(PHOTO_GRAPH, {**inputs, "region_labels": probs if probs.shape == none.shape else none})
 
 

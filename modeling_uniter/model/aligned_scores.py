@@ -41,7 +41,7 @@ class Hubness(nn.Module):
 
 
 class MatchScore(AlignedScore):
-    """The cosine with the whole photo, and some of the best region's. A hub, which would top many queries, gets less."""
+    """The cosine with the whole photo and the best region. A hub, which would top many queries, gets less."""
 
     name, tasks = "match_score", MATCHING_TASKS
 

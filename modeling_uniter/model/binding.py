@@ -25,7 +25,9 @@ USUAL_COSINE, COSINE_SPREAD = 0.08, 0.025
 
 def reads_aligned_inputs(head: type[nn.Module], config: UniterConfig) -> bool:
     """A user's own head need not take them."""
-    return config.is_aligned and {"text_features", "region_labels"} <= inspect.signature(head.forward).parameters.keys()
+    return (
+        config.is_aligned and {"text_features", "region_classes"} <= inspect.signature(head.forward).parameters.keys()
+    )
 
 
 def whole_photo(photo: PhotoInputs) -> torch.Tensor:
@@ -85,14 +87,14 @@ class Binding(Addition):
         return self.naming_logits(self.meanings(word_vectors, real), self.classes).sigmoid() * real[..., None]
 
     def scene(self, text: TextInputs, photo: PhotoInputs) -> Scene:
-        """Without `region_labels` nothing is named, and with no or zero `text_features` all fits alike."""
+        """Without `region_classes` nothing is named, and with no or zero `text_features` all fits alike."""
         assert photo.region_positions is not None
         seen = photo.real() if photo.masked_regions is None else photo.real() & ~photo.masked_regions.bool()
         classes = seen.new_zeros(*seen.shape, len(self.classes), dtype=torch.float32)
-        if photo.region_labels is not None and photo.region_labels.shape[2]:
-            if photo.region_labels.shape[2] != len(self.classes) + 1:
-                raise ValueError(f"`region_labels` must have this model's {len(self.classes) + 1} classes.")
-            classes = photo.region_labels[..., 1:].float() * seen[..., None]
+        if photo.region_classes is not None and photo.region_classes.shape[2]:
+            if photo.region_classes.shape[2] != len(self.classes) + 1:
+                raise ValueError(f"`region_classes` must have this model's {len(self.classes) + 1} classes.")
+            classes = photo.region_classes[..., 1:].float() * seen[..., None]
         fit, whole_fit = classes[..., 0] * 0, classes[:, :1, 0] * 0
         if text.text_features is not None:
             is_given = text.text_features.abs().sum(1, keepdim=True) > 0

@@ -47,7 +47,7 @@ class UniterForMultipleChoice(UniterPreTrainedModel):
         output_hidden_states: bool | None = None,
         inputs_embeds: torch.Tensor | None = None,
         text_features: torch.Tensor | None = None,
-        region_labels: torch.Tensor | None = None,
+        region_classes: torch.Tensor | None = None,
     ) -> UniterClassifierOutput:
         """The text is B,C,T for C choices, and `logits` are B,C.
 
@@ -62,7 +62,7 @@ class UniterForMultipleChoice(UniterPreTrainedModel):
         """
         text = TextInputs(input_ids, attention_mask, token_type_ids, inputs_embeds, text_features)
         photo = PhotoInputs(
-            region_features, region_positions, region_mask, region_type_ids, masked_regions, region_labels
+            region_features, region_positions, region_mask, region_type_ids, masked_regions, region_classes
         )
         real = text.real(dimensions=3).any(2)
 

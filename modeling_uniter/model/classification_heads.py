@@ -49,7 +49,7 @@ class UniterForVisualQuestionAnswering(UniterPreTrainedModel):
         output_hidden_states: bool | None = None,
         inputs_embeds: torch.Tensor | None = None,
         text_features: torch.Tensor | None = None,
-        region_labels: torch.Tensor | None = None,
+        region_classes: torch.Tensor | None = None,
     ) -> UniterClassifierOutput:
         """`logits` are B,answers, each for a sigmoid.
 
@@ -62,7 +62,7 @@ class UniterForVisualQuestionAnswering(UniterPreTrainedModel):
         """
         text = TextInputs(input_ids, attention_mask, token_type_ids, inputs_embeds, text_features)
         photo = PhotoInputs(
-            region_features, region_positions, region_mask, region_type_ids, masked_regions, region_labels
+            region_features, region_positions, region_mask, region_type_ids, masked_regions, region_classes
         )
         pair = self.uniter.join(Pair(text, photo, *self.uniter.embed(text, photo)))
         encoded = self.uniter.encode(pair.words, pair.regions, False, output_attentions, output_hidden_states)
@@ -107,7 +107,7 @@ class UniterForVisualEntailment(UniterPreTrainedModel):
         output_hidden_states: bool | None = None,
         inputs_embeds: torch.Tensor | None = None,
         text_features: torch.Tensor | None = None,
-        region_labels: torch.Tensor | None = None,
+        region_classes: torch.Tensor | None = None,
     ) -> UniterClassifierOutput:
         """`logits` are B,3.
 
@@ -120,7 +120,7 @@ class UniterForVisualEntailment(UniterPreTrainedModel):
         """
         text = TextInputs(input_ids, attention_mask, token_type_ids, inputs_embeds, text_features)
         photo = PhotoInputs(
-            region_features, region_positions, region_mask, region_type_ids, masked_regions, region_labels
+            region_features, region_positions, region_mask, region_type_ids, masked_regions, region_classes
         )
         encoded = self.run_encoder(text, photo, output_attentions, output_hidden_states)
         logits, loss = self.vqa_output(encoded.pooler_output), None
@@ -166,7 +166,7 @@ class UniterForSequenceClassification(UniterPreTrainedModel):
         output_hidden_states: bool | None = None,
         inputs_embeds: torch.Tensor | None = None,
         text_features: torch.Tensor | None = None,
-        region_labels: torch.Tensor | None = None,
+        region_classes: torch.Tensor | None = None,
     ) -> UniterClassifierOutput:
         """`logits` are B,labels.
 
@@ -179,7 +179,7 @@ class UniterForSequenceClassification(UniterPreTrainedModel):
         """
         text = TextInputs(input_ids, attention_mask, token_type_ids, inputs_embeds, text_features)
         photo = PhotoInputs(
-            region_features, region_positions, region_mask, region_type_ids, masked_regions, region_labels
+            region_features, region_positions, region_mask, region_type_ids, masked_regions, region_classes
         )
         encoded = self.run_encoder(text, photo, output_attentions, output_hidden_states)
         logits = self.amend(self.classifier(self.dropout(encoded.pooler_output)), Pair(text, photo))

@@ -15,7 +15,7 @@ THING_SIZE = len(SURE_ODDS) + 2 * COUNTS + 13
 OFFSET_SIZE, RANK_SIZE = 10, 17
 WORD_EVIDENCE = 3 * THING_SIZE + 3 * OFFSET_SIZE + 4
 REGION_EVIDENCE = 2 * RANK_SIZE + OFFSET_SIZE + 18
-TINY = 1e-4
+TINY, WORST_FIT = 1e-4, -10.0
 
 
 class Scene(NamedTuple):
@@ -50,9 +50,10 @@ def evidence(names: torch.Tensor, scene: Scene) -> tuple[torch.Tensor, torch.Ten
     thing = torch.cat([_counts(named), _extent(named, scene), place, found, strength[..., None]], 2)
     thing = torch.cat([thing, weights @ (scene.fit - scene.whole_fit)[..., None], named.sum(2, keepdim=True) / 8], 2)
     before, after = _nearest_other_names(names, strength)
-    own, earlier, later = (place, found), (before @ place, before @ found), (after @ place, after @ found)
-    offsets = [_offsets(*earlier, *later), _offsets(*own, *later), _offsets(*own, *earlier)]
-    best_fit = scene.fit.masked_fill(~scene.seen, -10).amax(1, keepdim=True)
+    own = torch.cat([place, found, strength[..., None]], 2)
+    earlier, later = before @ own, after @ own
+    offsets = [_word_offsets(*pair) for pair in ((earlier, later), (own, later), (own, earlier))]
+    best_fit = scene.fit.masked_fill(~scene.seen, WORST_FIT).amax(1, keepdim=True).clamp(min=WORST_FIT)
     whole = [scene.whole_fit, best_fit - scene.whole_fit, scene.confidence.sum(1, keepdim=True).log1p()]
     whole = [values[:, None].expand_as(found) for values in whole]
     words = torch.cat([thing, before @ thing, after @ thing, *offsets, *whole, strength[..., None] * (1 - found)], 2)
@@ -106,6 +107,14 @@ def _nearest_other_names(names: torch.Tensor, strength: torch.Tensor) -> tuple[t
     steps = torch.arange(names.shape[1], device=names.device)
     before = _first((other * (steps[:, None] > steps)).flip(2)).flip(2)
     return before, _first(other * (steps[:, None] < steps))
+
+
+def _word_offsets(one: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
+    """Each has a place, whether it is found, and whether it is named. One that the detector missed is in the middle."""
+    found = _offsets(one[..., :5], one[..., 5:6], other[..., :5], other[..., 5:6])
+    is_guessed = (one[..., 6:] * other[..., 6:] - found[..., -1:]).clamp(min=0)
+    guessed = _offsets(one[..., :5], is_guessed, other[..., :5], torch.ones_like(is_guessed))
+    return found + functional.pad(guessed[..., :4], (0, OFFSET_SIZE - 4)) / 2
 
 
 def _offsets(

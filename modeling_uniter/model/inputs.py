@@ -15,7 +15,7 @@ SHARED_ARGUMENTS = """
             region_positions: B,K,7: x1, y1, x2, y2, w, h, w·h in 0–1.
             region_mask, region_type_ids: B,K. 1 marks a real region; the type defaults to 1.
             masked_regions: B,K, true where the model must hide the feature.
-            text_features, region_labels: B,D: the sentence in the regions' space; B,K,C: the detector's probabilities.
+            text_features, region_classes: B,D: the sentence in the regions' space; B,K,C: the detector's probabilities.
                 The processor gives them to a model that reads them.
             output_attentions, output_hidden_states: Also return every layer's, with text slots before region slots.
 """
@@ -55,7 +55,7 @@ class PhotoInputs(NamedTuple):
     region_mask: torch.Tensor | None = None
     region_type_ids: torch.Tensor | None = None
     masked_regions: torch.Tensor | None = None
-    region_labels: torch.Tensor | None = None
+    region_classes: torch.Tensor | None = None
 
     @classmethod
     def of(cls, batch: Mapping[str, torch.Tensor]) -> Self:

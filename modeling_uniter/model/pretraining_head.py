@@ -147,6 +147,7 @@ class UniterForPreTraining(UniterPreTrainedModel):
         output_hidden_states: bool | None = None,
         inputs_embeds: torch.Tensor | None = None,
         text_features: torch.Tensor | None = None,
+        region_classes: torch.Tensor | None = None,
     ) -> UniterPreTrainingOutput:
         """`logits` are B,2 for "itm" and B,B for "itc". For the others, they have a row for each masked position.
 
@@ -156,7 +157,7 @@ class UniterForPreTraining(UniterPreTrainedModel):
                 of the batch, with the encoder run on either alone), or an objective of your own.
             labels: For "itm", B with 1 for a true pair. For "mlm", B,T with -100 at unmasked positions; without
                 them, the logits cover the `[MASK]` tokens. For "itc", B,B with 1 where a text (row) fits a photo.
-            region_labels: The targets of "mrc" and "mrc_kl".
+            region_labels: For "mrc" and "mrc_kl", B,K,C detector probabilities.
 
         Example:
             >>> fits = model(**processor(images="photo.jpg", text="a red bus")).logits.softmax(1)[0, 1]
@@ -165,7 +166,7 @@ class UniterForPreTraining(UniterPreTrainedModel):
         """
         text = TextInputs(input_ids, attention_mask, token_type_ids, inputs_embeds, text_features)
         photo = PhotoInputs(
-            region_features, region_positions, region_mask, region_type_ids, masked_regions, region_labels
+            region_features, region_positions, region_mask, region_type_ids, masked_regions, region_classes
         )
         asked = (output_attentions, output_hidden_states)
         if not isinstance(objective, str):

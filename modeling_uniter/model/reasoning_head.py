@@ -65,7 +65,7 @@ class UniterForVisualReasoning(UniterPreTrainedModel):
         output_hidden_states: bool | None = None,
         inputs_embeds: torch.Tensor | None = None,
         text_features: torch.Tensor | None = None,
-        region_labels: torch.Tensor | None = None,
+        region_classes: torch.Tensor | None = None,
     ) -> UniterClassifierOutput:
         """The regions are B,2,K,…, and `logits` are B,2. Hidden states of the pair variants have 2B rows.
 
@@ -83,7 +83,7 @@ class UniterForVisualReasoning(UniterPreTrainedModel):
             region_type_ids = types.expand(region_features.shape[:3])
         text = TextInputs(input_ids, attention_mask, token_type_ids, inputs_embeds, text_features)
         photo = PhotoInputs(
-            region_features, region_positions, region_mask, region_type_ids, masked_regions, region_labels
+            region_features, region_positions, region_mask, region_type_ids, masked_regions, region_classes
         )
         variant = self.config.reasoning_head
         if variant == "triplet":

@@ -50,7 +50,7 @@ class UniterForReferringExpression(UniterPreTrainedModel):
         output_hidden_states: bool | None = None,
         inputs_embeds: torch.Tensor | None = None,
         text_features: torch.Tensor | None = None,
-        region_labels: torch.Tensor | None = None,
+        region_classes: torch.Tensor | None = None,
     ) -> UniterClassifierOutput:
         """`logits` are B,K, or B,labels,K with labels, and -10000 at padding.
 
@@ -63,7 +63,7 @@ class UniterForReferringExpression(UniterPreTrainedModel):
         """
         text = TextInputs(input_ids, attention_mask, token_type_ids, inputs_embeds, text_features)
         photo = PhotoInputs(
-            region_features, region_positions, region_mask, region_type_ids, masked_regions, region_labels
+            region_features, region_positions, region_mask, region_type_ids, masked_regions, region_classes
         )
         real = photo.real()[:, None]
         encoded = self.run_encoder(text, photo, output_attentions, output_hidden_states, wanted_states=True)

@@ -61,7 +61,7 @@ class UniterForImageTextRetrieval(UniterPreTrainedModel):
         output_hidden_states: bool | None = None,
         inputs_embeds: torch.Tensor | None = None,
         text_features: torch.Tensor | None = None,
-        region_labels: torch.Tensor | None = None,
+        region_classes: torch.Tensor | None = None,
     ) -> UniterClassifierOutput:
         """`logits` are B,1.
 
@@ -74,7 +74,7 @@ class UniterForImageTextRetrieval(UniterPreTrainedModel):
         """
         text = TextInputs(input_ids, attention_mask, token_type_ids, inputs_embeds, text_features)
         photo = PhotoInputs(
-            region_features, region_positions, region_mask, region_type_ids, masked_regions, region_labels
+            region_features, region_positions, region_mask, region_type_ids, masked_regions, region_classes
         )
         every_logit = None
         if labels is not None and self.ranks and self.training and self.config.num_hard_negatives:

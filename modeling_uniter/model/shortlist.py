@@ -61,10 +61,10 @@ class Shortlist:
         return self._with_encoder(parts, text, PhotoInputs())
 
     def photo_vectors(self, inputs: Batch) -> torch.Tensor:
-        """`inputs` may have the detector's probabilities as `region_labels`."""
+        """`inputs` may have the detector's probabilities as `region_classes`."""
         photo, parts = PhotoInputs.of(inputs), []
         if self.path is not None:
-            parts.append(self.path.photo_vectors(self.path.pool(photo, inputs.get("region_labels"))))
+            parts.append(self.path.photo_vectors(self.path.pool(photo, photo.region_classes)))
         return self._with_encoder(parts, TextInputs(), photo)
 
     def _with_encoder(self, parts: list[torch.Tensor], text: TextInputs, photo: PhotoInputs) -> torch.Tensor:

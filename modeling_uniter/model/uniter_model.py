@@ -245,7 +245,7 @@ class UniterModel(UniterPreTrainedModel):
         inputs_embeds: torch.Tensor | None = None,
         wanted_states: torch.Tensor | bool = True,
         text_features: torch.Tensor | None = None,
-        region_labels: torch.Tensor | None = None,
+        region_classes: torch.Tensor | None = None,
     ) -> UniterModelOutput:
         """Encode words and regions together.
 
@@ -259,7 +259,7 @@ class UniterModel(UniterPreTrainedModel):
         """
         text = TextInputs(input_ids, attention_mask, token_type_ids, inputs_embeds, text_features)
         photo = PhotoInputs(
-            region_features, region_positions, region_mask, region_type_ids, masked_regions, region_labels
+            region_features, region_positions, region_mask, region_type_ids, masked_regions, region_classes
         )
         pair = self.join(Pair(text, photo, *self.embed(text, photo)))
         return self.encode(pair.words, pair.regions, wanted_states, output_attentions, output_hidden_states)

@@ -1,6 +1,7 @@
 """The `aligned` extractor: a detector's boxes, described in the space that a dual encoder shares with text."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -14,7 +15,8 @@ from .backbone import grid_boxes, model_type
 from .detector import Detector, detector_classes
 from .dual_encoder import ImageTower, quietly, text_tower
 from .errors import UserError
-from .extractor_base import CELLS_HELP, REVISION_HELP, Extractor, setting
+from .extractor_base import CELLS_HELP, REVISION_HELP, Extractor, Settings, setting
+from .model_names import BackboneName
 from .precision import has_fast_bfloat16
 from .regions import Regions
 
@@ -45,11 +47,23 @@ class AlignedExtractor(Extractor):
         super().__post_init__()
         self.pin("backbone")
         self.pin("detector")
-        if model_type(self.backbone, self.backbone_revision) != "siglip":
+        if not self.takes({"backbone": self.backbone, "backbone_revision": self.backbone_revision}):
             raise UserError(
                 f"The aligned extractor takes a SigLIP model of fixed size as its backbone, and {self.backbone} is "
                 f"none. For any other vision model, add --extractor detr."
             )
+
+    @classmethod
+    def takes(cls, settings: Settings) -> bool:
+        if not super().takes(settings) or "backbone" not in settings:
+            return super().takes(settings)
+        name, revision = BackboneName.parse(str(settings["backbone"])), settings.get("backbone_revision")
+        with suppress(OSError):  # `pin` says what is wrong
+            return (
+                name == BackboneName(name.model)
+                and model_type(name.model, str(revision) if revision else None) == "siglip"
+            )
+        return True
 
     @cached_property
     def image_tower(self) -> ImageTower:

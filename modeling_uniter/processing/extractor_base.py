@@ -82,6 +82,10 @@ class Extractor:
             if one.init and one.name != "device"
         }
 
+    @classmethod
+    def takes(cls, settings: Settings) -> bool:
+        return settings.keys() <= cls.described_settings().keys()
+
     @property
     def settings(self) -> dict[str, object]:
         return {"name": self.name} | {one.name: getattr(self, one.name) for one in fields(self) if one.name != "device"}

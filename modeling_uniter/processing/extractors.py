@@ -1,6 +1,5 @@
 """The `detr`, `grid` and `pixels` extractors, and the table that finds an extractor by name."""
 
-from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TypeVar
@@ -14,7 +13,7 @@ from .backbone import Backbone, grid_boxes, pool_boxes, unit_scale
 from .bottom_up import BottomUpExtractor
 from .detector import Detector, detector_classes
 from .errors import UserError
-from .extractor_base import CELLS_HELP, REVISION_HELP, Extractor, setting
+from .extractor_base import CELLS_HELP, REVISION_HELP, Extractor, Settings, setting
 from .plugins import Registry
 from .regions import Regions
 
@@ -141,11 +140,9 @@ def register_extractor(kind: Kind) -> Kind:
     return kind
 
 
-def extractor_class(name: str | None, settings: Collection[str] = ()) -> type[Extractor]:
-    """The class of that name, which must have these settings. Without a name: the default, or the only one that has."""
-    if name is None:
-        fitting = [key for key, kind in EXTRACTORS.items() if kind.described_settings().keys() >= set(settings)]
-        name = fitting[0] if len(fitting) == 1 else DEFAULT_EXTRACTOR
+def extractor_class(name: str | None, settings: Settings) -> type[Extractor]:
+    """The class of that name, which must have these settings. Without a name, the first that takes them."""
+    name = name or next((key for key, kind in EXTRACTORS.items() if kind.takes(settings)), DEFAULT_EXTRACTOR)
     known = EXTRACTORS.named(name).described_settings()
     if unknown := sorted(set(settings) - set(known)):
         raise UserError(f"The {name} extractor has no setting {', '.join(unknown)}. It has: {', '.join(known)}.")

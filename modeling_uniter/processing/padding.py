@@ -11,7 +11,7 @@ from .errors import UserError
 Row = dict[str, torch.Tensor]
 
 OF_EACH_TOKEN = ("input_ids", "attention_mask", "token_type_ids", "special_tokens_mask", "offset_mapping")
-OF_EACH_REGION = ("region_features", "region_positions", "region_mask", "region_labels")
+OF_EACH_REGION = ("region_features", "region_positions", "region_mask", "region_classes")
 # A dataset's columns that the processor reads, and the arguments that they go to.
 COLUMNS = {"image": "images", "question": "text"} | {name: name for name in ("images", "text", "boxes", "choices")}
 LABEL_NAMES = ("labels", "label", "label_ids")

@@ -36,7 +36,7 @@ class UniterProcessor(ProcessorMixin):
         extractor: An extractor, its name or its settings. None means features of unknown origin: any regions are
             accepted, and photos are not.
         vocabulary: The digest that a saved processor keeps of its tokenizer. Another tokenizer is then refused.
-        aligned: The model reads `text_features`, from the extractor's text tower, and `region_labels`.
+        aligned: The model reads `text_features`, from the extractor's text tower, and `region_classes`.
     """
 
     _auto_class = "AutoProcessor"
@@ -76,7 +76,7 @@ class UniterProcessor(ProcessorMixin):
     @property
     def model_input_names(self) -> list[str]:
         names = ["input_ids", "attention_mask", "token_type_ids", "region_features", "region_positions", "region_mask"]
-        return names + ["text_features", "region_labels"] * self.aligned
+        return names + ["text_features", "region_classes"] * self.aligned
 
     def text_features(self, texts: Sequence[str]) -> torch.Tensor:
         """N,D: sentences in the space of the regions. An empty one is all zeros."""
@@ -104,7 +104,7 @@ class UniterProcessor(ProcessorMixin):
         """Take the extractor's `weights` from another place. If their content is recorded, it must be the same."""
         if self.extractor is None:
             raise UserError("This checkpoint records no extractor, so it takes no --weights.")
-        extractor_class(str(self.extractor["name"]), ["weights"])
+        extractor_class(str(self.extractor["name"]), {"weights": weights})
         revision = self.extractor.get("weights_revision")
         self.extractor |= {"weights": weights, "weights_revision": revision if is_by_content(revision) else None}
         self._loaded = None

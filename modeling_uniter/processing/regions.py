@@ -130,8 +130,8 @@ def checked_boxes(boxes: object, size: Size, where: str = "") -> torch.Tensor:
     return corners.clamp(min=0).minimum(corners.new_tensor(size * 2))
 
 
-def pad_regions(batch: Sequence[Regions], labels: bool = False) -> dict[str, torch.Tensor]:
-    """The model's region inputs for a batch of photos. Its `region_labels` are zeros for a photo that has none."""
+def pad_regions(batch: Sequence[Regions], classes: bool = False) -> dict[str, torch.Tensor]:
+    """The model's region inputs for a batch of photos. Its `region_classes` are zeros for a photo that has none."""
     inputs = {
         "region_features": pad_sequence([regions.features for regions in batch], batch_first=True).float(),
         "region_positions": pad_sequence([regions.positions for regions in batch], batch_first=True),
@@ -139,13 +139,13 @@ def pad_regions(batch: Sequence[Regions], labels: bool = False) -> dict[str, tor
             [torch.ones(len(regions), dtype=torch.long) for regions in batch], batch_first=True
         ),
     }
-    if labels and (classes := max(0 if one.class_probs is None else one.class_probs.shape[1] for one in batch)):
-        probs = [torch.zeros(len(one), classes) if one.class_probs is None else one.class_probs for one in batch]
-        inputs["region_labels"] = pad_sequence([one.float() for one in probs], batch_first=True)
+    if classes and (width := max(0 if one.class_probs is None else one.class_probs.shape[1] for one in batch)):
+        probs = [torch.zeros(len(one), width) if one.class_probs is None else one.class_probs for one in batch]
+        inputs["region_classes"] = pad_sequence([one.float() for one in probs], batch_first=True)
     return inputs
 
 
-def pad_region_pairs(pairs: Sequence[Sequence[Regions]], labels: bool = False) -> dict[str, torch.Tensor]:
+def pad_region_pairs(pairs: Sequence[Sequence[Regions]], classes: bool = False) -> dict[str, torch.Tensor]:
     """The same for examples of two photos each: B,2,K,…"""
-    flat = pad_regions([regions for pair in pairs for regions in pair], labels)
+    flat = pad_regions([regions for pair in pairs for regions in pair], classes)
     return {name: tensor.unflatten(0, (-1, 2)) for name, tensor in flat.items()}

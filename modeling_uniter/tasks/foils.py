@@ -50,7 +50,7 @@ class FoilsCollator(Collator):
 
 class Foils(Task):
     name = "foils"
-    columns = (IMAGE, replace(TEXT, stand_in=None), replace(FOIL, required=True), *SHARED_COLUMNS)
+    columns = (IMAGE, replace(TEXT, stand_in=None), replace(FOIL, target=True), *SHARED_COLUMNS)
     model_class = UniterForImageTextRetrieval
     collator_class = FoilsCollator
     settings = {"margin": MARGIN}
@@ -59,7 +59,12 @@ class Foils(Task):
     purpose = "scores a true sentence about a photo above false ones"
     reading = "logits.sigmoid().item()"
 
+    def decode(self, logits: torch.Tensor, examples: Examples, index: int, config: UniterConfig) -> Record:
+        """A pipeline scores one text, as that of retrieval does."""
+        return {"label": "match", "score": float(logits[0].sigmoid())}
+
     def predict(self, model: Network, collator: Collator, examples: Examples, tokens: int) -> list[Record]:
+        self.require_targets(examples)
         texts, bounds = spread_out(examples)
         groups = np.split(match_logits(model, collator, texts, tokens).numpy(), bounds[1:-1])
         cells = zip(examples.rows(np.arange(len(examples))), groups, strict=True)

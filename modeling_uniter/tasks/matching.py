@@ -73,7 +73,7 @@ def _table_row(processed: Row) -> Row:
         return values[torch.as_tensor(processed[mask]).bool()] if mask in processed else values
 
     features, positions = real("region_features", "region_mask"), real("region_positions", "region_mask")
-    probs = real("region_labels", "region_mask") if "region_labels" in processed else None
+    probs = real("region_classes", "region_mask") if "region_classes" in processed else None
     regions = Regions(features, positions[:, :4], (1, 1), probs, stored_positions=positions)
     return {"image": regions, "input_ids": real("input_ids", "attention_mask").tolist()}
 

@@ -51,7 +51,10 @@ class CorruptingCollator(MatchingCollator):
         inputs = self.text_inputs(examples, *batch) | pad_regions(photos, class_probs or self.processor.aligned)
         eligible = inputs["region_mask"].bool()
         if class_probs:
-            inputs.setdefault("region_labels", torch.zeros(*eligible.shape, self.config.num_region_classes))
+            probs = inputs["region_classes"] if self.processor.aligned else inputs.pop("region_classes", None)
+            inputs["region_labels"] = (
+                torch.zeros(*eligible.shape, self.config.num_region_classes) if probs is None else probs
+            )
             eligible &= inputs["region_labels"].any(2)  # boxes that no detector saw have no target
         if words or self.joint_masking:
             tokenizer = self.processor.tokenizer

@@ -48,7 +48,7 @@ def embed_photos(
 
 
 def embed_regions(model: Network, photos: Sequence[Regions], embed: Embed | None = None) -> torch.Tensor:
-    return (embed or shortlist_of(model).photo_vectors)(on_device(model, pad_regions(photos, labels=True)))
+    return (embed or shortlist_of(model).photo_vectors)(on_device(model, pad_regions(photos, classes=True)))
 
 
 def joint_scores(model: Network, inputs: Inputs) -> torch.Tensor:

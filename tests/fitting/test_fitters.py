@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 import torch
 from safetensors.torch import load_file
-from support import read_json, read_lines
+from support import ROOT, read_json, read_lines
 from torch.testing import assert_close
 from transformers import TrainerState, set_seed
 
@@ -76,10 +76,11 @@ def test_the_weights_reach_the_model_through_a_saved_state_and_are_those_of_the_
     assert fitting.after_training(model, resumed, 30)["rerank_weight"] != 123
 
 
-def test_the_head_trains_without_the_matcher_only_while_a_run_lasts(searchable, scenes):
-    examples = mu.load_examples("vqa", read_lines(scenes.table("vqa"))[:8], scenes.store)
+def test_the_head_trains_without_the_matcher_only_while_a_run_lasts():
+    stored = ROOT / "tests/formats/v1"
+    examples = mu.load_examples("vqa", stored / "questions.jsonl", stored / "store")
     still = {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0}
-    model, processor = mu.start_model(examples, searchable, **still)
+    model, processor = mu.start_model(examples, stored / "vqa", **still)
     collator = mu.get_collator("vqa", processor, model.config)
     inputs = collator.inputs(examples, torch.arange(8).numpy())
     whole = model.eval()(**inputs).logits

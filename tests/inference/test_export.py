@@ -80,7 +80,7 @@ def test_a_pretrained_export_evaluates_and_searches(uniter, searchable, scenes, 
 
 def test_vqa_in_float32_and_int8(train, searchable, scenes, tmp_path):
     model, rows = tmp_path / "model", read_lines(scenes.table("vqa"))[:50]
-    train("vqa", model, model=searchable, validation=rows, max_steps=100, learning_rate=2e-3)
+    train("vqa", model, model=searchable, validation_split="validation", max_steps=100, learning_rate=2e-3)
     exact, small = (mu.export_model(model, tmp_path / str(int8), int8=int8) for int8 in (False, True))
     assert_same_logits(model, exact["output_dir"])
     expected, *found = (

@@ -26,6 +26,7 @@ AGREEMENT = {
     "vcr": {"index": "label"},
     "referring": {"box": "box", "score": "score", "region": "region"},
     "classification": {"label": "label"},
+    "foils": {},
 }
 
 

@@ -43,7 +43,7 @@ def test_padding_and_batch_mates_change_nothing(head, sizes):
 def test_both_inputs_count_and_every_weight_that_trains_gets_a_gradient(head):
     model, inputs = aligned_model(head), aligned_inputs()
     logits = model(**inputs).logits
-    for name in ("text_features", "region_labels"):
+    for name in ("text_features", "region_classes"):
         assert not torch.allclose(model(**inputs | {name: None}).logits, logits)
     labels = torch.tensor([[1.0, 0]] * 3) if head is mu.UniterForVisualQuestionAnswering else torch.tensor([1, 0, 0])
     model.train()(**inputs, labels=labels).loss.backward()
@@ -54,7 +54,7 @@ def test_a_masked_region_shows_neither_its_looks_nor_its_class():
     model, inputs = aligned_model(mu.UniterModel), aligned_inputs()
     inputs["masked_regions"] = torch.arange(6).eq(0).expand(3, -1)
     before = model(**inputs).last_hidden_state
-    inputs["region_features"][:, 0], inputs["region_labels"][:, 0] = 7, torch.eye(CLASSES)[2]
+    inputs["region_features"][:, 0], inputs["region_classes"][:, 0] = 7, torch.eye(CLASSES)[2]
     assert_close(model(**inputs).last_hidden_state, before)
 
 
@@ -71,7 +71,8 @@ def test_a_word_between_two_names_gets_their_offset():
 
     assert offset(names_of(0, 0, None, 1), [(0, 0.1), (1, 0.6)]) == pytest.approx(-1, abs=0.01)
     assert offset(names_of(1, 1, None, 0), [(0, 0.1), (1, 0.6)]) == pytest.approx(1, abs=0.01)
-    assert offset(names_of(0, 0, None, 2), [(0, 0.1), (1, 0.6)]) == 0
+    assert offset(names_of(0, 0, None, 2), [(0, 0.1), (1, 0.6)]) == pytest.approx(-0.3, abs=0.01)  # from the middle
+    assert offset(names_of(0, 0, None, None), [(0, 0.1), (1, 0.6)]) == 0
 
 
 def test_texts_against_one_photo_score_as_pairs_do():

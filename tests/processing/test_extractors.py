@@ -73,8 +73,8 @@ def test_settings_are_typed_and_imply_their_extractor():
     for wrong in (0, 2.5, "two", True, None):
         with pytest.raises(ValueError, match="cells must be int, at least 1"):
             load_extractor("pixels", cells=wrong)
-    with pytest.raises(ValueError, match="detr extractor has no setting cells"):
-        load_extractor(cells=2)
+    with pytest.raises(ValueError, match="aligned extractor has no setting patch_size"):
+        load_extractor(patch_size=2, threshold=0.3)
 
 
 def test_an_extractor_of_ones_own_serves_the_commands_and_the_processor(uniter, processor, tmp_path, monkeypatch):

@@ -3,7 +3,7 @@ import runpy
 import sys
 
 import pytest
-from support import ROOT, read_lines
+from support import ROOT, hub_model, read_lines
 
 from modeling_uniter import load_model
 from modeling_uniter.training.recipes import read_recipe
@@ -46,6 +46,14 @@ def test_lora_on_a_csv(scenes, pretrained, tmp_path, monkeypatch):
         tmp_path / "o",
     )
     assert (tmp_path / "o/adapter_model.safetensors").exists() and load_model(tmp_path / "o")[0].config.num_labels == 4
+
+
+def test_searching_the_sample_photos(monkeypatch, capsys):
+    hub_model("google/siglip2-base-patch16-224")
+    monkeypatch.setattr(sys, "argv", ["run_search.py"])
+    runpy.run_path(str(ROOT / "examples" / "run_search.py"))
+    best = [line.partition(": ")[2].partition(",")[0] for line in capsys.readouterr().out.splitlines()]
+    assert best == ["china.jpg", "flower.jpg", "portrait.jpg", "portrait_mirrored.jpg"]
 
 
 def test_the_papers_corpora_are_a_valid_recipe():

@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 from support import read_lines
 
 import modeling_uniter as mu
+from modeling_uniter.model.shortlist import Reranking
 from modeling_uniter.tasks import ranking
 from modeling_uniter.tasks.ranking import DEPTH, RECALL_NAMES, Shortlists, recalls
 from modeling_uniter.tasks.registry import get_task
@@ -45,7 +46,7 @@ def test_reranking_reorders_the_candidates_and_lowers_none():
     scores, own = torch.rand(40, 40), np.arange(40)
     lists = Shortlists.of_scores(scores)
     texts, photos = lists.pairs().T
-    reranked = lists.reranked(lists.with_scores((texts == photos).float() - 5), 100)
+    reranked = lists.reranked(lists.with_scores((texts == photos).float() - 5), Reranking(100))
     assert (reranked.for_texts.scores >= lists.for_texts.scores).all()
     assert reranked.recalls(own)["image_r1"] == 100 * (lists.for_texts.places.numpy() == own[:, None]).any(1).mean()
 

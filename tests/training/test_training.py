@@ -154,9 +154,9 @@ def test_the_papers_model_gets_only_the_additions_asked_for(train, pretrained, t
     start = shutil.copytree(pretrained, tmp_path / "converted")
     (start / "config.json").write_text(json.dumps(read_json(start / "config.json") | {"converted": True}))
     for name, recipe in (("plain", None), ("asked", "laptop")):
-        train("vqa", tmp_path / name, model=start, recipe=recipe)
-    plain, asked = ({name.split(".")[0] for name in weights(tmp_path / run)} for run in ("plain", "asked"))
-    assert plain == {"uniter", "vqa_output"} < asked
+        train("retrieval", tmp_path / name, model=start, recipe=recipe, linear_steps=None)
+    plain, asked = (read_json(tmp_path / run / "config.json")["additions"] for run in ("plain", "asked"))
+    assert plain == {} and "linear_path" in asked
 
 
 def test_use_cpu_reaches_the_extractor(train, scenes, tmp_path):
