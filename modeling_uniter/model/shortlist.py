@@ -29,7 +29,7 @@ class Reranking(NamedTuple):
     def __call__(self, similarities: torch.Tensor, joint: torch.Tensor) -> torch.Tensor:
         """The final scores of a query's candidates. None falls, so all stay above those that were not re-ranked."""
         changes = self.weight * joint - self.replaces * similarities
-        return similarities + changes - changes.amin(-1, keepdim=True)
+        return similarities + (changes - changes.amin(-1, keepdim=True))
 
 
 class AlignedShortlist:

@@ -120,7 +120,8 @@ def _rows(scene: Scene, other: Scene, rng: random.Random) -> Iterator[tuple[str,
         question = f"what colour is the {shape.form}"
         yield "vqa", {"text": question, "answers": shape.colour}
         yield "classification", {"text": f"the {shape.colour} one", "label": shape.place}
-        yield "foils", {"text": str(shape), "foil": str(shape._replace(place=neighbour.place))}
+        wrong = random.Random(f"{scene.key} {shape}").choice(scene.absent_colours())
+        yield "foils", {"text": str(shape), "foil": str(shape._replace(colour=wrong))}
         yield "referring", {"text": f"the {shape.colour} {shape.form}", "box": shape.box}
         colours, label = choices(shape.colour, scene.absent_colours())
         asked = {"text": question, "choices": colours, "label": label}

@@ -25,9 +25,9 @@ def spread_out(examples: Examples) -> tuple[Examples, np.ndarray]:
     """A row for each text, the true one before its foils, and where each example's rows start and end."""
 
     def compute() -> tuple[Examples, np.ndarray]:
-        counts = pc.list_value_length(examples.table["foil"]).to_numpy() + 1
+        counts = pc.list_value_length(examples.table["foil"]).fill_null(0).to_numpy() + 1
         cells = zip(examples.each("text"), examples.each("foil"), strict=True)
-        texts = pa.array([one for text, foils in cells for one in (text, *foils)], pa.string())
+        texts = pa.array([one for text, foils in cells for one in (text, *(foils or ()))], pa.string())
         rows = examples.select(np.arange(len(examples)).repeat(counts))
         images = examples.keys.take(examples.photos[:, 0].repeat(counts))  # they differ from the table's if shuffled
         return rows.with_column("text", texts).with_column("image", images), np.append(0, counts.cumsum())
@@ -64,7 +64,6 @@ class Foils(Task):
         return {"label": "match", "score": float(logits[0].sigmoid())}
 
     def predict(self, model: Network, collator: Collator, examples: Examples, tokens: int) -> list[Record]:
-        self.require_targets(examples)
         texts, bounds = spread_out(examples)
         groups = np.split(match_logits(model, collator, texts, tokens).numpy(), bounds[1:-1])
         cells = zip(examples.rows(np.arange(len(examples))), groups, strict=True)
@@ -82,6 +81,6 @@ class Foils(Task):
         return {"accuracy": 100 * float(np.mean([prediction["is_right"] for prediction in predictions]))}
 
 
-def _is_right(scores: np.ndarray) -> bool:
+def _is_right(scores: np.ndarray) -> bool | None:
     """A tie is wrong. Equal inputs in different batches may differ in the last bits."""
-    return bool((scores[0] > scores[1:] + TIE).all())
+    return bool((scores[0] > scores[1:] + TIE).all()) if len(scores) > 1 else None

@@ -20,7 +20,7 @@ LEARNING = {
     "pretrain": ("itm_accuracy", 80, 80, 60),
     "retrieval": ("image_r10", 40, 80, 30),
     "vqa": ("accuracy", 300, 80, 35),
-    "entailment": ("accuracy", 350, 90, 76),  # the text alone gives 67
+    "entailment": ("accuracy", 450, 90, 76),  # the text alone gives 67
     "nlvr2": ("accuracy", 300, 80, 62),
     "multiple-choice": ("accuracy", 200, 80, 45),
     "vcr": ("q_ar", 160, 70, 20),
@@ -35,6 +35,7 @@ STEADY = {
 }  # at ten times this rate, the choice head fails under some seeds
 OPTIONS = {
     "pretrain": {"objectives": "itm", "hard_negative_rate": 0},
+    "entailment": {"batch_size": 64, "head_lr_multiplier": 1},
     "multiple-choice": STEADY,
     "vcr-pretrain": STEADY | {"objectives": "mlm", "word_mask_rate": 0.3},
     "classification": {"learning_rate": 2e-3},
