@@ -21,8 +21,9 @@ from .corpus import Corpus, Row
 from .lesson import Inputs, Lesson
 from .lexicon import NOUNS
 
-KINDS = {"place": 6, "number": 7, "size": 0.5, "presence": 1.6, "absence": 1.3}
-ASKED, RULE_MADE = 20, 28
+KINDS = {"place": 5, "number": 12, "size": 0.5, "presence": 1.6, "absence": 1.3}
+ASKED, RULE_MADE = 13, 35
+SHARES_KEPT = {"1": 0.25, "2": 0.35, "3": 0.7}  # of rule-made counts; larger ones are rare, and would not be learnt
 KEPT_DIFFERENCE = 0.4
 FOLDS, SCORE_EPOCHS, SCORE_BATCH, SCORE_DROPOUT = 5, 8, 128, 0.3
 
@@ -40,7 +41,7 @@ def _agreed(answers: list[str]) -> list[str]:
 class Answering(Lesson):
     """The Transformer learns what `AnswerScore` gets wrong on questions that it has not seen."""
 
-    learning_rate = 1.5e-4
+    learning_rate = 3e-4
     look_dropout = 0.9
 
     def prepare(self) -> None:
@@ -120,10 +121,10 @@ class Answering(Lesson):
     def rule_made(self) -> tuple[Row, str]:
         corpus = self.corpus
         (kind,) = self.rng.choices(list(KINDS), list(KINDS.values()))
-        layouts = corpus.annotated if kind in ("number", "absence") and corpus.chance(0.3) else corpus.detected
+        layouts = corpus.annotated if kind in ("number", "absence") and corpus.chance(0.15) else corpus.detected
         while True:
             if (photo := self.rng.choice(corpus.sample.photos)) in layouts:
                 view = corpus.view(layouts, photo, renaming=0.5)
                 found = Questions(view.layout, corpus.wording).attempt(kind)
-                if found and found[1] not in NOUNS["scenes"]:
+                if found and found[1] not in NOUNS["scenes"] and corpus.chance(SHARES_KEPT.get(found[1], 1)):
                     return corpus.row(found[0], view, corpus.noise(0.4)), found[1]

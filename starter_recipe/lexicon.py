@@ -40,7 +40,7 @@ class Lexicon:
         self.classes: dict[str, list[str]] = defaultdict(list)
         self.nouns: dict[str, Noun] = {}
         meant = [(word, name) for name in own for word in own[name] + narrow[name]]
-        meant += [(word, name) for word, names in WORDS["broader"].items() for name in names]
+        meant += [(word, name) for word, names in WORDS["broader"].items() for name in names if name in own]
         for word, name in sorted(meant, key=lambda pair: "/" in pair[0]):
             for form in (noun := Noun.parse(word)):
                 self.nouns[form] = noun

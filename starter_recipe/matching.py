@@ -8,7 +8,7 @@ import torch
 from torch.nn import functional
 
 from modeling_uniter import Regions
-from modeling_uniter.model.aligned_scores import COSINE_SCALE, HUB_SHARE, REGION_SHARE, MatchScore
+from modeling_uniter.model.aligned_scores import COSINE_SCALE, REGION_SHARE, MatchScore
 from modeling_uniter.model.inputs import PhotoInputs, TextInputs
 from modeling_uniter.sentences.layout import PERSON
 from modeling_uniter.sentences.statements import Statements
@@ -21,9 +21,9 @@ from .lexicon import COUNT_WORDS, NOUNS, WORDS
 
 Contrast = tuple[Row, Row, float]  # the true pair, the false one, and the log-odds that other rivals add to the latter
 
-KINDS = {"place": 10, "number": 9, "size": 0.7, "colour": 0.5, "presence": 0.7, "absence": 2}
-STATEMENTS, EDITS, CAPTIONS = 18, 6, 4  # contrasts in a batch
-NEUTRAL, NEUTRALITY = 10, 1.5
+KINDS = {"place": 16, "number": 9, "size": 0.7, "colour": 0.5, "presence": 0.7, "absence": 2}
+STATEMENTS, EDITS, CAPTIONS = 22, 6, 3  # contrasts in a batch
+NEUTRAL, NEUTRALITY = 8, 1.5
 WHOLE_WORDS = (2000, 29600)  # of MiniLM's vocabulary
 MISSED = 0.25  # of statements of place, one of whose things is taken from the regions, as if the detector had missed it
 PLACE_OR_NUMBER = re.compile(rf"\b(left|right|above|below|top|bottom|{'|'.join(COUNT_WORDS)})\b")
@@ -39,6 +39,11 @@ class Matching(Lesson):
         score, corpus = MatchScore.on(self.model), self.corpus
         fit_hubness(score.text_hubness, corpus.caption_vectors, corpus.looks)
         fit_hubness(score.photo_hubness, corpus.looks, corpus.caption_vectors)
+
+    def finish(self) -> None:
+        """Pre-training goes on from ITM's logit for a match."""
+        for part in ("weight", "bias"):
+            self.model.get_parameter(f"itm_output.{part}")[1:] = self.model.get_parameter(f"rank_output.{part}")
 
     def batch(self) -> Inputs:
         edits = self.rng.choices(list(EDIT_SHARES), list(EDIT_SHARES.values()), k=EDITS)
@@ -130,9 +135,7 @@ class Matching(Lesson):
         score, texts = MatchScore.on(self.model), corpus.caption_vectors
         parts = [(texts @ functional.normalize(one.features.float()).T).amax(1) for one in corpus.regions.values()]
         hubness = score.text_hubness(texts) + score.photo_hubness(corpus.looks).T
-        scores = COSINE_SCALE * (
-            (texts @ corpus.looks.T).lerp(torch.stack(parts, 1), REGION_SHARE) - HUB_SHARE * hubness
-        )
+        scores = COSINE_SCALE * ((texts @ corpus.looks.T).lerp(torch.stack(parts, 1), REGION_SHARE) - hubness)
         return scores.scatter(1, own, -torch.inf), own[:, 0]
 
     def caption(self) -> Contrast:

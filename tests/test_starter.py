@@ -7,6 +7,7 @@ import shlex
 import shutil
 import tarfile
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import huggingface_hub
@@ -22,10 +23,17 @@ from transformers import AutoModel, AutoProcessor, pipeline
 import modeling_uniter as mu
 from modeling_uniter.checkpoints.starter import PACKED, STARTER_TASKS, TEXT_MODEL
 from modeling_uniter.data.store_writer import StoreWriter
+from modeling_uniter.processing.aligned import AlignedExtractor
 from modeling_uniter.tasks.scoring import box_iou
+from starter_recipe import __main__ as recipe
+from starter_recipe.sample import Sample
 
 SIGLIP = "google/siglip2-base-patch16-224"
-ZEBRAS, PAIR, OTHERS = "000000244592.jpg", "000000394199.jpg", ["000000000139.jpg", "000000000785.jpg"]
+ZEBRAS, PAIR, OTHERS = (
+    "000000244592.jpg",
+    "000000394199.jpg",
+    ["000000000139.jpg", "000000000885.jpg", "000000001000.jpg"],
+)
 LEFT, RIGHT = "motorcycle", "person"
 QUICK = {"max_steps": 2, "batch_size": 4, "save_strategy": "no"}
 WITHOUT_THE_PACKAGE = """
@@ -182,3 +190,19 @@ def test_the_readme_opens_with_commands_that_run(photos, uniter, tmp_path, monke
     block = re.search("```sh\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.S)[1]
     commands = [shlex.split(line, comments=True)[1:] for line in block.splitlines() if line.startswith("uniter")]
     assert len([uniter(*words) for words in commands]) == 4
+
+
+def test_the_recipe_makes_a_starter(store, tmp_path, monkeypatch):
+    """From a few of the sample's photos, for one update of each lesson. Text vectors are drawn, to save the time."""
+    photos = {row["file_name"] for row in read_lines(shared("data/coco/images.jsonl"))}
+    known = set(store) & photos
+    monkeypatch.setattr(recipe, "Sample", partial(Sample, held_out=photos - known))
+    monkeypatch.setattr("starter_recipe.answering.FOLDS", 2)
+    monkeypatch.setattr("starter_recipe.answering.SCORE_BATCH", 4)
+    monkeypatch.setattr("starter_recipe.hubness.HUB_CENTRES", 1)
+    monkeypatch.setattr(
+        AlignedExtractor, "text_vectors", lambda _, texts: functional.normalize(torch.randn(len(texts), 768))
+    )
+    recipe.build(STARTER_TASKS, shared("data/coco"), store.path, tmp_path, share=0)
+    monkeypatch.setattr("modeling_uniter.checkpoints.starter.PACKED", tmp_path)
+    assert [mu.load_model("starter", task)[0].task for task in STARTER_TASKS] == list(STARTER_TASKS)

@@ -52,6 +52,6 @@ def rival_answers(data: Data, rows: Sequence[Row]) -> Iterator[str]:
             pixels.to(kind), mask, return_dict=True
         ).pooler_output  # once for a photo
         tokens = model.generate(
-            **inputs, image_hidden_states=states.expand(len(texts), -1, -1), max_new_tokens=6, do_sample=False
+            **inputs, image_hidden_states=states.expand(len(texts), -1, -1), max_new_tokens=4, do_sample=False
         )
         yield from processor.batch_decode(tokens[:, inputs["input_ids"].shape[1] :], skip_special_tokens=True)

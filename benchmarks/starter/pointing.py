@@ -15,7 +15,7 @@ from .data import Data, Line, Row
 
 RIVAL = "SigLIP 2 on large boxes, with keyword rules"
 SMALLEST = 0.04  # of the photo
-RULE_WEIGHT = 8.0  # the best of 2, 4, 6, 8, 12 and 16 on the `train` rows
+RULE_WEIGHT = 12.0  # the best of 2, 4, 6, 8, 12 and 16 on half of the `train` rows
 
 
 def referring(data: Data) -> Iterator[Line]:

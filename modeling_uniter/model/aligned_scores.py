@@ -13,7 +13,8 @@ from .losses import log_odds
 
 # Part of the checkpoint format.
 COSINE_SCALE, EVEN_COSINE = 100.0, 0.1  # a cosine as a logit, and the one at which a match is as likely as not
-HUB_CENTRES, HUB_TEMPERATURE, HUB_SHARE, REGION_SHARE = 256, 0.02, 0.4, 0.25
+HUB_CENTRES, HUB_TEMPERATURE = 256, 0.02
+TEXT_HUB_SHARE, PHOTO_HUB_SHARE, REGION_SHARE = 0.2, 0.5, 0.25
 ANSWER_SCALE, QUESTION_SCALE, ANSWER_LOOKS = 50.0, 25.0, 3
 
 
@@ -31,13 +32,13 @@ class Hubness(nn.Module):
     The bias gives it a floor, so that nothing changes among texts and photos that are unlike those of training.
     """
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, share: float) -> None:
         super().__init__()
-        self.centres = nn.Linear(size, HUB_CENTRES)
+        self.centres, self.share = nn.Linear(size, HUB_CENTRES), share
 
     def forward(self, vectors: torch.Tensor) -> torch.Tensor:
         closeness = self.centres(vectors.to(self.centres.weight.dtype)) / HUB_TEMPERATURE
-        return HUB_TEMPERATURE * functional.pad(closeness, (0, 1)).logsumexp(1, keepdim=True)
+        return self.share * HUB_TEMPERATURE * functional.pad(closeness, (0, 1)).logsumexp(1, keepdim=True)
 
 
 class MatchScore(AlignedScore):
@@ -47,7 +48,8 @@ class MatchScore(AlignedScore):
 
     def __init__(self, config: UniterConfig) -> None:
         super().__init__(config)
-        self.text_hubness, self.photo_hubness = (Hubness(config.region_feature_size) for _ in range(2))
+        self.text_hubness = Hubness(config.region_feature_size, TEXT_HUB_SHARE)
+        self.photo_hubness = Hubness(config.region_feature_size, PHOTO_HUB_SHARE)
 
     def forward(self, text: TextInputs, photo: PhotoInputs) -> torch.Tensor:
         """B,1."""
@@ -56,7 +58,7 @@ class MatchScore(AlignedScore):
             parts, whole = cosines(text, photo)
             cosine = whole.lerp(parts.masked_fill(~photo.real(), -1).amax(1, keepdim=True), REGION_SHARE)
             hubness = self.text_hubness(text.text_features) + self.photo_hubness(whole_photo(photo))
-        return COSINE_SCALE * (cosine - HUB_SHARE * hubness - EVEN_COSINE)
+        return COSINE_SCALE * (cosine - hubness - EVEN_COSINE)
 
     def amend(self, logits: torch.Tensor, pair: Pair, model: nn.Module) -> torch.Tensor:
         if not _has_both(pair):

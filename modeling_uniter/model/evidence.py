@@ -53,6 +53,8 @@ def evidence(names: torch.Tensor, scene: Scene) -> tuple[torch.Tensor, torch.Ten
     own = torch.cat([place, found, strength[..., None]], 2)
     earlier, later = before @ own, after @ own
     offsets = [_word_offsets(*pair) for pair in ((earlier, later), (own, later), (own, earlier))]
+    # Before any name, as in "left of the dog is a cat", a word relates the second thing to the first.
+    offsets[0] = offsets[0] + (1 - earlier[..., 6:]) * (1 - own[..., 6:]) * _word_offsets(after @ later, later)
     best_fit = scene.fit.masked_fill(~scene.seen, WORST_FIT).amax(1, keepdim=True).clamp(min=WORST_FIT)
     whole = [scene.whole_fit, best_fit - scene.whole_fit, scene.confidence.sum(1, keepdim=True).log1p()]
     whole = [values[:, None].expand_as(found) for values in whole]

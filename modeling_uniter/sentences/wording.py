@@ -57,7 +57,7 @@ class Wording:
 
     def contrast(self, fact: str, slots: Mapping[str, str], changes: Mapping[str, str]) -> tuple[str, str]:
         """A statement, and the same wording with other slots."""
-        is_claim, seed, has_capital = self.rng.random() < 0.65, self.rng.random(), self.rng.random() < 0.15
+        is_claim, seed, has_capital = self.rng.random() < 0.55, self.rng.random(), self.rng.random() < 0.15
         start = f"{{{'framed' if is_claim else 'where'}}}"
 
         def worded(given: Mapping[str, str]) -> str:

@@ -41,12 +41,31 @@ across_claim:
   - "{the} {b} [with|and] {the} {a} [to the|on the|] {side} of it"
   - "{the} {a} [on the|to the|at|at the|] {side}[,| and|, and| with|;] {the} {b} [on the|to the|at|at the|] {other}"
   - "{the} {b} [on the|to the|at|] {other}[,| and| with|;] {the} {a} [on the|to the|at|] {side}"
+  - "{across_turned}"
+  - "{across_turned}"
+  - "{across_turned}"
+# The other thing comes first. These are harder to learn, and so are drawn more often than people write them.
+across_turned:
+  - "{the} {b} [with|and|that has|having|plus|, with] {the} {a} [to|on|at|off to] [its|its|his|her|their] {other_way}"
+  - "{the} {b}[,| and|, and| with|;] [to|on|at] [its|their] {other_way}[|,] {the} {a}"
+  - "{the} {b}[,| and|, and| with|;] {side_of} [it|that|them|this][|,] {the} {a}"
+  - "{the} {b} [with|and|that has] {the} {a} {side_of} [it|them|that]"
+comes: [is, there is, there is, "[there's|we see|you can see|I see|we have|one finds|there sits]", "[sits|stands|lies|appears|comes]", ":", ","]
 other_way: ["{side}", "{side}", "{side} [side|hand side]"]
 across_clause:
   - "{the} {a} {stands} {side_of} {the} {b}"
   - "{the} {a} {stands} {side_of} {the} {b}"
-  - "{side_of} {the} {b}[|,] [is|there is|sits|stands|we see|you can see|lies] {the} {a}"
+  - &sideways_first "{side_of} {the} {b} {comes} {the} {a}"
+  - *sideways_first
+  - *sideways_first
+  - *sideways_first
+  - *sideways_first
+  - *sideways_first
+  - *sideways_first
+  - "[just|directly|somewhere|over|a little] {side_of} {the} {b} {comes} {the} {a}"
   - "{the} {b} has {the} {a} [to|on|at] its {other_way}"
+  - "{the} {b} [has|has got|keeps] {the} {a} {standing} [to|on|at] its {other_way}"
+  - "[there is|there's|here is] {across_turned}"
   - "{the} {a} {stands} [on|to|at] the {b}'s {other_way}"
   - "{the} {a} is on the {side}[,| and| while| whereas|, but] {the} {b} [is|] on the {other}"
   - "[on the|to the|at|] {side}[| is|:|,] {the} {a}[,| and|;] [on the|to the|at|] {other}[| is|:|,] {the} {b}"
@@ -61,12 +80,15 @@ upright_claim:
   - "{the} {a} {standing} {side} {the} {b}"
   - "{the} {a} {standing} {side} {the} {b}"
   - "{the} {a} {standing} {side} {the} {b}"
-  - "{the} {b} [with|that has|and] {the} {a} {standing} {side} it"
+  - "{the} {b} [with|that has|and] {the} {a} {standing} {side} [it|it|them|that]"
+  - "{the} {b}[,| and|, and| with|;] {side} [it|that|them][|,] {the} {a}"
   - "{the} {a} [at the|on the|near the|] {end}[,| and| with] {the} {b} [at the|on the|near the|] {other_end}"
 upright_clause:
   - "{the} {a} {stands} {side} {the} {b}"
   - "{the} {a} {stands} {side} {the} {b} [|{in_photo}]"
-  - "{side} {the} {b}[|,] [is|there is|sits|stands|we see|lies] {the} {a}"
+  - "{side} {the} {b} {comes} {the} {a}"
+  - "[just|directly|somewhere|] {side} {the} {b} {comes} {the} {a}"
+  - "[there is|there's] {the} {b}[,| and|, and] {side} it [|is|there is] {the} {a}"
   - "{the} {b} has {the} {a} {side} it"
   - "{the} {a} is [{height}|nearer the {end}|closer to the {end}] [|in {frame}] than {the} {b}"
 

@@ -73,7 +73,13 @@ def test_a_student_learns_from_its_teacher_alone(train, pretrained, uniter, scen
     colours = cycle(["red", "blue", "green"])
     rows = [row | dict.fromkeys(("text", "answers"), next(colours)) for row in read_lines(scenes.table("vqa"))[::4]]
     useless = [row | {"answers": "red"} if row["split"] == "train" else row for row in rows]
-    quick = {"batch_size": 16, "learning_rate": 1e-3, "hidden_dropout_prob": 0, "max_steps": 120, "head_lr_multiplier": 3}
+    quick = {
+        "batch_size": 16,
+        "learning_rate": 1e-3,
+        "hidden_dropout_prob": 0,
+        "max_steps": 120,
+        "head_lr_multiplier": 3,
+    }
     quick |= {"train_split": None, "load_best_model_at_end": False, "model": pretrained}
     taught = train("vqa", tmp_path / "teacher", train=rows, **quick)
     learnt = train("vqa", tmp_path / "student", train=useless, **quick, teacher=tmp_path / "teacher", teacher_weight=1)
