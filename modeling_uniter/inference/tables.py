@@ -155,7 +155,7 @@ def _read(
 
 def _groups(tables: Sequence[Table], rows: Examples, column: str) -> pa.Array:
     """Each example's cell as text, which is empty where the cell is."""
-    cells = {}
+    cells: dict[tuple[str, int], str] = {}
     for table in tables:
         if not table.has(column):
             raise UserError(f"{table.name} has no column `{column}` to group by. It has: {', '.join(table.header)}.")

@@ -45,8 +45,8 @@ class TextRows:
         if self.warns and (cut := sum(length > self.limit for length in lengths)):
             logger.warning(f"Truncated {cut} texts to {self.limit} tokens.")
         if self.describe and choices is None:
-            sentences = [text if isinstance(text, str) else " ".join(map(str, listed(text))) for text in texts]
-            rows = [row | {"text_features": one} for row, one in zip(rows, self.describe(sentences), strict=True)]
+            whole = [text if isinstance(text, str) else " ".join(map(str, listed(text))) for text in texts]
+            rows = [row | {"text_features": one} for row, one in zip(rows, self.describe(whole), strict=True)]
         return rows
 
     def _plain(self, text: object) -> str:

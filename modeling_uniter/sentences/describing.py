@@ -93,7 +93,7 @@ def _rows(
 ) -> Iterator[tuple[str, Row]]:
     def statement(about: Layout, kind: str, seed: float) -> Row | None:
         texts = Statements(about, Wording(random.Random(seed))).attempt(kind)
-        return texts and {"text": texts[0], "foil": texts[1]}
+        return {"text": texts[0], "foil": texts[1]} if texts else None
 
     for kind in DRAWN_KINDS:
         if row := statement(layout, kind, rng.random()):

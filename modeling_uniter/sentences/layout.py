@@ -101,7 +101,7 @@ def layout_of(regions: Regions, names: Sequence[str | None], text_vectors: TextV
     is_sure = scores > SURE
     suspected = (probs[is_part & ~is_sure] > POSSIBLE).any(0).nonzero()[:, 0].tolist()
     things = [
-        Thing(str(names[best[place]]), tuple(positions[place, :4].tolist()), place)
+        Thing(str(names[int(best[place])]), tuple(positions[place, :4].tolist()), place)
         for place in is_sure.nonzero()[:, 0].tolist()
     ]
     layout = Layout(
@@ -121,7 +121,7 @@ def _with_looks(layout: Layout, looks: torch.Tensor, text_vectors: TextVectors) 
 
     def chosen(region: int, template: str, words: Sequence[str]) -> str | None:
         best = (text_vectors([template.replace("{}", word) for word in words]) @ looks[region]).topk(2)
-        return words[best.indices[0]] if best.values[0] - best.values[1] > CLEAR_COSINE else None
+        return words[int(best.indices[0])] if best.values[0] - best.values[1] > CLEAR_COSINE else None
 
     def described(thing: Thing) -> Thing:
         if thing.area < SMALLEST_DESCRIBED or thing.region is None:
