@@ -17,7 +17,7 @@ from modeling_uniter.tasks.scoring import answer_accuracy
 from .data import Data, Line, Row
 
 RIVAL = "HuggingFaceTB/SmolVLM-256M-Instruct"
-PROMPT = "{} Answer with a single word or number."
+PROMPT = "{}\nGive a very brief answer."
 
 
 def vqa(data: Data) -> Iterator[Line]:
@@ -47,11 +47,9 @@ def rival_answers(data: Data, rows: Sequence[Row]) -> Iterator[str]:
         ]
         photo = Image.open(paths[image]).convert("RGB")
         inputs = processor(text=texts, images=[[photo]] * len(texts), padding=True, return_tensors="pt")
-        pixels, mask = (inputs.pop(name)[:1] for name in ("pixel_values", "pixel_attention_mask"))
-        states = model.model.get_image_features(
-            pixels.to(kind), mask, return_dict=True
-        ).pooler_output  # once for a photo
-        tokens = model.generate(
-            **inputs, image_hidden_states=states.expand(len(texts), -1, -1), max_new_tokens=4, do_sample=False
-        )
-        yield from processor.batch_decode(tokens[:, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
+        pixels, mask = (inputs[name][:1] for name in ("pixel_values", "pixel_attention_mask"))
+        (states,) = model.model.get_image_features(pixels.to(kind), mask, return_dict=True).pooler_output  # only once
+        embedded = model.get_input_embeddings()(inputs["input_ids"])
+        embedded[inputs["input_ids"] == model.config.image_token_id] = states.flatten(0, -2).repeat(len(texts), 1)
+        tokens = model.generate(inputs_embeds=embedded, attention_mask=inputs["attention_mask"], max_new_tokens=4)
+        yield from processor.batch_decode(tokens, skip_special_tokens=True)

@@ -14,12 +14,13 @@ from .aligned_fit import AlignedFitter
 from .anchoring import AnchoredStart
 from .fitter import Figures, Fitter
 from .set_aside import set_aside
+from .shortcut_fit import ShortcutFitter
 from .shortlist_fit import ShortlistFitter
-from .stored_heads import StoredHeads
+from .stored_matcher import StoredMatcher
 
 logger = logging.getLogger(__name__)
 
-FITTERS = (AlignedFitter, AnchoredStart, StoredHeads, ShortlistFitter)
+FITTERS = (AlignedFitter, AnchoredStart, ShortcutFitter, StoredMatcher, ShortlistFitter)
 WEIGHED = "weighed_"  # marks the figures in a trainer's log
 
 

@@ -29,7 +29,7 @@ from .fitters import make_fitters
 
 logger = logging.getLogger(__name__)
 
-FITTED_SETTINGS = ("anchored_start", "linear_steps")  # the starter needs neither
+FITTED_SETTINGS = ("anchored_start", "linear_steps", "vqa_shortcut")  # the starter needs none of them
 Device = torch.device | str
 
 

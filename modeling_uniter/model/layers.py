@@ -39,6 +39,11 @@ class Standardiser(nn.Module):
     def forward(self, values: torch.Tensor) -> torch.Tensor:
         return values * self.weight + self.bias
 
+    @torch.no_grad()
+    def fit(self, centre: torch.Tensor, scale: torch.Tensor) -> None:
+        self.weight.copy_(scale)
+        self.bias.copy_(-centre * scale)
+
 
 def two_layer_head(
     config: UniterConfig, inputs: int, hidden: int, outputs: int, activation: type[nn.Module] = nn.GELU

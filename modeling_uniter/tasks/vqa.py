@@ -112,6 +112,7 @@ class Vqa(LabellingTask):
         "answers": Setting(list[str] | dict[str, int] | str, "the answer list: a JSON, text or table file"),
         "max_answers": Setting(PositiveInt, "most answers in a list built from the data"),
         "min_answer_count": Setting(PositiveInt, "questions that an answer needs to enter that list"),
+        "vqa_shortcut": Setting(bool, "add a head that reads the embeddings, for small tables", is_addition=True),
         "anchored_start": ANCHORED_START,
     }
     ranked_as = "answer"

@@ -16,7 +16,6 @@ from ..data.examples import Examples
 from ..data.splits import SplitPlan
 from ..data.table_photos import Photos
 from ..fitting.starting import prepare_model
-from ..fitting.stored_heads import stored_heads
 from ..original.region_records import Selection
 from ..processing.extractor_base import Extractor
 from ..runtime.errors import UserError
@@ -111,8 +110,9 @@ class Run:
         args, data, options, settings = self.args, self.data, self.plan.options, self.settings
         set_seed(args.seed)
         seen = data.whole if get_task(self.plan.task).labels_are_closed else data.corpora
-        if self.split.released and (state := on_main(self.folder.state_to_resume)):  # it has heads that no run adds
-            self.start.config.additions = {**self.start.config.entries, **stored_heads(read_config(state))}
+        state = on_main(self.folder.state_to_resume) if self.split.released else None
+        if state and (matcher := read_config(state).entries.get("matcher")):  # which no new run would get
+            self.start.config.additions = {**self.start.config.entries, "matcher": matcher}
         model, processor = prepare_model(seen, self.start, settings, device=args.device)
         del self.start  # its weights would stay in memory for the whole run
         model.config.training_inputs = data.training_inputs

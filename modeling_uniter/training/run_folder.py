@@ -15,7 +15,7 @@ from .run_identity import OtherRun, options_identity
 from .states import TRAINER_STATE, latest_state, remove_states, require_free_states, step_of
 
 RUN_VERSION = 1
-_GONE = ("centred_boxes", "vqa_shortcut", "answer_epochs")
+_GONE = ("centred_boxes", "answer_epochs")
 TASK = "the task"  # the first release did not record it, which tells its runs from later ones
 
 

@@ -112,7 +112,7 @@ def test_the_sentence_model_stays_the_text_model(searchable, scenes):
 @pytest.mark.parametrize("task", ["pretrain", "retrieval", "vqa"])
 def test_the_papers_recipes_have_no_addition(task, train, searchable, tmp_path):
     for name, recipe in get_task(task).recipes().items():
-        added = {"linear_steps", "hard_negative_rate", "anchored_start"}
+        added = {"linear_steps", "hard_negative_rate", "anchored_start", "vqa_shortcut"}
         assert name == "laptop" or not (added & recipe.keys() or "itc" in recipe.get("objectives", ()))
     small = {"num_negatives": 1, "num_hard_negatives": 0} if task == "retrieval" else {}
     train(task, tmp_path, model=searchable, recipe="base", **small)

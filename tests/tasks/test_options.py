@@ -95,7 +95,7 @@ def test_options_keep_the_json_that_recognises_a_run():
 
 
 def test_the_laptop_recipes_without_what_the_paper_lacks():
-    additions = {"anchored_start", "linear_steps", "hard_negative_rate"}
+    additions = {"anchored_start", "linear_steps", "hard_negative_rate", "vqa_shortcut"}
     for task in ("pretrain", "retrieval", "vqa"):
         laptop = read_recipe(task, None)
         assert without_additions(task, laptop).keys() == laptop.keys() - additions != laptop.keys()

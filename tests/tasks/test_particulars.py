@@ -5,6 +5,7 @@ import csv
 import pytest
 import torch
 from support import read_json, read_lines, shared
+from torch.testing import assert_close
 
 import modeling_uniter as mu
 from modeling_uniter.tasks.answer_lists import read_answer_list
@@ -61,6 +62,28 @@ def test_vqa_submission_and_given_answers(fit, predict, tmp_path):
     (record,) = predict([{"id": "12", "image": "00001.png", "text": "what colour"}], "out.json")
     assert record["answer"] in ("red", "Blue")
     assert read_json(tmp_path / "out.json") == [{"question_id": 12, "answer": record["answer"]}]
+
+
+def test_the_vqa_shortcut_starts_standardised_and_changes_no_answer(fit, scenes, tmp_path):
+    fit("vqa", tmp_path, vqa_shortcut=False)
+    examples = mu.load_examples("vqa", scenes.table("vqa"), scenes.store).select(range(100))
+    plain, processor = mu.load_model(tmp_path)
+    extended, _ = mu.start_model(examples, tmp_path, vqa_shortcut=True, anchored_start=True)
+    batch = mu.get_collator("vqa", processor, plain.config)(list(examples))
+    seen = []
+    extended.shortcut.standardiser.register_forward_hook(lambda module, inputs, output: seen.append(output))
+    output = extended.eval()(**batch)
+    assert not hasattr(plain, "shortcut") and output.hidden_states is None
+    assert_close(output.logits, plain(**batch).logits)
+    assert seen[0].mean(0).abs().max() < 1e-3 and seen[0].std(0).median().item() == pytest.approx(1, abs=0.02)
+    assert extended(**batch, output_hidden_states=True).hidden_states is not None
+    assert extended(input_ids=batch["input_ids"]).logits.isfinite().all()
+
+
+def test_entailment_leaves_the_vqa_shortcut_behind(fit, scenes, tmp_path):
+    fit("vqa", tmp_path, vqa_shortcut=True)
+    model, _ = mu.start_model(mu.load_examples("entailment", scenes.table("entailment"), scenes.store), tmp_path)
+    assert not hasattr(model, "shortcut")
 
 
 def test_vqa_soft_targets_equal_the_reference(scenes):

@@ -1,4 +1,4 @@
-"""VQA's shortcut and answer matcher. No run adds them, but a checkpoint or run that has them keeps them."""
+"""VQA's answer matcher. No run adds it, but a checkpoint or run that has one keeps it."""
 
 from collections.abc import Sequence
 
@@ -9,18 +9,12 @@ from ..model.uniter_model import UniterPreTrainedModel
 from .fitter import Figures, Fitter
 
 
-def stored_heads(config: UniterConfig) -> dict[str, object]:
-    return {name: entry for name, entry in config.entries.items() if name in ("shortcut", "matcher")}
-
-
-class StoredHeads(Fitter):
+class StoredMatcher(Fitter):
     def entries(self, start: UniterConfig, config: UniterConfig, examples: Examples) -> Additions:
-        stored, kept = start.entries, Additions()
-        if config.task == "vqa" and "shortcut" in stored:
-            kept["shortcut"] = stored["shortcut"]
+        stored = start.entries
         if config.task == "vqa" and stored.get("matcher") == {"answers": config.labels_checksum}:
-            kept |= {"matcher": stored["matcher"], "linear_path": stored["linear_path"]}
-        return kept
+            return {"linear_path": stored["linear_path"], "matcher": stored["matcher"]}
+        return {}
 
     def as_training_begins(
         self, model: UniterPreTrainedModel, examples: Examples, trains_vectors: bool
