@@ -21,7 +21,7 @@ from .card import origin
 from .corpus import Corpus
 from .sample import Sample
 
-NAMING_STEPS, STEPS = 500, {"retrieval": 4800, "referring": 800, "vqa": 700}
+NAMING_STEPS, STEPS = 500, {"retrieval": 5200, "referring": 800, "vqa": 700}
 CHAINS = (("retrieval", "vqa"), ("referring",))  # one for each core. A task starts from the one before it
 SEED = 0
 

@@ -21,15 +21,15 @@ from .lexicon import COUNT_WORDS, NOUNS, WORDS
 
 Contrast = tuple[Row, Row, float]  # the true pair, the false one, and the log-odds that other rivals add to the latter
 
-KINDS = {"place": 16, "number": 9, "size": 0.7, "colour": 0.5, "presence": 0.7, "absence": 2}
-STATEMENTS, EDITS, CAPTIONS = 22, 6, 3  # contrasts in a batch
+KINDS = {"place": 12, "number": 10, "size": 0.7, "colour": 0.5, "presence": 0.7, "absence": 2}
+STATEMENTS, EDITS, CAPTIONS = 16, 6, 8  # contrasts in a batch
 NEUTRAL, NEUTRALITY = 8, 1.5
 WHOLE_WORDS = (2000, 29600)  # of MiniLM's vocabulary
 MISSED = 0.25  # of statements of place, one of whose things is taken from the regions, as if the detector had missed it
 PLACE_OR_NUMBER = re.compile(rf"\b(left|right|above|below|top|bottom|{'|'.join(COUNT_WORDS)})\b")
 STATEMENT_NOISE = 0.2
 TRUE_GAIN = 1.5  # a true statement gains less than a false one loses, so that it does not outrank a fuller caption
-SMOOTHING, RESTRAINT = 0.02, 0.06
+SMOOTHING, RESTRAINT = 0.02, 0.4
 
 
 class Matching(Lesson):

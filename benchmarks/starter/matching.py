@@ -9,7 +9,7 @@ from PIL import Image, ImageOps
 
 from modeling_uniter import RegionStore, build_index, evaluate_model, load_model, predict
 from modeling_uniter.inference.opening import Model
-from modeling_uniter.search.querying import MOST_HITS
+from modeling_uniter.search.querying import ALIGNED_DEPTH
 
 from .data import SIGLIP, Data, Line, Row
 
@@ -94,12 +94,16 @@ def mirror_images(data: Data) -> Iterator[Line]:
     build_index(output_dir=data.work / "index", regions=others)
     index = build_index(output_dir=data.work / "index", images=folder)
 
-    def wins(rerank: bool) -> float:
-        ranked = (
-            [hit["image"] for hit in index.search(row["caption"], top_k=MOST_HITS, rerank=rerank)] for row in rows
+    def is_above(row: Row, rerank: bool) -> bool:
+        """A photo that is not among the hits loses."""
+        hits = [hit["image"] for hit in index.search(row["caption"], top_k=ALIGNED_DEPTH, rerank=rerank)]
+        return (
+            next((hit for hit in hits if hit in (row["image"], row["image"].replace(".jpg", ".png"))), "")
+            == row["image"]
         )
-        pairs = zip(ranked, (row["image"] for row in rows), strict=True)
-        return 100 * float(np.mean([hits.index(own) < hits.index(own.replace(".jpg", ".png")) for hits, own in pairs]))
+
+    def wins(rerank: bool) -> float:
+        return 100 * float(np.mean([is_above(row, rerank) for row in rows]))
 
     yield Line(f"A photo above its mirror image, among {index.num_photos}", len(rows), wins(True), SIGLIP, wins(False))
 
