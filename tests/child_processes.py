@@ -116,3 +116,14 @@ def shard_on_the_cpu():
         state.fsdp_plugin = vars(state).get("fsdp_plugin") or FullyShardedDataParallelPlugin()
 
     AcceleratorState.__init__ = init
+
+
+def draw_few_scenes(patch=setattr):
+    from modeling_uniter.inference import demo
+
+    patch(demo, "SCENES", 50)
+
+
+def draw_few_and_die(folder, renames):
+    draw_few_scenes()
+    die_at_rename(folder, renames)

@@ -60,4 +60,4 @@ def test_every_python_snippet_runs_and_every_command_on_the_demo(uniter, tmp_pat
                     uniter(*words[1:], *["--max-steps", 5] * (words[1] in ("demo", "train")))
     for made in ("why.png", "demo/why.html", "demo/hits.html"):
         assert (tmp_path / made).stat().st_size
-    assert modeling_uniter.load_model("merged")[0].task == "vqa" and len(modeling_uniter.RegionStore("own_store")) == 1
+    assert modeling_uniter.load_model("adapter")[0].task == "vqa" and len(modeling_uniter.RegionStore("own_store")) == 1

@@ -44,6 +44,10 @@ class FoilsCollator(Collator):
         rows = np.concatenate([np.arange(bounds[index], bounds[index + 1]) for index in batch.indices])
         return self.inputs(texts, rows) | {"labels": torch.from_numpy(np.isin(rows, bounds)).long()}
 
+    def labels(self, examples: Examples, indices: np.ndarray) -> torch.Tensor:
+        """Of `inputs`, which has the true texts alone."""
+        return torch.ones(len(indices), dtype=torch.long)
+
     def training_lengths(self, examples: Examples, batch: Batch, objective: str) -> np.ndarray:
         return self.lengths(examples, batch.indices) * np.diff(spread_out(examples)[1])[batch.indices]
 

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 import yaml
-from child_processes import Command, die_at_rename
+from child_processes import Command, draw_few_and_die, draw_few_scenes
 from support import ROOT, detected_store, read_lines, write_lines
 from synthetic_backbones import SAVERS
 from transformers import AutoTokenizer
@@ -41,11 +41,9 @@ OVERWRITING = {"train", "shortlist", "probe"}
 USERS = b'{"written by": "the user"}\n'
 
 
-@pytest.fixture(scope="module", autouse=True)
-def _small_demo():
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("modeling_uniter.inference.demo.SCENES", 50)
-        yield
+@pytest.fixture(autouse=True)
+def _small_demo(monkeypatch):
+    draw_few_scenes(monkeypatch.setattr)
 
 
 @pytest.fixture(scope="module")
@@ -98,7 +96,7 @@ def command(request, inputs):
         return [request.param, *(word.replace("IN/", f"{inputs}/").replace("OUT", str(output)) for word in words)]
 
     folder = inputs.with_name(request.param)
-    result = result_of(Command(arguments(folder), inputs.with_name("log")).succeed(), folder)
+    result = result_of(Command(arguments(folder), inputs.with_name("log"), prepare=draw_few_scenes).succeed(), folder)
     return SimpleNamespace(name=request.param, arguments=arguments, names=visible_files(folder), result=result)
 
 
@@ -122,7 +120,9 @@ def test_a_killed_command_finishes_when_repeated(command, tmp_path, capsys):
     folder = tmp_path / "out"
     entries = {name.partition("/")[0] for name in command.names}  # a subfolder may get its name in one step
     for renames in sorted({0, len(entries) // 2}):
-        killed = Command(command.arguments(folder), tmp_path / "log", prepare=partial(die_at_rename, folder, renames))
+        killed = Command(
+            command.arguments(folder), tmp_path / "log", prepare=partial(draw_few_and_die, folder, renames)
+        )
         assert killed.end() == -signal.SIGKILL, killed.output("err")[-2000:]
     capsys.readouterr()
     assert uniter_command.main(command.arguments(folder)) == 0, capsys.readouterr().err[-2000:]
