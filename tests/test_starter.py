@@ -153,7 +153,7 @@ def test_fine_tuning_starts_from_it_and_adds_the_users_answers(store, tmp_path):
 def test_the_papers_recipes_and_the_other_additions_start_from_the_text_model(options, store, tmp_path):
     rows = [{"image": key, "text": "what", "answers": key} for key in store]
     mu.train_model("vqa", rows, regions=store, output_dir=tmp_path, **options, **QUICK | {"max_steps": 1})
-    assert not mu.UniterConfig.from_pretrained(tmp_path).additions
+    assert not mu.UniterConfig.from_pretrained(tmp_path).is_aligned
 
 
 def test_it_adapts_to_another_detector_with_no_table(store, tmp_path):
