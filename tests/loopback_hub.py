@@ -138,7 +138,7 @@ class Handler(BaseHTTPRequestHandler):
             return self.reply({"errors": errors, "warnings": []}, 400 if errors else 200)
         if path == "/api/repos/create":
             return self.create(json.loads(self.body))
-        found = re.fullmatch(r"(?:/api)?(?:/(models|datasets))?/([^/]+/[^/]+)/?([^/]*)/?([^/]*)/?(.*)", path)
+        found = re.fullmatch(r"(?:/api)?(?:/(models|datasets|spaces))?/([^/]+/[^/]+)/?([^/]*)/?([^/]*)/?(.*)", path)
         kind, name, action, self.revision, rest = map(unquote, found.groups("")) if found else [""] * 5
         self.repo = f"{kind or 'models'}/{name}"
         if self.repo not in hub.repos or (self.repo in hub.private and not is_known):
@@ -158,6 +158,8 @@ class Handler(BaseHTTPRequestHandler):
         repo = f"{request.get('type') or 'model'}s/{owner}/{request['name']}"
         if not re.fullmatch(NAME, request["name"], re.ASCII):
             return self.refuse(400, "Only alphanumeric characters and '-', '_', '.' are allowed in a name")
+        if request.get("type") == "space" and request.get("sdk") not in ("gradio", "docker", "static"):
+            return self.refuse(400, "A Space needs an SDK")
         if owner != USER:
             return self.refuse(403, f"You don't have the rights to create a repository under {owner}")
         status = 409 if repo in hub.repos else 200

@@ -10,8 +10,8 @@ from transformers import Trainer
 from modeling_uniter import UniterTrainer
 
 PACKAGE = ROOT / "modeling_uniter"
-LAYERS = ["cli", "ablation", "probing", "search", "inference", "training", "fitting", "checkpoints", "original"]
-LAYERS += ["tasks", "sentences", "data", "runtime"]
+LAYERS = ["cli", "serve", "ablation", "probing", "search", "inference", "training", "fitting", "checkpoints"]
+LAYERS += ["original", "tasks", "sentences", "data", "runtime"]
 TRAVELLING = {"model": {"torch", "transformers", "huggingface_hub"}}
 TRAVELLING["processing"] = TRAVELLING["model"] | {"numpy", "PIL", "pillow_heif", "safetensors", "torchvision"}
 

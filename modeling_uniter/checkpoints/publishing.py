@@ -18,6 +18,7 @@ from .card_text import describe_extractor
 from .card_usage import TEMPLATES, requirements
 from .cards import derive_card
 from .converting import convert_checkpoint
+from .deployment import MODEL, write_endpoint, write_space
 from .hub_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CARD, CONFIG, GRAPHS, is_export, is_hub_name
 from .loading import is_original, read_checkpoint, read_config, read_processor, require_finished, require_none_lacking
 from .merging import stated_base
@@ -37,6 +38,7 @@ def push_to_hub(
     commit_message: str | None = None,
     token: str | None = None,
     task: str | None = None,
+    space: bool = False,
 ) -> dict[str, str]:
     """Publish a checkpoint, adapter, export or region store. One of the original's checkpoints is converted first.
 
@@ -49,7 +51,9 @@ def push_to_hub(
         commit_message: By default "Upload model" or "Upload dataset".
         token: By default that of `hf auth login`.
         task: Which starter to publish, if `source` is `starter`: `retrieval` (the default), `referring` or `vqa`.
+        space: Publish the page of `uniter serve` as a Space, with the model inside. The starter's has all its tasks.
     """
+    is_whole_starter = is_starter_name(source) and task is None
     if is_starter_name(source):
         source = starter(task or STARTER_TASKS[0])
     elif task:
@@ -58,19 +62,38 @@ def push_to_hub(
         raise FileNotFoundError(f"{source} does not exist. Give a local checkpoint, adapter, export or store.")
     require_finished(source)
     is_store = Path(source, MANIFEST).is_file()
-    kind = "dataset" if is_store else "model"
+    if space and (is_store or Path(source, "index.json").is_file()):
+        raise UserError(f"A Space serves a model, and {source} is none. Stores and indexes hold what your photos show.")
+    kind = "space" if space else "dataset" if is_store else "model"
     repository = Repository(repo_id, kind=kind, private=private, revision=revision, token=token)
     with tempfile.TemporaryDirectory() as staged, tempfile.TemporaryDirectory() as scratch:
         if not is_store and (is_url(source) or is_original(source)):
             convert_checkpoint(source, scratch)
             source = scratch
-        files = (_stage_store if is_store else stage)(Path(source), Path(staged), repository.name)
+        if space:
+            files = _stage_space(None if is_whole_starter else Path(source), Path(staged), repository.name)
+        else:
+            files = (_stage_store if is_store else stage)(Path(source), Path(staged), repository.name)
         commit = repository.publish(files, commit_message, license)
     return {"repo_id": repository.name, "repo_type": kind, "url": str(commit.repo_url), "commit": commit.oid}
 
 
 def stage(source: Path, folder: Path, repo_id: str) -> Files:
     """Write into `folder` all that others need of the checkpoint, and nothing more."""
+    _stage_model(source, folder, repo_id)
+    write_endpoint(folder)
+    return {path.name: path for path in sorted(folder.iterdir())}
+
+
+def _stage_space(source: Path | None, folder: Path, repo_id: str) -> Files:
+    if source is not None:
+        (folder / MODEL).mkdir()
+        _stage_model(source, folder / MODEL, repo_id)
+    write_space(folder, repo_id.partition("/")[2])
+    return {path.relative_to(folder).as_posix(): path for path in sorted(folder.rglob("*")) if path.is_file()}
+
+
+def _stage_model(source: Path, folder: Path, repo_id: str) -> None:
     note, copied = "", []
     if is_export(source):
         processor = read_processor(source, read_config(source))
@@ -97,7 +120,6 @@ def stage(source: Path, folder: Path, repo_id: str) -> Files:
     if local := [value for value in (processor.extractor or {}).values() if os.path.isabs(str(value))]:
         logger.warning("The extractor uses %s, so others can give this model regions, but not photos.", local[0])
     derive_card(source, folder, repo_id, note)
-    return {path.name: path for path in sorted(folder.iterdir())}
 
 
 def _stage_store(source: Path, folder: Path, repo_id: str) -> Files:

@@ -34,6 +34,7 @@ logger = logging.getLogger(__name__)
 
 Files = dict[str, Path]  # by their names in the repository, in the order in which they go up
 
+DEPLOYMENT_FILES = ("handler.py", "requirements.txt")
 RECORD = ".uniter-pushed.json"
 FILES_PER_COMMIT = 90  # the Hub asks for fewer than 100
 # In a repository of ours that has no record, these would be taken for part of the new model or store.
@@ -69,7 +70,8 @@ class Repository:
     def create(self) -> None:
         """Make the repository and the branch if they are new."""
         with self._asking():
-            self.api.create_repo(self.name, repo_type=self.kind, private=self.private, exist_ok=True)
+            sdk = "gradio" if self.kind == "space" else None
+            self.api.create_repo(self.name, repo_type=self.kind, private=self.private, exist_ok=True, space_sdk=sdk)
             if self.private and not self.api.repo_info(self.name, repo_type=self.kind).private:
                 raise UserError(f"{self.name} exists and is public. Make it private, or choose another name.")
             if self.revision and self.revision != "main" and not self.revision.startswith("refs/pr/"):
@@ -81,6 +83,9 @@ class Repository:
         with self._asking(), tempfile.TemporaryDirectory() as scratch:
             there = set(self.api.list_repo_files(self.name, revision=self.revision, repo_type=self.kind))
             earlier = self._earlier_push(there, files, scratch)
+            # Users write these for themselves too, and then theirs stay.
+            theirs = there.intersection(DEPLOYMENT_FILES).difference(earlier.files) if self.kind == "model" else set()
+            files = {name: path for name, path in files.items() if name not in theirs}
             if foreign := sorted(there & {*files, ADAPTER_CONFIG} - {*earlier.files, CARD}):
                 raise UserError(f"{self.name} has a {foreign[0]} that no push wrote. Delete it, or push elsewhere.")
             folders = set(map(dirname, files))
@@ -109,7 +114,8 @@ class Repository:
         config = read_json(self._fetch(CONFIG, scratch)) if CONFIG in there else {}
         is_ours = MANIFEST in there or config.get("model_type") == UniterConfig.model_type
         card = Card.read(self._fetch(CARD, scratch)) if CARD in there else Card("")
-        own = [name for name in there if is_ours and (name in files or re.fullmatch(_REPLACED, name))]
+        names = there if is_ours else ()
+        own = [name for name in names if name in files.keys() - DEPLOYMENT_FILES or re.fullmatch(_REPLACED, name)]
         card.unedited |= {*Card(ModelCard.from_template(ModelCardData()).content).fingerprints().values()}  # blanks
         return _Pushed(own, card.own_fingerprints())
 

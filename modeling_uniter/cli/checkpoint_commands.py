@@ -44,4 +44,5 @@ def push_command(parser: Parser) -> Run:
     parser.add_argument("--revision", metavar="BRANCH", help="default: main")
     parser.add_argument("--commit-message", metavar="TEXT")
     parser.add_argument("--task", choices=STARTER_TASKS, help="which starter; default: retrieval")
+    parser.add_switch("--space", "publish the page of `uniter serve` as a Space, with the model inside")
     return push_to_hub

@@ -3,9 +3,12 @@
 from pathlib import Path
 from typing import Any
 
+from ..inference.evaluating import evaluate_model
 from ..inference.explanation import explain
 from ..inference.opening import Model, on_device
-from ..inference.tables import evaluate_model, predict
+from ..inference.predicting import predict
+from ..inference.records import without_inputs
+from ..inference.table_job import task_for
 from ..original.region_records import SELECTION_OPTIONS, Selection
 from ..processing.photo import load_photo
 from ..runtime.errors import UserError
@@ -14,6 +17,7 @@ from ..tasks.registry import TASKS, get_task
 from ..training.inputs import open_regions
 from .parser import Parser, Run
 
+STORE_FLAGS = {"regions", "extra_regions", "against_regions"}
 ROW_FLAGS = ("text", "choices", "rationales")
 
 
@@ -23,6 +27,9 @@ def evaluate_command(parser: Parser) -> Run:
     parser.add_list("--data", "TABLE", required=True)
     parser.add_switch("--shuffle-images", "give every example another photo, as a control")
     parser.add_argument("--group-by", metavar="COLUMN", help="also score the rows of each of its values")
+    parser.add_argument("--html", metavar="FILE", help="also write a page of the scores and the worst mistakes")
+    parser.add_argument("--against", metavar="OTHER", help="another model: adds the difference, with a 95%% interval")
+    parser.add_list("--against-regions", "STORE", "its regions, if it reads other features")
     parser.add_argument("--objectives", help="for a pre-trained model: those to score, such as itm,mlm")
     parser.add_switch("--all-pairs", "retrieval: score every pair jointly, as in the paper")
     return lambda **options: evaluate_model(**_opened(options))
@@ -38,7 +45,9 @@ def predict_command(parser: Parser) -> Run:
     parser.add_argument("--text", help="the sentence that goes with --image")
     parser.add_list("--choices", "TEXT", "with --image: the answers to choose from")
     parser.add_list("--rationales", "TEXT", "with --image: the rationales to choose from")
-    parser.add_argument("--output", metavar="FILE", help="write the task's submission format; .jsonl keeps the records")
+    summary = "the records as .jsonl, .csv or .parquet; or the task's submission format"
+    parser.add_argument("--output", metavar="FILE", help=summary)
+    parser.add_switch("--logits", "add every label's logit to each record")
     return _predict
 
 
@@ -50,16 +59,14 @@ def _predict(image: list[str] | None = None, **options: Any) -> object:
     if image is not None:
         photos = image if options.keys() & {"regions", "images"} else list(map(_readable_photo, image))
         row |= {"image": photos[0]} if len(photos) == 1 else {"images": photos}
-        _require_flags(row, options["model"][0].task)
+        _require_flags(row, "classification" if "labels" in options else options["model"][0].task)
         options["data"] = [row]
-    records = predict(**options)
+    records = predict(**options, keep="output" not in options)
     if image is not None and "error" in records[0]:
         raise UserError(records[0]["error"])
     if "output" in options:
         return {"output": options["output"], "predictions": len(records)}
-    return (
-        records if image is None else {name: value for name, value in records[0].items() if name not in ("id", "image")}
-    )
+    return records if image is None else without_inputs(records[0])
 
 
 def _readable_photo(path: str) -> bytes:
@@ -91,7 +98,7 @@ def _explain(model: str, image: str, text: str, weights: str | None = None, **op
     found = explain(_model(model, None, weights), image, text, **options)
     words = [
         {"word": word, "region": found.region_names[best], "box": [round(edge) for edge in found.boxes[best].tolist()]}
-        for word, best in zip(found.words, found.plan.argmax(1).tolist(), strict=True)
+        for word, best in zip(found.words, found.best_regions(), strict=True)
     ]
     return {"output": options["output"], "words": words}
 
@@ -101,6 +108,8 @@ def _add_shared_flags(parser: Parser, default_split: str) -> None:
         "model", metavar="MODEL", help="a checkpoint, adapter or export: a folder, a Hub name or `starter`"
     )
     parser.add_argument("--task", choices=list(TASKS), help="default: the checkpoint's own")
+    parser.add_list("--labels", "NAME", "classify by these class names alone; or a file with one on each line")
+    parser.add_argument("--template", metavar="TEXT", help="the sentence for each of them; default: 'a photo of {}'")
     parser.add_argument("--split", help=f"a split, several as a,b or all; default: {default_split}")
     parser.add_argument("--batch-tokens", type=int, metavar="N", help="padded tokens in a batch")
     parser.add_argument("--max-regions", type=int, metavar="N", help="use only each photo's first N detected regions")
@@ -114,9 +123,10 @@ def _add_shared_flags(parser: Parser, default_split: str) -> None:
 def _opened(options: Options) -> Options:
     """The options, with the model and the stores opened as their flags say."""
     selection = Selection.from_options({name: options.pop(name, None) for name in SELECTION_OPTIONS})
-    selected = options.keys() & {"regions", "extra_regions"} if selection else ()  # or the checkpoint's selection holds
+    selected = options.keys() & STORE_FLAGS if selection else ()  # or the checkpoint's selection holds
     stores = {name: open_regions(options[name], selection) for name in selected}
-    model = _model(options["model"], options.pop("task", None), options.pop("weights", None))
+    task = task_for(options.pop("task", None), options.get("labels"))
+    model = _model(options["model"], task, options.pop("weights", None))
     return options | stores | {"model": model}
 
 

@@ -36,6 +36,8 @@ class NameMapping(argparse.Action):
     ) -> None:
         name, equals, other = (part.strip() for part in value.partition("="))
         mapping = getattr(namespace, self.dest) or {}
+        if name == "text" and other and mapping.get(name, other) not in (other, ""):
+            other = f"{mapping.pop(name)}+{other}"
         if not name or not equals or mapping.get(name, other) != other:
             parser.error(f"{option} takes {self.metavar} once for each name, not '{value}'")
         setattr(namespace, self.dest, mapping | {name: other})
@@ -86,7 +88,7 @@ class Parser(argparse.ArgumentParser):
         self.add_argument(name, action="extend", nargs="+", metavar=metavar, help=help, **options)
 
     def add_reading_flags(self, list_cells: bool = False) -> None:
-        summary = "read a column under another name, such as text=caption; repeatable"
+        summary = "read a column under another name, such as text=caption or text=title+brand; repeatable"
         self.add_argument("--column", dest="columns", action=NameMapping, metavar="OURS=YOURS", help=summary)
         self.add_argument("--encoding", metavar="NAME", help="of the tables, such as cp1252; default: UTF-8")
         if list_cells:

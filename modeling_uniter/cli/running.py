@@ -39,7 +39,7 @@ def run_command(name: str, declare: Callable[[Parser], Run], argv: Sequence[str]
         if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             raise OSError(f"{error}. {FULL_DISK_ADVICE}") from error
         raise
-    if is_main():
+    if is_main() and result is not None:
         print(json.dumps(result, indent=2, ensure_ascii=False))
 
 

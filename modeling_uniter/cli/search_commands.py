@@ -1,20 +1,26 @@
 """The commands that make and query search indexes."""
 
+import logging
 from typing import Any
 
+from ..search.gallery import verdict
 from ..search.indexing import build_index
+from ..search.query_files import read_queries
 from ..search.querying import SearchIndex
 from ..training.shortlisting import fit_shortlist
 from .parser import Parser, Run
+
+logger = logging.getLogger(__name__)
 
 
 def index_command(parser: Parser) -> Run:
     """Make a search index of photos and a table's texts, or add to one."""
     parser.add_argument("model", nargs="?", metavar="MODEL", help="a checkpoint; default: the index's, or the starter")
-    parser.add_list("--regions", "STORE", "region stores or image databases")
+    parser.add_list("--regions", "STORE", "region stores, image databases or other indexes")
     parser.add_list("--images", "PHOTOS", "folders or archives to extract")
     parser.add_list("--data", "TABLE", "rows with `image`, and any `text` and fields")
     parser.add_argument("--split", help="index only the rows and photos of this split of --data")
+    parser.add_argument("--shard", metavar="I/N", help="index only this part of --images; --regions unites the parts")
     parser.add_argument("--output-dir", required=True, metavar="INDEX", help="a new index, or one to add to")
     parser.add_reading_flags()
     return _index
@@ -26,17 +32,36 @@ def _index(**options: Any) -> object:
 
 
 def search_command(parser: Parser) -> Run:
-    """Find the photos that fit a text, or the texts that fit a photo."""
+    """Find the photos that fit a text or look like a photo, or the texts that fit a photo."""
     parser.add_argument("index", metavar="INDEX")
     query = parser.add_mutually_exclusive_group(required=True)
     query.add_argument("--text")
-    query.add_argument("--image", metavar="PHOTO", help="a file, or the key of an indexed photo")
+    query.add_argument("--like", metavar="PHOTO", help="find similar photos: a file, or the key of an indexed photo")
+    query.add_argument("--image", metavar="PHOTO", help="find texts for a photo, given likewise")
+    query.add_argument("--queries", metavar="FILE", help="many texts: one on each line, or a table's column `text`")
+    parser.add_argument("--encoding", metavar="NAME", help="of that file, such as cp1252; default: UTF-8")
+    summary = "search only the rows with this value, or folder=NAME; repeatable"
+    parser.add_argument("--where", action="append", metavar="COLUMN=VALUE", help=summary)
+    parser.add_argument("--min-match", type=float, metavar="P", help="leave out hits that are less likely to fit")
     parser.add_argument("--top-k", type=int, metavar="K", help="hits to give; default: 10")
     parser.add_argument("--no-rerank", dest="rerank", action="store_false", help="rank by the vectors alone")
     parser.add_argument("--model", help="where the index's model is now, if it has moved")
     parser.add_argument("--html", metavar="FILE", help="also write the hits as a gallery")
-    parser.add_list("--images", "PHOTOS", "its photos, if the index came from a store")
-    return lambda index, model=None, **query: SearchIndex(index, model).search(**query)
+    parser.add_list("--images", "PHOTOS", "its photos, if they are not where they were extracted")
+    return _search
+
+
+def _search(
+    index: str, model: str | None = None, queries: str | None = None, encoding: str | None = None, **options: Any
+) -> object:
+    if queries is None:
+        hits = SearchIndex(index, model).search(**options)
+        if warning := verdict(hits):
+            logger.warning(warning)
+        return hits
+    texts = read_queries(queries, encoding)
+    found = SearchIndex(index, model).search_many(texts, **options)
+    return [{"text": text, "hits": hits} for text, hits in zip(texts, found, strict=True)]
 
 
 def shortlist_command(parser: Parser) -> Run:

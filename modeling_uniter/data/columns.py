@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 import pyarrow as pa
 from PIL import Image
 
-from ..processing.photo import load_photo
+from ..processing.photo import held_bytes, load_photo
 from ..runtime.errors import UserError
 from .photos import image_key
 
@@ -170,7 +170,7 @@ def embedded_picture(cell: object) -> bytes | None:
         buffer = io.BytesIO()
         load_photo(cell).save(buffer, "PNG", compress_level=1)
         return buffer.getvalue()
-    return cell if isinstance(cell, bytes) else None
+    return held_bytes(cell)
 
 
 def is_embedded(key: str) -> bool:

@@ -62,6 +62,10 @@ class Examples:
         """The tables' rows, united and still without regions."""
         return cls(task, pa.concat_tables(table.read(columns) for table in tables))
 
+    @classmethod
+    def united(cls, parts: Sequence[Self]) -> Self:
+        return cls(parts[0].task, pa.concat_tables(part.table for part in parts))
+
     @property
     def reading(self) -> dict[str, Any]:
         """How the first table was read: its `columns`, `list_separator` and `class_names`."""

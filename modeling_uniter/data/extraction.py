@@ -39,6 +39,7 @@ GPU_THREADS = 4  # enough to decode while the GPU computes
 class ExtractionReport:
     extracted: int = 0
     unchanged: int = 0
+    reused: int = 0  # renamed, moved or copied, so their regions were there under another key
     reasons: dict[str, str] = field(default_factory=dict)  # why each photo that was skipped cannot be read
     aliases: dict[str, str] = field(default_factory=dict)  # the stored key of each file that is there under another
     passed_over: int = 0
@@ -56,7 +57,7 @@ class ExtractionReport:
         return {"skipped": self.skipped, "passed_over": self.passed_over, "unreadable_folders": self.unreadable_folders}
 
     def summary(self) -> dict[str, object]:
-        return {"extracted": self.extracted, "unchanged": self.unchanged} | self.left_out()
+        return {"extracted": self.extracted, "unchanged": self.unchanged, "reused": self.reused} | self.left_out()
 
 
 def extract_regions(
@@ -158,10 +159,17 @@ def fill_store(
         except UnreadablePhoto as error:
             skip(key, error.reason)
 
+    def reuse(key: str, fingerprint: str, photo: str, regions: Regions) -> None:
+        writer.add(key, regions, fingerprint, boxes is not None, photo)
+        report.reused += 1
+
     with (
         _pool(extractor) as (pool, size),  # it ends last, so that a stop saves before it waits for any photo
         StoreWriter(output_dir, extractor.settings, extractor.class_names, processes > 1) as writer,
     ):
+        earlier = writer.committed() if writer.fingerprints else {}
+        stored_as = {fingerprint: key for key, fingerprint in writer.fingerprints.items()}
+        begun_as, copies = dict[str, str](), list[tuple[str, str, str]]()
         if listed:
             report.aliases = on_main(lambda: _admit(listed, writer)) if shared else _admit(listed, writer)
         share = islice(_each_file_once(photos, report.aliases), rank, None, processes)
@@ -176,16 +184,26 @@ def fill_store(
             fingerprint = photo_digest(content, given.corners) if given else photo
             if writer.fingerprints.get(key) == fingerprint:
                 report.unchanged += 1
-                continue
-            extractor.load(detect=boxes is None)
-            running.append((key, fingerprint, photo, pool.submit(_extract_one, extractor, content, given)))
+            elif fingerprint in stored_as:
+                reuse(key, fingerprint, photo, earlier[stored_as[fingerprint]])
+            elif begun_as.setdefault(fingerprint, key) != key:
+                copies.append((key, fingerprint, photo))
+            else:
+                extractor.load(detect=boxes is None)
+                running.append((key, fingerprint, photo, pool.submit(_extract_one, extractor, content, given)))
             if len(running) > 2 * size:
                 store_oldest()
         while running:
             store_oldest()
+        earlier = writer.committed() if copies and report.extracted else {}
+        for key, fingerprint, photo in copies:
+            if (original := begun_as[fingerprint]) in report.reasons:
+                skip(key, report.reasons[original])
+            else:
+                reuse(key, fingerprint, photo, earlier[original])
     if processes > 1:
         report = sum(gather(report), ExtractionReport())
-    if not report.extracted + report.unchanged:
+    if not report.extracted + report.unchanged + report.reused:
         raise UserError(f"None of the {count} photos could be read.")
     return report
 

@@ -12,6 +12,7 @@ from ..runtime.files import read_json
 from ..runtime.identity import places_to_try, relative_place
 from .arrow_files import damaged
 from .photos import image_key
+from .store import MANIFEST
 
 SOURCES = "photo_sources.json"
 
@@ -84,7 +85,8 @@ class PhotoSources:
         # A few copies from a drive that is unplugged are not the whole drive after a move.
         its_keys = list(self._keys_of(earlier))
         moved = its_keys if is_gone and 2 * len(sameness) > len(its_keys) else []
-        stayed = set() if is_gone else set(same).difference(self.deleted(same))
+        is_own_place = earlier is not None and is_store_place(earlier) and not is_store_place(place)
+        stayed = set() if is_gone or is_own_place else set(same).difference(self.deleted(same))
         self.places |= dict.fromkeys([*moved, *(key for key in sameness if key not in stayed)], place)
 
     def deleted(self, keys: Collection[str]) -> list[str]:
@@ -106,8 +108,17 @@ class PhotoSources:
         reachable = (place for place in lost if names_in(place) and _is_there(place, self._keys_of(place)))
         return [key for place in reachable for key in lost[place]]
 
+    def unreachable(self) -> dict[Path, list[str]]:
+        """The keys of each place that is gone, or holds none of its photos."""
+        return {place: keys for place, keys in self.grouped(self.places).items() if not _is_there(place, keys)}
+
     def _keys_of(self, place: Path | None) -> Iterator[str]:
         return (key for key, its_place in self.places.items() if its_place == place)
+
+
+def is_store_place(place: Path) -> bool:
+    """Photos that were copied from a store are noted under its manifest."""
+    return place.name == MANIFEST
 
 
 def _is_there(place: Path, keys: Iterable[str]) -> bool:

@@ -1,5 +1,7 @@
 """A folder of Arrow shards that JSON files list: what region stores and search indexes are both made of."""
 
+import ctypes
+import mmap
 import uuid
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
@@ -65,6 +67,12 @@ class Shard:
             if not self._block_sums.startswith(self._block_sum(block), block * _BLOCK_DIGITS):
                 raise damaged(self.path, "it does not match its checksum")
         self._unchecked -= wanted
+
+    def release(self) -> None:
+        """Give back the pages that were read. They stay in the system's cache, but no longer count as ours."""
+        if hasattr(mmap, "MADV_DONTNEED"):
+            place, size = ctypes.c_void_p(self._content.address), ctypes.c_size_t(self._content.size)
+            ctypes.CDLL(None).madvise(place, size, mmap.MADV_DONTNEED)
 
     def _outline(self) -> str:
         plain = [f.name for f in self.table.schema if pa.types.is_primitive(f.type) or pa.types.is_string(f.type)]

@@ -169,6 +169,10 @@ class RegionStore(RegionSource):
             return self.cached_photo_digests(digest([shard.path.name for shard in self.shards], len(self)), rows)
         return pc.utf8_slice_codeunits(fingerprints, -DIGITS)
 
+    def photo_of(self, key: str) -> str:
+        """One of `photo_digests`, for a store that we filled."""
+        return self._table["fingerprint"][self.row_of(key)].as_py()[-DIGITS:]
+
     def holds_file(self, key: str, photo: str) -> bool | None:
         """Whether the key's regions are of the file with this `photo_digest`, or None where the row does not say."""
         row = self.row_of(key)

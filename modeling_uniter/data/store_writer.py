@@ -114,6 +114,13 @@ class StoreWriter:
         if draft.file.tell() >= SHARD_BYTES or time.monotonic() >= self._deadline:
             self._commit()
 
+    def committed(self) -> Mapping[str, Regions]:
+        """The store with all that was added. Its maps outlive the shards that later additions replace."""
+        if self._draft:
+            self._commit()
+        with self._folder.turn():
+            return RegionStore(self.path)
+
     def remove(self, keys: Collection[str]) -> None:
         self._outdated.update(keys)
         for key in keys:

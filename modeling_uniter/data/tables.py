@@ -4,6 +4,7 @@ import copy
 import json
 import logging
 import os
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -19,7 +20,7 @@ from ..runtime.errors import UserError
 from ..runtime.files import PathLike
 from ..runtime.identity import content_digest, digest
 from .arrow_files import cached, collect
-from .columns import LIST_SEPARATORS, Column, as_list, embedded_picture, listed, parse_image
+from .columns import LIST_SEPARATORS, TEXT, Column, as_list, embedded_picture, listed, parse_image
 from .split_names import ALL, Role, choose_splits, is_held_out, split_name
 from .table_files import (
     Names,
@@ -50,7 +51,8 @@ class Table:
 
     Args:
         split: The splits to read, between commas, or "all".
-        columns: Our column names to the table's. An empty name says that the table has no such column.
+        columns: Our column names to the table's. An empty name says that the table has no such column, and `text` may
+            be several, as "title+description".
         role: What the rows are for, which decides the splits when none is named. Without one, a `split` column
             selects nothing.
     """
@@ -86,7 +88,9 @@ class Table:
         return list(dict.fromkeys(str(name) for _, row in chain(*first_rows) for name in row))
 
     def has(self, name: str) -> bool:
-        return bool(name) and plain_name(name) in map(plain_name, self.header)
+        """Of several names such as "a+b", whether it has each."""
+        header, parts = set(map(plain_name, self.header)), _parts(name)
+        return bool(name) and (plain_name(name) in header or (bool(parts) and header.issuperset(parts)))
 
     def aliases_of(self, column: Column) -> list[str]:
         """The table's columns that may stand for ours, if it has none of that name and none is mapped to it."""
@@ -142,7 +146,8 @@ class Table:
     def their_names(self, names: Iterable[str]) -> dict[str, str]:
         """The plain name that each of our columns has in the table, to ours. A mapping beats a namesake."""
         namesakes = {plain_name(name): name for name in names if name not in self.columns}
-        return namesakes | {plain_name(theirs): ours for ours, theirs in self.columns.items() if theirs}
+        parts = dict.fromkeys(_parts(self.columns.get(TEXT.name, "")), TEXT.name)
+        return parts | namesakes | {plain_name(theirs): ours for ours, theirs in self.columns.items() if theirs}
 
     def read(self, columns: Sequence[Column]) -> pa.Table:
         """The parsed columns, with `has_targets`, and each row's `source` and `row` number for later messages."""
@@ -235,7 +240,9 @@ class Table:
         ours = self.their_names(column.name for column in columns)
         for number, row in self._chosen_rows(ours):
             cells = ((ours.get(plain_name(name)), cell) for name, cell in row.items())
-            yield number, {name: cell for name, cell in cells if name and not is_empty(cell)}
+            given = {name: cell for name, cell in cells if name and not is_empty(cell)}
+            text = joined_text(row, TEXT.name, self.columns.get(TEXT.name, ""))
+            yield number, given | {TEXT.name: text} if text else given
 
     def _require_columns(self, columns: Sequence[Column]) -> None:
         names = [column.name for column in columns]
@@ -246,7 +253,7 @@ class Table:
         present = {ours for theirs, ours in self.their_names(names).items() if self.has(theirs)}
         needed = [column.name for column in columns if column.required and column.stand_in not in present]
         for name in (*filter(self.columns.get, self.columns), *needed):
-            if name not in present:
+            if name not in present or not self.has(self.columns.get(name, name)):
                 raise UserError(
                     f"{self.name} has no column `{self.columns.get(name) or name}`. Its columns are: "
                     f"{', '.join(self.header):.300}. Map one of them with --column {name}=NAME."
@@ -285,8 +292,28 @@ def as_tables(
     list_separator: str | None = None,
 ) -> list[Table]:
     sources = data if isinstance(data, list | tuple) and data and not isinstance(data[0], Mapping) else [data]
-    reading = (None if split is None else str(split), columns or {}, role, encoding, list_separator)
+    named = {
+        ours: "+".join(theirs) if isinstance(theirs, list | tuple) else theirs
+        for ours, theirs in (columns or {}).items()
+    }
+    reading = (None if split is None else str(split), named, role, encoding, list_separator)
     return [source if isinstance(source, Table) else Table(source, *reading) for source in sources]
+
+
+def joined_text(row: Row, ours: str, theirs: str) -> str | None:
+    """The sentences of several columns, such as "title+description", unless one column has that very name."""
+    if ours != TEXT.name or not (parts := _parts(theirs)):
+        return None
+    cells = {plain_name(name): cell for name, cell in row.items()}
+    wanted = [plain_name(theirs)] if plain_name(theirs) in cells else parts
+    items = (item for name in wanted for item in _texts_in(cells.get(name)) or [cells.get(name)])
+    *first, last = [str(item).strip() for item in items if not is_empty(item) and item != []] or [""]
+    return " ".join([*(text if text[-1] in ".!?" else f"{text}." for text in first), last])
+
+
+def _parts(name: str) -> list[str]:
+    parts = [plain_name(part) for part in re.split("[+,]", name) if part.strip()]
+    return parts if len(parts) > 1 else []
 
 
 def _texts_in(cell: object) -> list[object] | None:

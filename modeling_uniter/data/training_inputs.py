@@ -26,7 +26,8 @@ def for_training(table: Table, columns: Sequence[Column]) -> Table:
     if len(found) > 1:
         raise UserError(
             f"{table.name} has no column `text`, and `{found[0]}` or `{found[1]}` could be it. Choose with "
-            f"--column text=NAME, or train on the photos alone with --column text=."
+            f"--column text=NAME, take both with --column text={found[0]}+{found[1]}, or train on the photos alone "
+            f"with --column text=."
         )
     table = table.mapped({TEXT.name: found[0]} if found else {})
     ours = table.their_names([*(column.name for column in columns), SPLIT])

@@ -17,18 +17,20 @@ from ..data.table_files import NumberedTable
 from ..data.tables import Table
 from ..data.training_inputs import TrainingInputs
 from ..processing.nesting import listed
-from ..processing.photo import read_photo
+from ..processing.photo import decoded_text, held_bytes, read_photo
 from ..processing.processing_uniter import UniterProcessor
 from ..processing.regions import Regions
 from ..runtime.errors import UserError
 from ..runtime.identity import digest
 from ..tasks.registry import get_collator, get_task
-from ..tasks.running import forward
+from ..tasks.running import EVALUATION_TOKENS, forward
 from ..tasks.task import Record, best_first
 from ..tasks.vectors import match_logits
+from ..tasks.zero_shot import ZeroShot
 from ..training.inputs import RegionsLike, open_as_trained
 from .opening import Network
 from .pipeline_inputs import Row
+from .records import without_inputs
 
 CANDIDATES = "candidate_labels"
 OPTIONAL_COLUMNS = ("text", "objects")
@@ -44,13 +46,20 @@ class Batch:
 
 
 class Answering:
-    def __init__(self, model: Network, processor: UniterProcessor, fills_masks: bool) -> None:
+    def __init__(
+        self,
+        model: Network,
+        processor: UniterProcessor,
+        fills_masks: bool = False,
+        extracted: LRUCache[str, Regions] | None = None,
+    ) -> None:
+        """Several models may share the photos that were `extracted` lately."""
         self.model, self.processor, self.fills_masks = model, processor, fills_masks
         self.task = get_task(str(model.task))
         self.collator = get_collator(self.task.name, processor, model.config)
         self.fed = TrainingInputs.of(model.config)
         self.fed.require_extra_regions(given=False)
-        self._extracted: LRUCache[str, Regions] = LRUCache(KEPT_PHOTOS)
+        self._extracted = LRUCache[str, Regions](KEPT_PHOTOS) if extracted is None else extracted
         columns = {column.name: column for column in self.task.columns}
         self.paired = "images" in columns
         self.needed = [
@@ -80,7 +89,7 @@ class Answering:
                 raise UserError(f"Example {number}: this task takes two photos, as `images=[left, right]`.")
             keys = [f"photo {place} of example {number}" for place in range(1, len(photos) + 1)]
             for key, photo in zip(keys, photos, strict=True):
-                batch.regions[key] = self._regions(photo, key, row.get("boxes"), store)
+                batch.regions[key] = self.regions(photo, key, row.get("boxes"), store)
             cells = {name: value for name, value in row.items() if name not in ("image", "boxes")}
             if "text" in self.fields and "text" not in self.needed:
                 text = cells.get("text")
@@ -88,26 +97,33 @@ class Answering:
             batch.rows[number] = cells | ({"images": keys} if self.paired else {"image": keys[0]})
         return batch
 
-    def _regions(self, photo: object, name: str, boxes: object, store: RegionSource | None) -> Regions:
+    def regions(self, photo: object, name: str, boxes: object = None, store: RegionSource | None = None) -> Regions:
         """With a store, a photo's name is one of its keys. Others are extracted once, however often they come."""
-        is_name = isinstance(photo, str | os.PathLike)
+        is_name = isinstance(photo, str | os.PathLike) and decoded_text(photo) is None
         if boxes is not None and (isinstance(photo, Regions) or (is_name and store is not None)):
             raise UserError("`boxes` need the photo itself: the features of stored regions are already fixed.")
         if isinstance(photo, Regions):
             return photo
         if is_name and store is not None:
             return store[find_key(photo, store, store.name)]
-        if is_name:
-            name, photo = str(photo), Path(str(photo)).read_bytes()
-            content = np.frombuffer(photo, np.uint8)
+        name = str(photo) if is_name else name.capitalize()
+        if (encoded := Path(name).read_bytes() if is_name else held_bytes(photo)) is not None:
+            photo, content = encoded, np.frombuffer(encoded, np.uint8)
         else:
-            photo = read_photo(photo, name.capitalize())
-            content = np.asarray(photo.image)
-        key = digest(content, content.shape, None if boxes is None else np.asarray(boxes, object).tolist())
-        if key not in self._extracted:
-            found = self.processor.get_extractor(self.model.device)(read_photo(photo, name), boxes)
-            self._extracted[key] = found.first(self.fed.max_regions or len(found)) if boxes is None else found
-        return self._extracted[key]
+            content = np.asarray((photo := read_photo(photo, name)).image)
+        given = None if boxes is None else np.asarray(boxes, object).tolist()
+        if (key := digest(content, content.shape, given, self.processor.extractor)) not in self._extracted:
+            self._extracted[key] = self.processor.get_extractor(self.model.device)(read_photo(photo, name), boxes)
+        found = self._extracted[key]
+        return found.first(self.fed.max_regions or len(found)) if boxes is None else found
+
+    def record(self, row: Row, zero_shot: ZeroShot | None = None) -> Record:
+        """What `uniter predict` prints for one example."""
+        batch = self.read({1: row | {"text": "-"} if zero_shot else row}, None)
+        examples = self._examples(list(batch.rows.items()), batch)
+        return without_inputs(
+            (zero_shot or self.task).predict(self.model, self.collator, examples, EVALUATION_TOKENS)[0]
+        )
 
     def answer(self, batch: Batch, top_k: int | None, hypothesis_template: str) -> list[object]:
         results: dict[int, object] = {

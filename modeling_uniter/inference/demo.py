@@ -17,7 +17,7 @@ from ..sentences.scenes import VALIDATION_SHARE, draw_scenes
 from ..tasks.ranking import RANKS
 from ..training.checkpoint_folder import checkpoint_folder, holds_weights, require_room
 from ..training.run import train_model
-from .tables import evaluate_model
+from .evaluating import evaluate_model
 
 logger = logging.getLogger(__name__)
 

@@ -12,7 +12,6 @@ from pathlib import Path
 
 import torch
 from PIL import Image
-from transformers import PreTrainedTokenizerBase
 
 from ..data.keys import find_key
 from ..data.training_inputs import TrainingInputs
@@ -26,10 +25,12 @@ from ..runtime.outputs import OwnedFile
 from ..tasks.running import forward
 from ..training.inputs import RegionsLike, open_as_trained
 from .opening import Model, on_device
-from .thumbnails import data_url
+from .pages import data_url
+from .words import typed_words, word_classes
 
 LARGEST_PHOTO = (1024, 1024)
 MOST_TOKENS, MOST_REGIONS = 128, 256
+NAMED = 0.3
 FORMATS = (".html", ".htm", ".png")
 
 
@@ -50,6 +51,7 @@ class Explanation:
         regions_to_words: Attention, as layers,heads,K,W.
         layer: The layer whose attention is shown first, counted from 1. None is the mean over all.
         head: The same for a head.
+        naming: W,K for the starter and its descendants: how surely each word names what the detector saw there.
     """
 
     words: list[str]
@@ -62,6 +64,12 @@ class Explanation:
     regions_to_words: torch.Tensor = field(repr=False)
     layer: int | None = None
     head: int | None = None
+    naming: torch.Tensor | None = field(default=None, repr=False)
+
+    def best_regions(self) -> list[int]:
+        """For each word, the region that it names or else the one that takes most of its plan."""
+        sure = 0 if self.naming is None else self.naming * (self.naming > NAMED)
+        return (self.plan + sure).argmax(1).tolist()
 
     def save(self, path: PathLike) -> None:
         """Write a picture or a page that needs no other file.
@@ -85,6 +93,7 @@ class Explanation:
             "layer": self.layer or 0,
             "head": self.head or 0,
             "plan": _packed(self.plan),
+            "naming": None if self.naming is None else _packed(self.naming),
             "wordsToRegions": _packed(self.words_to_regions),
             "regionsToWords": _packed(self.regions_to_words),
         }
@@ -106,8 +115,12 @@ class Explanation:
             f"Attention from words to regions\n{scope}": self.words_to_regions[chosen].mean((0, 1)),
             f"Attention from regions to words\n{scope}": self.regions_to_words[chosen].mean((0, 1)).T,
         }
-        photo, shown = Photo(self.photo, self.size), list(matrices)[bool(layer or head)]
-        figure = draw_explanation(photo, self.boxes, self.words, self.region_names, matrices, shown)
+        title, links = list(matrices.items())[bool(layer or head)]
+        links = (links >= 0.6 * links.amax(1, keepdim=True)) * links
+        if self.naming is not None and (self.naming > NAMED).any() and not (layer or head):
+            title, links = "What the words name", self.naming * (self.naming > NAMED)
+        photo = Photo(self.photo, self.size)
+        figure = draw_explanation(photo, self.boxes, self.words, self.region_names, matrices, title, links)
         figure.savefig(buffer := io.BytesIO(), format="png", dpi=100)
         return buffer.getvalue()
 
@@ -150,7 +163,12 @@ def explain(
     for name, chosen, count in (("layer", layer, config.num_hidden_layers), ("head", head, config.num_attention_heads)):
         if chosen is not None and not 1 <= chosen <= count:
             raise UserError(f"The {name} must be between 1 and {count}, not {chosen}.")
-    words, pieces = _words_of(text, processor.tokenizer, min(MOST_TOKENS, config.max_position_embeddings))
+    limit = min(MOST_TOKENS, config.max_position_embeddings)
+    words, pieces, ids = typed_words(text, processor.tokenizer, limit + 1)
+    if ids.shape[1] > limit:
+        raise UserError(f"The text has more tokens than an explanation takes, which is at most {limit}. Shorten it.")
+    if not words:
+        raise UserError("The text has no words that the tokenizer keeps.")
     fed = TrainingInputs.of(config)
     fed.require_extra_regions(given=isinstance(regions, Regions))
     if regions is None:
@@ -162,8 +180,9 @@ def explain(
         raise UserError(f"The photo has {len(found)} regions, and an explanation takes at most {MOST_REGIONS}.")
 
     was_training = encoder.training
+    inputs = processor(text=text, regions=found)
     try:
-        encoded = forward(encoder.eval(), {**processor(text=text, regions=found), "output_attentions": True})
+        encoded = forward(encoder.eval(), {**inputs, "output_attentions": True})
     finally:
         encoder.train(was_training)
     plan = word_region_alignment(encoded.text_hidden_state, encoded.region_hidden_state).plan[0].cpu()
@@ -180,6 +199,8 @@ def explain(
         layer,
         head,
     )
+    if config.is_aligned and found.class_probs is not None:
+        explanation.naming = word_classes(encoder, ids, pieces) @ found.class_probs[:, 1:].float().T
     if output is not None:
         explanation.save(output)
     return explanation
@@ -194,18 +215,6 @@ def _output(path: PathLike, inputs: object = ()) -> OwnedFile:
 
 def _packed(values: torch.Tensor) -> str:
     return base64.b64encode(values.numpy().astype("<f4").tobytes()).decode()
-
-
-def _words_of(text: str, tokenizer: PreTrainedTokenizerBase, limit: int) -> tuple[list[str], torch.Tensor]:
-    """The words as they were typed, and W,T with ones at each word's tokens."""
-    encoded = tokenizer(text, verbose=False)
-    if (count := len(encoded["input_ids"])) > limit:
-        raise UserError(f"The text has {count} tokens, and an explanation takes at most {limit}. Shorten it.")
-    owners = encoded.word_ids()
-    if not (numbers := list(dict.fromkeys(owner for owner in owners if owner is not None))):
-        raise UserError("The text has no words that the tokenizer keeps.")
-    words = [text[slice(*encoded.word_to_chars(number))].strip() for number in numbers]
-    return words, torch.tensor([[float(owner == number) for owner in owners] for number in numbers])
 
 
 def _stored_regions(regions: RegionsLike, image: object, fed: TrainingInputs) -> Regions:

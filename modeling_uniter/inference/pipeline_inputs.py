@@ -1,13 +1,13 @@
 """The many ways to call a pipeline, as one stream of rows."""
 
-import io
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import TypeGuard
 
 from datasets import DatasetDict, IterableDatasetDict
 
-from ..processing.nesting import depth, is_row, listed
+from ..data.tables import joined_text
+from ..processing.nesting import depth, is_encoded, is_row, listed
 from ..runtime.errors import UserError
 
 Row = dict[str, object]
@@ -51,6 +51,7 @@ def _call_with_rows(rows: Iterable[object], shared: Row, fields: Collection[str]
             return shared | {"image": row}
         cells = {name: cell for name, cell in row.items() if cell is not None}
         cells |= {ours: cells.pop(theirs) for theirs, ours in renamed.items() if theirs in cells}
+        cells |= {ours: text for theirs, ours in renamed.items() if (text := joined_text(cells, ours, theirs))}
         # A dataset's other columns, its targets included, are passed over.
         named = (("image" if name == "regions" else name, cell) for name, cell in cells.items())
         return _named(named, fields, strict=False) | shared
@@ -78,7 +79,7 @@ def _holds_rows(value: object) -> TypeGuard[Iterable[object]]:
     if isinstance(value, list | tuple):
         return not value or is_row(value[0])
     is_dataset = hasattr(value, "__getitem__") and hasattr(value, "__len__")
-    is_one_photo = isinstance(value, str | bytes | Mapping | io.IOBase) or hasattr(value, "ndim")
+    is_one_photo = is_encoded(value) or hasattr(value, "ndim")
     return is_row(value) or ((is_dataset or isinstance(value, Iterable)) and not is_one_photo)
 
 

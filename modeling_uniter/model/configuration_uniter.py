@@ -72,6 +72,7 @@ class UniterConfig(PreTrainedConfig):
         referring_loss: "cls" (cross-entropy over regions) or "rank" (hinge against one wrong region).
         hard_ratio: How often the "rank" loss takes the best-scoring wrong region instead of a random one.
         label_smoothing: The share of a label that the loss spreads over all labels. It is not saved with a model.
+        label_offsets: What the loss adds to each label's logit, so that rare labels learn higher ones. Not saved.
         idle_gradients: Weights that a step leaves idle get a gradient of zero, as DDP needs. Not saved either.
     """
 
@@ -112,6 +113,7 @@ class UniterConfig(PreTrainedConfig):
     referring_loss: str = "cls"
     hard_ratio: float | int = 0.3
     label_smoothing: float | int = 0.0
+    label_offsets: list[float] | None = None
     idle_gradients: bool = True
 
     def __post_init__(self, **kwargs: Any) -> None:

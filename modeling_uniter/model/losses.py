@@ -30,6 +30,8 @@ def classification_loss(logits: torch.Tensor, labels: torch.Tensor, config: Unit
     problem, width = config.problem_type, logits.shape[1]
     if problem == "regression" or (problem is None and width == 1):
         return functional.mse_loss(logits.float(), labels.float().view_as(logits))
+    if config.label_offsets:
+        logits = logits + logits.new_tensor(config.label_offsets)
     if problem == "multi_label_classification" or width == 1 or (problem is None and labels.shape == logits.shape):
         return sigmoid_loss(logits, labels.view_as(logits), config) / width
     return softmax_loss(logits, labels if labels.shape == logits.shape else labels.long().flatten(), config)

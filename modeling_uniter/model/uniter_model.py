@@ -189,7 +189,7 @@ class UniterPreTrainedModel(PreTrainedModel):
         """A copy of the config that is true of this model alone, and not of its start or of a head around it."""
         additions = own_entries(self, self.config, self.tasks)
         own = {"task": self.task, "architectures": [type(self).__name__], "additions": additions, "auto_map": {}}
-        return _changed(self.config, own | {"label_smoothing": 0.0, "idle_gradients": True})
+        return _changed(self.config, own | {"label_smoothing": 0.0, "label_offsets": None, "idle_gradients": True})
 
     def save_pretrained(self, *args: Any, **kwargs: Any) -> None:
         live, self.config = self.config, self.stored_config()

@@ -13,9 +13,9 @@ from matplotlib.figure import Figure
 from PIL import Image
 
 from ..data.photos import PhotoReaders
+from ..inference.pages import data_url
 from ..processing.photo import read_photo
 from ..runtime.files import json_text, read_json
-from ..search.gallery import data_url
 from .folder import PAGE, PAGE_TITLE, REPORT, ProbeFolder, Result
 from .probe import Samples, Scores
 

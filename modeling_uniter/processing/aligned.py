@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import torch
 from PIL import Image
@@ -13,7 +13,7 @@ from transformers import SiglipVisionConfig
 
 from .backbone import grid_boxes, model_type
 from .detector import Detector, detector_classes
-from .dual_encoder import ImageTower, quietly, text_tower
+from .dual_encoder import ImageTower, image_tower, quietly, text_tower
 from .errors import UserError
 from .extractor_base import CELLS_HELP, REVISION_HELP, Extractor, Settings, setting
 from .model_names import BackboneName
@@ -22,6 +22,8 @@ from .regions import Regions
 
 SAME_THING_IOU = 0.7  # of two boxes of one class, which would be counted twice
 NAMING_IOU = 0.4  # of a given box with the detection that names it
+
+shared_detector = lru_cache(maxsize=1)(Detector)
 
 
 @dataclass
@@ -67,13 +69,13 @@ class AlignedExtractor(Extractor):
 
     @cached_property
     def image_tower(self) -> ImageTower:
-        return ImageTower(self.backbone, self.backbone_revision, self.device)
+        return image_tower(self.backbone, self.backbone_revision, self.device)
 
     @cached_property
     def detector_model(self) -> Detector:
         is_halved = has_fast_bfloat16(self.device)
         with quietly():
-            return Detector(self.detector, self.detector_revision, self.detector_size, self.device, is_halved)
+            return shared_detector(self.detector, self.detector_revision, self.detector_size, self.device, is_halved)
 
     @cached_property
     def width(self) -> int:

@@ -108,4 +108,5 @@ class TextTower:
         return functional.normalize(pooled.float()).cpu()
 
 
-text_tower = lru_cache(maxsize=1)(TextTower)  # processors are copied freely, and all share it
+# Processors are copied freely, and all share these.
+image_tower, text_tower = lru_cache(maxsize=1)(ImageTower), lru_cache(maxsize=1)(TextTower)

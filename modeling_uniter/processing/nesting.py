@@ -1,6 +1,5 @@
 """Telling one example's value from a collection that holds one for each example."""
 
-import io
 from collections.abc import Iterable, Mapping
 from typing import TypeGuard
 
@@ -10,10 +9,14 @@ def is_row(value: object) -> TypeGuard[Mapping[str, object]]:
     return isinstance(value, Mapping) and set(value) != {"bytes", "path"}
 
 
+def is_encoded(value: object) -> bool:
+    """Text, bytes, a dictionary or an open file: one value, though Python can loop over it."""
+    return isinstance(value, str | bytes | bytearray | memoryview | Mapping) or hasattr(value, "read")
+
+
 def is_several(values: object) -> TypeGuard[Iterable[object]]:
     """True of a list, a dataset's column or a stack of arrays; false of one picture."""
-    is_collection = isinstance(values, Iterable) and not isinstance(values, str | bytes | Mapping | io.IOBase)
-    return is_collection and getattr(values, "ndim", 1) in (1, 4)
+    return isinstance(values, Iterable) and not is_encoded(values) and getattr(values, "ndim", 1) in (1, 4)
 
 
 def depth(nested: object) -> int:

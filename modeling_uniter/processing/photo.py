@@ -1,12 +1,15 @@
 """Any form of a picture to an upright RGB image."""
 
+import base64
 import io
 import math
 import os
+import re
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -30,6 +33,12 @@ REDUCED_ABOVE_PIXELS, REDUCED_PIXELS, MOST_JPEG_PIXELS = 32e6, 3e6, 256e6
 SENSOR_BITS = (8, 10, 12, 14, 16)
 FLOAT_OVERSHOOT = 0.25  # of their range, as resizing and sharpening leave it
 BRIGHTEST_SHARE = 4  # floats up to this are shares of white: on a scale to 255 they would be black
+# A data URL, or how JPEG, PNG, GIF, WebP, BMP, TIFF, HEIF and AVIF start in base64.
+_BASE64 = re.compile(
+    r"data:[^,]{0,100};base64,|(?=/9j/|_9j_|iVBORw0K|R0lGOD|UklGR|Qk[0-3].{5}AAAA|SUkqA|TU0AK|AAAA..Z0eX)"
+)
+SHORTEST_BASE64 = 40
+_DRAINED: WeakKeyDictionary[object, bytes] = WeakKeyDictionary()  # a table is read twice, and a stream only once
 
 
 class UnreadablePhoto(UserError):
@@ -47,20 +56,46 @@ class Photo:
 
 
 def read_photo(picture: object, name: object = None, reduce: bool = True) -> Photo:
-    """From a path, encoded bytes, an open file, a `datasets` cell, a PIL image, an array or a tensor."""
+    """From a path, encoded bytes, base64, an open file, a `datasets` cell, a PIL image, an array or a tensor."""
     if isinstance(picture, Photo):
         return picture
     if isinstance(picture, Mapping):
         picture = picture.get("bytes") or picture.get("path")
-    if isinstance(picture, str | os.PathLike):
+    if (content := held_bytes(picture)) is not None:
+        picture = content
+    elif isinstance(picture, str | os.PathLike):
         picture, name = Path(picture).read_bytes(), name or picture
-    elif isinstance(picture, io.IOBase):
-        picture = picture.read()
     with _named_failures(name):
         if isinstance(picture, bytes) and picture.startswith(JPEG_START):
             return _read_jpeg(picture, reduce)
         image = _rgb(ImageOps.exif_transpose(_image_of(picture)))
     return Photo(image, image.size)
+
+
+def held_bytes(picture: object) -> bytes | None:
+    """The encoded picture, if it is given as bytes, base64 or an open file. A file is left where it stood."""
+    if isinstance(picture, bytes | bytearray | memoryview):
+        return bytes(picture)
+    if not hasattr(picture, "read"):
+        return decoded_text(picture)
+    if not (isinstance(picture, io.IOBase) and picture.seekable()):
+        return _DRAINED.setdefault(picture, picture.read())
+    place = picture.tell()
+    picture.seek(0)  # it may just have been written, or read for an earlier call
+    content = picture.read()
+    picture.seek(place)
+    return content
+
+
+def decoded_text(text: object, may_be_path: bool = True) -> bytes | None:
+    """The bytes of a picture in base64. A path has a character that base64 lacks, or else names a file."""
+    if not isinstance(text, str) or not (start := _BASE64.match(text)):
+        return None
+    if start.end() or not may_be_path or (len(text) >= SHORTEST_BASE64 and not os.path.exists(text)):
+        with suppress(ValueError):
+            letters = "".join(text[start.end() :].split()).rstrip("=")
+            return base64.b64decode(letters + "=" * (-len(letters) % 4), b"-_", validate=True)
+    return b"" if start.end() else None
 
 
 def load_photo(picture: object, name: object = None) -> Image.Image:
@@ -129,7 +164,9 @@ def _image_of(picture: object) -> Image.Image:
         return _from_array(picture)
     if isinstance(picture, Image.Image):
         return picture
-    raise UserError(f"a photo must be a path, a PIL image or an array, not a {type(picture).__name__}")
+    raise UserError(
+        f"a photo must be a path, bytes, base64, an open file, a PIL image or an array, not a {type(picture).__name__}"
+    )
 
 
 def _open(content: bytes) -> Image.Image:

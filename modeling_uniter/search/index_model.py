@@ -45,7 +45,7 @@ class IndexModel:
 
     def text_vectors(self, texts: Sequence[str]) -> torch.Tensor:
         def work(part: np.ndarray) -> torch.Tensor:
-            return self.shortlist.text_vectors(self._inputs([texts[place] for place in part]))
+            return self.shortlist.text_vectors(self.inputs([texts[place] for place in part]))
 
         return self._finite(in_order(self.network, np.array([len(text) // 4 + 2 for text in texts]), work))
 
@@ -57,7 +57,7 @@ class IndexModel:
 
     @torch.no_grad()
     def text_vector(self, text: str) -> torch.Tensor:
-        return self._finite(self.shortlist.text_vectors(self._inputs(text))[0])
+        return self._finite(self.shortlist.text_vectors(self.inputs(text))[0])
 
     @torch.no_grad()
     def photo_vector(self, photo: Regions) -> torch.Tensor:
@@ -65,9 +65,9 @@ class IndexModel:
 
     @torch.no_grad()
     def joint_scores(self, texts: str | list[str], photos: Regions | list[Regions]) -> torch.Tensor:
-        return self._finite(joint_scores(self.network, self._inputs(texts, photos)))
+        return self._finite(joint_scores(self.network, self.inputs(texts, photos)))
 
-    def _inputs(self, texts: str | list[str], photos: Regions | list[Regions] | None = None) -> Inputs:
+    def inputs(self, texts: str | list[str], photos: Regions | list[Regions] | None = None) -> Inputs:
         limit = self.network.config.max_position_embeddings
         return inputs_on_device(self.network, self.processor(text=texts, regions=photos, max_length=limit))
 

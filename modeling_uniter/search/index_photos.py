@@ -43,8 +43,8 @@ class IndexPhotos:
             raise UserError(f"{source.name} has features of width {source.feature_size}, but the model takes {width}.")
         on_main(lambda: self._copy(source, [key for key in source if only is None or key in only]))
 
-    def extract_all(self, images: Photos) -> None:
-        self.report += extract_photos(images, self.store, self.model.extractor(), shared=True)
+    def extract_all(self, images: Photos, shard: str | None) -> None:
+        self.report += extract_photos(images, self.store, self.model.extractor(), shard=shard, shared=True)
         given = {Path(path).resolve() for path in ([images] if isinstance(images, str | os.PathLike) else images)}
         sources = PhotoSources(self.store)
         for place, keys in sources.grouped(sources.places).items():
@@ -79,6 +79,8 @@ class IndexPhotos:
             sources = PhotoSources(self.store)
             deleted = self._gone_from_archives.union(sources.deleted(sources.places))
             stored = RegionStore(self.store) if (self.store / MANIFEST).exists() else []
+            if isinstance(stored, RegionStore):
+                deleted.update(_moved_away(stored, sources))
             present = [key for key in stored if key not in deleted]
             return present, deleted.union(self.report.skipped).difference(present)
 
@@ -119,3 +121,18 @@ class IndexPhotos:
             origins = {key: f"{reached[0]}/{key}" for key in others if key not in origins} | origins
         with StoreWriter(self.store, None, None) as writer:
             writer.sources.admit(origins, (), lambda key: None)
+
+
+def _moved_away(store: RegionStore, sources: PhotoSources) -> list[str]:
+    """The old keys of a place that is gone, once most of its photos have turned up elsewhere under other names.
+
+    A few that turn up are only copies from a drive that is unplugged.
+    """
+    if not (unreachable := sources.unreachable()):
+        return []
+    lost = {key for keys in unreachable.values() for key in keys}
+    at_hand, moved = {store.photo_of(key) for key in store if key not in lost}, []
+    for keys in ([key for key in its if key in store] for its in unreachable.values()):
+        found = [key for key in keys if store.photo_of(key) in at_hand]
+        moved += found if 2 * len(found) > len(keys) else []
+    return moved

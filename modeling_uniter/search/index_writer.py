@@ -73,9 +73,12 @@ class IndexWriter:
             rows = [store.row_of(key) for key in keys]
             return self.model.photo_vectors(lambda place: store.read_row(rows[place]), counts[rows])
 
-        self._update(self.photos, photos, store.fingerprints(), photo_vectors)
+        # Texts go first: until the photos are done, a later run can still tell which of them have moved.
         self._update(self.texts, texts, {}, lambda keys: self.model.text_vectors([texts[key]["text"] for key in keys]))
+        self._update(self.photos, photos, store.fingerprints(), photo_vectors)
         self.manifest.pop("refitting", None)
+        for shelf in (self.photos, self.texts):
+            on_main(partial(shelf.encode, self.folder))
         on_main(self._commit)
 
     def _update(
@@ -96,14 +99,16 @@ class IndexWriter:
             self._commit()
 
         logger.info("Embedding %d %s; %d are unchanged.", len(stale), shelf.kind, len(fields) - len(stale))
-        on_main(lambda: shelf.remove(self.folder, known.keys() - fields.keys()))
         for start in range(0, len(stale), SHARD_ROWS):
             keys = stale[start : start + SHARD_ROWS]
             with stops_deferred():
                 on_main(partial(add, keys, embed(keys)))
+        on_main(lambda: shelf.remove(self.folder, known.keys() - fields.keys()))
 
     def _commit(self) -> None:
         earlier, shelves = [*self.manifest["photos"], *self.manifest["texts"]], (self.photos, self.texts)
         self.manifest |= {shelf.kind: [shard.path.name for shard in shelf.shards] for shelf in shelves}
-        self.manifest["checksums"] = {shard.path.name: shard.checksum for shelf in shelves for shard in shelf.shards}
+        self.manifest["codes"] = {shelf.version: shelf.codes.path.name for shelf in shelves if shelf.codes}
+        files = [shard for shelf in shelves for shard in (*shelf.shards, shelf.codes) if shard]
+        self.manifest["checksums"] = {shard.path.name: shard.checksum for shard in files}
         self.folder.commit({MANIFEST: self.manifest}, self.manifest["checksums"], [Path(name).name for name in earlier])

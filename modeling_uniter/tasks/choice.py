@@ -17,6 +17,7 @@ from ..processing.padding import stack_padded
 from ..processing.text_layout import TextRow, pad_choices
 from ..runtime.errors import UserError
 from .collator import Collator
+from .judgement import Judgement, by_agreement
 from .labels import plain_label
 from .running import Inputs
 from .task import Record, Task, best_first
@@ -64,6 +65,14 @@ def resolve_labels(examples: Examples, label: str, texts: str, ids: str) -> Exam
         )
     indices = pa.array([complete[0].get(index) for index in range(len(examples))], pa.int64())
     return examples.with_column(label, indices)
+
+
+def worded(places: list[int], options: list[list[str] | None]) -> list[str]:
+    return [f"{place}: {texts[place]}" if texts else str(place) for place, texts in zip(places, options, strict=True)]
+
+
+def sureness(scores: list[float]) -> float:
+    return float(torch.tensor(scores).softmax(0).max())
 
 
 def ranked_choices(logits: torch.Tensor, choices: list[str], top_k: int | None) -> list[Record]:
@@ -125,3 +134,8 @@ class MultipleChoice(Task):
         self, logits: torch.Tensor, examples: Examples, index: int, config: UniterConfig, top_k: int | None
     ) -> list[Record]:
         return ranked_choices(logits, examples.values("choices", [index])[0], top_k)
+
+    def judge(self, predictions: list[Record], examples: Examples, config: UniterConfig) -> Judgement:
+        sides = ([prediction["label"] for prediction in predictions], examples.values("label"))
+        given, truth = (worded(side, examples.values("choices")) for side in sides)
+        return by_agreement(given, truth, [sureness(prediction["scores"]) for prediction in predictions])

@@ -16,8 +16,9 @@ from ..data.examples import Examples
 from ..model.classification_heads import UniterForSequenceClassification
 from ..model.configuration_uniter import UniterConfig
 from ..runtime.errors import UserError
-from ..runtime.options import Options, one_of
+from ..runtime.options import Options, Share, one_of
 from .collator import Collator
+from .judgement import Judgement, by_agreement
 from .labels import label_indices, merge_spellings, plain_label
 from .plain_rows import Row
 from .running import Inputs
@@ -29,6 +30,7 @@ logger = logging.getLogger(__name__)
 
 PROBLEM_TYPES = ("single_label_classification", "multi_label_classification", "regression")
 SINGLE, MULTIPLE, REGRESSION = PROBLEM_TYPES
+BALANCE = 0.5
 _NUMBER = r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?"
 _COMMA_NUMBER = r"[-+]?\d+,\d+"
 
@@ -80,6 +82,14 @@ def _infer_problem(examples: Examples) -> str:
                 f"{MULTIPLE}) or one class name (--problem-type {SINGLE}). Say which."
             )
     return SINGLE
+
+
+def _offsets(found: Counter[str], names: Sequence[str], rows: int, problem: str, balance: float) -> list[float]:
+    """Logit adjustment (Menon et al., 2021): the loss supplies some of each prior, so that is not learnt."""
+    counts = {plain_label(name): count for name, count in found.items()}
+    shares = np.array([counts.get(plain_label(name), 0) + 1 for name in names]) / (rows + 2)
+    priors = np.log(shares / shares.max()) if problem == SINGLE else np.log(shares / (1 - shares).clip(1 / rows))
+    return (balance * priors).tolist()
 
 
 def encoded_labels(examples: Examples, config: UniterConfig) -> np.ndarray:
@@ -145,7 +155,10 @@ class Classification(LabellingTask):
     model_class = UniterForSequenceClassification
     collator_class = ClassificationCollator
     metric_class = "ClassificationMetric"
-    settings = {"problem_type": Setting(one_of(*PROBLEM_TYPES), f"{', '.join(PROBLEM_TYPES)}; default: by the labels")}
+    settings = {
+        "problem_type": Setting(one_of(*PROBLEM_TYPES), f"{', '.join(PROBLEM_TYPES)}; default: by the labels"),
+        "balance": Setting(Share, f"how far rare labels count as frequent ones do, from 0 to 1; default: {BALANCE}"),
+    }
     labels_are_closed = names_its_logits = True
     purpose = "gives a photo, with or without a sentence, the labels or the number that it was trained on"
     reading = "dict(zip(model.config.id2label.values(), logits[0].tolist()))"
@@ -168,7 +181,10 @@ class Classification(LabellingTask):
         if len(names) < (2 if problem == SINGLE else 1):
             raise UserError(f"{examples.where(0)} and on: classifying needs at least two different labels.")
         logger.info("%s with %d labels: %.200s", problem.replace("_", " ").capitalize(), len(names), ", ".join(names))
-        return {"problem_type": problem} | label_fields(names)
+        fields = {"problem_type": problem} | label_fields(names)
+        return fields | {
+            "label_offsets": _offsets(found, names, len(examples), problem, settings.get("balance", BALANCE))
+        }
 
     def metric_names(self, collator: Collator, examples: Examples) -> list[str]:
         if _problem_of(collator.config) == REGRESSION:
@@ -202,3 +218,26 @@ class Classification(LabellingTask):
         problem = _problem_of(config)
         scores = [p["value"] if problem == REGRESSION else list(p["probabilities"].values()) for p in predictions]
         return self.metric().compute(predictions=scores, references=encoded_labels(examples, config).tolist())
+
+    def judge(self, predictions: list[Record], examples: Examples, config: UniterConfig) -> Judgement:
+        from .metrics import probability_figures, regression_figures
+
+        problem, truth, names = _problem_of(config), encoded_labels(examples, config), np.array(label_names(config))
+        if problem == REGRESSION:
+            values = np.array([prediction["value"] for prediction in predictions])
+            errors = np.abs(values - truth)
+            return Judgement(
+                errors == 0,
+                errors.tolist(),
+                values.round(4).tolist(),
+                truth.astype(float).round(4).tolist(),
+                lambda rows: regression_figures(values[rows], truth[rows]),
+            )
+        shares = np.array([list(prediction["probabilities"].values()) for prediction in predictions])
+        given = [prediction["label"] for prediction in predictions]
+        if problem == SINGLE:
+            judged = by_agreement(given, names[truth].tolist(), shares.max(1).tolist(), True)
+        else:
+            true_names = [names[row > 0].tolist() for row in truth]
+            judged = by_agreement(given, true_names, np.abs(shares - truth).max(1).tolist(), True)
+        return replace(judged, figures=lambda rows: probability_figures(shares[rows], truth[rows]))

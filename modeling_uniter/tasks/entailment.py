@@ -13,6 +13,7 @@ from ..model.configuration_uniter import UniterConfig
 from ..runtime.errors import UserError
 from ..runtime.options import Options
 from .collator import Collator
+from .judgement import Judgement, by_agreement
 from .labels import plain_label
 from .prediction_files import write_document
 from .settings import Settings
@@ -52,6 +53,11 @@ class Entailment(LabellingTask):
 
     def score(self, predictions: list[Record], examples: Examples, config: UniterConfig) -> Metrics:
         return super().score([{"label": _INDICES[record["label"]]} for record in predictions], examples, config)
+
+    def judge(self, predictions: list[Record], examples: Examples, config: UniterConfig) -> Judgement:
+        truth = [ENTAILMENT_LABELS[label] for label in examples.each("label")]
+        confidence = [max(record["probabilities"].values()) for record in predictions]
+        return by_agreement([record["label"] for record in predictions], truth, confidence, has_classes=True)
 
     def write(self, predictions: list[Record], examples: Examples, path: Path) -> None:
         labels = {str(record["id"]): record.get("label") or {"error": record["error"]} for record in predictions}

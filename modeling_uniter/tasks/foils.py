@@ -13,6 +13,7 @@ from ..data.sampler import Batch
 from ..model.configuration_uniter import UniterConfig
 from ..model.retrieval_head import UniterForImageTextRetrieval
 from .collator import Collator
+from .judgement import Judgement, means_of
 from .running import Inputs, Network
 from .settings import MARGIN
 from .task import SHARED_COLUMNS, Metrics, Record, Task
@@ -67,7 +68,9 @@ class Foils(Task):
         """A pipeline scores one text, as that of retrieval does."""
         return {"label": "match", "score": float(logits[0].sigmoid())}
 
-    def predict(self, model: Network, collator: Collator, examples: Examples, tokens: int) -> list[Record]:
+    def predict(
+        self, model: Network, collator: Collator, examples: Examples, tokens: int, with_logits: bool = False
+    ) -> list[Record]:
         texts, bounds = spread_out(examples)
         groups = np.split(match_logits(model, collator, texts, tokens).numpy(), bounds[1:-1])
         cells = zip(examples.rows(np.arange(len(examples))), groups, strict=True)
@@ -78,11 +81,20 @@ class Foils(Task):
                 "score": float(scores[0]),
                 "foil_scores": scores[1:].tolist(),
             }
+            | ({"logits": scores.tolist()} if with_logits else {})
             for row, scores in cells
         ]
 
     def score(self, predictions: list[Record], examples: Examples, config: UniterConfig) -> Metrics:
         return {"accuracy": 100 * float(np.mean([prediction["is_right"] for prediction in predictions]))}
+
+    def judge(self, predictions: list[Record], examples: Examples, config: UniterConfig) -> Judgement:
+        credit = np.array([prediction["is_right"] for prediction in predictions], np.float64)
+        given = [
+            foils[np.argmax(p["foil_scores"])] for p, foils in zip(predictions, examples.each("foil"), strict=True)
+        ]
+        lead = [max(prediction["foil_scores"]) - prediction["score"] for prediction in predictions]
+        return Judgement(credit, lead, given, examples.values("text"), means_of({"accuracy": credit}))
 
 
 def _is_right(scores: np.ndarray) -> bool | None:

@@ -128,9 +128,9 @@ class ClassificationMetric(_Metric):
     def _compute(self, predictions: list[object], references: list[object], has_floats: bool) -> Figures:
         scores, truth = np.array(list(predictions)), np.array(list(references))
         if scores.ndim == 2:
-            return _probability_figures(scores, truth)
+            return probability_figures(scores, truth)
         if scores.dtype.kind == "f" and (has_floats or (scores % 1).any() or (truth % 1).any()):
-            return _regression_figures(scores, truth)
+            return regression_figures(scores, truth)
         return _label_figures(scores, truth)
 
 
@@ -140,7 +140,7 @@ def _label_figures(chosen: np.ndarray, truth: np.ndarray) -> Figures:
     return {"accuracy": 100 * metrics.accuracy_score(truth, chosen), "macro_f1": 100 * float(np.nan_to_num(f1))}
 
 
-def _probability_figures(scores: np.ndarray, truth: np.ndarray) -> Figures:
+def probability_figures(scores: np.ndarray, truth: np.ndarray) -> Figures:
     if truth.ndim == 1:
         figures, truth = _label_figures(scores.argmax(1), truth), truth[:, None] == np.arange(scores.shape[1])
     else:  # an empty column, since scikit-learn would take a single one for two classes
@@ -151,7 +151,7 @@ def _probability_figures(scores: np.ndarray, truth: np.ndarray) -> Figures:
     return figures | {"auroc": _percent(areas or 0.5)}
 
 
-def _regression_figures(values: np.ndarray, truth: np.ndarray) -> Figures:
+def regression_figures(values: np.ndarray, truth: np.ndarray) -> Figures:
     vary = values.std() and truth.std()
     return {
         "mse": metrics.mean_squared_error(truth, values),

@@ -1,6 +1,6 @@
 """NLVR2: a statement about two photos."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -15,9 +15,11 @@ from ..processing.regions import pad_region_pairs
 from ..runtime.errors import UserError
 from ..runtime.options import Options, one_of
 from .collator import Collator
+from .judgement import Judgement, by_agreement, means_of
 from .labels import plain_label
 from .prediction_files import write_csv
 from .running import Inputs
+from .scoring import sentence_group
 from .settings import Setting, Settings
 from .task import SHARED_COLUMNS, LabellingTask, Metrics, Record, label_fields
 
@@ -87,6 +89,17 @@ class Nlvr2(LabellingTask):
             identifiers=[row["id"] for row in rows],
             sentences=[row["text"] or row["input_ids"] for row in rows],
         )
+
+    def judge(self, predictions: list[Record], examples: Examples, config: UniterConfig) -> Judgement:
+        """A sentence's consistency counts at its first row."""
+        given, truth = [str(p["label"]) for p in predictions], [str(bool(label)) for label in examples.each("label")]
+        confidence = [max(p["probability_true"], 1 - p["probability_true"]) for p in predictions]
+        judged, rows = by_agreement(given, truth, confidence, True), examples.rows(np.arange(len(examples)))
+        sentences = [sentence_group(row["id"], row["text"] or row["input_ids"]) for row in rows]
+        _, firsts, groups = np.unique(sentences, return_index=True, return_inverse=True)
+        consistent = np.full(len(rows), np.nan)
+        consistent[firsts] = np.bincount(groups, 1 - judged.credit) == 0
+        return replace(judged, figures=means_of({"accuracy": judged.credit, "consistency": consistent}))
 
     def write(self, predictions: list[Record], examples: Examples, path: Path) -> None:
         write_csv(([record["id"], record.get("label", record.get("error"))] for record in predictions), path)

@@ -20,6 +20,7 @@ from ..model.pretraining_head import UniterForPreTraining, UniterPreTrainingOutp
 from ..runtime.errors import UserError
 from ..runtime.options import Options, Share, one_of, typed
 from .collator import Collator
+from .judgement import Judgement, means_of
 from .objective import TEXT_SWAPS, CorruptingCollator, Sums
 from .objectives import OBJECTIVES, Mix, parse_mix
 from .running import Inputs, Network, forward, run_batches
@@ -137,6 +138,13 @@ class PreTraining(Task):
         self, logits: torch.Tensor, examples: Examples, index: int, config: UniterConfig, top_k: int | None
     ) -> list[Record]:
         return [{"label": "match", "score": float(logits.softmax(0)[1])}]
+
+    def review(self, model: Network, collator: Collator, examples: Examples, tokens: int) -> tuple[Metrics, Judgement]:
+        """Its objectives are scored by the batch. What each row shows is whether ITM takes its pair for a true one."""
+        shares = np.array([record["match_probability"] for record in self.predict(model, collator, examples, tokens)])
+        given, figures = [f"a match at {share:.0%}" for share in shares], means_of({"pairs_matched": shares > 0.5})
+        judged = Judgement(shares > 0.5, (1 - shares).tolist(), given, ["a match"] * len(given), figures)
+        return self.evaluate(model, collator, examples, tokens) | figures(np.arange(len(given))), judged
 
     def evaluate(self, model: Network, collator: Collator, examples: Examples, tokens: int) -> Metrics:
         """The masks and negatives are the same at every call, so figures are comparable across checkpoints."""

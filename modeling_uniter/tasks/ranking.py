@@ -98,13 +98,28 @@ class Shortlists(NamedTuple):
         sides = ((self.for_texts, joint.for_texts), (self.for_photos, joint.for_photos))
         return self.with_scores(torch.cat([reranking(own.scores, its.scores).flatten() for own, its in sides]))
 
-    def recalls(self, photo_of_text: np.ndarray) -> dict[str, float]:
-        """`image_r*`: texts whose photo is in their top k. `text_r*`: photos with one of their texts in their top k."""
-        photos = self.photos.numpy()
+    def finds(self, photo_of_text: np.ndarray) -> dict[str, np.ndarray]:
+        """For each text, whether its photo is in its top k (`image_r*`), and its photo has one of its texts in its own.
+
+        The second counts once for each photo, at its first text, and is NaN at the others.
+        """
+        photos, first_texts = np.unique(photo_of_text, return_index=True)
         finds_photo = self.for_texts.best_first() == photo_of_text[:, None]
-        finds_text = (photo_of_text[self.for_photos.best_first()] == photos[:, None])[np.isin(photos, photo_of_text)]
-        figures = [100 * float(found[:, :rank].any(1).mean()) for found in (finds_photo, finds_text) for rank in RANKS]
-        return dict(zip(RECALL_NAMES, [*figures, float(np.mean(figures))], strict=True))
+        order = self.photos.numpy().argsort()
+        rows = order[self.photos.numpy().searchsorted(photos, sorter=order)]
+        finds_text = photo_of_text[self.for_photos.best_first()[rows]] == photos[:, None]
+        finds = {f"image_r{rank}": finds_photo[:, :rank].any(1).astype(float) for rank in RANKS}
+        for rank in RANKS:
+            finds[f"text_r{rank}"] = np.full(len(photo_of_text), np.nan)
+            finds[f"text_r{rank}"][first_texts] = finds_text[:, :rank].any(1)
+        return finds
+
+    def recalls(self, photo_of_text: np.ndarray) -> dict[str, float]:
+        return with_mean({name: 100 * float(np.nanmean(found)) for name, found in self.finds(photo_of_text).items()})
+
+
+def with_mean(figures: dict[str, float]) -> dict[str, float]:
+    return figures | {"mean_recall": float(np.mean(list(figures.values())))}
 
 
 def recalls(scores: np.ndarray | torch.Tensor, photo_of_text: np.ndarray) -> dict[str, float]:

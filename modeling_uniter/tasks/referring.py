@@ -18,6 +18,7 @@ from ..processing.regions import require_pixel_boxes
 from ..runtime.errors import UserError
 from ..runtime.options import Share, one_of
 from .collator import Collator
+from .judgement import Judgement, means_of
 from .prediction_files import as_number, write_document
 from .scoring import RIGHT_IOU, box_iou
 from .settings import MARGIN, Setting
@@ -134,6 +135,11 @@ class Referring(Task):
             "best_possible": 100 * float(np.mean([candidates.any() for candidates in right])),
             "random_box": 100 * float(np.mean([candidates.mean() for candidates in right])),
         }
+
+    def judge(self, predictions: list[Record], examples: Examples, config: UniterConfig) -> Judgement:
+        given, truth = [prediction["box"] for prediction in predictions], examples.values("box")
+        credit, confidence = box_iou(given, truth) > RIGHT_IOU, [prediction["score"] for prediction in predictions]
+        return Judgement(credit, confidence, given, truth, means_of({"accuracy": credit}), has_boxes=True)
 
     def write(self, predictions: list[Record], examples: Examples, path: Path) -> None:
         """The original's layout, whose boxes are x, y, width, height."""

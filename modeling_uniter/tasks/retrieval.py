@@ -18,9 +18,10 @@ from ..model.retrieval_head import UniterForImageTextRetrieval
 from ..model.shortlist import Reranking, has_shortlist
 from ..runtime.errors import UserError
 from .collator import Collator
+from .judgement import Judgement, means_of
 from .matching import MatchingCollator
 from .pretrain import CAPTION_COLUMNS
-from .ranking import DEPTH, RANKS, RECALL_NAMES, Shortlists
+from .ranking import DEPTH, RANKS, RECALL_NAMES, Shortlists, with_mean
 from .running import Inputs, Network, on_device, reduce_batches
 from .settings import HARD_NEGATIVE_RATE, LINEAR_STEPS, MARGIN, Setting
 from .task import Metrics, Record, Task
@@ -117,19 +118,24 @@ class Retrieval(Task):
         return [{"label": "match", "score": float(logits[0].sigmoid())}]
 
     def evaluate(self, model: Network, collator: Collator, examples: Examples, tokens: int) -> Metrics:
-        if not _uses_shortlist(collator):
-            return joint_recalls(model, collator, examples, tokens)
-        own = examples.photos[:, 0]
-        lists = Shortlists.of_vectors(embed_texts(model, collator, examples), embed_photos(model, collator, examples))
-        alone = lists.recalls(own)
-        if not (reranking := Reranking.of(model.config)).weight:
-            return alone | {"scoring": "shortlist"}
-        reranked = lists.reranked(score_jointly(model, collator, examples, lists, tokens), reranking).recalls(own)
-        first_stage = {f"shortlist_{name}": alone[name] for name in ("image_r1", "text_r1", "mean_recall")}
-        return reranked | first_stage | {"scoring": f"shortlist, with its best {DEPTH} re-ranked"}
+        return _ranked(model, collator, examples, tokens)[0]
+
+    def review(self, model: Network, collator: Collator, examples: Examples, tokens: int) -> tuple[Metrics, Judgement]:
+        """A text is a mistake where another photo comes first: the worse, the further that leads the runner-up."""
+        metrics, lists = _ranked(model, collator, examples, tokens)
+        finds, leaders = lists.finds(examples.photos[:, 0]), lists.for_texts.scores.sort(descending=True).values[:, :2]
+        given, truth = (
+            examples.keys.take(places).to_pylist()
+            for places in (lists.for_texts.best_first()[:, 0], examples.photos[:, 0])
+        )
+        lead, means = (leaders[:, 0] - leaders[:, -1]).tolist(), means_of(finds)
+        return metrics, Judgement(
+            finds["image_r1"], lead, given, truth, lambda rows: with_mean(means(rows)), has_photos=True
+        )
 
     def validate(self, model: Network, collator: Collator, examples: Examples, tokens: int) -> Metrics:
-        joint = joint_recalls(model, collator, examples, tokens) if _uses_shortlist(collator) else {}
+        own = examples.photos[:, 0]
+        joint = _all_pairs(model, collator, examples, tokens).recalls(own) if _uses_shortlist(collator) else {}
         return self.evaluate(model, collator, examples, tokens) | {JOINT + name: joint[name] for name in joint}
 
 
@@ -137,8 +143,21 @@ def _uses_shortlist(collator: Collator) -> bool:
     return has_shortlist(collator.config) and not getattr(collator, "all_pairs", False)
 
 
-def joint_recalls(model: Network, collator: Collator, examples: Examples, tokens: int) -> dict[str, float]:
-    """Those of scoring every text against every photo, as the paper does."""
+def _ranked(model: Network, collator: Collator, examples: Examples, tokens: int) -> tuple[Metrics, Shortlists]:
+    own = examples.photos[:, 0]
+    if not _uses_shortlist(collator):
+        return (lists := _all_pairs(model, collator, examples, tokens)).recalls(own), lists
+    lists = Shortlists.of_vectors(embed_texts(model, collator, examples), embed_photos(model, collator, examples))
+    alone = lists.recalls(own)
+    if not (reranking := Reranking.of(model.config)).weight:
+        return alone | {"scoring": "shortlist"}, lists
+    lists = lists.reranked(score_jointly(model, collator, examples, lists, tokens), reranking)
+    first_stage = {f"shortlist_{name}": alone[name] for name in ("image_r1", "text_r1", "mean_recall")}
+    return lists.recalls(own) | first_stage | {"scoring": f"shortlist, with its best {DEPTH} re-ranked"}, lists
+
+
+def _all_pairs(model: Network, collator: Collator, examples: Examples, tokens: int) -> Shortlists:
+    """Every text is scored against every photo, as in the paper."""
     logger.info("Scoring %d texts against %d photos.", len(examples), len(examples.keys))
     lengths = collator.text_lengths(examples) + int(examples.catalog["num_regions"].mean())
     groups = cut_by_tokens(lengths, tokens)
@@ -156,4 +175,4 @@ def joint_recalls(model: Network, collator: Collator, examples: Examples, tokens
         return Shortlists.of_scores(scores, photos)
 
     blocks = torch.arange(len(examples.keys)).split(DEPTH)
-    return reduce_batches(model, blocks, work, Shortlists.joined).recalls(examples.photos[:, 0])
+    return reduce_batches(model, blocks, work, Shortlists.joined)

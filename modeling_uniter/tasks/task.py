@@ -12,10 +12,12 @@ from ..data.columns import EXTRA_IMAGE, ID, IMAGE, INPUT_IDS, TEXT, TOKENIZER, C
 from ..data.examples import Examples
 from ..data.sampler import cut_by_tokens
 from ..model.configuration_uniter import UniterConfig
+from ..model.losses import PADDING_SCORE
 from ..model.uniter_model import UniterPreTrainedModel
 from ..runtime.errors import UserError
 from ..runtime.options import Options, read_options
 from .collator import Collator
+from .judgement import Figures, Judgement, by_agreement
 from .prediction_files import write_records
 from .running import Network, forward, run_batches
 from .settings import COMMON_SETTINGS, Setting, Settings
@@ -106,13 +108,23 @@ class Task:
         """One example's result in a pipeline, best first."""
         return [self.decode(logits, examples, index, config)]
 
-    def predict(self, model: Network, collator: Collator, examples: Examples, tokens: int) -> list[Record]:
+    def named_logits(self, logits: torch.Tensor, examples: Examples, index: int, config: UniterConfig) -> object:
+        """One example's, without the batch's padding."""
+        return logits[logits > PADDING_SCORE / 2].tolist() if logits.ndim == 1 else logits.tolist()
+
+    def predict(
+        self, model: Network, collator: Collator, examples: Examples, tokens: int, with_logits: bool = False
+    ) -> list[Record]:
         """Every example's prediction, computed in batches of this many padded tokens."""
+
+        def record(scores: torch.Tensor, index: int) -> Record:
+            shown = {"logits": self.named_logits(scores, examples, index, model.config)} if with_logits else {}
+            return self.decode(scores, examples, index, model.config) | shown
 
         def work(indices: np.ndarray) -> list[tuple[int, Record]]:
             logits = forward(model, collator.inputs(examples, indices)).logits.float().cpu()
             rows = zip(indices.tolist(), examples.rows(indices), logits, strict=True)
-            return [(i, {"id": row["id"]} | self.decode(scores, examples, i, model.config)) for i, row, scores in rows]
+            return [(i, {"id": row["id"]} | record(scores, i)) for i, row, scores in rows]
 
         batches = cut_by_tokens(collator.lengths(examples, np.arange(len(examples))), tokens)
         records = dict(pair for result in run_batches(model, batches, work) for pair in result)
@@ -128,6 +140,26 @@ class Task:
 
     def evaluate(self, model: Network, collator: Collator, examples: Examples, tokens: int) -> Metrics:
         return self.score(self.predict(model, collator, examples, tokens), examples, model.config)
+
+    def judge(self, predictions: list[Record], examples: Examples, config: UniterConfig) -> Judgement:
+        """How each of them fared. This suits any `score`, and is slow where a task has its own."""
+        if type(self).score is Task.score:
+            labels = [prediction["label"] for prediction in predictions]
+            return by_agreement(labels, examples.values("label"), [p.get("score", 0.0) for p in predictions], True)
+
+        def figures(indices: np.ndarray) -> Figures:
+            scored = self.score([predictions[index] for index in indices], examples.select(indices), config)
+            return {name: value for name, value in scored.items() if isinstance(value, int | float)}
+
+        credit = np.array([next(iter(figures(one).values())) for one in np.arange(len(examples))[:, None]]) / 100
+        targets = examples.table.select([column.name for column in self.columns if column.target]).to_pylist()
+        given = [{name: value for name, value in record.items() if name != "id"} for record in predictions]
+        return Judgement(credit.round(6) >= 1, (1 - credit).tolist(), given, targets, figures)
+
+    def review(self, model: Network, collator: Collator, examples: Examples, tokens: int) -> tuple[Metrics, Judgement]:
+        """The figures of `evaluate`, and how each example fared."""
+        predictions = self.predict(model, collator, examples, tokens)
+        return self.score(predictions, examples, model.config), self.judge(predictions, examples, model.config)
 
     def validate(self, model: Network, collator: Collator, examples: Examples, tokens: int) -> Metrics:
         """The figures of `evaluate`, and any others that show the progress of training."""
@@ -176,6 +208,9 @@ class LabellingTask(Task):
 
     def probabilities(self, logits: torch.Tensor, config: UniterConfig) -> torch.Tensor:
         return logits.softmax(0)
+
+    def named_logits(self, logits: torch.Tensor, examples: Examples, index: int, config: UniterConfig) -> object:
+        return dict(zip(label_names(config), logits.tolist(), strict=True))
 
     def ranked(
         self, logits: torch.Tensor, examples: Examples, index: int, config: UniterConfig, top_k: int | None

@@ -26,8 +26,11 @@ from .choice import (
     label_column,
     ranked_choices,
     resolve_labels,
+    sureness,
+    worded,
 )
 from .collator import Collator
+from .judgement import Judgement, means_of
 from .prediction_files import write_csv
 from .pretrain import OBJECTIVE_SETTINGS, PreTraining, PreTrainingCollator
 from .running import Inputs
@@ -175,6 +178,19 @@ class Vcr(Task):
             predictions=[{key: p[key] for key in ("answer_scores", "rationale_scores")} for p in predictions],
             references=examples.table.select(["label", "rationale_label"]).to_pylist(),
         )
+
+    def judge(self, predictions: list[Record], examples: Examples, config: UniterConfig) -> Judgement:
+        def in_words(answers: list[int], rationales: list[int]) -> list[str]:
+            parts = worded(answers, examples.values("choices")), worded(rationales, examples.values("rationales"))
+            return [f"{answer}, because {rationale}" for answer, rationale in zip(*parts, strict=True)]
+
+        true = examples.values("label"), examples.values("rationale_label")
+        chosen = [p["label"] for p in predictions], [p["rationale_label"] for p in predictions]
+        reasons = [np.argmax(p["rationale_scores"][label]) for p, label in zip(predictions, true[0], strict=True)]
+        answers, rationales = np.equal(chosen[0], true[0]), np.equal(reasons, true[1])
+        figures = means_of({"q_a": answers, "qa_r": rationales, "q_ar": answers & rationales})
+        confidence = [sureness(prediction["answer_scores"]) for prediction in predictions]
+        return Judgement(answers & rationales, confidence, in_words(*chosen), in_words(*true), figures)
 
     def write(self, predictions: list[Record], examples: Examples, path: Path) -> None:
         shapes = {np.shape(record["rationale_scores"]) for record in predictions if "error" not in record}

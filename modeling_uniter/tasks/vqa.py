@@ -21,9 +21,10 @@ from ..runtime.errors import UserError
 from ..runtime.options import Options
 from .answer_lists import read_answer_list, respelled
 from .collator import Collator
+from .judgement import Judgement, means_of
 from .labels import label_indices, merge_spellings, plain_label
 from .prediction_files import as_number, write_document
-from .scoring import agreement_score
+from .scoring import agreement_score, answer_accuracy
 from .settings import ANCHORED_START, Setting, Settings
 from .task import LabellingTask, Metrics, Record, Task, label_fields, label_names
 
@@ -154,6 +155,20 @@ class Vqa(LabellingTask):
         rows = examples.rows(np.arange(len(examples)))
         earned = [soft_scores(row).get(plain_label(answer), 0) for answer, row in zip(answers, rows, strict=True)]
         return {"accuracy": 100 * float(np.mean(earned)), "scoring": "mean target score"}
+
+    def judge(self, predictions: list[Record], examples: Examples, config: UniterConfig) -> Judgement:
+        rows, given = examples.rows(np.arange(len(examples))), [plain_label(p["answer"]) for p in predictions]
+        worth, credits = list(map(soft_scores, rows)), {}
+        if examples.table["answers"].null_count:
+            credit = np.array([scores.get(answer, 0) for answer, scores in zip(given, worth, strict=True)])
+        else:
+            credit = np.array(list(map(answer_accuracy, (p["answer"] for p in predictions), examples.each("answers"))))
+            types = np.array([] if examples.table["answer_type"].null_count else examples.values("answer_type"))
+            credits = {f"accuracy_{kind}": np.where(types == kind, credit, np.nan) for kind in dict.fromkeys(types)}
+        best = [max(scores, key=scores.__getitem__, default="") for scores in worth]
+        truth = [answer if earned == 1 else other for answer, earned, other in zip(given, credit, best, strict=True)]
+        confidence, figures = [p["score"] for p in predictions], means_of({"accuracy": credit} | credits)
+        return Judgement(credit, confidence, given, truth, figures, has_classes=True)
 
     def write(self, predictions: list[Record], examples: Examples, path: Path) -> None:
         rows = [

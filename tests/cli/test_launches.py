@@ -91,7 +91,7 @@ def test_independent_shards_are_used_together(scenes, train, uniter, tmp_path):
 
 @pytest.mark.parametrize("task", ["pretrain", "vqa"])
 def test_fsdp_trains_resumes_and_scores_as_one_process(scenes, uniter, tmp_path, task):
-    uniter(*training(scenes, task, tmp_path / "one"))
+    uniter(*training(scenes, task, tmp_path / "one", eval_steps=3))
     arguments = training(scenes, task, tmp_path / "two", save_steps=3, eval_steps=3)
     result_of(launch(arguments, tmp_path / "log", prepare=shard_on_the_cpu))
     assert_same_training(tmp_path / "two", tmp_path / "one")
@@ -99,6 +99,6 @@ def test_fsdp_trains_resumes_and_scores_as_one_process(scenes, uniter, tmp_path,
     assert (state / "pytorch_model_fsdp.bin").exists() and mu.load_model(state)
     if task != "pretrain":  # whose idle heads make resuming the harder case
         return
-    arguments = training(scenes, task, tmp_path / "resumed", resume_from_checkpoint=state)
+    arguments = training(scenes, task, tmp_path / "resumed", resume_from_checkpoint=state, eval_steps=3)
     result_of(launch(arguments, tmp_path / "log", prepare=shard_on_the_cpu))
     assert_same_training(tmp_path / "resumed", tmp_path / "one")

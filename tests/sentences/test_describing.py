@@ -78,7 +78,7 @@ def test_plurals():
 
 def test_the_benchmarks_unseen_wordings_are_in_no_rule():
     known = set(re.findall("[a-z]+", json.dumps(word_lists("wordings")).lower()))
-    known_phrases = ("look", "of them", "with respect", "i counted")
+    known_phrases = ("look", "{things}, {n} of them", "with respect", "i counted")  # known words in a new order
     for wording in (*UNSEEN_SIDEWAYS, *UNSEEN_UPRIGHT, *UNSEEN_NUMBERS):
         assert set(re.findall("[a-z]+", wording.lower())) - known or wording.lower().startswith(known_phrases)
 

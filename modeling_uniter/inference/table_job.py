@@ -1,0 +1,110 @@
+"""One model and one table: the rows read as in training, and tied to the regions of their photos."""
+
+import os
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from ..data.examples import Examples
+from ..data.table_files import read_cells
+from ..data.table_photos import Photos, extract_named, without_photos
+from ..data.tables import Table
+from ..data.training_inputs import TrainingInputs
+from ..runtime.errors import UserError
+from ..runtime.files import PathLike
+from ..runtime.processes import gather
+from ..tasks.registry import get_collator, get_task
+from ..tasks.task import label_names
+from ..tasks.zero_shot import TEMPLATE, ZeroShot
+from ..training.inputs import RegionsLike, open_as_trained, with_databases
+from .onnx_model import OnnxModel
+from .opening import Model, on_device
+
+Labels = PathLike | Sequence[str]
+
+
+def task_for(task: str | None, labels: Labels | None) -> str | None:
+    """What to load a model for. Class names need one that matches texts to photos."""
+    return task if labels is None else ZeroShot.name
+
+
+class TableJob:
+    def __init__(
+        self,
+        model: Model,
+        task: str | None,
+        labels: Labels | None = None,
+        template: str | None = None,
+        **settings: object,
+    ) -> None:
+        if template is not None and labels is None:
+            raise UserError("--template goes with --labels.")
+        zero_shot = None if labels is None else ZeroShot(_class_names(labels), template or TEMPLATE)
+        self.network, self.processor = on_device(model, task_for(task, labels))
+        self.task, self.fed = zero_shot or get_task(str(self.network.task)), TrainingInputs.of(self.network.config)
+        self.collator = get_collator(self.task.name, self.processor, self.network.config, **settings)
+        if zero_shot:
+            self.fed = replace(self.fed, columns={}, text="none")
+        self.tables: list[Table] = []
+        self.skipped: Mapping[str, str] = {}  # why photos cannot be read
+
+    def read(self, tables: Sequence[Table]) -> Examples:
+        columns = self.task.columns
+        tables = with_databases(self.task.name, tables, lambda: label_names(self.network.config))
+        identifier = next(column for column in columns if column.name == "id")
+        self.tables = [
+            table.mapped({"id": found[0]} if (found := table.aliases_of(identifier)) else {})
+            for table in (self.fed.reading(table, columns) for table in tables)
+        ]
+        parts = [Examples.read(self.task.name, [table], columns) for table in self.tables]
+        self.sizes = list(map(len, parts))
+        examples = self.task.prepare(Examples.united(parts))
+        self.fed.require_text(examples)
+        return examples
+
+    @contextmanager
+    def tied(
+        self,
+        rows: Examples,
+        regions: RegionsLike,
+        extra_regions: RegionsLike,
+        images: Photos | None,
+        max_regions: int | None,
+    ) -> Iterator[tuple[Examples, Examples]]:
+        """Every row, and those that can be answered with their regions as in training."""
+        source, extra = (open_as_trained(named, self.fed, max_regions) for named in (regions, extra_regions))
+        self.fed.require_extra_regions(extra is not None)
+        with ExitStack() as stack:
+            if source is None:
+                scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True)))
+                store, is_shared = _common_folder(scratch)
+                extractor = partial(self.processor.get_extractor, self.network.device)
+                columns = self.task.columns
+                (rows,), report = extract_named([rows], self.tables, columns, images, store, extractor, is_shared)
+                source, self.skipped = open_as_trained(store, self.fed, max_regions), report.reasons
+            yield rows, without_photos(rows, self.skipped).with_regions(source, extra)
+
+    def precision(self, bf16: bool) -> AbstractContextManager[object]:
+        if bf16 and isinstance(self.network, OnnxModel):
+            raise UserError("An export keeps the precision that it was made in. Leave out --bf16.")
+        return torch.autocast(self.network.device.type, torch.bfloat16) if bf16 else nullcontext()
+
+
+def _class_names(labels: Labels) -> str | Sequence[str]:
+    """A single item may be a file with one name on each line, or names between commas."""
+    if isinstance(labels, list | tuple) and len(labels) == 1:
+        labels = labels[0]
+    if isinstance(labels, os.PathLike) or (isinstance(labels, str) and os.path.isfile(labels)):
+        return [cells[0] for _, cells in read_cells(labels) if cells]
+    return labels
+
+
+def _common_folder(own: Path) -> tuple[Path, bool]:
+    """The main process's folder, if every process of the launch can see it: on several machines they may not."""
+    main, *others = gather(own)
+    return (main, True) if others and all(gather(main.is_dir())) else (own, False)
