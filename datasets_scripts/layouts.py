@@ -66,6 +66,11 @@ class Reader:
     def json(self, path: Path, layout: object) -> Any:
         return checker(layout)(json_document(path, self.encoding), path)
 
+    def json_by_id(self, path: Path, layout: object) -> Iterator[tuple[str, Row]]:
+        """For one object that holds each record under its id."""
+        checked = checker(layout)
+        return ((key, checked(record, f"{path}, id {key}")) for key, record in self.json(path, dict).items())
+
     def json_lines(self, path: Path, layout: object) -> Iterator[Row]:
         checked = checker(layout)
         return (checked(record, f"{path}, row {number}") for number, record in json_lines(path, self.encoding))

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from ..model.configuration_uniter import REASONING_HEADS
 
+PRETRAINING = "Pre-training"
 META_SUM = "meta_sum"
 META_SUM_TASKS = ("vqa", "retrieval", "nlvr2", "referring")
 _RATIOS = {"itm": 2, "mlm": 2, "mrfr": 1, "mrc": 1, "mrc_kl": 1}
@@ -24,10 +25,13 @@ class Stage:
 @dataclass(frozen=True)
 class Row:
     comparison: str
-    paper: float  # the paper's Meta-Sum, NLVR2 dev accuracy or Q→AR
+    paper: float | None  # the paper's Meta-Sum, NLVR2 dev accuracy or Q→AR
     stages: tuple[Stage, ...] = ()
-    scored: tuple[Stage, ...] = tuple(Stage(task, task) for task in META_SUM_TASKS)
+    scored: tuple[Stage, ...] = ()  # by default, each of the study's tasks
     untrained: bool = False  # start from random weights instead of the text model's
+    model: str | None = None  # in place of the study's
+    regions: object = None  # likewise
+    against: str | None = None  # the row that one of the user's is to beat
 
 
 def _pretraining(
@@ -64,9 +68,9 @@ _VCR_STAGES = (
 )
 
 ROWS: dict[str, Row] = {
-    "none": Row("Pre-training", 314.34, untrained=True),
-    "text-only": Row("Pre-training", 346.24),
-    **{stage.name: Row("Pre-training", paper, (stage,)) for stage, paper in _PRETRAININGS},
+    "none": Row(PRETRAINING, 314.34, untrained=True),
+    "text-only": Row(PRETRAINING, 346.24),
+    **{stage.name: Row(PRETRAINING, paper, (stage,)) for stage, paper in _PRETRAININGS},
     **{
         f"nlvr2-{head}": Row("NLVR2", paper, (_FULL,), (Stage(f"nlvr2-{head}", "nlvr2", {"reasoning_head": head}),))
         for head, paper in zip(REASONING_HEADS, (73.03, 75.85, 77.18), strict=True)

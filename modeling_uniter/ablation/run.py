@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from accelerate import PartialState
-from pydantic import NonNegativeInt
 from transformers import AutoConfig, AutoModelForMaskedLM, AutoTokenizer, set_seed
 
 from ..checkpoints.loading import read_checkpoint
@@ -18,10 +17,11 @@ from ..runtime.processes import on_main
 from ..tasks.registry import get_task
 from ..training.run import train_model
 from ..training.run_identity import OtherRun
+from ..training.seeds import checked_seeds
 from .report import REPORTS, Scores, Summary, adopt_report, summarise, write_report
 from .rows import ROWS, Row, Stage
 from .scene_study import prepare_scene_study
-from .study import Study
+from .study import SCENES, Study
 
 logger = logging.getLogger(__name__)
 
@@ -36,30 +36,28 @@ def run_ablation(
 
     Args:
         study: A study file, as in docs/studies.md, or "scenes" for drawn scenes.
-        output_dir: It gets the runs, and `ablation.md`, `ablation.png` and `ablation.json`.
-        rows: By default, all that the study has data for.
+        output_dir: It gets the runs, and `ablation` as `.md`, `.csv`, `.tex`, `.png` and `.json`.
+        rows: By default the study's own with their rivals or, if it has none, all that it has data for.
         seeds: Each row is trained once with each.
     """
-    numbers = typed("seeds", seeds, list[NonNegativeInt])
-    if not numbers or len(set(numbers)) < len(numbers):
-        raise UserError("Give one or more different seeds.")
+    numbers = checked_seeds(seeds)
     PartialState()  # joins the processes of a launch
     folder = OwnedFolder(Path(output_dir).absolute(), OWNER)
     on_main(lambda: adopt_report(folder))
     folder.require_free(REPORTS)
-    if study == "scenes":
-        study = on_main(lambda: prepare_scene_study(OwnedFolder(folder.path / "scenes", OWNER)))
-    plan = Study.read(study)
+
+    def scenes() -> Path:
+        return on_main(lambda: prepare_scene_study(OwnedFolder(folder.path / SCENES, OWNER)))
+
+    plan = Study.read(scenes() if study == SCENES else study, scenes)
     scores: Scores = {name: [] for name in plan.choose_rows(typed("rows", rows, list[str] | None))}
-    for row in map(ROWS.__getitem__, scores):  # a mistake must not wait for days of training to show
-        for stage in (*row.stages, *plan.scored(row)):
-            plan.recipe(stage, scored=stage in row.scored)
+    plan.require_runnable(list(scores))
     for seed in numbers:
         runs = _Runs(plan, seed, folder.path / f"seed-{seed}")
         for name in scores:
             logger.info("Row %s, seed %d.", name, seed)
-            scores[name].append(runs.scores(ROWS[name]))
-    summary = summarise(scores, numbers)
+            scores[name].append(runs.scores(name))
+    summary = summarise(scores, numbers, plan.rows)
     on_main(lambda: write_report(summary, folder))
     return summary
 
@@ -73,24 +71,25 @@ class _Runs:
     root: Path
     results: dict[Path, dict] = field(default_factory=dict)
 
-    def scores(self, row: Row) -> dict[str, float]:
-        model, folder = self.study.model, self.root
+    def scores(self, name: str) -> dict[str, float]:
+        row = self.study.rows[name]
+        model, folder = row.model or self.study.model, self.root if name in ROWS or row.stages else self.root / name
         if row.untrained:
             folder /= "untrained"
             model = on_main(lambda: self._untrained_copy(OwnedFolder(folder / "model", OWNER)))
         for stage in row.stages:
             folder /= stage.name
-            self._train(stage, model, folder, scored=False)
+            self._train(row, stage, model, folder, scored=False)
             model = str(folder / "model")
         scores: dict[str, float] = {}
         for stage in self.study.scored(row):
-            scores |= get_task(stage.task).headline(self._train(stage, model, folder / stage.name, scored=True))
+            scores |= get_task(stage.task).headline(self._train(row, stage, model, folder / stage.name, scored=True))
         return scores
 
-    def _train(self, stage: Stage, model: str, folder: Path, scored: bool) -> dict:
+    def _train(self, row: Row, stage: Stage, model: str, folder: Path, scored: bool) -> dict:
         """`train_model` knows a finished run by the content of its start and data, and returns its figures."""
         if folder not in self.results:
-            given: Options = {"regions": self.study.entries.get("regions"), "recipe": self.study.recipe(stage, scored)}
+            given: Options = {"regions": self.study.regions(row), "recipe": self.study.recipe(stage, scored)}
             try:
                 result = train_model(stage.task, model=model, seed=self.seed, output_dir=folder / "model", **given)
             except OtherRun as error:

@@ -1,18 +1,40 @@
-"""A study file: the text model, the data and the recipes that every row of an ablation shares."""
+"""A study file: the text model, the data and the recipes that every row of an ablation shares, and the user's rows."""
 
+import re
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
+
+import pyarrow.compute as pc
 
 from ..checkpoints.starter import TEXT_MODEL
 from ..runtime.errors import UserError
 from ..runtime.files import PathLike
-from ..runtime.options import Options, typed_options
+from ..runtime.options import Options, one_of, typed_options
+from ..tasks.objectives import OBJECTIVES, parse_mix
 from ..tasks.registry import TASKS
-from ..training.recipes import read_options_file, read_recipe
-from .rows import ROWS, Row, Stage
+from ..training.inputs import RegionsLike, open_regions
+from ..training.recipes import beside, checked_options, override, read_options_file, read_recipe
+from .rows import META_SUM_TASKS, PRETRAINING, ROWS, Row, Stage
 
 CORPORA = ("in_domain", "out_of_domain")
+SCENES = "scenes"
+NOT_SUMMED = ("pretrain", "vcr-pretrain", "vcr")  # the last has a comparison of its own
+
+
+def _by_name(entries: object, kinds: Mapping[str, object], origin: str) -> Options:
+    """Checked, with an entry for each task allowed."""
+    tasks = {name.replace("-", "_"): name for name in TASKS}
+    typed = typed_options(
+        entries, {"model": str, "regions": str | list[str], **kinds} | dict.fromkeys(tasks, dict), origin
+    )
+    return {tasks.get(name, name): value for name, value in typed.items() if value is not None}
+
+
+def row_name(name: object) -> str:
+    return str(name).lower().replace("_", "-")
 
 
 @dataclass
@@ -21,39 +43,113 @@ class Study:
     entries: dict[str, Any]
 
     @classmethod
-    def read(cls, path: PathLike) -> Self:
+    def read(cls, path: PathLike, scenes: Callable[[], Path] | None = None) -> Self:
+        """`scenes` makes the built-in study, for a file that extends it."""
         if not Path(path).is_file():
-            raise FileNotFoundError(f"The study '{path}' is neither a file nor 'scenes'.")
-        tasks = {name.replace("-", "_"): name for name in TASKS}
-        kinds = (
-            {"model": str, "regions": str | list[str]} | dict.fromkeys(CORPORA, list[dict]) | dict.fromkeys(tasks, dict)
+            raise FileNotFoundError(f"The study '{path}' is neither a file nor '{SCENES}'.")
+        kinds = {"rows": dict[str, dict | None], "tasks": list[str], "extends": one_of(SCENES)}
+        entries = _by_name(
+            read_options_file(Path(path).absolute()), kinds | dict.fromkeys(CORPORA, list[dict]), str(path)
         )
-        entries = typed_options(read_options_file(Path(path).absolute()), kinds, str(path))
-        return cls(str(path), {tasks.get(name, name): value for name, value in entries.items() if value is not None})
+        if entries.pop("extends", None) and scenes:
+            base = cls.read(file := scenes()).entries
+            own = beside(file.parent, entries)
+            entries = base | {
+                name: override(base[name], its) if name in TASKS.keys() & base else its for name, its in own.items()
+            }
+        return cls(str(path), entries)
 
     @property
     def model(self) -> str:
         return self.entries.get("model", TEXT_MODEL)
 
+    @cached_property
+    def tasks(self) -> list[str]:
+        """Those that the pre-training rows are scored on."""
+        present = [name for name in dict.fromkeys([*META_SUM_TASKS, *TASKS]) if name in self.entries]
+        named = list(map(row_name, self.entries.get("tasks", [])))
+        if unknown := [name for name in named if name not in present or name.endswith("pretrain")]:
+            raise UserError(f"{self.origin}: `tasks` names {unknown[0]}, which has no entry to be scored by.")
+        return named or [name for name in present if name not in NOT_SUMMED]
+
+    @cached_property
+    def rows(self) -> dict[str, Row]:
+        """The paper's, and then the user's."""
+        own = {row_name(name): entry or {} for name, entry in self.entries.get("rows", {}).items()}
+        return ROWS | {name: self._own_row(name, entry, {*ROWS, *own}) for name, entry in own.items()}
+
+    def _own_row(self, name: str, written: Options, names: set[str]) -> Row:
+        origin = f"{self.origin}, row {name}"
+        if name in (*ROWS, *TASKS, "model", "untrained", "second-stage") or not re.fullmatch(
+            r"[a-z0-9][a-z0-9.-]{0,59}", name
+        ):
+            raise UserError(f"{origin}: give it a name that is not taken, of letters, digits and hyphens.")
+        entry = _by_name(written, {"against": str}, origin)
+        if (against := entry.get("against") and row_name(entry["against"])) and against not in names - {name}:
+            raise UserError(f"{origin}: `against` must name another row, not '{against}'.")
+        if against in ROWS and ROWS[against].comparison != PRETRAINING:
+            raise UserError(f"{origin}: {against} is scored on another task, so the two cannot be compared.")
+        if unused := sorted(entry.keys() & TASKS.keys() - {"pretrain", *self.tasks}):
+            raise UserError(
+                f"{origin}: the study does not score {unused[0]}. Give it an entry, and list it in any `tasks`."
+            )
+        options = {task: checked_options(entry.get(task, {}), origin, task) for task in ("pretrain", *self.tasks)}
+        corpora = () if "corpora" in options["pretrain"] else CORPORA[:1]
+        stages = (Stage(name, "pretrain", options["pretrain"], corpora),) * ("pretrain" in entry)
+        scored = tuple(Stage(task, task, options[task]) for task in self.tasks)
+        return Row(PRETRAINING, None, stages, scored, False, entry.get("model"), entry.get("regions"), against)
+
     def scored(self, row: Row) -> list[Stage]:
-        return [stage for stage in row.scored if stage.task in self.entries]
+        stages = row.scored or [Stage(task, task) for task in self.tasks]
+        return [stage for stage in stages if stage.task in self.entries]
 
     def lacking(self, row: Row) -> list[str]:
         """The entries that a row needs and the study does not have."""
-        needed = [name for stage in row.stages for name in stage.corpora or [stage.task]]
-        unscored = [] if self.scored(row) else [" or ".join(stage.task for stage in row.scored)]
+        stages = (stage for stage in row.stages if "corpora" not in stage.options)
+        needed = [name for stage in stages for name in stage.corpora or [stage.task]]
+        unscored = [] if self.scored(row) else [" or ".join([stage.task for stage in row.scored] or META_SUM_TASKS)]
         return [name for name in needed if name not in self.entries] + unscored
 
     def choose_rows(self, names: list[str] | None) -> list[str]:
-        """The named rows, checked and in the paper's order, or all that the study has data for."""
+        """The named rows, in order. By default the user's with their rivals, or else all that there is data for."""
+        own = [name for key, row in self.rows.items() if key not in ROWS for name in (key, row.against) if name]
         possible = [name for name, row in ROWS.items() if not self.lacking(row)]
-        wanted = [name.lower().replace("_", "-") for name in names or possible or ROWS]
+        wanted = list(map(row_name, names or own or possible or ROWS))
         for name in wanted:
-            if name not in ROWS:
-                raise UserError(f"There is no row '{name}'. Choose from {', '.join(ROWS)}.")
-            if lacking := self.lacking(ROWS[name]):
+            if name not in self.rows:
+                raise UserError(f"There is no row '{name}'. Choose from {', '.join(self.rows)}.")
+            if lacking := self.lacking(self.rows[name]):
                 raise UserError(f"{self.origin}: the row {name} needs an entry for {' and '.join(lacking)}.")
-        return [name for name in ROWS if name in wanted]
+        return [name for name in self.rows if name in wanted]
+
+    def require_runnable(self, names: list[str]) -> None:
+        """A mistake must not wait for days of training to show, nor a row run without one of its objectives."""
+        faults = {}
+        for name in names:
+            row = self.rows[name]
+            for stage in self.scored(row):
+                self.recipe(stage, scored=True)
+            for stage in row.stages:
+                if fault := self._lost_objective(self.recipe(stage, scored=False), self.regions(row)):
+                    faults[name] = fault
+        if faults:
+            others = " ".join(name for name in names if name not in faults)
+            raise UserError(
+                f"{self.origin}: {next(iter(faults.values()))}, so these rows cannot run: {', '.join(faults)}. Extract "
+                f"with a detector, or choose others{others and f', as with --rows {others}'}."
+            )
+
+    def _lost_objective(self, recipe: Options, regions: RegionsLike) -> str | None:
+        for corpus in recipe["corpora"]:
+            mix = corpus.get("mix") or recipe.get("objectives")
+            if needy := [name for name in (parse_mix(mix) if mix else ()) if OBJECTIVES[name].needs_class_probs]:
+                stores = open_regions(corpus.get("regions") or regions), open_regions(corpus.get("extra_regions"))
+                if stores[0] and not any(pc.any(one.catalog["has_class_probs"]).as_py() for one in stores if one):
+                    return f"{needy[0]} needs class probabilities, which {stores[0].name} does not have"
+        return None
+
+    def regions(self, row: Row) -> Any:
+        return row.regions or self.entries.get("regions")
 
     def recipe(self, stage: Stage, scored: bool) -> Options:
         """The stage's whole recipe. It builds on the paper's, since `laptop` has additions that the paper lacks."""
@@ -63,6 +159,7 @@ class Study:
             raise UserError(f"{self.origin}, under `{stage.task}`: {error}") from error
         if stage.corpora:
             recipe["corpora"] = [corpus for name in stage.corpora for corpus in self.entries[name]]
+        recipe = override(recipe, stage.options)
         for needed in ("corpora", "validation_sets")[: 1 + scored]:
             if not recipe.get(needed):
                 raise UserError(f"{self.origin}: `{stage.task}` needs `{needed}`, a list of tables with their splits.")
@@ -70,4 +167,4 @@ class Study:
             raise UserError(f"{self.origin}: `{stage.task}` must have one entry in `validation_sets`.")
         # A state chosen by the set that then scores it would flatter the row.
         last_state = {} if recipe.get("metric_for_best_model") else {"load_best_model_at_end": False}
-        return last_state | recipe | dict(stage.options) | {"extends": None}
+        return last_state | recipe | {"extends": None}

@@ -11,7 +11,7 @@ from transformers import AutoConfig, PreTrainedConfig
 from ..model.configuration_uniter import UniterConfig
 from ..model.transfer import REGION_PROJECTION, summarise_weights
 from ..model.uniter_model import UniterModel, UniterPreTrainedModel
-from ..original.conversion import open_original
+from ..original.conversion import CASED_TOKENIZER, open_original
 from ..processing.processing_uniter import UniterProcessor
 from ..processing.vocabulary import require_own_tokenizer
 from ..runtime.errors import UserError
@@ -34,11 +34,13 @@ from .hub_files import (
 )
 from .merging import find_base, merge_adapter
 from .quiet import reading
+from .retokenizing import with_tokenizer
 from .starter import located
 from .text_models import read_text_model
 
 logger = logging.getLogger(__name__)
 
+_TOKENIZER_FILES = ("tokenizer.json", "vocab.txt", "vocab.json", "sentencepiece.bpe.model")
 _PARSERS_RAISE = (Exception,)  # that of tokenizers raises nothing narrower
 
 
@@ -87,27 +89,33 @@ def require_finished(name: PathLike) -> None:
         raise UserError(f"The run in {name} is unfinished. Run its command again, or name one of its checkpoints.")
 
 
-def read_checkpoint(source: PathLike, original_config: PathLike | None = None) -> Checkpoint:
+def read_checkpoint(
+    source: PathLike, original_config: PathLike | None = None, tokenizer: str | None = None
+) -> Checkpoint:
+    """`tokenizer` is taken as that of weights which have none, and replaces that of any others."""
     require_model(source := located(source))
     require_finished(source)
     name = os.path.abspath(source) if os.path.exists(source) else str(source)
     if is_original(name):
-        checkpoint = _read_original(name, original_config)
+        checkpoint, tokenizer = _read_original(name, original_config, tokenizer or CASED_TOKENIZER), None
     elif find_file(name, ADAPTER_CONFIG):
         checkpoint = _read_adapter(name)
     elif isinstance(config := _any_config(name), UniterConfig):
         checkpoint = _read_own(name)
     else:
         with reading(name, _PARSERS_RAISE):
-            checkpoint = read_text_model(name, config)
+            is_bare = tokenizer is not None and not any(find_file(name, file) for file in _TOKENIZER_FILES)
+            checkpoint = read_text_model(name, config, tokenizer if is_bare else None)
+    if tokenizer is not None:
+        checkpoint = with_tokenizer(checkpoint, tokenizer)
     if broken := [key for key, value in checkpoint.state.items() if not value.isfinite().all()]:
         raise UserError(
             f"{name} has NaN or infinite weights in {summarise_weights(broken)}: its training diverged, or the file "
             f"is damaged. Use an earlier checkpoint, or copy it again."
         )
-    tokenizer = checkpoint.processor.tokenizer
-    if tokenizer.vocab_size <= checkpoint.config.vocab_size < len(tokenizer):  # added tokens get new rows
-        checkpoint.config.vocab_size = len(tokenizer)
+    words = checkpoint.processor.tokenizer
+    if words.vocab_size <= checkpoint.config.vocab_size < len(words):  # added tokens get new rows
+        checkpoint.config.vocab_size = len(words)
     return checkpoint
 
 
@@ -169,8 +177,8 @@ def _read_adapter(name: str) -> Checkpoint:
     return Checkpoint(name, config, state, processor, base.sources)
 
 
-def _read_original(name: str, config: PathLike | None) -> Checkpoint:
-    model, processor, report = open_original(name, config)
+def _read_original(name: str, config: PathLike | None, tokenizer: str) -> Checkpoint:
+    model, processor, report = open_original(name, config, tokenizer=tokenizer)
     prefix = "" if model.task else ENCODER
     state = {prefix + key: value.detach() for key, value in model.named_parameters() if key not in report.new}
     if REGION_PROJECTION not in state:  # an `-init` file has seen no features, so it takes any

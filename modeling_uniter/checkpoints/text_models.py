@@ -32,7 +32,7 @@ _RENAMES = {
 _POSITIONS, _TYPES = (f"uniter.embeddings.{table}_embeddings.weight" for table in ("position", "token_type"))
 
 
-def read_text_model(name: str, text_config: PreTrainedConfig) -> Checkpoint:
+def read_text_model(name: str, text_config: PreTrainedConfig, tokenizer_name: str | None = None) -> Checkpoint:
     """Only weights that the checkpoint really has: it may lack a pooler or a language-model head."""
     if text_config.model_type not in TEXT_MODEL_TYPES:
         raise UserError(
@@ -54,7 +54,7 @@ def read_text_model(name: str, text_config: PreTrainedConfig) -> Checkpoint:
     types = state.get(_TYPES, torch.zeros(1, text_config.hidden_size))
     state[_TYPES] = types if len(types) > 1 else types.repeat(2, 1)
 
-    tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    tokenizer = AutoTokenizer.from_pretrained(tokenizer_name or name, trust_remote_code=False)
     tokenizer.model_max_length = len(state[_POSITIONS])
     require_own_tokenizer(tokenizer, name, text_config.vocab_size)
     config = UniterConfig(

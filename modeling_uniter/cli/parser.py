@@ -122,7 +122,8 @@ class Parser(argparse.ArgumentParser):
             action.help = summaries.get(action.dest, action.help)
             action.metavar = {int: "N", float: "X"}.get(action.type, action.metavar)  # type: ignore[arg-type]
             group._add_action(action)
-            action.option_strings = action.option_strings[-1:]  # both spellings work, and the one with hyphens is shown
+            shown = [name for name in action.option_strings if "_" not in name]  # every spelling works
+            action.option_strings = shown[:1]
 
     def add_extractor_flags(self) -> None:
         """One for each setting of the extractors. Add them last: a plugin's may bear a name that is taken."""

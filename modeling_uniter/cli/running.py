@@ -15,6 +15,7 @@ from PIL import Image
 
 from ..runtime.files import FULL_DISK_ADVICE
 from ..runtime.processes import is_main
+from ..runtime.provenance import arguments
 from ..runtime.stopping import termination_unwinds
 from .parser import Parser, Run
 
@@ -32,6 +33,7 @@ def run_command(name: str, declare: Callable[[Parser], Run], argv: Sequence[str]
     warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
     if joins:
         PartialState(cpu=bool(options.get("use_cpu")) or _only_cpus_can_join())
+    noted = arguments.set([name, *argv])
     try:
         with termination_unwinds(), redirect_stdout(sys.stderr):  # libraries print; standard output is for the result
             result = run(**options)
@@ -39,6 +41,8 @@ def run_command(name: str, declare: Callable[[Parser], Run], argv: Sequence[str]
         if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             raise OSError(f"{error}. {FULL_DISK_ADVICE}") from error
         raise
+    finally:
+        arguments.reset(noted)
     if is_main() and result is not None:
         print(json.dumps(result, indent=2, ensure_ascii=False))
 

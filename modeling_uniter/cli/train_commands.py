@@ -17,7 +17,7 @@ from .parser import NameMapping, Parser, Run, flag, pop_extractor_settings
 
 MAIN_OPTIONS = (
     *("model", "train", "validation", "validation_fraction", "columns", "regions", "images", "output_dir"),
-    *("recipe", "lora", "overwrite", "max_steps", "batch_size", "learning_rate"),
+    *("recipe", "lora", "overwrite", "max_steps", "batch_size", "learning_rate", "seeds", "early_stopping_patience"),
 )
 MAIN_SETTINGS = 6  # a task lists those that matter most first
 
@@ -29,6 +29,10 @@ def train_command(parser: Parser) -> Run:
     parser.add_argument("task", choices=list(TASKS), metavar="TASK", help=", ".join(TASKS))
     parser.add_argument(
         "--model", help="a UNITER checkpoint or a BERT-style text model; default: the starter, or MiniLM"
+    )
+    parser.add_argument("--tokenizer", metavar="NAME_OR_DIR", help="in place of the model's own")
+    parser.add_argument(
+        "--seeds", nargs="+", type=int, metavar="N", help="one run for each, with their mean and spread"
     )
     parser.add_split_flags()
     parser.add_reading_flags(list_cells=True)

@@ -5,24 +5,29 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import cache
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 import pyarrow as pa
 import torch
+from torch.nn import functional
 from tqdm.auto import tqdm
 
 from ..data.columns import BOX, ID, IMAGE, Column, parse_text
 from ..data.examples import Examples
 from ..data.store import RegionStore
 from ..processing.photo import Size
+from ..processing.regions import Regions
 from ..runtime.errors import UserError
 from ..runtime.options import typed
 from .dense_heads import STRIDE, InstanceHead, MaskTransformer
 from .masks import coco_masks, draw_mask, encode_mask, parse_mask, require_fit
 from .metrics import BACKGROUND, Overlap, Record, SplitScore, average_precision, coco_map
 from .probe import Head, LabelMap, Probe, Samples, Scores, rows_by_photo
+from .seed_head import FINENESS, SeedHead
 
+LIGHT, MASK_RCNN = INSTANCE_HEADS = ("light", "mask-rcnn")
+KEPT_TARGETS = 4096  # a small table's masks are drawn once
 SAMPLES = 4  # on the page
 SAMPLED_PHOTOS = 64  # to standardise by
 LONGEST_SCORED_SIDE = 1024
@@ -50,6 +55,7 @@ class Photos:
     def __init__(self, probe: "DenseProbe", examples: Examples, store: RegionStore) -> None:
         self.probe, self.examples, self.store = probe, examples, store
         self.photos = list(rows_by_photo(examples).items())
+        self._kept: dict[int, object] = {}
 
     def __len__(self) -> int:
         return len(self.photos)
@@ -66,17 +72,27 @@ class Photos:
             mask = draw_mask(json.loads(row["mask"]), regions.size, canvas)
             box = _extent(mask) if row["box"] is None else np.multiply(row["box"], canvas * 2) / (regions.size * 2)
             segments.append(Segment(self.probe.index_of(row["label"]), mask, box, bool(row["crowd"])))
-        return regions.features.float().unflatten(0, (math.isqrt(len(regions)), -1)), segments, canvas
+        return _grid(regions), segments, canvas
 
     def __getitems__(self, places: list[int]) -> dict[str, object]:
-        read = [self.read(place, lambda _: (self.probe.side,) * 2) for place in places]
-        labels = [self.probe.target(segments, canvas) for _, segments, canvas in read]
-        return {"grids": torch.stack([grid for grid, *_ in read]), "labels": labels}
+        grids = [_grid(self.store[self.photos[place][0]]) for place in places]
+        return {"grids": torch.stack(grids), "labels": list(map(self._target, places))}
+
+    def _target(self, place: int) -> object:
+        if (target := self._kept.get(place)) is None:
+            target = self.probe.target(*self.read(place, lambda _: (self.probe.side,) * 2)[1:])
+        if len(self) <= KEPT_TARGETS:
+            self._kept[place] = target
+        return target
 
     def to_score(self, head: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor, list[Segment], Size]]:
         for place in tqdm(range(len(self)), "Scoring", leave=False, delay=3):
             grid, segments, canvas = self.read(place, _scored_size)
             yield self.photos[place][0], grid.to(next(head.parameters()).device), segments, canvas
+
+
+def _grid(regions: Regions) -> torch.Tensor:
+    return regions.features.float().unflatten(0, (math.isqrt(len(regions)), -1))
 
 
 def _scored_size(photo: Size) -> Size:
@@ -167,26 +183,34 @@ class PartProbe(DenseProbe[MaskTransformer]):
         return {"miou": overlap.mean_iou()} | split.scores() | {"foreground_map": foreground}, samples
 
 
-class InstanceProbe(DenseProbe[InstanceHead]):
+class InstanceProbe(DenseProbe[InstanceHead | SeedHead]):
     name = "instances"
     recipes = {
-        "laptop": {"head_width": 64, "learning_rate": 1e-3, "batch_size": 2, "max_steps": 800, "warmup_steps": 0.05},
+        "laptop": {"head": LIGHT, "head_width": 96, "learning_rate": 2e-3, "batch_size": 8, "max_steps": 800}
+        | {"warmup_steps": 0.05, "weight_decay": 0.05},
         "paper": {"head_width": 256, "learning_rate": 1e-4, "batch_size": 64, "num_train_epochs": 100}
         | {"weight_decay": 0.1, "warmup_steps": 250, "lr_scheduler_type": "cosine", "max_grad_norm": 0},
     }
 
     def target(self, segments: list[Segment], canvas: Size) -> dict[str, torch.Tensor]:
         kept = [part for part in segments if not part.crowd and (part.box[2:] > part.box[:2]).all()]
+        if self.head_kind == LIGHT:
+            crowds = np.any([np.zeros(canvas[::-1], bool), *(part.mask for part in segments if part.crowd)], axis=0)
+            masks = torch.tensor(np.array([crowds, *(part.mask for part in kept)]), dtype=torch.float32)
+            shares, labels = functional.avg_pool2d(masks, STRIDE // FINENESS), [part.label for part in kept]
+            return {"masks": shares[1:], "ignored": shares[0], "labels": torch.tensor(labels, dtype=torch.long)}
         return {
             "boxes": torch.tensor(np.array([part.box for part in kept]), dtype=torch.float32).view(-1, 4),
             "labels": torch.tensor([part.label for part in kept], dtype=torch.long),
             "masks": torch.tensor(np.array([part.mask for part in kept], np.uint8)).view(-1, *canvas[::-1]),
         }
 
-    def head(self, train: Photos) -> InstanceHead:
+    def head(self, train: Photos) -> InstanceHead | SeedHead:
+        if self.head_kind == LIGHT:
+            return SeedHead(train.sample(), self.head_width, len(self.classes) + 1, self.side // STRIDE)
         return InstanceHead(train.sample(), self.head_width, len(self.classes) + 1, self.side)
 
-    def score(self, head: InstanceHead, validation: Photos) -> tuple[Scores, Samples]:
+    def score(self, head: InstanceHead | SeedHead, validation: Photos) -> tuple[Scores, Samples]:
         found: list[Record] = []
         true: list[Record] = []
         split, samples = SplitScore(len(self.classes) + 1), {}
@@ -202,10 +226,18 @@ class InstanceProbe(DenseProbe[InstanceHead]):
             split.add(said, present, predicted != BACKGROUND, truth != BACKGROUND)
             if photo < SAMPLES:
                 samples[key] = (predicted, truth)
-        boxes, masks, anything = (
-            coco_map(found, true, len(validation), *kind) for kind in (("bbox", True), ("segm", True), ("segm", False))
-        )
+        boxes, masks = (coco_map(found, true, len(validation), kind, True) for kind in ("bbox", "segm"))
+        anything = coco_map(_each_mask_once(found), true, len(validation), "segm", False)
         return {"box_map": boxes, "mask_map": masks} | split.scores() | {"foreground_map": anything}, samples
+
+
+def _each_mask_once(found: list[Record]) -> list[Record]:
+    """A mask that is offered under several classes is one detection when classes are ignored."""
+    merged: dict[str, Record] = {}
+    for record in found:
+        earlier = merged.setdefault(str((record["image_id"], record["segmentation"])), record | {"score": 0.0})
+        earlier["score"] = cast(float, earlier["score"]) + cast(float, record["score"])
+    return list(merged.values())
 
 
 def _record(photo: int, segment: Segment) -> Record:

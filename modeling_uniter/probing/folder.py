@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import TypedDict
+from typing import NotRequired, TypedDict
 
 from ..runtime.errors import MISTAKES, UserError
 from ..runtime.files import PathLike, read_json
@@ -16,6 +16,7 @@ from .probe import Scores
 
 OWNER = "probe"
 STUDY, RESULT, REPORT, PAGE = "study.json", "result.json", "report.json", "report.html"
+TABLES, PLOT = ("report.csv", "report.tex"), "report.png"
 PAGE_TITLE = "Semantics against localization"
 PHOTOS = "the photos"  # format 1 did not record this part of a study's settings
 _STATE_FILES = rf"{STATE_FILES}|training_args\.bin"
@@ -32,6 +33,7 @@ class Result(TypedDict):
     run: str
     scores: Scores
     samples: list[str]
+    seed: NotRequired[int]  # if it is one of several
 
 
 def backbone_folder(backbone: str) -> str:

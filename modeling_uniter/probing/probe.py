@@ -30,6 +30,7 @@ class Probe(Generic[Rows, Head]):
     backbone_size: int
     head_width: int = 0
     groups: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    head_kind: str | None = None
 
     name: ClassVar[str]
     columns: ClassVar[tuple[Column, ...]]

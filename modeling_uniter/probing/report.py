@@ -1,8 +1,9 @@
-"""The results in a probing folder, as JSON and as one self-contained page."""
+"""The results in a probing folder, as JSON, as tables, and as one self-contained page."""
 
 import base64
 import io
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from html import escape
 from pathlib import Path
 
@@ -16,9 +17,16 @@ from ..data.photos import PhotoReaders
 from ..inference.pages import data_url
 from ..processing.photo import read_photo
 from ..runtime.files import json_text, read_json
-from .folder import PAGE, PAGE_TITLE, REPORT, ProbeFolder, Result
+from ..training.result_tables import ResultTable, Spread, spread, write_tables
+from .folder import PAGE, PAGE_TITLE, PLOT, REPORT, ProbeFolder, Result
 from .probe import Samples, Scores
 
+Spreads = dict[str, dict[str, Spread]]  # by backbone, and then by score
+
+HEADLINES = (
+    *(("objects", "accuracy"), ("attributes", "map"), ("instances", "box_map"), ("instances", "mask_map")),
+    *(("instances", "foreground_map"), ("parts", "miou"), ("parts", "foreground_miou")),
+)
 THUMBNAIL = (256, 256)
 MARKERS = "osD^vP<X>*"
 TEMPLATE = """<!doctype html>
@@ -37,7 +45,7 @@ th:first-child, .samples * {{ text-align: left; vertical-align: top }}
 small {{ display: block; max-width: 256px }}
 </style>
 <h1>{title}</h1>
-<p>Frozen backbones under small heads. Scores are in percent, and the best of each column is bold.</p>
+<p>Frozen backbones under small heads. Scores are in percent, ± the standard deviation over any seeds. The best of each column is bold.</p>
 {sections}
 </html>
 """
@@ -60,50 +68,95 @@ def save_samples(samples: Samples, photos: PhotoReaders, folder: Path) -> None:
 
 
 def write_report(folder: ProbeFolder) -> None:
-    report, sections = {}, []
+    report, sections, every = {}, [], dict[str, Spreads]()
     for probe in folder.probes:
         if not (results := folder.results(probe)):
             continue
-        study = folder.study(probe)
-        scores = {result["backbone"]: result["scores"] for result in results.values()}
-        report[probe] = {"sample": study["sample"], "classes": len(study["classes"]), "scores": scores}
+        study, every[probe] = folder.study(probe), _over_seeds(results.values())
+        means = {name: {metric: its["mean"] for metric, its in own.items()} for name, own in every[probe].items()}
+        report[probe] = {
+            "sample": study["sample"],
+            "classes": len(study["classes"]),
+            "scores": means,
+            "spreads": every[probe],
+        }
         sizes = [f"{part['rows']:,} rows on {part['photos']:,} photos" for part in study["sample"].values()]
         sections.append(
             f"<h2>{probe}</h2><p>{len(study['classes'])} classes. Trained on {sizes[0]}; scored on {sizes[1]}.</p>"
         )
-        with matplotlib.rc_context({"text.parse_math": False}):  # names stay text
-            sections += [_table(scores), _scatter(scores), _bars(scores)]
-        sections.append(_samples(folder.path / probe, results, study["classes"]))
-    folder.write_json(REPORT, report)
-    folder.write_text(PAGE, TEMPLATE.format(title=PAGE_TITLE, sections="\n".join(filter(None, sections))))
+        firsts = {result["backbone"]: path for path, result in reversed(results.items())}
+        shown = {path: result for path, result in results.items() if path in firsts.values()}
+        sections += [_table(ResultTable("backbone", every[probe])), _bars(means)]
+        sections.append(_samples(folder.path / probe, shown, study["classes"]))
+    overview, plot = _overview(every), _scatter(every)
+    with folder.draft() as draft:
+        write_tables([overview, *(ResultTable(probe, rows) for probe, rows in every.items())], draft / REPORT)
+        if plot:
+            (draft / PLOT).write_bytes(plot)
+        opening = [_table(overview) if len(every) > 1 else "", plot and _image(plot, PAGE_TITLE)]
+        page = TEMPLATE.format(title=PAGE_TITLE, sections="\n".join(filter(None, [*opening, *sections])))
+        (draft / PAGE).write_text(page, "utf-8", newline="")
+        (draft / REPORT).write_text(json_text(report), "utf-8", newline="")
+        folder.install(draft, stale=[PLOT])
 
 
-def _table(scores: Mapping[str, Scores]) -> str:
-    metrics = list(next(iter(scores.values())))
-    rows = ["<tr><th>backbone</th>" + "".join(f"<th>{escape(name)}</th>" for name in metrics) + "</tr>"]
-    for backbone, own in scores.items():
-        cells = []
-        for name in metrics:
-            column = [other[name] for other in scores.values()]
-            is_best = own[name] == max(column) > min(column)
-            cells.append(f"<td><b>{own[name]:.1f}</b></td>" if is_best else f"<td>{own[name]:.1f}</td>")
-        rows.append(f"<tr><th>{escape(backbone)}</th>{''.join(cells)}</tr>")
-    return f"<div><table>{''.join(rows)}</table></div>"
+def _over_seeds(results: Iterable[Result]) -> Spreads:
+    """A backbone's run without `seeds` counts only where it has no others, since it may repeat one of them."""
+    runs: dict[str, list[Result]] = defaultdict(list)
+    for result in results:
+        runs[result["backbone"]].append(result)
+    chosen = {name: [run for run in its if "seed" in run] or its for name, its in runs.items()}
+    return {
+        name: {metric: spread([run["scores"][metric] for run in its]) for metric in its[0]["scores"]}
+        for name, its in chosen.items()
+    }
 
 
-def _scatter(scores: Mapping[str, Scores]) -> str:
-    if "label_f1" not in next(iter(scores.values())):
-        return ""
-    figure = Figure((8, 3.6), layout="constrained")
-    panel = figure.add_subplot(xlabel="localization: foreground mIoU", ylabel="semantics: label F1")
-    marks = [
-        panel.scatter(own["foreground_miou"], own["label_f1"], 70, marker=MARKERS[place % len(MARKERS)])
-        for place, own in enumerate(scores.values())
-    ]
-    panel.margins(0.15)
-    return _plot(figure, marks, list(scores), PAGE_TITLE)
+def _overview(every: Mapping[str, Spreads]) -> ResultTable:
+    """The paper's table: backbones by probes."""
+    rows: dict[str, dict[str, Spread]] = defaultdict(dict)
+    for probe, metric in (pair for pair in HEADLINES if pair[0] in every):
+        for name, own in every[probe].items():
+            rows[name][f"{probe} {metric}"] = own[metric]
+    return ResultTable("backbone", rows)
 
 
+def _table(table: ResultTable) -> str:
+    def means(column: str) -> list[float | None]:
+        cells = (own.get(column) for own in table.rows.values())
+        return [cell["mean"] if isinstance(cell, dict) else None for cell in cells]
+
+    header, *rows = ([escape(cell) for cell in row] for row in table.shown())
+    for place, values in enumerate(map(means, table.columns), 1):
+        known = [value for value in values if value is not None]
+        for row, value in zip(rows, values, strict=True):
+            row[place] = f"<b>{row[place]}</b>" if value == max(known) > min(known) else row[place]
+    lines = (f"<tr><th>{name}</th>{''.join(f'<td>{cell}</td>' for cell in cells)}</tr>" for name, *cells in rows)
+    return f"<div><table><tr>{''.join(f'<th>{name}</th>' for name in header)}</tr>{''.join(lines)}</table></div>"
+
+
+@matplotlib.rc_context({"text.parse_math": False})  # names stay text
+def _scatter(every: Mapping[str, Spreads]) -> bytes | None:
+    """A panel for each segmentation probe's two halves, and one with the box probe's naming against the first."""
+    dense = [probe for probe in ("instances", "parts") if probe in every]
+    pairs = [((probe, "foreground_miou"), (probe, "label_f1")) for probe in dense]
+    pairs += [((probe, "foreground_map"), ("objects", "accuracy")) for probe in dense[:1] if "objects" in every]
+    if not pairs:
+        return None
+    figure, marks = Figure((4 * len(pairs) + 4, 3.8), layout="constrained"), dict[str, Artist]()
+    names = list(dict.fromkeys(name for probe in dense for name in every[probe]))
+    for panel, axes in zip(figure.subplots(1, len(pairs), squeeze=False)[0], pairs, strict=True):
+        panel.set(xlabel=f"localization: {' '.join(axes[0])}", ylabel=f"semantics: {' '.join(axes[1])}")
+        panel.margins(0.15)
+        for place, name in enumerate(names):
+            if all(name in every[probe] for probe, _ in axes):
+                x, y = (every[probe][name][metric] for probe, metric in axes)
+                style = f"C{place % 10}{MARKERS[place % len(MARKERS)]}"
+                marks[name] = panel.errorbar(x["mean"], y["mean"], y["std"], x["std"], style, markersize=8)[0]
+    return _png(figure, list(marks.values()), list(marks))
+
+
+@matplotlib.rc_context({"text.parse_math": False})
 def _bars(scores: Mapping[str, Scores]) -> str:
     if not (groups := [name for name in next(iter(scores.values())) if name.startswith("map_")]):
         return ""
@@ -114,16 +167,18 @@ def _bars(scores: Mapping[str, Scores]) -> str:
         for place, own in enumerate(scores.values())
     ]
     panel.set_xticks(starts + 0.4, [name.removeprefix("map_") for name in groups])
-    return _plot(figure, bars, list(scores), "mAP of each attribute group")
+    return _image(_png(figure, bars, list(scores)), "mAP of each attribute group")
 
 
-def _plot(figure: Figure, marks: Sequence[Artist], names: Sequence[str], title: str) -> str:
+def _png(figure: Figure, marks: Sequence[Artist], names: Sequence[str]) -> bytes:
     short = [name if len(name) <= 44 else f"{name[:10]}…{name[-33:]}" for name in names]
     figure.legend(marks, short, loc="outside right upper", frameon=False)
     figure.savefig(buffer := io.BytesIO(), format="png", dpi=100)
-    return (
-        f'<img class="plot" alt="{title}" src="data:image/png;base64,{base64.b64encode(buffer.getvalue()).decode()}">'
-    )
+    return buffer.getvalue()
+
+
+def _image(png: bytes, title: str) -> str:
+    return f'<img class="plot" alt="{title}" src="data:image/png;base64,{base64.b64encode(png).decode()}">'
 
 
 def _samples(folder: Path, results: Mapping[Path, Result], classes: Sequence[str]) -> str:

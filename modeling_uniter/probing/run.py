@@ -4,6 +4,9 @@ import logging
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import torch
 from pydantic import PositiveInt
@@ -13,6 +16,7 @@ from transformers import TrainingArguments, set_seed
 from ..data.digests import table_digest
 from ..data.photos import PhotoReaders
 from ..data.splits import SplitPlan
+from ..data.store import RegionStore
 from ..data.table_photos import Photos, without_photos
 from ..data.tables import TableSource
 from ..data.text_files import json_document
@@ -25,10 +29,11 @@ from ..runtime.options import Options, one_of, typed, typed_options
 from ..runtime.processes import on_main
 from ..training.recipes import ARGUMENT_TYPES, checked_options, override
 from ..training.run_identity import options_identity
+from ..training.seeds import checked_seeds, over_seeds
 from .box_probes import AttributeProbe, ObjectProbe
-from .dense_probes import InstanceProbe, PartProbe
+from .dense_probes import INSTANCE_HEADS, LIGHT, InstanceProbe, PartProbe
 from .features import cache_features, open_features
-from .folder import PAGE, PHOTOS, REPORT, RESULT, STUDY, ProbeFolder, Result, Study, backbone_folder
+from .folder import PAGE, PHOTOS, PLOT, REPORT, RESULT, STUDY, TABLES, ProbeFolder, Result, Study, backbone_folder
 from .head_training import ARGUMENTS, head_arguments, train_head
 from .probe import Probe, Scores
 from .report import save_samples, write_report
@@ -36,11 +41,12 @@ from .report import save_samples, write_report
 logger = logging.getLogger(__name__)
 
 PROBES: dict[str, type[Probe]] = {kind.name: kind for kind in (ObjectProbe, AttributeProbe, InstanceProbe, PartProbe)}
-OPTIONS = {name: ARGUMENT_TYPES[name] for name in ARGUMENTS} | {"batch_size": PositiveInt, "head_width": PositiveInt}
+SHAPE = {"head_width": PositiveInt, "head": one_of(*INSTANCE_HEADS)}
+OPTIONS = {name: ARGUMENT_TYPES[name] for name in ARGUMENTS} | {"batch_size": PositiveInt} | SHAPE
 
 
 def run_probe(
-    probe: str,
+    probe: str | Sequence[str],
     backbones: PathLike | Sequence[PathLike],
     *,
     train: TableSource,
@@ -57,75 +63,150 @@ def run_probe(
     groups: PathLike | Mapping[str, Sequence[str]] | None = None,
     backbone_size: int = 224,
     recipe: str = "laptop",
+    seeds: Sequence[int] | None = None,
     overwrite: bool = False,
     **options: object,
-) -> dict[str, Scores]:
+) -> dict[str, Any]:
     """Train a probe's head on each frozen backbone, and return each one's scores. Calling it again resumes.
 
     Args:
-        probe: "objects", "attributes", "instances" or "parts".
+        probe: "objects", "attributes", "instances" or "parts". With a list of several, the scores come under each
+            one's name, and an item "PROBE=PATH" in `train`, `validation` or `images` is for that probe alone.
         backbones: Each is `[untrained:]MODEL[:LAYER]`, as an extractor's `backbone` is.
         train, validation, train_split, validation_split, validation_fraction, allow_overlap: As for `train_model`.
-        output_dir: It gets `report.json` and `report.html`, with every probe and backbone that has been run there.
+        output_dir: It gets `report` as `.json`, `.html`, `.csv`, `.tex` and `.png`, with all that has been run there.
         images: Folders or archives of photos.
         columns, encoding, list_separator: How to read the tables, as for `load_examples`.
         groups: For `attributes`, each group's name and members, or a JSON file of them.
         backbone_size: The side of the square that backbones see.
         recipe: "laptop" or "paper".
+        seeds: Train each head once with each. The result has each one's scores under `seeds`, and their `mean` and
+            `std`.
         overwrite: Replace the probe's results that had other data or options.
-        options: `batch_size`, `head_width` and fields of `TrainingArguments`. They beat the recipe's.
+        options: `batch_size`, `head`, `head_width` and fields of `TrainingArguments`. They beat the recipe's.
     """
-    probe = typed("The probe", probe, one_of(*PROBES))
-    kind = PROBES[probe]
-    plan = _plan(kind, recipe, options)
-    if ("head_width" in plan and kind.of_boxes) or (groups is not None and kind is not AttributeProbe):
-        raise UserError("--head-width goes with `instances` and `parts`, and --groups with `attributes`.")
+    probes = [typed("The probe", name, one_of(*PROBES)) for name in ([probe] if isinstance(probe, str) else probe)]
+    plans = {name: _plan(PROBES[name], recipe, options) for name in probes}
+    is_used = {"head_width": not all(PROBES[name].of_boxes for name in plans), "head": InstanceProbe.name in plans}
+    if any(options.get(name) and not is_used[name] for name in is_used) or (
+        groups is not None and "attributes" not in plans
+    ):
+        raise UserError(
+            "--head-width goes with `instances` and `parts`, --head with `instances`, and --groups with `attributes`."
+        )
     if isinstance(groups, str | os.PathLike):
         groups = json_document(groups, encoding)
     members = typed("The groups, each a list of attributes,", groups or {}, dict[str, list[str]])
-    size, overwrite = typed("backbone_size", backbone_size, PositiveInt), typed("overwrite", overwrite, bool)
-    width = plan.pop("head_width", 0)
-    args = head_arguments(plan)
     names = list(map(str, [backbones] if isinstance(backbones, str | os.PathLike) else backbones))
-    extractors = {name: open_features(name, size, args.bf16, kind.of_boxes, str(args.device)) for name in names}
-
+    numbers: list[int | None] = [None] if seeds is None else [*checked_seeds(seeds, options)]
     folder = ProbeFolder(output_dir, PROBES)
-    on_main(folder.adopt_unrecorded)
-    results = [f"{probe}/{backbone_folder(name)}/{RESULT}" for name in names]
-    on_main(lambda: folder.require_free([REPORT, PAGE, f"{probe}/{STUDY}", *results]))
-    released = not overwrite and folder.is_of_format_1(probe)
-    splits = SplitPlan.of(
-        train,
-        validation,
-        train_split=train_split,
-        validation_split=validation_split,
-        validation_fraction=validation_fraction,
-        allow_overlap=allow_overlap,
-        released=released and validation_fraction is not None,
-        columns=columns,
-        encoding=encoding,
-        list_separator=list_separator,
+    run = _Run(
+        folder, names, numbers, typed("backbone_size", backbone_size, PositiveInt), typed("overwrite", overwrite, bool)
     )
-    with splits.open_photos(probe, kind.columns, images) as (*parts, named), ExitStack() as held:
-        sizes, contents = on_main(lambda: _survey(named))
-        photos = {key: named[key] for key in sizes}
-        training, held_out = (without_photos(part, named.keys() - sizes) for part in parts)
-        task = kind(training, held_out, size, width, members)
-        on_main(lambda: task.check(sizes))
-        study = _study(task, plan if released else plan | {PHOTOS: contents})
-        on_main(lambda: held.enter_context(sole_writer(folder.path)))
-        on_main(lambda: folder.begin(probe, study, overwrite))
-        scores = {}
-        for name in list(extractors):
-            scores[name] = _probe_one(task, name, extractors.pop(name), photos, args, folder)  # and let its weights go
-            on_main(lambda: write_report(folder))
-    return scores
+    splits = {
+        name: partial(
+            SplitPlan.of,
+            _own(train, name),
+            _own(validation, name),
+            train_split=train_split,
+            validation_split=validation_split,
+            validation_fraction=validation_fraction,
+            allow_overlap=allow_overlap,
+            columns=columns,
+            encoding=encoding,
+            list_separator=list_separator,
+        )
+        for name in plans
+    }
+    for name, plan in plans.items():  # a mistake must not wait for the probes before it
+        splits[name](released=False)
+        run.extractors(PROBES[name], plan)
+    on_main(folder.adopt_unrecorded)
+    found = {
+        name: run.probe(PROBES[name], plan, splits[name], _own(images, name), members if name == "attributes" else {})
+        for name, plan in plans.items()
+    }
+    results = {
+        seed: {name: found[name][seed] for name in found} if len(found) > 1 else found[probes[0]][seed]
+        for seed in numbers
+    }
+    return dict(results[None]) if seeds is None else over_seeds({seed or 0: its for seed, its in results.items()})
+
+
+def _own(given: Any, probe: str) -> Any:
+    """The paths that are marked as this probe's or, if there are none, those that are not marked."""
+    paths = [given] if isinstance(given, str) else given if isinstance(given, list | tuple) else []
+    marks = [path.partition("=")[0] if isinstance(path, str) and "=" in path else None for path in paths]
+    if PROBES.keys().isdisjoint(marks):
+        return given
+    own = [path.partition("=")[2] for path, mark in zip(paths, marks, strict=True) if mark == probe]
+    return own or [path for path, mark in zip(paths, marks, strict=True) if mark not in PROBES] or None
 
 
 def _plan(kind: type[Probe], recipe: str, options: Mapping[str, object]) -> Options:
-    width = typed_options(options, OPTIONS, "probe").get("head_width")
-    arguments = checked_options({name: options[name] for name in options if name != "head_width"}, "probe")
-    return override(kind.recipes[typed("recipe", recipe, one_of(*kind.recipes))], arguments | {"head_width": width})
+    shape = {name: value for name, value in typed_options(options, OPTIONS, "probe").items() if name in SHAPE}
+    arguments = checked_options({name: options[name] for name in options if name not in SHAPE}, "probe")
+    plan = override(kind.recipes[typed("recipe", recipe, one_of(*kind.recipes))], arguments | shape)
+    unused = SHAPE if kind.of_boxes else () if plan.get("head") == LIGHT and kind is InstanceProbe else ("head",)
+    return {name: value for name, value in plan.items() if name not in unused}
+
+
+@dataclass
+class _Run:
+    """What a command's probes share. A seed of None is that of the options."""
+
+    folder: ProbeFolder
+    backbones: list[str]
+    seeds: list[int | None]
+    size: int
+    overwrite: bool
+
+    def extractors(self, kind: type[Probe], plan: Options) -> dict[str, Extractor]:
+        args = _arguments(plan, None)
+        return {
+            name: open_features(name, self.size, args.bf16, kind.of_boxes, str(args.device)) for name in self.backbones
+        }
+
+    def probe(
+        self,
+        kind: type[Probe],
+        plan: Options,
+        split_plan: "partial[SplitPlan]",
+        images: Photos | None,
+        groups: Mapping[str, Sequence[str]],
+    ) -> dict[int | None, dict[str, Scores]]:
+        folder, probe, extractors = self.folder, kind.name, self.extractors(kind, plan)
+        results = [f"{probe}/{_folder_name(name, seed)}/{RESULT}" for name in extractors for seed in self.seeds]
+        on_main(lambda: folder.require_free([REPORT, PAGE, *TABLES, PLOT, f"{probe}/{STUDY}", *results]))
+        released = not self.overwrite and folder.is_of_format_1(probe)
+        splits = split_plan(released=released and split_plan.keywords["validation_fraction"] is not None)
+        with splits.open_photos(probe, kind.columns, images) as (*parts, named), ExitStack() as held:
+            sizes, contents = on_main(lambda: _survey(named))
+            photos = {key: named[key] for key in sizes}
+            training, held_out = (without_photos(part, named.keys() - sizes) for part in parts)
+            task = kind(training, held_out, self.size, plan.get("head_width", 0), groups, plan.get("head"))
+            on_main(lambda: task.check(sizes))
+            study = _study(task, plan if released else plan | {PHOTOS: contents})
+            on_main(lambda: held.enter_context(sole_writer(folder.path)))
+            on_main(lambda: folder.begin(probe, study, self.overwrite))
+            scores: dict[int | None, dict[str, Scores]] = {seed: {} for seed in self.seeds}
+            for name in list(extractors):
+                logger.info("Probing %s for %s.", name, probe)
+                # Both segmentation probes share their features.
+                cache = folder.path / (probe if kind.of_boxes else "patches") / backbone_folder(name)
+                store = cache_features(extractors.pop(name), photos, task.boxes(), cache)  # and its weights go
+                for seed in self.seeds:
+                    scores[seed][name] = _probe_one(task, name, seed, store, photos, _arguments(plan, seed), folder)
+                on_main(lambda: write_report(folder))
+        return scores
+
+
+def _arguments(plan: Options, seed: int | None) -> TrainingArguments:
+    return head_arguments(override({name: value for name, value in plan.items() if name not in SHAPE}, {"seed": seed}))
+
+
+def _folder_name(backbone: str, seed: int | None) -> str:
+    return backbone_folder(backbone) + ("" if seed is None else f"-seed-{seed}")
 
 
 def _survey(photos: PhotoReaders) -> tuple[dict[str, Size], str]:
@@ -151,12 +232,15 @@ def _study(task: Probe, settings: Mapping[str, object]) -> Study:
 
 
 def _probe_one(
-    task: Probe, name: str, extractor: Extractor, photos: PhotoReaders, args: TrainingArguments, folder: ProbeFolder
+    task: Probe,
+    name: str,
+    seed: int | None,
+    store: RegionStore,
+    photos: PhotoReaders,
+    args: TrainingArguments,
+    folder: ProbeFolder,
 ) -> Scores:
-    logger.info("Probing %s for %s.", name, task.name)
-    own = folder.path / task.name / backbone_folder(name)
-    cache = own if task.of_boxes else folder.path / "patches" / own.name  # both segmentation probes share it
-    store = cache_features(extractor, photos, task.boxes(), cache)
+    own = folder.path / task.name / _folder_name(name, seed)
     prints = store.fingerprints()
     run = digest(folder.study(task.name)["settings"], store.path.name, [prints[key] for key in sorted(photos)])
     if (earlier := on_main(lambda: folder.results(task.name).get(own))) and earlier["run"] == run:
@@ -172,7 +256,7 @@ def _probe_one(
             (drafted := draft / task.name / own.name).mkdir(parents=True)
             save_samples(samples, photos, drafted)
             result = Result(backbone=name, run=run, scores=scores, samples=list(samples))
-            (drafted / RESULT).write_text(json_text(result), "utf-8")
+            (drafted / RESULT).write_text(json_text(result | ({} if seed is None else {"seed": seed})), "utf-8")
             folder.install(draft, last=f"{task.name}/{own.name}/{RESULT}")
         return scores
 

@@ -1,7 +1,9 @@
 """The base of every task."""
 
 import importlib
+import re
 from collections.abc import Mapping, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -30,6 +32,7 @@ Record = dict[str, Any]
 Metrics = dict[str, Any]
 
 RECIPES = Path(__file__).with_name("recipes")
+_NOT_SCORES = "loss$|^train_"  # of a run's result
 SHARED_COLUMNS = (ID, EXTRA_IMAGE, INPUT_IDS, TOKENIZER)
 
 
@@ -177,7 +180,11 @@ class Task:
 
     def headline(self, metrics: Metrics) -> dict[str, float]:
         """The figures that the paper tabulates for this task."""
-        return {self.name: metrics["accuracy"]}
+        own = (metrics[name] for name in ("accuracy", "spearman") if name in metrics)
+        others = (
+            value for name, value in metrics.items() if isinstance(value, float) and not re.search(_NOT_SCORES, name)
+        )
+        return {self.name: next(chain(own, others))}
 
     def write(self, predictions: list[Record], examples: Examples, path: Path) -> None:
         """The task's submission format, where it has one. A row without a prediction has `id` and `error`."""

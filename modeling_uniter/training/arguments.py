@@ -15,7 +15,7 @@ logger = logging.getLogger(__name__)
 
 _COUNTS = (
     *("batch_size", "batch_tokens", "micro_batches", "eval_batch_tokens", "gradient_accumulation_steps"),
-    *("per_device_train_batch_size", "per_device_eval_batch_size"),
+    *("per_device_train_batch_size", "per_device_eval_batch_size", "early_stopping_patience"),
 )
 _NEEDED_DEFAULTS = {
     "auto_find_batch_size": False,
@@ -45,6 +45,10 @@ class OwnOptions:
     )
     eval_batch_tokens: int = field(default=4096, metadata={"help": "Padded tokens in an evaluation batch."})
     head_lr_multiplier: float = field(default=1.0, metadata={"help": "Scales the learning rate outside the encoder."})
+    early_stopping_patience: int | None = field(
+        default=None,
+        metadata={"help": "Stop after this many evaluations without a gain.", "aliases": "--early-stopping"},
+    )
     teacher_weight: float = field(
         default=0.5, metadata={"help": "A teacher's share of the loss; labels have the rest."}
     )
@@ -61,6 +65,7 @@ class UniterTrainingArguments(OwnOptions, TrainingArguments):
         micro_batches: Parts that an update is computed in, to save memory.
         eval_batch_tokens: Padded tokens in an evaluation batch.
         head_lr_multiplier: Scales the learning rate outside the encoder.
+        early_stopping_patience: Stop after this many evaluations in a row without a better `metric_for_best_model`.
         teacher_weight: A teacher's share of the loss.
         teacher_temperature: Softens the teacher's and the student's logits.
     """

@@ -62,6 +62,19 @@ class BestWeights(TrainerCallback):
         self.weights = {name: whole_tensor(weight).to("cpu", copy=True).contiguous() for name, weight in trained}
 
 
+class EarlyStopping(TrainerCallback):
+    """It counts from the run's log, which a resumed run has too. Transformers' own would start its count again."""
+
+    def __init__(self, patience: int) -> None:
+        self.patience = patience
+
+    def on_evaluate(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
+        name = f"eval_{args.metric_for_best_model.removeprefix('eval_')}"
+        values = np.array(list({entry["step"]: entry[name] for entry in state.log_history if name in entry}.values()))
+        if len(values) and len(values) - 1 - (values if args.greater_is_better else -values).argmax() >= self.patience:
+            control.should_training_stop = True
+
+
 def watch_for_best(args: TrainingArguments, collator: Collator, sets: Mapping[str, Examples]) -> dict[str, Examples]:
     """Give `args` the metric and the schedule that they lack. Returns the examples to evaluate during training."""
     (name, first), *others = sets.items()

@@ -7,6 +7,7 @@ from ..data.examples import Examples
 from ..runtime.files import sole_writer
 from ..runtime.processes import on_every_process, on_main
 from .run_folder import RunFolder
+from .run_record import provenance
 from .trainer import UniterTrainer
 
 Result = dict[str, object]
@@ -31,7 +32,7 @@ def run_to_the_end(
         state = on_main(folder.state_to_resume)
         trainer.run_id, trainer.inputs, trainer.when_trained = folder.run_id, folder.models, save
         trainer.require_resumable(state)
-        on_savers(lambda: folder.begin(state, updates))
+        on_savers(lambda: folder.begin(state, updates, provenance(trainer)))
         figures = trainer.train(resume_from_checkpoint=state).metrics
         result = {"output_dir": args.output_dir, "task": trainer.model.task, "steps": trainer.state.global_step}
         if trainer.keep_best:
@@ -45,7 +46,7 @@ def run_to_the_end(
                 result |= {name: value for name, value in measured.items() if isinstance(value, str)}
             on_savers(trainer.create_model_card)
         on_savers(trainer.save_state)
-        on_savers(lambda: folder.finish(result))
+        on_savers(lambda: folder.finish(result, provenance(trainer)))
         if args.push_to_hub:
             on_every_process(lambda: bool((job := trainer.publish_saved("End of training")) and job.result()))
         return result

@@ -18,9 +18,11 @@ from .arguments import UniterTrainingArguments
 from .recipes import ARGUMENT_TYPES, checked_options, override, read_recipe, without_additions
 
 LORA_LEARNING_RATE = 1e-3
-EVALUATIONS_FOR_CHOSEN_METRIC, FEWEST_LOGS = 10, 10
-INPUT_OPTIONS = ("model", "model_config", "teacher", "corpora", "validation_sets")  # known by content, not by path
-_VALIDATION_OPTIONS = ("metric_for_best_model", "load_best_model_at_end", "do_eval", "eval_on_start")
+EVALUATIONS_FOR_CHOSEN_METRIC, EVALUATIONS_FOR_STOPPING, FEWEST_LOGS = 10, 20, 10
+PATIENCE = "early_stopping_patience"
+# These are known by content, not by path.
+INPUT_OPTIONS = ("model", "model_config", "tokenizer", "teacher", "corpora", "validation_sets")
+_VALIDATION_OPTIONS = ("metric_for_best_model", "load_best_model_at_end", "do_eval", "eval_on_start", PATIENCE)
 _DATA_SET: dict[str, object] = dict.fromkeys(("table", "regions", "extra_regions"), object)
 _DATA_SET |= dict.fromkeys(("split", "name", "encoding", "list_separator"), str)
 _DATA_SET |= {"columns": dict[str, str], "mix": Annotated[object, BeforeValidator(parse_mix)], "ratio": float}
@@ -92,6 +94,13 @@ class RunPlan:
         values |= {"output_dir": str(output_dir), "load_best_model_at_end": False}  # `keep_best` needs no saved state
         if not values.get("fp16") and not values.get("use_cpu") and torch.cuda.is_available():
             values.setdefault("bf16", torch.cuda.is_bf16_supported(including_emulation=False))
+        if values.get(PATIENCE):
+            if not self.keeps_best:
+                raise UserError(
+                    "Early stopping needs evaluations, and ends with the best weights. Do not turn them off."
+                )
+            if values.get("eval_strategy", "steps") == "steps":
+                values.setdefault("eval_steps", 1 / EVALUATIONS_FOR_STOPPING)
         if metric := values.get("metric_for_best_model"):
             values.setdefault("greater_is_better", not metric.endswith(("loss", "mse", "mae")))
             if values.setdefault("eval_strategy", "steps") == "steps":

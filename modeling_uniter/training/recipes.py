@@ -21,6 +21,7 @@ ARGUMENT_TYPES |= {"resume_from_checkpoint": bool | str, "fsdp": bool | str | li
 RUN_OPTIONS = {
     "model": str,
     "model_config": str,
+    "tokenizer": str,
     "teacher": str,
     "corpora": list[dict[str, object]],
     "validation_sets": list[dict[str, object]],
@@ -30,7 +31,7 @@ RUN_OPTIONS = {
 }
 # Setting one of a group cancels what an earlier set said about the others.
 _ALTERNATIVES = (("batch_size", "batch_tokens", "per_device_train_batch_size"), ("max_steps", "num_train_epochs"))
-_PATH_OPTIONS = ("table", "regions", "extra_regions", "model", "teacher", "answers")
+_PATH_OPTIONS = ("table", "regions", "extra_regions", "model", "tokenizer", "teacher", "answers")
 
 
 def without_additions(task: str, options: Mapping[str, object]) -> Options:
@@ -60,7 +61,7 @@ def read_recipe(
         options, origin = read_options(Path(name)), name
         if is_original_config(options):
             return checked_options(translate_config(task, options, Path(name), remap, gpus), origin, task)
-        options = _beside(Path(name).parent, options)
+        options = beside(Path(name).parent, options)
     else:
         raise UserError(f"The recipe '{name}' is neither a file nor one of {task}'s: {', '.join(known)}.")
     parent = options.pop("extends", DEFAULT_RECIPE)
@@ -71,15 +72,15 @@ def read_recipe(
 
 def read_options_file(path: Path) -> Options:
     """A YAML or JSON mapping, with its paths made to start from its folder."""
-    return _beside(path.parent, read_options(path))
+    return beside(path.parent, read_options(path))
 
 
-def _beside(folder: Path, options: Options) -> Options:
+def beside(folder: Path, options: Options) -> Options:
     """Paths in a recipe file start from its folder, where such a file exists."""
 
     def located(name: str, value: object) -> object:
         if isinstance(value, dict) and name != "columns":
-            return _beside(folder, value)
+            return beside(folder, value)
         if isinstance(value, list):
             return [located(name, item) for item in value]
         is_path = name in _PATH_OPTIONS and isinstance(value, str) and os.path.exists(folder / value)

@@ -1,7 +1,7 @@
 """`uniter train` as a function."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -20,6 +20,7 @@ from .finishing import Result
 from .inputs import RegionsLike, open_regions
 from .plan import RunPlan
 from .preparing import Run
+from .seeds import checked_seeds, train_each_seed
 from .start import choose_start, extractor_of
 from .uploads import repository_of
 
@@ -47,6 +48,7 @@ def train_model(
     remap: Mapping[str, str] | None = None,
     original_gpus: int | None = None,
     overwrite: bool = False,
+    seeds: Sequence[int] | None = None,
     **options: object,
 ) -> Result:
     """Train, save the model, and return the training and validation figures.
@@ -74,9 +76,17 @@ def train_model(
         remap: The folders of one of the original's JSON configs, to yours.
         original_gpus: That config's GPU count, if its name does not give it.
         overwrite: Replace another run in `output_dir`.
-        options: They beat the recipe's: `model`, `teacher`, `lora`, `lora_rank`, the task's settings, and the fields
-            of `UniterTrainingArguments`.
+        seeds: Train once with each, into `output_dir/seed-N`. The result has each one's figures under `seeds`, and
+            their `mean` and `std`.
+        options: They beat the recipe's: `model`, `tokenizer`, `teacher`, `lora`, `lora_rank`, the task's settings, and
+            the fields of `UniterTrainingArguments`.
     """
+    if seeds is not None:
+        given = {name: list(value) if isinstance(value, Iterator) else value for name, value in locals().items()}
+        if options.get("push_to_hub") or Path(str(options.get("resume_from_checkpoint"))).is_dir():
+            raise UserError("--push-to-hub, and a state to resume from, are for one run. Leave them out with --seeds.")
+        given = given.pop("options") | given | {"seeds": None}
+        return train_each_seed(partial(train_model, **given), checked_seeds(seeds, options), Path(output_dir))
     plans = partial(RunPlan.of, task, recipe, remap, original_gpus, options)
     if regions is not None and (images or extractor):
         raise UserError("Give --regions, or --images with an extractor, not both.")

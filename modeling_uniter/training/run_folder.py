@@ -102,20 +102,20 @@ class RunFolder:
             return state
         return latest_state(self.path) if self.resume is True else Path(self.resume) if self.resume else None
 
-    def begin(self, state: Path | None, updates: int) -> None:
+    def begin(self, state: Path | None, updates: int, provenance: Mapping[str, object]) -> None:
         folder = checkpoint_folder(self.path, self.models)
         require_free_states(folder, range(max(step_of(state), 0) + 1 if state else 1, updates + 1))
         if state is None:
             remove_states(folder, kept=[])
-        self._write(finished=False)
+        self._write(False, provenance)
 
-    def finish(self, result: Mapping[str, object]) -> None:
+    def finish(self, result: Mapping[str, object], provenance: Mapping[str, object]) -> None:
         checkpoint_folder(self.path).write_json(RESULTS, result)
-        self._write(finished=True)
+        self._write(True, provenance)
 
     def _repeats(self, record: _Record) -> bool:
         return self.resume in (None, True, record.resumed_from)
 
-    def _write(self, finished: bool) -> None:
-        record = asdict(_Record(finished, self.resume, self.options, self.inputs))
+    def _write(self, finished: bool, provenance: Mapping[str, object]) -> None:
+        record = asdict(_Record(finished, self.resume, self.options, self.inputs)) | dict(provenance)
         checkpoint_folder(self.path).write_json(RUN, {"format": RUN_FORMAT, "format_version": RUN_VERSION} | record)

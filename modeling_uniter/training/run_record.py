@@ -1,13 +1,16 @@
-"""What a model card says of a training run."""
+"""What a run's folder and its model card say of it."""
 
 import re
+import shlex
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from transformers import Trainer
 
 from ..checkpoints.card_text import code, public_name
 from ..checkpoints.cards import Origin
 from ..data.examples import Examples
+from ..runtime.provenance import command, hardware, versions
 from .arguments import examples_per_update, own_options
 from .stream import Corpus
 
@@ -38,7 +41,40 @@ def describe_run(trainer: Trainer) -> Origin:
         story += f" These are its weights after {state.best_global_step:,}, which did best on the validation data."
         settings["metric_for_best_model"] = trainer.args.metric_for_best_model
     facts = {"Training data": _describe_corpora(trainer.corpora)} if trainer.corpora else {}
+    record = provenance(trainer)
+    machine = (", ".join(value) if isinstance(value, list) else value for value in record["hardware"].values())
+    facts |= {
+        "Command": code(shlex.join(map(_public_word, record["command"]))),
+        "Versions": ", ".join(code(f"{name} {version}") for name, version in record["versions"].items()),
+        "Hardware": "; ".join(
+            f"{name.replace('_', ' ')} {code(its)}"
+            for name, its in zip(record["hardware"], machine, strict=True)
+            if its
+        ),
+    }
+    if record["data"]:
+        facts["Data digests"] = "; ".join(f"{code(name)}: {code(its[:16])}" for name, its in record["data"].items())
     return Origin(story, facts, model.name_or_path or None, settings, results)
+
+
+def provenance(trainer: Trainer) -> dict[str, Any]:
+    """A data digest changes with the rows and with their regions, but not when files move."""
+    held_out = trainer.eval_dataset.values() if isinstance(trainer.eval_dataset, Mapping) else [trainer.eval_dataset]
+    parts = {"training": [corpus.examples for corpus in trainer.corpora], "validation": held_out}
+    data = {
+        f"{role} {number}, {data_name(examples)}": examples.digest()
+        for role, sets in parts.items()
+        for number, examples in enumerate(sets, 1)
+        if isinstance(examples, Examples)
+    }
+    return {"command": command(), "versions": versions(), "hardware": hardware(trainer.args.device), "data": data}
+
+
+def _public_word(word: str) -> str:
+    """A card is published, so of a path or an address it has only the end."""
+    return "=".join(
+        public_name(part) if re.search(r"[/\\]", part) else part for part in word.partition("?")[0].split("=")
+    )
 
 
 def _settings(trainer: Trainer) -> dict[str, object]:

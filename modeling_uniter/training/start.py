@@ -26,7 +26,11 @@ def choose_start(
         regions = regions or next((entry.get("regions") for entry in plain.data_sets("corpora")), None)
         is_suited = is_wanted and suits_starter(_extractor_settings(regions, extractor, store))
         model = aligned.options["model"] if is_suited else TEXT_MODEL
-    start = read_checkpoint(located(model, plain.task), plain.options.get("model_config"))
+    if "tokenizer" in plain.options and plain.options.get("lora"):
+        raise UserError("An adapter keeps its base's words, so --tokenizer does not go with --lora.")
+    start = read_checkpoint(
+        located(model, plain.task), plain.options.get("model_config"), plain.options.get("tokenizer")
+    )
     return aligned if start.config.is_aligned else plain, start
 
 

@@ -34,7 +34,7 @@ from ..tasks.registry import get_collator, get_task
 from ..tasks.running import Inputs
 from ..tasks.task import Metrics
 from .arguments import fit_to_dataset, fit_to_examples, own_options, parts_per_update, use_one_gpu
-from .best import BestWeights, metric_to_follow
+from .best import BestWeights, EarlyStopping, metric_to_follow
 from .checkpoint_folder import checkpoint_folder, install_model
 from .distillation import Teacher, TeacherSource
 from .progress import Progress
@@ -104,8 +104,8 @@ class UniterTrainer(Trainer):
         processor = processing_class or getattr(data_collator, "processor", None)
         if processor is None and (tables or data_collator is None):
             raise UserError("Give UniterTrainer the processor as `processing_class`.")
-        if keep_best and args.metric_for_best_model is None:
-            raise UserError("keep_best needs a metric_for_best_model.")
+        if (keep_best or own_options(args).early_stopping_patience) and args.metric_for_best_model is None:
+            raise UserError("keep_best, and early stopping, need a metric_for_best_model.")
         use_one_gpu(args)
         (fit_to_examples if tables else fit_to_dataset)(args)
         if isinstance(data_collator, Collator):
@@ -220,7 +220,8 @@ class UniterTrainer(Trainer):
             logger.info("Resuming from %s.", state)
         self.progress = Progress.read(self._resumed) if self._resumed else Progress()
         self._best = BestWeights(self._resumed) if self.keep_best else None
-        with callbacks_first(self, Schedule(self), self._best), saving_before_a_stop(self):
+        stopping = EarlyStopping(patience) if (patience := own_options(self.args).early_stopping_patience) else None
+        with callbacks_first(self, Schedule(self), self._best, stopping), saving_before_a_stop(self):
             try:
                 output = super().train(state and str(state), trial, ignore_keys_for_eval)
             finally:  # loader workers ignore the signals, so nothing else would end them
