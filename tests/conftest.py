@@ -1,6 +1,7 @@
 import gc
 import json
 import os
+import shutil
 from types import SimpleNamespace
 
 import huggingface_hub
@@ -8,13 +9,16 @@ import pytest
 import torch
 from filelock import FileLock
 from hypothesis import settings
-from support import read_json, shared
+from support import read_json, shared, unavailable
 from synthetic_detector import synthetic_weight
 from transformers import AutoTokenizer
 
 import uniter_command
 from modeling_uniter import UniterProcessor, draw_scenes, extract_regions, load_extractor, train_model
 from modeling_uniter.inference.demo import RECIPE, save_tiny_bert
+
+QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
+LOCAL = ("file:", "data:", "blob:", "http://127.0.0.1:")
 
 settings.register_profile("quick", max_examples=30, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
@@ -114,3 +118,24 @@ def detector_weights(tmp_path_factory):
     torch.save({name: synthetic_weight(name, shape) for name, shape in shapes.items()}, path)
     yield path
     path.unlink()
+
+
+@pytest.fixture(scope="module")
+def browser():
+    from playwright.sync_api import sync_playwright
+
+    program = shutil.which("chromium") or shutil.which("google-chrome") or unavailable("Chromium is not on the PATH")
+    with sync_playwright() as playwright:
+        arguments = [*QUIET, "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
+        yield playwright.chromium.launch(executable_path=program, args=arguments)
+
+
+@pytest.fixture
+def page(browser):
+    page, faults = browser.new_page(), []
+    page.on("pageerror", faults.append)
+    page.on("dialog", faults.append)
+    page.on("request", lambda request: request.url.startswith(LOCAL) or faults.append(request.url))
+    yield page
+    page.close()
+    assert not faults

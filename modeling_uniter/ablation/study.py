@@ -24,7 +24,7 @@ SCENES = "scenes"
 NOT_SUMMED = ("pretrain", "vcr-pretrain", "vcr")  # the last has a comparison of its own
 
 
-def _by_name(entries: object, kinds: Mapping[str, object], origin: str) -> Options:
+def _by_name(entries: Options, kinds: Mapping[str, object], origin: str) -> Options:
     """Checked, with an entry for each task allowed."""
     tasks = {name.replace("-", "_"): name for name in TASKS}
     typed = typed_options(

@@ -45,7 +45,8 @@ th:first-child, .samples * {{ text-align: left; vertical-align: top }}
 small {{ display: block; max-width: 256px }}
 </style>
 <h1>{title}</h1>
-<p>Frozen backbones under small heads. Scores are in percent, ± the standard deviation over any seeds. The best of each column is bold.</p>
+<p>Frozen backbones under small heads. Scores are in percent, ± the standard deviation over any seeds.
+The best of each column is bold.</p>
 {sections}
 </html>
 """
@@ -93,7 +94,7 @@ def write_report(folder: ProbeFolder) -> None:
         write_tables([overview, *(ResultTable(probe, rows) for probe, rows in every.items())], draft / REPORT)
         if plot:
             (draft / PLOT).write_bytes(plot)
-        opening = [_table(overview) if len(every) > 1 else "", plot and _image(plot, PAGE_TITLE)]
+        opening = [_table(overview) if len(every) > 1 else "", _image(plot, PAGE_TITLE) if plot else ""]
         page = TEMPLATE.format(title=PAGE_TITLE, sections="\n".join(filter(None, [*opening, *sections])))
         (draft / PAGE).write_text(page, "utf-8", newline="")
         (draft / REPORT).write_text(json_text(report), "utf-8", newline="")

@@ -32,7 +32,7 @@ class SeedHead(nn.Module):
         # A seed's query, its object's centre and reach, the mask's bias, and how good that mask is.
         self.seeds = nn.Conv2d(width, KEY_WIDTH + 6, 1)
         self.keys = nn.Conv2d(width, (KEY_WIDTH + 1) * FINENESS**2, 1)
-        for weight in (*self.naming.parameters(), self.seeds.weight, self.seeds.bias):
+        for weight in (*self.naming.parameters(), *self.seeds.parameters()):
             nn.init.normal_(weight, std=0.01)
 
     def _propose(self, grids: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from ..checkpoints.publishing import push_to_hub
 from ..data.extraction import extract_regions
@@ -82,7 +83,9 @@ def train_model(
             the fields of `UniterTrainingArguments`.
     """
     if seeds is not None:
-        given = {name: list(value) if isinstance(value, Iterator) else value for name, value in locals().items()}
+        given: dict[str, Any] = {
+            name: list(value) if isinstance(value, Iterator) else value for name, value in locals().items()
+        }
         if options.get("push_to_hub") or Path(str(options.get("resume_from_checkpoint"))).is_dir():
             raise UserError("--push-to-hub, and a state to resume from, are for one run. Leave them out with --seeds.")
         given = given.pop("options") | given | {"seeds": None}

@@ -10,6 +10,7 @@ from ..checkpoints.starter import TEXT_MODEL, located, shared_space, suits_start
 from ..data.extraction import extractor_for
 from ..fitting.starting import FITTED_SETTINGS
 from ..processing.extractor_base import Extractor, Settings, require_same_extractor
+from ..runtime.errors import UserError
 from .inputs import RegionsLike, open_regions
 from .plan import RunPlan
 

@@ -1,3 +1,5 @@
+import re
+import runpy
 import shutil
 
 import pytest
@@ -13,6 +15,7 @@ from modeling_uniter.ablation.study import Study
 from modeling_uniter.inference.demo import save_tiny_bert
 from modeling_uniter.runtime.errors import UserError
 from modeling_uniter.runtime.outputs import RECORD, OwnedFolder
+from modeling_uniter.tasks.objectives import OBJECTIVES
 
 
 @pytest.fixture
@@ -124,3 +127,61 @@ def test_the_scenes_have_data_for_every_row(tmp_path, monkeypatch):
     joint, conditional = (study.recipe(ROWS[name].stages[0], scored=False) for name in ("joint-masking", "no-wra"))
     assert joint == conditional | {"joint_masking": True} and joint["load_best_model_at_end"] is False
     assert "full" in Study.read(ROOT / "benchmarks/sample_study.yaml").choose_rows(None)
+
+
+def test_a_row_whose_objective_cannot_run_is_refused_before_any_training(write_study, tmp_path):
+    with pytest.raises(UserError, match=r"mrc_kl needs class probabilities.*cannot run: full\..*--rows mlm-itm\."):
+        mu.run_ablation(write_study(), tmp_path / "out", rows=["mlm-itm", "full"])
+    assert not list(tmp_path.glob("out/seed-*"))
+
+
+def test_rows_of_ones_own_with_another_store_and_any_task(write_study, tmp_path):
+    project = write_study().parent
+    mu.extract_regions(project / "photos", project / "finer", mu.load_extractor("pixels", cells=3))
+    foils = yaml.safe_load(write_study().read_text().replace("vqa.jsonl", "foils.jsonl"))["vqa"]
+    rows = {"Finer_Grid": {"regions": "finer", "against": "text-only", "foils": {"max-steps": 1}}}
+    rows["mine"] = {"pretrain": {"objectives": "mlm=1,itc=1"}, "against": "finer-grid"}
+    summary = mu.run_ablation(write_study(foils=foils, tasks=["foils"], rows=rows), out := tmp_path / "out", seeds=[0])
+    assert {name: list(figures) for name, figures in summary["rows"].items()} == dict.fromkeys(
+        ["text-only", "finer-grid", "mine"], ["meta_sum", "foils"]
+    )
+    assert [(gain["rows"], gain["paper"]) for gain in summary["findings"]] == [
+        (["finer-grid", "text-only"], None),
+        (["mine", "finer-grid"], None),
+    ]
+    finer = out / "seed-0/finer-grid/foils/model"
+    assert read_json(finer / "results.json")["steps"] == 1 and mu.load_model(finer)[1].extractor["cells"] == 3
+    assert (
+        "finer-grid & " in (out / "ablation.tex").read_text() and ",mine,foils," in (out / "ablation.csv").read_text()
+    )
+
+
+@pytest.mark.parametrize(
+    ("rows", "message"),
+    [
+        ({"full": {}}, "not taken"),
+        ({"../up": {}}, "not taken"),
+        ({"mine": {"against": "nobody"}}, "another row"),
+        ({"mine": {"foils": {}}}, "does not score foils"),
+        ({"mine": {"pretrain": {"objectives": "unknown"}}}, "no objective 'unknown'"),
+    ],
+)
+def test_a_mistake_in_a_row_is_named(write_study, tmp_path, rows, message):
+    with pytest.raises(UserError, match=message):
+        mu.run_ablation(write_study(rows=rows), tmp_path / "out")
+
+
+def test_the_example_study_ends_in_a_latex_table(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(scene_study, "SCENES", 20)
+    monkeypatch.setattr(scene_study, "TEXT_STEPS", 1)
+    tiny = dict.fromkeys(("pretrain", "referring", "vqa"), {"max_steps": 1}) | {
+        "pretrain": {"max_steps": 8, "batch_size": 4}
+    }
+    study = yaml.safe_load((ROOT / "examples/study/study.yaml").read_text()) | tiny
+    (tmp_path / "tiny.yaml").write_text(yaml.safe_dump(study))
+    monkeypatch.setattr("sys.argv", ["run_study.py", str(tmp_path / "out"), str(tmp_path / "tiny.yaml")])
+    monkeypatch.setattr(OBJECTIVES, "_entries", dict(OBJECTIVES))
+    runpy.run_path(str(ROOT / "examples/study/run_study.py"), run_name="__main__")
+    assert re.search(r"with-mirror & [\d.]+ \$\\pm\$.*with-mirror beats full", capsys.readouterr().out, re.S)
+    logs = (read_json(file)["log_history"] for file in tmp_path.glob("out/seed-*/with-mirror/model/trainer_state.json"))
+    assert any("mirror" in name for log in logs for entry in log for name in entry)

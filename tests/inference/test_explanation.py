@@ -1,43 +1,18 @@
-import shutil
-
 import numpy as np
 import pytest
 import torch
 from PIL import Image
-from support import unavailable
 from torch.testing import assert_close
 
 import modeling_uniter as mu
 
 TEXT = "A red circle at the top left"
 MARKUP = '</script><script>document.title="run"</script> <img src=x onerror=alert(1)> $\\frac$ EXPLANATION'
-QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
 
 
 @pytest.fixture(scope="module")
 def model(pretrained):
     return mu.load_model(pretrained)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    from playwright.sync_api import sync_playwright
-
-    program = shutil.which("chromium") or shutil.which("google-chrome") or unavailable("Chromium is not on the PATH")
-    with sync_playwright() as playwright:
-        arguments = [*QUIET, "--host-resolver-rules=MAP * ~NOTFOUND"]
-        yield playwright.chromium.launch(executable_path=program, args=arguments)
-
-
-@pytest.fixture
-def page(browser):
-    page, faults = browser.new_page(), []
-    page.on("pageerror", faults.append)
-    page.on("dialog", faults.append)
-    page.on("request", lambda request: request.url.startswith(("file:", "data:")) or faults.append(request.url))
-    yield page
-    page.close()
-    assert not faults
 
 
 def lit(page, side):

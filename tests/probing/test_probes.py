@@ -79,9 +79,10 @@ QUICK_ADAM = {"adam_beta1": 0.5, "adam_beta2": 0.9, "warmup_steps": 0.2}
         ),
         (
             "instances",
-            {"max_steps": 120, "head_width": 32, "learning_rate": 0.002} | QUICK_ADAM,
+            {"head": "mask-rcnn", "max_steps": 120, "batch_size": 2, "head_width": 32} | QUICK_ADAM,
             {"box_map": 15, "mask_map": 15},
         ),
+        ("instances", {"max_steps": 120, "head_width": 32}, {"box_map": 15, "mask_map": 15}),
     ],
 )
 def test_each_probe_learns_its_scenes(drawn, uniter, tmp_path, probe, options, floors):
@@ -244,3 +245,17 @@ def test_bad_rows_are_refused_before_any_feature(drawn, tmp_path, probe, change,
             output_dir=tmp_path,
         )
     assert not list(tmp_path.iterdir())
+
+
+def test_several_probes_and_seeds_give_one_table(project, uniter, backbone_calls):
+    tables = ["objects=shapes/objects.jsonl", "shapes/instances.jsonl"]
+    given = ["--backbone", "vit", "untrained:vit", "--train", *tables, "--images", "shapes/photos"]
+    given += ["--backbone-size", 128, "--max-steps", 2, "--head-width", 8, "--output-dir", "out"]
+    first = uniter("probe", "objects", "instances", "parts", *given, "--seeds", 0)
+    found = uniter("probe", "objects", "instances", "parts", *given, "--seeds", 0, 1)
+    assert found["seeds"]["0"] == first["seeds"]["0"] and len(backbone_calls) == 2 * 2 * 20
+    values = [run["parts"]["vit"]["foreground_map"] for run in found["seeds"].values()]
+    assert found["mean"]["parts"]["vit"]["foreground_map"] == pytest.approx(sum(values) / 2) != values[0]
+    assert read_json("out/report.json")["parts"]["scores"] == found["mean"]["parts"]
+    header = Path("out/report.tex").read_text().splitlines()[2]
+    assert all(probe in header for probe in ("objects", "instances", "parts")) and Path("out/report.png").exists()

@@ -36,7 +36,7 @@ def index(searchable, regions, rows, tmp_path_factory):
 
 
 def alike(hits, others):
-    return hits == [hit | {"score": pytest.approx(hit["score"], abs=2e-3)} for hit in others]
+    return hits == [hit | {name: pytest.approx(hit[name], abs=2e-3) for name in ("score", "match")} for hit in others]
 
 
 @pytest.mark.parametrize("rerank", [True, False])

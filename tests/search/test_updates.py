@@ -10,6 +10,7 @@ import pytest
 from support import read_json
 
 import modeling_uniter as mu
+from modeling_uniter.processing.extractors import PixelsExtractor
 
 ROWS = [{"image": f"{number}.png", "text": "a red circle", "number": number} for number in range(3)]
 
@@ -116,7 +117,14 @@ def test_a_damaged_photo_is_named_and_stops_nothing(build):
     Path("photos/1.png").write_bytes(b"damaged")
     Path("photos/3.cr2").write_bytes(b"raw")
     index = build(images="photos", data=ROWS)
-    assert index.report == {"removed": 0, "skipped": ["1.png"], "passed_over": 1, "unreadable_folders": []}
+    assert index.report == {
+        "extracted": 2,
+        "moved": 0,
+        "removed": 0,
+        "skipped": ["1.png"],
+        "passed_over": 1,
+        "unreadable_folders": [],
+    }
     assert (index.num_photos, index.num_texts) == (2, 2)
 
 
@@ -148,3 +156,55 @@ def test_a_renamed_project_still_finds_its_model_and_photos(searchable):
     os.rename("new/model", "model")
     with pytest.raises(FileNotFoundError, match="Give its new place"):
         mu.SearchIndex("new/index")
+
+
+@pytest.fixture
+def extractions(monkeypatch):
+    calls, plain = [], PixelsExtractor.find
+    monkeypatch.setattr(PixelsExtractor, "find", lambda self, image: calls.append(1) or plain(self, image))
+    return calls
+
+
+@pytest.mark.parametrize("folder", ["photos", "elsewhere"])
+def test_renamed_photos_are_not_extracted_again_and_keep_their_rows(build, extractions, folder):
+    before = build(images="photos", data=ROWS).search("a circle")
+    os.makedirs(f"{folder}/sub")
+    for number in range(3):
+        os.rename(f"photos/{number}.png", f"{folder}/sub/new {number}.png")
+    index = build(images=folder)
+    assert len(extractions) == 3 and (index.report["moved"], index.report["removed"]) == (3, 0)
+    assert index.search("a circle") == [hit | {"image": f"sub/new {hit['image']}"} for hit in before]
+    assert found(image="sub/new 0.png") == [f"sub/new {number}.png" for number in range(3)]
+    assert build(images=folder, data=[ROWS[0] | {"image": "sub/new 0.png"}]).num_texts == 3
+
+
+def test_two_photos_that_swap_names_swap_their_regions(build, extractions):
+    first = build(images="photos").store["0.png"].features
+    for old, new in (("0", "x"), ("1", "0"), ("x", "1")):
+        os.rename(f"photos/{old}.png", f"photos/{new}.png")
+    assert build(images="photos").store["1.png"].features.equal(first) and len(extractions) == 3
+
+
+def test_copies_are_extracted_once_and_are_one_hit(build, extractions):
+    for number in range(40):
+        shutil.copy("photos/1.png", f"photos/copy {number:02}.png")
+    index = build(images="photos")
+    hits = {hit["image"]: hit["copies"] for hit in index.search("a circle", top_k=3)}
+    assert len(extractions) == 3 and hits == {
+        "0.png": [],
+        "1.png": [f"copy {n:02}.png" for n in range(40)],
+        "2.png": [],
+    }
+    os.remove("photos/1.png")
+    assert found() == ["0.png", "2.png", "copy 00.png"]
+
+
+def test_indexes_of_shards_unite_and_still_show_their_photos(searchable, build):
+    for number in range(3):
+        shutil.copy(f"others/{number}.png", f"photos/other {number}.png")
+    parts = [mu.build_index(searchable, f"parts/{n}", images="photos", shard=f"{n}/2").num_photos for n in (1, 2)]
+    hits = build(regions="parts", data=ROWS).search("a circle", html="hits.html")
+    assert sum(parts) == len(hits) == Path("hits.html").read_text().count("<img") == 6 > max(parts)
+    build(images="photos")
+    os.remove("photos/0.png")
+    assert "0.png" not in found()

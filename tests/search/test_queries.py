@@ -1,0 +1,138 @@
+"""Similar photos, filters, many queries, matches and boxes, and the codes of a large index."""
+
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import modeling_uniter as mu
+from modeling_uniter.data.shards import ShardedFolder
+from modeling_uniter.search import vector_codes
+from modeling_uniter.search.index_files import Shelf, new_manifest
+from modeling_uniter.search.query_files import read_queries
+
+QUERY = "a red circle"
+COLOURS = ("Red", "blue", "green")
+
+
+@pytest.fixture(scope="module")
+def index(searchable, scenes, tmp_path_factory):
+    folder, rows = tmp_path_factory.mktemp("queries"), []
+    for number in range(60):
+        (path := folder / "album" / f"{2020 + number % 2}" / f"{number}.png").parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(scenes.photos / f"{number:05}.png", path)
+        cells = {"Main colour": COLOURS[number % 3], "size": number % 5, "tags": [f"t{number % 4}", "all"]}
+        rows.append({"image": f"{path.parent.name}/{path.name}", "number": number, "match": "mine"} | cells)
+    return mu.build_index(searchable, folder / "index", images=folder / "album", data=rows)
+
+
+def numbers(hits):
+    return [hit["number"] for hit in hits]
+
+
+@pytest.mark.parametrize(
+    ("where", "passes"),
+    [
+        ({"main-colour": "RED"}, lambda n: n % 3 == 0),
+        (["main colour=red", "Main_Colour = green", "size=2.0"], lambda n: n % 3 != 1 and n % 5 == 2),
+        ({"tags": "t1", "size": [0, 1]}, lambda n: n % 4 == 1 and n % 5 < 2),
+        ("folder=2021", lambda n: n % 2),
+        ("folder=album/2020/", lambda n: not n % 2),
+        ("folder=202", lambda n: False),
+    ],
+)
+def test_a_filter_comes_before_the_top_is_taken(index, where, passes):
+    every = numbers(index.search(QUERY, top_k=60, rerank=False))
+    assert numbers(index.search(QUERY, top_k=4, rerank=False, where=where)) == list(filter(passes, every))[:4]
+
+
+def test_a_folder_may_be_named_by_its_path_and_a_wrong_filter_is_named(index):
+    assert len(index.search(QUERY, top_k=60, where={"folder": index.path.parent / "album/2021"})) == 30
+    for where, message in (("color=red", "no column `color`.*main_colour"), ("red", "COLUMN=VALUE")):
+        with pytest.raises(ValueError, match=message):
+            index.search(QUERY, where=where)
+
+
+def test_similar_photos_leave_out_the_photo_itself(index, scenes):
+    by_key, by_file = (index.search(like=photo) for photo in ("2020/4.png", index.path.parent / "album/2020/4.png"))
+    assert numbers(by_key) == numbers(by_file) and 4 not in numbers(by_key) and len(by_key) == 10
+    outsider = index.search(like=(scenes.photos / "00004.png").read_bytes(), top_k=11)
+    assert numbers(outsider) == [4, *numbers(by_key)] and outsider[0]["match"] > 0.99
+
+
+def test_the_least_match_cuts_the_list(index, uniter, caplog):
+    hits = index.search(QUERY, top_k=16)
+    least = sorted(hit["match"] for hit in hits)[8]
+    assert all(0 <= hit["match"] <= 1 and hit["table_match"] == "mine" for hit in hits)
+    assert numbers(index.search(QUERY, min_match=least)) == numbers(hit for hit in hits if hit["match"] >= least)
+    assert uniter("search", index.path, "--text", QUERY, "--min-match", 1) == [] and "Nothing fits" in caplog.text
+    assert "between 0 and 1" in uniter("search", index.path, "--text", QUERY, "--min-match", 50, fails=True)
+
+
+def test_boxes_are_regions_with_the_querys_words_and_are_drawn(index, page, tmp_path):
+    (hit,) = index.search(QUERY, top_k=1, html=tmp_path / "hits.html")
+    regions = index.store[hit["image"]].boxes.tolist()
+    assert all(found["box"] in regions and {*found["words"].split()} <= {*QUERY.split()} for found in hit["boxes"])
+    page.goto((tmp_path / "hits.html").as_uri())
+    photo, box = (page.locator(selector).first.bounding_box() for selector in ("img", ".box"))
+    corner = [64 * (box[edge] - photo[edge]) / photo["width"] for edge in "xy"]
+    assert corner == pytest.approx(hit["boxes"][0]["box"][:2], abs=0.5) and box["width"] == photo["width"] / 2
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("q.txt", "\ufeffa red, round thing\r\n\r\n  blue \r\n"),
+        ("q.csv", "My queries\nid;Query\n1;a red, round thing\n;\n2;blue\n"),
+        ("q.csv", 'text\n"a red, round thing"\nblue\n'),
+        ("q.jsonl", '{"text": "a red, round thing"}\n{"text": "blue"}\n'),
+    ],
+)
+def test_queries_are_read_as_people_save_them(tmp_path, name, content):
+    (tmp_path / name).write_bytes(content.encode())
+    assert read_queries(tmp_path / name) == ["a red, round thing", "blue"]
+
+
+def test_many_queries_give_what_each_gives_alone(index, uniter, tmp_path):
+    (file := tmp_path / "q.txt").write_text(f"{QUERY}\n<b>blue</b>\n")
+    found = uniter("search", index.path, "--queries", file, "--where", "size=1", "--html", tmp_path / "all.html")
+    assert found == [{"text": text, "hits": index.search(text, where="size=1")} for text in (QUERY, "<b>blue</b>")]
+    assert index.search_many(file, where="size=1") == [query["hits"] for query in found]
+    assert "<b>" not in (tmp_path / "all.html").read_text()
+
+
+@given(st.integers(3, 800), st.integers(0, 99))
+def test_codes_lead_to_the_best_rows_at_any_width(tmp_path_factory, width, seed):
+    torch.manual_seed(seed)
+    vectors, query = torch.randn(300, width).half(), torch.randn(width)
+    with ShardedFolder(tmp_path_factory.mktemp("codes"), "index", "index.json") as folder:
+        table = vector_codes.coded(vectors.split(128))
+        scanner = vector_codes.CodeScanner(folder.write("codes", table.schema, table.to_batches()), width)
+    assert {*(vectors.float() @ query).topk(5).indices.tolist()} <= {*scanner.leaders(query, 80).tolist()}
+
+
+def test_a_shelf_searches_exactly_under_a_filter_and_after_a_change(tmp_path, monkeypatch):
+    monkeypatch.setattr(vector_codes, "CODED_FROM", 100)
+    vectors, query, names = torch.randn(4000, 16).half().float(), torch.randn(16), [str(n) for n in range(4000)]
+    shelf, order = Shelf(tmp_path, "photos", new_manifest()), (vectors @ query).argsort(descending=True).tolist()
+    with ShardedFolder(tmp_path, "index", "index.json") as folder:
+        shelf.add(folder, dict.fromkeys(["key", "fingerprint", "fields"], names), vectors)
+        shelf.encode(folder)
+        assert shelf.codes and [row for _, row in shelf.best(query, 5)] == order[:5]
+        assert [row for _, row in shelf.best(query, 5, np.isin(range(4000), order[-3:]))] == order[-3:]
+        shelf.remove(folder, [str(order[0])])
+        assert not shelf.codes and [row for _, row in shelf.best(query, 5)] == order[1:6]
+
+
+def test_a_large_index_stores_its_codes_and_renews_them(index, searchable, scenes, tmp_path, monkeypatch):
+    exact = mu.build_index(searchable, tmp_path / "exact", regions=scenes.store).search(QUERY)
+    monkeypatch.setattr(vector_codes, "CODED_FROM", 50)
+    store = mu.RegionStore(scenes.store)
+    for count in (100, 400):
+        coded = mu.build_index(searchable, tmp_path / "coded", regions={key: store[key] for key in list(store)[:count]})
+        assert len(list(coded.path.glob("codes-*"))) == 1
+    for _ in range(5):
+        assert [hit["image"] for hit in coded.search(QUERY)] == [hit["image"] for hit in exact]
