@@ -1,111 +1,66 @@
-"""The time of one text query: through an index beside all-pairs scoring, and over 1,000 and 100,000 entries.
+"""A warm query of the starter over 1,000 and a million synthetic entries, and what the large index's codes lose.
 
-    python benchmarks/search_speed.py MODEL TABLE STORE [--split val] [--queries 100]
+    python -m benchmarks.search_speed STORE CAPTIONS
 
-The pool is every photo of the split, filled up to 1,000 with others of the store. The synthetic entries are those
-photos' regions under noise. Their indexes are kept in --work-dir, which needs about 2 GB.
+The indexes are kept in --work-dir, which needs 22 GB.
 """
 
 import argparse
 import json
+import multiprocessing
 import random
+import resource
 import statistics
 import time
-from collections.abc import Callable, Iterator
-from dataclasses import replace
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from typing import Any
 
-import torch
+import numpy as np
 
-from modeling_uniter import Regions, RegionStore, SearchIndex, build_index, load_examples, load_model, save_regions
-from modeling_uniter.model.shortlist import shortlist_of
-from modeling_uniter.processing.regions import pad_regions
+from modeling_uniter import RegionStore, SearchIndex
 
-POOL, MANY, BATCH = 1000, 100_000, 50
+from .speed.synthetic_index import synthetic_index
 
-Row = dict[str, Any]
+FEW, WARM_UP = 1000, 3
 
 
-def timed(work: Callable[..., Any], *arguments: Any, **options: Any) -> tuple[Any, float]:
-    started = time.perf_counter()
-    return work(*arguments, **options), time.perf_counter() - started
+def milliseconds(path: Path, texts: list[str]) -> dict[str, float]:
+    """Each text is new, so it goes through the text tower."""
+    index, times = SearchIndex(path), []
+    for text in texts:
+        started = time.perf_counter()
+        index.search(text)
+        times.append(1000 * (time.perf_counter() - started))
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+    return {"milliseconds": statistics.median(times[WARM_UP:]), "peak_gib": peak}
 
 
-@torch.no_grad()
-def best_of_all_pairs(model: Any, processor: Any, keys: list[str], batches: list[Row], text: str) -> str:
-    words = processor(text=text)
-    scores = [
-        model(**{name: value.expand(len(batch["region_mask"]), -1) for name, value in words.items()}, **batch).logits
-        for batch in batches
-    ]
-    return keys[int(torch.cat(scores).argmax())]
+def recall(path: Path, texts: list[str]) -> float:
+    """A filter that every row passes makes the search exact."""
+    index, shares = SearchIndex(path), []
+    for text in texts:
+        query, shelf = index.model.text_vector(text), index._photos
+        ways = (shelf.best(query, 10, allowed) for allowed in (None, np.ones(len(shelf), bool)))
+        coded, exact = ({entry["image"] for _, entry in found} for found in ways)
+        shares.append(100 * len(coded & exact) / len(exact))
+    return statistics.mean(shares)
 
 
-def reranking_index(checkpoint: str, path: Path) -> SearchIndex:
-    """A model that does not re-rank is made to, with a weight too small to change the order, to show the cost."""
-    model, processor = load_model(checkpoint, "retrieval")
-    model.shortlist = shortlist_of(model)
-    model.reranking = model.reranking._replace(weight=model.reranking.weight or 1e-9)
-    return SearchIndex(path, (model, processor))
-
-
-def beside_all_pairs(checkpoint: str, pool: dict[str, Regions], rows: list[Row], folder: Path) -> Row:
-    """All-pairs scoring gets its regions already read, sorted by length and padded."""
-    index = reranking_index(checkpoint, build_index(checkpoint, folder / "pool", regions=pool).path)
-    model, processor = load_model(checkpoint, "retrieval")
-    keys = sorted(pool, key=lambda key: len(pool[key]))
-    batches = [pad_regions([pool[key] for key in keys[start : start + BATCH]]) for start in range(0, len(keys), BATCH)]
-    ways = {
-        "all_pairs": lambda text: best_of_all_pairs(model, processor, keys, batches, text),
-        "index": lambda text: index.search(text)[0]["image"],
-        "index_without_reranking": lambda text: index.search(text, rerank=False)[0]["image"],
-    }
-    runs = [{name: timed(way, row["text"]) for name, way in ways.items()} for row in rows]
-    return {
-        name: {
-            "milliseconds": 1000 * statistics.median(run[name][1] for run in runs),
-            "image_r1": 100
-            * statistics.mean(run[name][0] == row["image"] for run, row in zip(runs, rows, strict=True)),
-        }
-        for name in ways
-    }
-
-
-def by_size(checkpoint: str, pool: dict[str, Regions], rows: list[Row], folder: Path) -> Row:
-    photos, indexes = list(pool.values()), {}
-
-    def synthetic(count: int) -> Iterator[tuple[str, Regions]]:
-        for number in range(count):
-            photo = photos[number % len(photos)]
-            noise = torch.randn(photo.features.shape) * photo.features.float().std() / 2
-            yield str(number), replace(photo, features=photo.features + noise)
-
-    for count in (POOL, MANY):
-        if not (path := folder / str(count)).exists():
-            build_index(checkpoint, path, regions=save_regions(synthetic(count), folder / f"store-{count}"))
-        indexes[count] = reranking_index(checkpoint, path)
-    figures = {}
-    for name, rerank in (("milliseconds", True), ("milliseconds_without_reranking", False)):
-        runs = [{n: timed(index.search, row["text"], rerank=rerank)[1] for n, index in indexes.items()} for row in rows]
-        figures[name] = {count: 1000 * statistics.median(run[count] for run in runs) for count in indexes}
-    return figures
-
-
-def main(model: str, table: str, store: str, split: str, queries: int, work_dir: Path) -> Row:
-    torch.manual_seed(0)
-    examples, regions, rng = load_examples("retrieval", table, store, split=split), RegionStore(store), random.Random(0)
-    keys = examples.keys.to_pylist()
-    keys += rng.sample(sorted(set(regions) - set(keys)), POOL - len(keys))
-    pool, rows = {key: regions[key] for key in keys}, examples.rows(rng.sample(range(len(examples)), queries))
-    return {"pool": beside_all_pairs(model, pool, rows, work_dir), "entries": by_size(model, pool, rows, work_dir)}
+def main(store: Path, captions: Path, entries: int, queries: int, work_dir: Path) -> object:
+    rows = map(json.loads, captions.read_text(encoding="utf-8").splitlines())
+    texts = random.Random(0).sample([row["text"] for row in rows], queries + WARM_UP)
+    # A process for each step, so that each has its own peak.
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
+        paths = {n: pool.submit(synthetic_index, RegionStore(store), n, work_dir / str(n)) for n in (FEW, entries)}
+        figures = {count: pool.submit(milliseconds, path.result(), texts).result() for count, path in paths.items()}
+        return figures | {"recall": pool.submit(recall, paths[entries].result(), texts).result()}
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    for name in ("model", "table", "store"):
-        parser.add_argument(name)
-    parser.add_argument("--split", default="val")
-    parser.add_argument("--queries", type=int, default=100)
+    parser.add_argument("store", type=Path)
+    parser.add_argument("captions", type=Path)
+    parser.add_argument("--entries", type=int, default=1_000_000)
+    parser.add_argument("--queries", type=int, default=50)
     parser.add_argument("--work-dir", type=Path, default=Path("search_speed"))
     print(json.dumps(main(**vars(parser.parse_args())), indent=2))

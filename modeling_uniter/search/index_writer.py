@@ -76,6 +76,9 @@ class IndexWriter:
         # Texts go first: until the photos are done, a later run can still tell which of them have moved.
         self._update(self.texts, texts, {}, lambda keys: self.model.text_vectors([texts[key]["text"] for key in keys]))
         self._update(self.photos, photos, store.fingerprints(), photo_vectors)
+        self.finish()
+
+    def finish(self) -> None:
         self.manifest.pop("refitting", None)
         for shelf in (self.photos, self.texts):
             on_main(partial(shelf.encode, self.folder))
