@@ -1,26 +1,42 @@
-"""UNITER beside Transformers' VisualBERT and the machine's limit, as a Markdown table. docs/speed.md has the method."""
+"""UNITER beside its peers and the machine's limit, as a Markdown table. docs/speed.md has the method."""
 
 import argparse
 import importlib.util
-import platform
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
+from functools import cache
+from typing import Any
 
 import torch
 import transformers
 
 from modeling_uniter import UniterConfig
+from modeling_uniter.runtime.provenance import hardware
 
 from .encoder_rows import MICRO_BATCH_TOKENS, Setup, all_pairs_rows, forward_rows, memory_rows, training_rows
 from .extraction_rows import bottom_up_rows, detr_rows
 from .loading_rows import loading_rows
 from .measuring import Row
+from .precision_rows import bfloat16_rows, int8_rows
 
 CPU_TOKENS = 1450  # 32 pairs
-WITH_STORES = ("loading", "detr", "bottom-up")
+WAITING = ("indexing", "searching", "warm-query", "questions")
+WITH_STORES = (*WAITING, "int8", "loading", "detr", "bottom-up")
 
 
 def main() -> None:
-    parts: dict[str, Callable[[Setup], Iterator[Row]]] = {
+    @cache
+    def waiting() -> Any:
+        from .waiting_rows import Waiting  # the encoder's rows need only torch and transformers
+
+        return Waiting(setup, options.photos)
+
+    def with_photos(name: str) -> Iterable[Row]:
+        return getattr(waiting(), name.replace("-", "_"))() if options.photos else [Row(f"{name} (needs --photos)", [])]
+
+    parts: dict[str, Callable[[Setup], Iterable[Row]]] = {
+        **{name: lambda _, name=name: with_photos(name) for name in WAITING},
+        "int8": int8_rows,
+        "bfloat16": bfloat16_rows,
         "forward": forward_rows,
         "all-pairs": all_pairs_rows,
         "training": training_rows,
@@ -31,7 +47,7 @@ def main() -> None:
     }
     parser = argparse.ArgumentParser("python -m benchmarks.speed", description=__doc__)
     parser.add_argument("--only", nargs="+", choices=list(parts), default=list(parts))
-    parser.add_argument("--photos", help="a folder or archive, for the `detr` row: the only one that downloads models")
+    parser.add_argument("--photos", help="a folder or archive, for the rows that download models")
     parser.add_argument("--rounds", type=int, default=3, help="each on another batch")
     parser.add_argument("--tokens", type=int, help=f"in a batch: {CPU_TOKENS} on a CPU, {MICRO_BATCH_TOKENS} on a GPU")
     parser.add_argument("--compile", action="store_true", help="compile the layers of both models")
@@ -45,7 +61,7 @@ def main() -> None:
     tokens = options.tokens or (MICRO_BATCH_TOKENS if options.device == "cuda" else CPU_TOKENS)
     config = UniterConfig(idle_gradients=False)  # as under `UniterTrainer`
     setup = Setup(config, torch.device(options.device), tokens, options.rounds, options.compile)
-    machine = f"{platform.machine()} ({torch.backends.cpu.get_cpu_capability()}), {torch.get_num_threads()} threads"
+    machine = "{processor} {instruction_sets}, {threads} threads".format(**hardware(setup.device))
     machine = f"{torch.cuda.get_device_name()}, bfloat16" if setup.on_gpu else f"{machine}, float32"
     print(f"{machine}; torch {torch.__version__}; transformers {transformers.__version__}; {tokens:,} tokens a batch\n")
     print(f"| | Median of {options.rounds} | Range | Target |\n|---|---|---|---|")

@@ -58,14 +58,14 @@ class Setup:
 class Learner:
     """One update as `UniterTrainer` makes it: clipping, then fused AdamW."""
 
-    def __init__(self, model: Any, setup: Setup) -> None:
-        self.model, self.setup = model, setup
+    def __init__(self, model: Any, setup: Setup, is_halved: bool | None = None) -> None:
+        self.model, self.setup, self.is_halved = model, setup, setup.on_gpu if is_halved is None else is_halved
         self.optimizer = torch.optim.AdamW(model.parameters(), 5e-5, (0.9, 0.98), 1e-6, fused=True)
         for objective in MIX:  # every head's optimiser state then exists
             self.step(make_batch(draw_sizes(1), model.config, setup.device, objective))
 
     def step(self, batch: Batch) -> None:
-        with self.setup.precision():
+        with torch.autocast(self.setup.device.type, torch.bfloat16, enabled=self.is_halved):
             loss = self.model(**batch).loss
         loss.backward()
         torch.nn.utils.clip_grad_norm_(self.model.parameters(), 1.0)

@@ -67,14 +67,19 @@ def best_rate(device: torch.device) -> float:
 
 
 def race(
-    contenders: Mapping[str, Callable[[int], Any]], rounds: int, device: torch.device, warm_up: bool = True
+    contenders: Mapping[str, Callable[[int], Any]],
+    rounds: int,
+    device: torch.device,
+    warm_up: bool = True,
+    with_rate: bool = True,
 ) -> Times:
     """Each contender is called with the round's number. They take turns to go first, so that drift hits all alike."""
     times: Times = defaultdict(list)
     for work in contenders.values() if warm_up else []:
         work(0)
     for turn in range(rounds):
-        times[RATE].append(best_rate(device))
+        if with_rate:
+            times[RATE].append(best_rate(device))
         for name in list(contenders)[:: -1 if turn % 2 else 1]:
             times[name].append(seconds(partial(contenders[name], turn), device))
     return times
