@@ -22,19 +22,22 @@ from modeling_uniter import RegionStore, SearchIndex, build_index
 from modeling_uniter.search.matches import text_terms
 from modeling_uniter.search.pointing import named_classes
 
-ABSENT = """accordion, alligator, anvil, armadillo, astronaut, bagpipes, banjo, beaver, blacksmith, bulldozer, butterfly,
-cactus, camel, cannon, cheetah, chessboard, crocodile, dinosaur, dolphin, dragonfly, drum kit, frog, galaxy, gondola,
-gorilla, hamster, harp, hedgehog, hippopotamus, hovercraft, iceberg, igloo, koala, ladybird, llama, lobster, meerkat,
-otter, parachute, pyramid, raccoon, rhinoceros, scorpion, seahorse, sewing machine, shark, snail, snake, sombrero,
-spaceship, squirrel, starfish, stethoscope, telescope, tornado, trombone, trumpet, tuba, walrus, whale, wolf, x-ray"""
-TEST_ABSENT = """penguin, kangaroo, violin, volcano, submarine, octopus, saxophone, windmill, jellyfish, tiger, microscope,
-flamingo, panda, typewriter, hot air balloon, waterfall, tortoise, cello, peacock, totem pole, sloth, wheelbarrow,
-chameleon, treadmill, crab, porcupine, xylophone, catapult, moose, chainsaw, lion, owl, harmonica, abacus, eagle"""
+ABSENT = """accordion, alligator, anvil, armadillo, astronaut, bagpipes, banjo, beaver, blacksmith, bulldozer,
+butterfly, cactus, camel, cannon, cheetah, chessboard, crocodile, dinosaur, dolphin, dragonfly, drum kit, frog,
+galaxy, gondola, gorilla, hamster, harp, hedgehog, hippopotamus, hovercraft, iceberg, igloo, koala, ladybird, llama,
+lobster, meerkat, otter, parachute, pyramid, raccoon, rhinoceros, scorpion, seahorse, sewing machine, shark, snail,
+snake, sombrero, spaceship, squirrel, starfish, stethoscope, telescope, tornado, trombone, trumpet, tuba, walrus,
+whale, wolf, x-ray"""
+TEST_ABSENT = """penguin, kangaroo, violin, volcano, submarine, octopus, saxophone, windmill, jellyfish, tiger,
+microscope, flamingo, panda, typewriter, hot air balloon, waterfall, tortoise, cello, peacock, totem pole, sloth,
+wheelbarrow, chameleon, treadmill, crab, porcupine, xylophone, catapult, moose, chainsaw, lion, owl, harmonica,
+abacus, eagle"""
 PRESENT = """beach, kitchen, bathroom, snow, street, field, water, grass, ocean, plate, table, desk, wave, building,
 sign, tower, computer, mountain, bedroom, restaurant, baby, boy, girl, man, woman, child, suit, hat, mirror, window,
 tree, flower, fence, road, court, runway, station, salad, fruit, ramp, dog, cat, horse, elephant, zebra, giraffe, cow,
-sheep, bird, bear, bus, train, truck, boat, motorcycle, airplane, pizza, cake, sandwich, banana, laptop, phone, umbrella,
-kite, frisbee, skateboard, surfboard, toilet, clock, bench, bed, couch, vase, tie, hydrant, suitcase, refrigerator"""
+sheep, bird, bear, bus, train, truck, boat, motorcycle, airplane, pizza, cake, sandwich, banana, laptop, phone,
+umbrella, kite, frisbee, skateboard, surfboard, toilet, clock, bench, bed, couch, vase, tie, hydrant, suitcase,
+refrigerator"""
 WORDINGS = ("{thing}", "{a} {thing}", "a photo of {a} {thing}")
 SETTINGS = ("on a sunny day", "next to a person in the park", "in the middle of a room", "seen up close at night")
 POOL, TESTED, HITS, CAPTIONS = 316, 30, 10, 300
@@ -43,7 +46,7 @@ Captions = dict[str, list[str]]
 
 
 def listed(things: str) -> list[str]:
-    return [thing.strip() for thing in things.split(",")]
+    return [" ".join(thing.split()) for thing in things.split(",")]
 
 
 def phrase(wording: str, thing: str) -> str:

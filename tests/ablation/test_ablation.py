@@ -142,9 +142,9 @@ def test_rows_of_ones_own_with_another_store_and_any_task(write_study, tmp_path)
     rows = {"Finer_Grid": {"regions": "finer", "against": "text-only", "foils": {"max-steps": 1}}}
     rows["mine"] = {"pretrain": {"objectives": "mlm=1,itc=1"}, "against": "finer-grid"}
     summary = mu.run_ablation(write_study(foils=foils, tasks=["foils"], rows=rows), out := tmp_path / "out", seeds=[0])
-    assert {name: list(figures) for name, figures in summary["rows"].items()} == dict.fromkeys(
-        ["text-only", "finer-grid", "mine"], ["meta_sum", "foils"]
-    )
+    assert {name: list(figures) for name, figures in summary["rows"].items()} == {
+        name: ["meta_sum", "foils"] for name in ("text-only", "finer-grid", "mine")
+    }
     assert [(gain["rows"], gain["paper"]) for gain in summary["findings"]] == [
         (["finer-grid", "text-only"], None),
         (["mine", "finer-grid"], None),
@@ -174,9 +174,7 @@ def test_a_mistake_in_a_row_is_named(write_study, tmp_path, rows, message):
 def test_the_example_study_ends_in_a_latex_table(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(scene_study, "SCENES", 20)
     monkeypatch.setattr(scene_study, "TEXT_STEPS", 1)
-    tiny = dict.fromkeys(("pretrain", "referring", "vqa"), {"max_steps": 1}) | {
-        "pretrain": {"max_steps": 8, "batch_size": 4}
-    }
+    tiny = {"pretrain": {"max_steps": 8, "batch_size": 4}, "referring": {"max_steps": 1}, "vqa": {"max_steps": 1}}
     study = yaml.safe_load((ROOT / "examples/study/study.yaml").read_text()) | tiny
     (tmp_path / "tiny.yaml").write_text(yaml.safe_dump(study))
     monkeypatch.setattr("sys.argv", ["run_study.py", str(tmp_path / "out"), str(tmp_path / "tiny.yaml")])

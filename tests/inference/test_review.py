@@ -45,9 +45,8 @@ def test_the_page_counts_the_mistakes_that_predict_shows(train, scenes, page, tm
     rows = [{"image": (scenes.photos / f"{n:05}.png").read_bytes(), "label": labels[n % 3]} for n in range(12)]
     train("classification", tmp_path, train=rows, train_split=None, regions=None, extractor="pixels")
     mu.evaluate_model(tmp_path, rows, html=tmp_path / "p.html")
-    wrong = sum(
-        record.get("label") != row["label"] for record, row in zip(mu.predict(tmp_path, rows), rows, strict=True)
-    )
+    records = mu.predict(tmp_path, rows)
+    wrong = sum(one.get("value", one["label"]) != row["label"] for one, row in zip(records, rows, strict=True))
     page.goto((tmp_path / "p.html").as_uri())
     assert page.locator(".cards img").count() == wrong
     confidence = [float(text.split()[-1]) for text in page.get_by_text("confidence: ").all_inner_texts()]

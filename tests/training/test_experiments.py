@@ -92,7 +92,7 @@ def test_a_run_records_how_it_came_about_and_its_card_tells_no_secret(uniter, sc
     assert torch.__version__.startswith(record["versions"]["torch"])
     digest = mu.load_examples("vqa", scenes.table("vqa"), scenes.store, split="train").digest()
     assert digest in record["data"].values() and digest[:16] in card and record["hardware"]["system"] in card
-    assert "uniter train vqa --train vqa.jsonl --regions store --model=bert" in card
+    assert "uniter train vqa --train vqa.jsonl --regions store --model bert" in card
     assert "hf_secret" not in card + str(record) and str(scenes.store.parent) not in card
 
 
