@@ -201,7 +201,7 @@ def test_copies_are_extracted_once_and_are_one_hit(build, extractions):
 
 def test_indexes_of_shards_unite_and_still_show_their_photos(searchable, build):
     for number in range(3):
-        shutil.copy(f"others/{number}.png", f"photos/other {number * 5}.png")
+        shutil.copy(f"others/{number}.png", f"photos/more {number}.png")
     parts = [mu.build_index(searchable, f"parts/{n}", images="photos", shard=f"{n}/2").num_photos for n in (1, 2)]
     hits = build(regions="parts", data=ROWS).search("a circle", html="hits.html")
     assert sum(parts) == len(hits) == Path("hits.html").read_text().count("<img") == 6 > max(parts)

@@ -23,7 +23,7 @@ LEARNING = {
     "entailment": ("accuracy", 450, 90, 76),  # the text alone gives 67
     "nlvr2": ("accuracy", 300, 80, 62),
     "multiple-choice": ("accuracy", 200, 80, 45),
-    "vcr": ("q_ar", 160, 70, 20),
+    "vcr": ("q_ar", 200, 70, 20),
     "vcr-pretrain": ("mlm_accuracy", 600, 85, 70),
     "referring": ("accuracy", 60, 85, 45),
     "classification": ("accuracy", 600, 75, 45),
@@ -37,6 +37,7 @@ OPTIONS = {
     "pretrain": {"objectives": "itm", "hard_negative_rate": 0},
     "entailment": {"batch_size": 64, "head_lr_multiplier": 1},
     "multiple-choice": STEADY,
+    "vcr": STEADY,
     "vcr-pretrain": STEADY | {"objectives": "mlm", "word_mask_rate": 0.3},
     "classification": {"learning_rate": 2e-3},
 }
