@@ -17,6 +17,7 @@ from modeling_uniter.runtime.outputs import OwnedFolder
 Row = dict[str, Any]
 
 POOL_PHOTOS = 100
+FEW_PHOTOS = {"train": 280, "val": 120}  # for studies that run several backbones
 MOST_EXPRESSIONS = 6  # for each photo, so that crowded ones do not dominate
 CLEAR_LEAD = 0.05  # of the photo's width; for sizes, the larger box must be half as large again
 
@@ -58,6 +59,7 @@ def tables(sample: Path) -> dict[str, list[Row]]:
 
     first_captions: dict[int, str] = {}
     for caption in json.loads((sample / "captions.json").read_text(encoding="utf-8"))["annotations"]:
+        add("captions", caption["image_id"], text=caption["caption"])
         first_captions.setdefault(caption["image_id"], caption["caption"])
     for image_id in [key for key, photo in photos.items() if photo["split"] == "val" and key in first_captions][
         :POOL_PHOTOS
@@ -87,6 +89,12 @@ def tables(sample: Path) -> dict[str, list[Row]]:
     for row in full_size["annotations"]:
         (x, y, width, height), shape = row["bbox"], {"mask": row["segmentation"], "crowd": row["iscrowd"]}
         add("segments", row["image_id"], box=[x, y, x + width, y + height], label=names[row["category_id"]], **shape)
+    captioned = {row["image"] for row in made["captions"]}
+    boxed = [row for row in made["boxes"] if row["image"] in captioned and row["boxes"]]
+    by_split = ([row["image"] for row in boxed if row["split"] == split][:count] for split, count in FEW_PHOTOS.items())
+    few = set().union(*by_split)
+    for name in ("objects", "captions", "generated_referring"):
+        made[f"few_{name}"] = [row for row in made[name] if row["image"] in few]
     return made
 
 
