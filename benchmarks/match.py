@@ -15,7 +15,6 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
-import torch
 from sklearn.linear_model import LogisticRegression
 
 from modeling_uniter import RegionStore, SearchIndex, build_index
@@ -40,7 +39,7 @@ umbrella, kite, frisbee, skateboard, surfboard, toilet, clock, bench, bed, couch
 refrigerator"""
 WORDINGS = ("{thing}", "{a} {thing}", "a photo of {a} {thing}")
 SETTINGS = ("on a sunny day", "next to a person in the park", "in the middle of a room", "seen up close at night")
-POOL, TESTED, HITS, CAPTIONS = 316, 30, 10, 300
+POOL, TESTED, HITS, CAPTIONS = 450, 30, 10, 200
 
 Captions = dict[str, list[str]]
 
@@ -83,7 +82,7 @@ def text_cases(
     def hits(text: str) -> list[str]:
         return [hit["image"] for hit in index.search(text, top_k=HITS)]
 
-    for key in rng.sample(sorted(captions), CAPTIONS // 2):
+    for key in rng.sample(sorted(captions), CAPTIONS):
         yield "caption", True, (text := rng.choice(captions[key])), key
         unlike = (other for other in hits(text) if classes.get(key) and classes[key].isdisjoint(classes.get(other, ())))
         yield from (("caption", False, text, other) for other in list(unlike)[:1])
@@ -96,26 +95,25 @@ def text_cases(
             yield "thing", False, text, hits(text)[0]
 
 
-def fit(indexes: list[tuple[SearchIndex, Captions]], classes: dict[str, set[str]], things: list[str]) -> object:
-    rng, terms, fits, kinds, likeness = random.Random(0), [], [], [], []
-    for index, captions in indexes:
-        for kind, is_fit, text, key in text_cases(index, captions, classes, things, rng):
-            joint = index.model.joint_scores(text, [index.store[key]])
-            terms.append(text_terms(joint, text, bool(named_classes(index.model, text)))[0].tolist())
-            fits.append(is_fit), kinds.append((kind, is_fit))
-    weights = [len(kinds) / kinds.count(kind) for kind in kinds]
+def fit(index: SearchIndex, captions: Captions, classes: dict[str, set[str]], things: list[str]) -> object:
+    def terms_of(text: str, keys: list[str]) -> np.ndarray:
+        joint = index.model.joint_scores(text, [index.store[key] for key in keys])
+        return text_terms(joint, text, bool(named_classes(index.model, text))).numpy()
+
+    rng, likeness = random.Random(0), []
+    cases = list(text_cases(index, captions, classes, things, rng))
+    terms, kinds = [terms_of(text, [key])[0] for *_, text, key in cases], [case[:2] for case in cases]
+    fits, weights = [is_fit for _, is_fit in kinds], [len(kinds) / kinds.count(kind) for kind in kinds]
     text = LogisticRegression(fit_intercept=False).fit(terms, fits, weights).coef_[0]
-    for index, captions in indexes:
-        for key in rng.sample(sorted(captions), CAPTIONS // 6):
-            caption, similar = captions[key][0], index.search(like=key, top_k=HITS)
-            joint = index.model.joint_scores(caption, [index.store[hit["image"]] for hit in similar])
-            chances = text_terms(joint, caption, bool(named_classes(index.model, caption))) @ torch.tensor(text).float()
-            likeness += zip((hit["score"] for hit in similar), (chances > 0).tolist(), strict=True)
+    for key in rng.sample(sorted(captions), CAPTIONS // 3):
+        similar = index.search(like=key, top_k=HITS)
+        logits = terms_of(captions[key][0], [hit["image"] for hit in similar]) @ text
+        likeness += zip((hit["score"] for hit in similar), logits > 0, strict=True)
     like = LogisticRegression(C=1e4).fit([[cosine] for cosine, _ in likeness], [is_fit for _, is_fit in likeness])
     right = (np.array(terms) @ text > 0) == fits
     return {
-        "TEXT_WEIGHTS": text.round(3).tolist(),
-        "LIKENESS_WEIGHTS": [round(like.coef_[0, 0], 2), round(like.intercept_[0], 2)],
+        "TEXT_WEIGHTS": text.astype(float).round(3).tolist(),
+        "LIKENESS_WEIGHTS": [round(float(value), 2) for value in (*like.coef_[0], *like.intercept_)],
         "right": {str(kind): 100 * right[[its == kind for its in kinds]].mean() for kind in dict.fromkeys(kinds)},
     }
 
@@ -137,7 +135,7 @@ def test(index: SearchIndex, captions: Captions, things: list[str]) -> object:
 
 def main(sample: Path, store: Path, is_test: bool) -> object:
     (captions, classes), regions = read_sample(sample), RegionStore(store)
-    every, rng = captions["train"] | captions["val"], random.Random(0)
+    every = captions["train"] | captions["val"]
     with tempfile.TemporaryDirectory() as scratch:
 
         def indexed(keys: list[str]) -> tuple[SearchIndex, Captions]:
@@ -146,8 +144,8 @@ def main(sample: Path, store: Path, is_test: bool) -> object:
 
         if is_test:
             return test(*indexed(sorted(captions["val"])), absent(TEST_ABSENT, captions["val"])[:TESTED])
-        keys = rng.sample(sorted(captions["train"].keys() & set(regions)), 3 * POOL)
-        return fit([indexed(keys[:POOL]), indexed(keys[POOL:])], classes, absent(ABSENT, every))
+        keys = sorted(captions["train"].keys() & set(regions))[:POOL]
+        return fit(*indexed(keys), classes, absent(ABSENT, every))
 
 
 if __name__ == "__main__":

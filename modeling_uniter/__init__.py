@@ -24,10 +24,11 @@ from .model.uniter_model import UniterModel, UniterPreTrainedModel
 from .processing.data_collator import UniterDataCollator
 from .processing.extractor_base import Extractor
 from .processing.extractors import load_extractor, register_extractor
+from .processing.precision import Products
 from .processing.processing_uniter import UniterProcessor
 from .processing.regions import Regions
 from .runtime.errors import UserError
-from .runtime.kernels import fastest_kernels
+from .runtime.kernels import fastest_kernels, inference_kernels
 
 # Loaded on first use, so that the model runs where datasets, evaluate and peft are absent.
 _LAZY_MODULES = {
@@ -117,7 +118,7 @@ def __dir__() -> list[str]:
 
 
 # What the package lends to the model's files, which also travel without it.
-UniterEncoder.kernels = fastest_kernels
+UniterEncoder.kernels, Products.kernels = fastest_kernels, inference_kernels
 UniterPreTrainedModel.resolve_source = staticmethod(merge_own_adapter)  # type: ignore[method-assign]
 
 transformers.AutoConfig.register(UniterConfig.model_type, UniterConfig)

@@ -4,6 +4,7 @@ import itertools
 import multiprocessing
 import os
 import resource
+import shutil
 import signal
 import socket
 import sys
@@ -118,12 +119,15 @@ def shard_on_the_cpu():
     AcceleratorState.__init__ = init
 
 
-def draw_few_scenes(patch=setattr):
-    from modeling_uniter.inference import demo
+def shorten_work(patch=setattr):
+    """For tests of what is written where: a demo of few scenes, and the stored VQA model's graph without tracing it."""
+    from modeling_uniter.inference import demo, export
 
+    graph = ROOT / "tests/formats/v1/export/model.onnx"
     patch(demo, "SCENES", 50)
+    patch(export, "_write_graphs", lambda model, folder, int8: shutil.copy(graph, folder))
 
 
-def draw_few_and_die(folder, renames):
-    draw_few_scenes()
+def shorten_and_die(folder, renames):
+    shorten_work()
     die_at_rename(folder, renames)

@@ -17,7 +17,7 @@ from .parser import NameMapping, Parser, Run, flag, pop_extractor_settings
 
 MAIN_OPTIONS = (
     *("model", "train", "validation", "validation_fraction", "columns", "regions", "images", "output_dir"),
-    *("recipe", "lora", "overwrite", "max_steps", "batch_size", "learning_rate", "seeds", "early_stopping_patience"),
+    *("recipe", "lora", "overwrite", "max_steps", "batch_size", "learning_rate"),
 )
 MAIN_SETTINGS = 6  # a task lists those that matter most first
 

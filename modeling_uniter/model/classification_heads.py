@@ -9,7 +9,7 @@ from .addition import Pair
 from .configuration_uniter import UniterConfig
 from .inputs import SHARED_ARGUMENTS, PhotoInputs, TextInputs
 from .layers import two_layer_head
-from .losses import classification_loss, sigmoid_loss
+from .losses import classification_loss, sigmoid_loss, with_label_offsets
 from .uniter_model import UniterClassifierOutput, UniterModel, UniterPreTrainedModel
 
 ENTAILMENT_LABELS = ("contradiction", "entailment", "neutral")
@@ -183,5 +183,6 @@ class UniterForSequenceClassification(UniterPreTrainedModel):
         )
         encoded = self.run_encoder(text, photo, output_attentions, output_hidden_states)
         logits = self.amend(self.classifier(self.dropout(encoded.pooler_output)), Pair(text, photo))
-        loss = None if labels is None else classification_loss(logits, labels, self.config)
+        taught = with_label_offsets(logits, self.config) if self.training else logits
+        loss = None if labels is None else classification_loss(taught, labels, self.config)
         return UniterClassifierOutput(loss, logits, encoded.hidden_states, encoded.attentions)

@@ -25,13 +25,17 @@ def sigmoid_loss(logits: torch.Tensor, targets: torch.Tensor, config: UniterConf
     return functional.binary_cross_entropy_with_logits(logits.float(), targets, reduction="sum") / len(logits)
 
 
+def with_label_offsets(logits: torch.Tensor, config: UniterConfig) -> torch.Tensor:
+    """For a training loss, which then supplies some of each label's prior. They do not outlive a change of labels."""
+    offsets = config.label_offsets or ()
+    return logits + logits.new_tensor(offsets) if len(offsets) == logits.shape[1] else logits
+
+
 def classification_loss(logits: torch.Tensor, labels: torch.Tensor, config: UniterConfig) -> torch.Tensor:
     """The loss of `config.problem_type`. Unset, that follows from the shapes, as in BERT."""
     problem, width = config.problem_type, logits.shape[1]
     if problem == "regression" or (problem is None and width == 1):
         return functional.mse_loss(logits.float(), labels.float().view_as(logits))
-    if config.label_offsets:
-        logits = logits + logits.new_tensor(config.label_offsets)
     if problem == "multi_label_classification" or width == 1 or (problem is None and labels.shape == logits.shape):
         return sigmoid_loss(logits, labels.view_as(logits), config) / width
     return softmax_loss(logits, labels if labels.shape == logits.shape else labels.long().flatten(), config)

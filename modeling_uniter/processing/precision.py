@@ -1,6 +1,8 @@
 """Running a frozen model's matrix products in bfloat16, on hardware that has it."""
 
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import ClassVar
 
 import torch
 from torch import nn
@@ -21,6 +23,13 @@ def halve_products(model: nn.Module) -> None:
             module.to(torch.bfloat16)
 
 
-def products_in(device: str, is_halved: bool) -> AbstractContextManager[object]:
+class Products:
+    # A context for a device, in which the package chooses faster kernels.
+    kernels: ClassVar[Callable[[str], AbstractContextManager[object]]] = nullcontext
+
+
+@contextmanager
+def products_in(device: str, is_halved: bool) -> Iterator[None]:
     """Whatever autocast the caller runs under."""
-    return torch.autocast(torch.device(device).type, torch.bfloat16, enabled=is_halved)
+    with torch.autocast(torch.device(device).type, torch.bfloat16, enabled=is_halved), Products.kernels(device):
+        yield

@@ -1,6 +1,6 @@
 """Linear layers through oneDNN, where that beats PyTorch's default.
 
-It takes a private operator, so the package lends it to the encoder and no checkpoint carries it.
+It takes a private operator, so the package lends it to the encoder and the extractors, and no checkpoint carries it.
 """
 
 from collections.abc import Callable, Sequence
@@ -12,7 +12,7 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-FEWEST_VALUES = 1 << 16  # of the input; for less, choosing a kernel costs more than it saves
+FEWEST_PRODUCTS = 25_000_000  # for less, choosing a kernel costs more than it saves
 
 
 @cache
@@ -27,13 +27,19 @@ class _OneDnn(TorchFunctionMode):
         self, func: Callable[..., object], types: object, args: Sequence[Any] = (), kwargs: dict | None = None
     ) -> object:
         is_layer = func is nn.functional.linear and len(args) == 3 and type(args[1]) is nn.Parameter
-        if is_layer and args[0].dtype == args[1].dtype == torch.float32 and args[0].numel() >= FEWEST_VALUES:
+        is_layer = is_layer and args[0].dtype == args[1].dtype == torch.float32
+        if is_layer and args[0].numel() * len(args[1]) >= FEWEST_PRODUCTS:
             return torch.ops.mkldnn._linear_pointwise(*args, "none", [], "")
         return func(*args, **kwargs or {})
 
 
 def fastest_kernels(states: torch.Tensor) -> AbstractContextManager[object]:
     """For the encoder's pass over `states`."""
-    infers = not (torch.compiler.is_compiling() or torch.is_grad_enabled() or torch.jit.is_tracing())
-    is_plain = infers and states.is_cpu and states.numel() >= FEWEST_VALUES and not torch.is_autocast_enabled("cpu")
+    is_traced = torch.compiler.is_compiling() or torch.jit.is_tracing()
+    is_large = not is_traced and states.numel() * states.shape[-1] >= FEWEST_PRODUCTS
+    return inference_kernels(states.device.type) if is_large else nullcontext()
+
+
+def inference_kernels(device: str) -> AbstractContextManager[object]:
+    is_plain = device == "cpu" and not (torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"))
     return _OneDnn() if is_plain and prefers_onednn() else nullcontext()

@@ -13,7 +13,7 @@ import torch
 from ..data.shards import FORMAT_VERSION, Manifest, Shard, ShardedFolder, read_listing
 from ..runtime.identity import digest
 from ..tasks.ranking import similarities
-from . import vector_codes
+from .vector_codes import CodeScanner, coded, is_worth_coding
 
 FORMAT = "uniter-index"
 MANIFEST, REGIONS, FITTED_MODEL = "index.json", "regions", "model"
@@ -105,14 +105,14 @@ class Shelf:
         return rows[scores >= scores.topk(count, sorted=False).values.min()].numpy()
 
     @cached_property
-    def _scanner(self) -> vector_codes.CodeScanner:
+    def _scanner(self) -> CodeScanner:
         assert self.codes is not None
-        return vector_codes.CodeScanner(self.codes, _vectors(self.shards[0]).shape[1])
+        return CodeScanner(self.codes, _vectors(self.shards[0]).shape[1])
 
     def encode(self, folder: ShardedFolder) -> None:
         """Give a large shelf its codes. The manifest must then list them."""
-        if len(self) >= vector_codes.CODED_FROM and not self.codes:
-            table = vector_codes.coded(list(map(_vectors, self.shards)))
+        if is_worth_coding(len(self)) and not self.codes:
+            table = coded(list(map(_vectors, self.shards)))
             self._codes = {self.version: folder.write("codes", table.schema, table.to_batches())}
 
     def add(self, folder: ShardedFolder, columns: Mapping[str, Sequence[str]], vectors: torch.Tensor) -> None:

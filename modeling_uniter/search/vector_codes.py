@@ -20,6 +20,10 @@ MOST_PARTS, BITS = 256, 4  # FAISS adds the parts' scores up in 16 bits
 TRAINING_ROWS = 4096
 
 
+def is_worth_coding(rows: int) -> bool:
+    return rows >= CODED_FROM
+
+
 def coded(shards: Sequence[torch.Tensor]) -> pa.Table:
     """One `code` for each row, with the centroids in the schema."""
     index, every = _product_index(shards[0].shape[1]), max(sum(map(len, shards)) // TRAINING_ROWS, 1)

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 import yaml
-from child_processes import Command, draw_few_and_die, draw_few_scenes
+from child_processes import Command, shorten_and_die, shorten_work
 from support import ROOT, detected_store, read_lines, write_lines
 from synthetic_backbones import SAVERS
 from transformers import AutoTokenizer
@@ -36,14 +36,14 @@ WRITERS = {
     "convert": "IN/original.pt --tokenizer IN/bert --output-dir OUT",
     "import": "IN/features.tsv --output-dir OUT",
 }
-READERS = {"evaluate", "push"}
+READERS = {"evaluate", "push", "serve"}
 OVERWRITING = {"train", "shortlist", "probe"}
 USERS = b'{"written by": "the user"}\n'
 
 
 @pytest.fixture(autouse=True)
-def _small_demo(monkeypatch):
-    draw_few_scenes(monkeypatch.setattr)
+def _short_work(monkeypatch):
+    shorten_work(monkeypatch.setattr)
 
 
 @pytest.fixture(scope="module")
@@ -96,7 +96,7 @@ def command(request, inputs):
         return [request.param, *(word.replace("IN/", f"{inputs}/").replace("OUT", str(output)) for word in words)]
 
     folder = inputs.with_name(request.param)
-    result = result_of(Command(arguments(folder), inputs.with_name("log"), prepare=draw_few_scenes).succeed(), folder)
+    result = result_of(Command(arguments(folder), inputs.with_name("log"), prepare=shorten_work).succeed(), folder)
     return SimpleNamespace(name=request.param, arguments=arguments, names=visible_files(folder), result=result)
 
 
@@ -120,9 +120,7 @@ def test_a_killed_command_finishes_when_repeated(command, tmp_path, capsys):
     folder = tmp_path / "out"
     entries = {name.partition("/")[0] for name in command.names}  # a subfolder may get its name in one step
     for renames in sorted({0, len(entries) // 2}):
-        killed = Command(
-            command.arguments(folder), tmp_path / "log", prepare=partial(draw_few_and_die, folder, renames)
-        )
+        killed = Command(command.arguments(folder), tmp_path / "log", prepare=partial(shorten_and_die, folder, renames))
         assert killed.end() == -signal.SIGKILL, killed.output("err")[-2000:]
     capsys.readouterr()
     assert uniter_command.main(command.arguments(folder)) == 0, capsys.readouterr().err[-2000:]

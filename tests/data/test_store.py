@@ -50,7 +50,7 @@ def test_extracting_again_adds_and_refreshes(uniter, photos, tmp_path):
     for name in ("a.png", "new.png"):
         Image.new("RGB", (20, 20), "white").save(photos / name)
     second = uniter(*command)
-    assert (second["extracted"], second["unchanged"], second["photos"]) == (2, 2, 4)
+    assert [second[name] for name in ("extracted", "reused", "unchanged", "photos")] == [1, 1, 2, 4]
     assert (RegionStore(tmp_path / "store")["a.png"].features == 1).all()
     assert "cells=2" in uniter(*command, "--cells", 2, fails=True)
 

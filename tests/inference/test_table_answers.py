@@ -16,6 +16,10 @@ ROWS = [
 ]
 
 
+def answers(model, rows, scenes):
+    return [record["probabilities"] for record in mu.predict(model, rows, regions=scenes.store)]
+
+
 def without(name):
     return [{key: cell for key, cell in row.items() if key != name} for row in ROWS]
 
@@ -38,7 +42,7 @@ def test_training_takes_a_caption_says_so_and_the_checkpoint_needs_it(train, sce
     train("classification", tmp_path, train=[row | {"shop": "x"} for row in ROWS], train_split=None, max_steps=1)
     assert "using the columns image, caption (as text), label; ignoring shop" in caplog.text
     renamed = [{"image": row["image"], "text": row["caption"]} for row in ROWS]
-    assert mu.predict(tmp_path, ROWS, regions=scenes.store) == mu.predict(tmp_path, renamed, regions=scenes.store)
+    assert answers(tmp_path, ROWS, scenes) == answers(tmp_path, renamed, scenes)
     with pytest.raises(ValueError, match=r"row 1: there is no text.*`caption`"):
         mu.predict(tmp_path, without("caption"), regions=scenes.store)
 
@@ -55,7 +59,7 @@ def test_a_text_that_could_be_two_columns_or_an_unknown_one(caplog):
 
 def test_a_model_of_photos_alone_is_given_no_text(fed, scenes):
     model, texts = fed(without("caption")), [row | {"text": "blue"} for row in ROWS]
-    assert mu.predict(model, texts, regions=scenes.store) == mu.predict(model, ROWS, regions=scenes.store)
+    assert answers(model, texts, scenes) == answers(model, ROWS, scenes)
 
 
 def test_the_choice_of_regions_is_remembered(fed, scenes):

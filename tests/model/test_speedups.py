@@ -60,7 +60,7 @@ def test_shortcuts_keep_the_gradients(objective, monkeypatch):
 def test_the_packages_kernels_keep_results_and_hooks(monkeypatch):
     model, inputs, seen = UniterModel(tiny_config()).eval(), random_inputs(), []
     expected = model(**inputs).last_hidden_state
-    monkeypatch.setattr(kernels, "FEWEST_VALUES", 0)
+    monkeypatch.setattr(kernels, "FEWEST_PRODUCTS", 0)
     monkeypatch.setattr(kernels, "prefers_onednn", lambda: True)
     model.encoder.layer[0].intermediate["dense"].register_forward_hook(lambda _, __, output: seen.append(output))
     with torch.no_grad(), torch.profiler.profile() as profile:

@@ -29,7 +29,8 @@ def shop(scenes):
 
     def model_init():
         torch.manual_seed(0)
-        return mu.start_model(examples, scenes.bert, hidden_dropout_prob=0, attention_probs_dropout_prob=0)[0]
+        plain = {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0, "balance": 0}
+        return mu.start_model(examples, scenes.bert, **plain)[0]
 
     model, processor = mu.start_model(examples, scenes.bert)
     labels = [model.config.label2id[row["label"]] for row in rows]
