@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import datasets
 import pytest
@@ -95,3 +96,11 @@ def test_a_newer_version_is_refused_with_advice(stored, file, reader):
         json.dump(content, stream)
     with pytest.raises(ValueError, match=r"99.*[Uu]pgrade"):
         reader(file.partition("/")[0])
+
+
+def test_an_index_with_codes_finds_what_exact_search_does(stored):
+    coded = mu.SearchIndex(shutil.copytree(ROOT / "tests/formats/v2/coded-index", "coded"), "model")
+    hits, manifest = coded.search("a red circle"), read_json("coded/index.json")
+    assert coded._photos.codes and manifest.pop("codes")
+    Path("coded/index.json").write_text(json.dumps(manifest))
+    assert len(hits) == 10 and hits == mu.SearchIndex("coded", "model").search("a red circle")

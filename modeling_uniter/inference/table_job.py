@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 
 from ..data.examples import Examples
-from ..data.table_files import read_cells
+from ..data.list_files import read_names
 from ..data.table_photos import Photos, extract_named, without_photos
 from ..data.tables import Table
 from ..data.training_inputs import TrainingInputs
@@ -100,7 +100,7 @@ def _class_names(labels: Labels) -> str | Sequence[str]:
     if isinstance(labels, list | tuple) and len(labels) == 1:
         labels = labels[0]
     if isinstance(labels, os.PathLike) or (isinstance(labels, str) and os.path.isfile(labels)):
-        return [cells[0] for _, cells in read_cells(labels) if cells]
+        return read_names(Path(labels), ("label", "labels", "class", "classes"))
     return labels
 
 

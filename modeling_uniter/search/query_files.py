@@ -28,6 +28,6 @@ def read_queries(path: PathLike, encoding: str | None = None) -> list[str]:
             )
         cells = (cell for row in rows for column, cell in row.items() if plain_name(column) == name)
         queries = [str(cell) for cell in cells if cell is not None]
-    if not (queries := [query.strip() for query in queries if query.strip()]):
+    if not (queries := [" ".join(query.split()) for query in queries if query.strip()]):
         raise UserError(f"{path} holds no queries. Put one on each line.")
     return queries

@@ -102,6 +102,8 @@ def test_class_names_alone_classify_a_table_as_the_pipeline_does(uniter, searcha
     (names := tmp_path / "names.txt").write_text("red\n\nblue\ngreen\n")
     given = (searchable, "--data", table, "--regions", scenes.store, "--template", "a {} circle")
     records = uniter("predict", *given, "--labels", names)
+    (sheet := tmp_path / "names.csv").write_text("Our colours\nid;Label\n1;red\n2;blue\n3;green\n")
+    assert records == uniter("predict", *given, "--labels", sheet)
     assert records == uniter("predict", *given, "--labels", "red, blue,green") and records[0]["sku"] == "007"
     classify = pipeline("uniter-retrieval", model=str(searchable), hypothesis_template="a {} circle")
     expected = classify(scenes.photos / "00001.png", candidate_labels=["red", "blue", "green"])
