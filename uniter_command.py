@@ -1,6 +1,7 @@
 """The `uniter` entry point. It stands beside the package so that `--help` need not wait for Transformers to load."""
 
 import argparse
+import gc
 import importlib
 import logging
 import os
@@ -41,6 +42,7 @@ JOINING = ("extract", "describe", "evaluate", "predict", "index", "shortlist", "
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    is_own_process = argv is None
     argv = list(sys.argv[1:] if argv is None else argv)
     parser = argparse.ArgumentParser(
         prog="uniter",
@@ -56,12 +58,17 @@ def main(argv: Sequence[str] | None = None) -> int:
     logging.getLogger("modeling_uniter").setLevel(logging.INFO)
     mistakes: tuple[type[Exception], ...] = ()  # until the package is loaded, which Ctrl-C may interrupt
     try:
+        if is_own_process:  # the imports leave a million objects and no garbage
+            gc.disable()
         from modeling_uniter.cli.running import run_command
         from modeling_uniter.runtime.errors import MISTAKES
 
         mistakes = MISTAKES
         (module,) = (name for name, held in MODULES.items() if command in held)
         declare = getattr(importlib.import_module(f"modeling_uniter.cli.{module}"), f"{command}_command")
+        if is_own_process:
+            gc.freeze()
+            gc.enable()
         run_command(command, declare, argv[1:], joins=command in JOINING)
     except KeyboardInterrupt:
         print(f"uniter {command}: interrupted", file=sys.stderr)

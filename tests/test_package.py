@@ -63,9 +63,10 @@ def test_remote_code_file_names_are_unique():
     assert len(names) == len(set(names)) and "modeling_uniter.py" not in names
 
 
-def test_importing_loads_no_training_library():
-    code = "import sys, modeling_uniter; print([m for m in ('datasets', 'evaluate', 'ot', 'lmdb') if m in sys.modules])"
-    assert run_python("-c", code).strip() == "[]"
+def test_searching_and_predicting_load_no_training_library():
+    code = "import sys, modeling_uniter.cli.search_commands, modeling_uniter.cli.inference_commands\n"
+    code += "print({'datasets', 'evaluate', 'peft', 'ot', 'lmdb', 'gradio', 'faiss'} & sys.modules.keys())"
+    assert run_python("-c", code).strip() == "set()"
 
 
 def test_help_needs_neither_torch_nor_transformers():

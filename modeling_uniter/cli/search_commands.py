@@ -7,7 +7,6 @@ from ..search.gallery import verdict
 from ..search.indexing import build_index
 from ..search.query_files import read_queries
 from ..search.querying import SearchIndex
-from ..training.shortlisting import fit_shortlist
 from .parser import Parser, Run
 
 logger = logging.getLogger(__name__)
@@ -66,6 +65,8 @@ def _search(
 
 def shortlist_command(parser: Parser) -> Run:
     """Copy a checkpoint with a shortlist fitted to a table of pairs. Its own weights stay as they are."""
+    from ..training.shortlisting import fit_shortlist  # it brings Trainer, which takes seconds to import
+
     parser.add_argument("model", metavar="MODEL", help="a pre-trained or retrieval checkpoint")
     parser.add_list("--data", "TABLE", "rows of `image` and `text`", required=True)
     parser.add_list("--regions", "STORE", "stores or image databases", required=True)

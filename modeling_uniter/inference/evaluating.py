@@ -16,7 +16,6 @@ from ..runtime.processes import on_main
 from ..tasks.running import EVALUATION_TOKENS
 from ..tasks.task import Metrics
 from ..training.inputs import RegionsLike
-from .comparison import paired_difference
 from .mistakes_page import write_mistakes
 from .opening import Model
 from .pages import page_file
@@ -100,6 +99,8 @@ def evaluate_model(
                 )
                 metrics.setdefault("groups", {})[value] = scores | {"count": len(part)}
         if rival:
+            from .comparison import paired_difference  # SciPy and scikit-learn take seconds to import
+
             its_regions = against_regions or regions
             with rival.tied(rival.read(tables), its_regions, extra_regions, images, max_regions) as (_, same):
                 rival.task.check(rival.collator, same, targets=True)

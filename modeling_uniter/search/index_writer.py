@@ -17,7 +17,6 @@ from ..runtime.errors import UserError
 from ..runtime.identity import digest, relative_place
 from ..runtime.processes import on_main
 from ..runtime.stopping import stops_deferred
-from ..training.shortlisting import fit_shortlist
 from .index_files import FITTED_MODEL, MANIFEST, SHARD_ROWS, Entry, Shelf, new_manifest, read_manifest
 from .index_model import IndexModel
 
@@ -56,6 +55,8 @@ class IndexWriter:
         pairs, fitted = pairs_of(texts), self.folder.path / FITTED_MODEL
         fitted_to = self.manifest.get("fitted_to", digest(pairs_of(self.texts.entries().values())))
         if self.manifest["model"] != FITTED_MODEL or not fitted_to or (has_new_texts and fitted_to != digest(pairs)):
+            from ..training.shortlisting import fit_shortlist  # it brings Trainer, which takes seconds to import
+
             logger.info("%s has no shortlist, so one is fitted to the index's %d pairs.", self.model.name, len(pairs))
             self.manifest |= {"refitting": True, "fitted_to": None}
             on_main(self._commit)

@@ -12,7 +12,7 @@ from support import random_regions, read_json, read_lines
 
 import modeling_uniter as mu
 from modeling_uniter.data.shards import ShardedFolder
-from modeling_uniter.search import index_model, index_writer
+from modeling_uniter.search import index_model
 from modeling_uniter.search.index_files import Shelf, new_manifest
 
 QUERY = "a red circle and a blue square"
@@ -133,7 +133,7 @@ def test_a_shortlist_is_fitted_again_when_its_table_changes(pretrained, regions,
     changed = [row | {"text": other["text"]} for row, other in pairwise(rows[:9])]
     before = build("index", rows[:8])
     with monkeypatch.context() as patch:
-        patch.delattr(index_writer, "fit_shortlist")
+        patch.delattr("modeling_uniter.training.shortlisting.fit_shortlist")
         assert build("index", rows[7::-1]) == before
     with monkeypatch.context() as patch, pytest.raises(AttributeError):
         patch.delattr(index_model.IndexModel, "text_vectors")
