@@ -186,7 +186,7 @@ class PartProbe(DenseProbe[MaskTransformer]):
 class InstanceProbe(DenseProbe[InstanceHead | SeedHead]):
     name = "instances"
     recipes = {
-        "laptop": {"head": LIGHT, "head_width": 96, "learning_rate": 2e-3, "batch_size": 8, "max_steps": 800}
+        "laptop": {"head": LIGHT, "head_width": 96, "learning_rate": 2e-3, "batch_size": 8, "max_steps": 1200}
         | {"warmup_steps": 0.05, "weight_decay": 0.05},
         "paper": {"head_width": 256, "learning_rate": 1e-4, "batch_size": 64, "num_train_epochs": 100}
         | {"weight_decay": 0.1, "warmup_steps": 250, "lr_scheduler_type": "cosine", "max_grad_norm": 0},
