@@ -19,7 +19,6 @@ from sklearn.linear_model import LogisticRegression
 
 from modeling_uniter import RegionStore, SearchIndex, build_index
 from modeling_uniter.search.matches import text_terms
-from modeling_uniter.search.pointing import named_classes
 
 ABSENT = """accordion, alligator, anvil, armadillo, astronaut, bagpipes, banjo, beaver, blacksmith, bulldozer,
 butterfly, cactus, camel, cannon, cheetah, chessboard, crocodile, dinosaur, dolphin, dragonfly, drum kit, frog,
@@ -40,6 +39,8 @@ refrigerator"""
 WORDINGS = ("{thing}", "{a} {thing}", "a photo of {a} {thing}")
 SETTINGS = ("on a sunny day", "next to a person in the park", "in the middle of a room", "seen up close at night")
 POOL, TESTED, HITS, CAPTIONS = 450, 30, 10, 200
+# An absent thing stands for all its other hits too. Another photo may well fit a caption.
+SHARES = {("thing", False): 2.5, ("caption", False): 0.25}
 
 Captions = dict[str, list[str]]
 
@@ -95,32 +96,35 @@ def text_cases(
             yield "thing", False, text, hits(text)[0]
 
 
-def fit(index: SearchIndex, captions: Captions, classes: dict[str, set[str]], things: list[str]) -> object:
-    def terms_of(text: str, keys: list[str]) -> np.ndarray:
-        joint = index.model.joint_scores(text, [index.store[key] for key in keys])
-        return text_terms(joint, text, bool(named_classes(index.model, text))).numpy()
+def terms_of(index: SearchIndex, text: str, keys: list[str]) -> np.ndarray:
+    return text_terms(text, index.model.text_vector(text), [index.store[key] for key in keys]).double().numpy()
 
-    rng, likeness = random.Random(0), []
-    cases = list(text_cases(index, captions, classes, things, rng))
-    terms, kinds = [terms_of(text, [key])[0] for *_, text, key in cases], [case[:2] for case in cases]
-    fits, weights = [is_fit for _, is_fit in kinds], [len(kinds) / kinds.count(kind) for kind in kinds]
-    text = LogisticRegression(fit_intercept=False).fit(terms, fits, weights).coef_[0]
-    for key in rng.sample(sorted(captions), CAPTIONS // 3):
+
+def fit_likeness(index: SearchIndex, captions: Captions, text_weights: np.ndarray) -> list[float]:
+    cosines, fits = [], []
+    for key in random.Random(0).sample(sorted(captions), CAPTIONS // 3):
         similar = index.search(like=key, top_k=HITS)
-        logits = terms_of(captions[key][0], [hit["image"] for hit in similar]) @ text
-        likeness += zip((hit["score"] for hit in similar), logits > 0, strict=True)
-    like = LogisticRegression(C=1e4).fit([[cosine] for cosine, _ in likeness], [is_fit for _, is_fit in likeness])
+        cosines += [[hit["score"], 1] for hit in similar]
+        fits += list(terms_of(index, captions[key][0], [hit["image"] for hit in similar]) @ text_weights > 0)
+    return LogisticRegression(C=1e6, fit_intercept=False).fit(cosines, fits).coef_[0].round(2).tolist()
+
+
+def fit(index: SearchIndex, captions: Captions, classes: dict[str, set[str]], things: list[str]) -> object:
+    cases = list(text_cases(index, captions, classes, things, random.Random(0)))
+    terms, kinds = [terms_of(index, text, [key])[0] for *_, text, key in cases], [case[:2] for case in cases]
+    fits, weights = [is_fit for _, is_fit in kinds], [SHARES.get(kind, 1) / kinds.count(kind) for kind in kinds]
+    text = LogisticRegression(C=1e9, tol=1e-8, max_iter=1000, fit_intercept=False).fit(terms, fits, weights).coef_[0]
     right = (np.array(terms) @ text > 0) == fits
     return {
-        "TEXT_WEIGHTS": text.astype(float).round(3).tolist(),
-        "LIKENESS_WEIGHTS": [round(float(value), 2) for value in (*like.coef_[0], *like.intercept_)],
+        "TEXT_WEIGHTS": text.round(3).tolist(),
+        "LIKENESS_WEIGHTS": fit_likeness(index, captions, text),
         "right": {str(kind): 100 * right[[its == kind for its in kinds]].mean() for kind in dict.fromkeys(kinds)},
     }
 
 
 def test(index: SearchIndex, captions: Captions, things: list[str]) -> object:
     def keeps(text: str, key: str) -> bool:
-        return key in [hit["image"] for hit in index.search(text, top_k=100, min_match=0.5)]
+        return key in [hit["image"] for hit in index.search(text, top_k=HITS, min_match=0.5)]
 
     queries = [phrase(wording, thing) for thing in things for wording in WORDINGS]
     shown = ((thing, key) for thing in listed(PRESENT) for key, its in captions.items() if mentions(thing, its) >= 3)

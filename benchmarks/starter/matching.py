@@ -9,7 +9,7 @@ from PIL import Image, ImageOps
 
 from modeling_uniter import RegionStore, build_index, evaluate_model, load_model, predict
 from modeling_uniter.inference.opening import Model
-from modeling_uniter.search.querying import ALIGNED_DEPTH
+from modeling_uniter.search.ordering import ALIGNED_DEPTH
 
 from .data import SIGLIP, Data, Line, Row
 

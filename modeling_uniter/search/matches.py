@@ -1,22 +1,29 @@
 """Scores as the probability that a hit fits. `benchmarks/match.py` fits the weights, and tests them."""
 
 import math
+from collections.abc import Sequence
 
 import torch
+from torch.nn import functional
+
+from ..processing.regions import Regions
 
 # Of the terms of `text_terms`, and of a cosine and 1.
-TEXT_WEIGHTS = (1.0, 0.0, 0.0, 0.0)
-LIKENESS_WEIGHTS = (20.0, -15.0)
+TEXT_WEIGHTS = (81.4, -0.636, -7.183)
+LIKENESS_WEIGHTS = (9.38, -8.86)
 
 
-def text_terms(joint: torch.Tensor, text: str, names_a_class: bool) -> torch.Tensor:
-    """A longer text scores higher with its photo and with its near misses. All but the first term are the text's."""
-    own = torch.tensor([math.log(len(text.split())), float(names_a_class), 1.0])
-    return torch.cat([joint[:, None], own.expand(len(joint), -1)], 1)
+def text_terms(text: str, vector: torch.Tensor, photos: Sequence[Regions]) -> torch.Tensor:
+    """The dual encoder's cosine with the best region, and the text's length, since a longer one scores higher.
+
+    The joint score orders photos better, but it levels queries, which lifts those that nothing fits.
+    """
+    cosines = (float((functional.normalize(photo.features.float()) @ vector).max()) for photo in photos)
+    return torch.tensor([[cosine, math.log(len(text.split())), 1.0] for cosine in cosines])
 
 
-def text_match(joint: torch.Tensor, text: str, names_a_class: bool) -> torch.Tensor:
-    return (text_terms(joint, text, names_a_class) @ torch.tensor(TEXT_WEIGHTS)).sigmoid()
+def text_match(text: str, vector: torch.Tensor, photos: Sequence[Regions]) -> torch.Tensor:
+    return (text_terms(text, vector, photos) @ torch.tensor(TEXT_WEIGHTS)).sigmoid()
 
 
 def likeness_match(cosines: torch.Tensor) -> torch.Tensor:

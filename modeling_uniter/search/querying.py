@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import Iterable, Sequence
-from functools import cached_property
+from functools import cache, cached_property
 from html import escape
 from itertools import count as numbers_from
 from pathlib import Path
@@ -25,19 +25,18 @@ from ..processing.photo import decoded_text, read_photo
 from ..processing.regions import Regions
 from ..runtime.errors import UserError
 from ..runtime.files import PathLike
-from ..tasks.ranking import DEPTH
 from .filters import Filters, Where
 from .gallery import Hit, gallery
 from .index_files import REGIONS, Entry, Shelf, read_manifest
 from .index_model import find_model
-from .matches import likeness_match, text_match
-from .pointing import Found, named_classes, point
+from .matches import likeness_match
+from .ordering import Ordered, order, shortlist_length
+from .pointing import Found, point
 from .query_files import read_queries
 
 logger = logging.getLogger(__name__)
 
 MOST_HITS = 1000
-ALIGNED_DEPTH = 128  # a dual encoder puts photos of the right things first, but in no order of place or number
 RELEASED_EVERY = 4  # queries of a large index, whose pages would otherwise fill the process
 
 
@@ -173,28 +172,22 @@ class SearchIndex:
         return PhotoFinder([self._sources], images, self._manifest["sources"])
 
     def _photos_for(self, text: str, top_k: int, rerank: bool, allowed: np.ndarray | None, least: float) -> list[Hit]:
-        depth = self._depth(top_k) if rerank else 0
-        found = self._shortlist(self._photos, self.model.text_vector(text), max(top_k, depth), allowed)
-        if not found.entries:
+        length = shortlist_length(self.model, top_k, rerank)
+        if not (found := self._shortlist(self._photos, self.model.text_vector(text), length, allowed)).entries:
             return []
-        photos = [self.store[entry["image"]] for entry in found.entries]
-        joint = self.model.joint_scores(text, photos)
-        scores, matches = self._reranked(found.scores, joint, depth), self._matches(joint, text)
-        places = _best(scores, matches, top_k, least)
-        boxes = point(self.model, text, [photos[place] for place in places])
-        return [_hit(found, place, scores, matches, its) for place, its in zip(places, boxes, strict=True)]
+        photo_at = cache(lambda place: self.store[found.entries[place]["image"]])
+        best = order(self.model, found.scores, lambda place: (text, photo_at(place)), top_k, rerank).cut(least)
+        boxes = point(self.model, text, [photo_at(place) for place, _, _ in best])
+        return [_hit(found, *hit, its) for hit, its in zip(best, boxes, strict=True)]
 
     def _texts_for(
         self, photo: Regions, top_k: int, rerank: bool, allowed: np.ndarray | None, least: float
     ) -> list[Hit]:
-        depth = self._depth(top_k) if rerank else 0
-        found = self._shortlist(self._texts, self.model.photo_vector(photo), max(top_k, depth), allowed)
-        if not (texts := [entry["text"] for entry in found.entries]):
+        length = shortlist_length(self.model, top_k, rerank)
+        if not (found := self._shortlist(self._texts, self.model.photo_vector(photo), length, allowed)).entries:
             return []
-        joint = self.model.joint_scores(texts, photo)
-        scores = self._reranked(found.scores, joint, depth)
-        matches = torch.cat([self._matches(logit, text) for logit, text in zip(joint[:, None], texts, strict=True)])
-        return [_hit(found, place, scores, matches, []) for place in _best(scores, matches, top_k, least)]
+        ordered = order(self.model, found.scores, lambda place: (found.entries[place]["text"], photo), top_k, rerank)
+        return [_hit(found, *hit, []) for hit in ordered.cut(least)]
 
     def _photos_like(
         self, photo: Regions, own_key: str | None, top_k: int, allowed: np.ndarray | None, least: float
@@ -202,20 +195,8 @@ class SearchIndex:
         found = self._shortlist(self._photos, self.model.photo_vector(photo), top_k, allowed, own_key or "")
         is_aligned = self.model.network.config.is_aligned
         matches = likeness_match(found.scores) if is_aligned else found.scores.clamp(0, 1)
-        return [_hit(found, place, found.scores, matches, []) for place in _best(found.scores, matches, top_k, least)]
-
-    def _depth(self, top_k: int) -> int:
-        """How many of the shortlist the joint score orders."""
-        reranking = self.model.reranking
-        return 0 if not reranking.weight else max(top_k, ALIGNED_DEPTH) if reranking.replaces else DEPTH
-
-    def _reranked(self, scores: torch.Tensor, joint: torch.Tensor, depth: int) -> torch.Tensor:
-        return torch.cat([self.model.reranking(scores[:depth], joint[:depth]), scores[depth:]]) if depth else scores
-
-    def _matches(self, joint: torch.Tensor, text: str) -> torch.Tensor:
-        if not self.model.network.config.is_aligned:
-            return joint.sigmoid()
-        return text_match(joint, text, bool(named_classes(self.model, text)))
+        ordered = Ordered(list(range(len(matches))), found.scores.tolist(), matches.tolist())
+        return [_hit(found, *hit, []) for hit in ordered.cut(least)]
 
     @cached_property
     def _sources(self) -> PhotoSources:
@@ -286,13 +267,8 @@ def _precedence(entry: Entry) -> tuple[bool, int, str]:
     return not (entry["fields"] or "text" in entry), len(entry["image"]), entry["image"]
 
 
-def _best(scores: torch.Tensor, matches: torch.Tensor, count: int, least: float) -> list[int]:
-    order = scores.argsort(descending=True, stable=True)
-    return order[matches[order].double() >= least][:count].tolist()
-
-
-def _hit(found: Candidates, place: int, scores: torch.Tensor, matches: torch.Tensor, boxes: Sequence[Found]) -> Hit:
+def _hit(found: Candidates, place: int, score: float, match: float, boxes: Sequence[Found]) -> Hit:
     entry = found.entries[place]
     own = {name: value for name, value in entry.items() if name != "fields"}
-    own |= {"score": float(scores[place]), "match": float(matches[place])}
-    return carrying(own | {"boxes": boxes, "copies": found.copies[place]}, entry["fields"])
+    own |= {"score": score, "match": match, "boxes": boxes, "copies": found.copies[place]}
+    return carrying(own, entry["fields"])
