@@ -10,7 +10,7 @@ from ..processing.regions import Regions
 
 # Of the terms of `text_terms`, and of a cosine and 1.
 TEXT_WEIGHTS = (81.4, -0.636, -7.183)
-LIKENESS_WEIGHTS = (9.38, -8.86)
+LIKENESS_WEIGHTS = (13.06, -10.89)
 
 
 def text_terms(text: str, vector: torch.Tensor, photos: Sequence[Regions]) -> torch.Tensor:
