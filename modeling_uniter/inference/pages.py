@@ -2,6 +2,7 @@
 
 import base64
 import io
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from html import escape
 from importlib import resources
@@ -16,6 +17,7 @@ from ..runtime.outputs import OwnedFile
 
 THUMBNAIL = (360, 360)
 LONGEST_CELL = 300
+MOST_TAGS = 2  # of one label in a picture, where a crowd's would hide it
 # Light enough for black text, and told apart with most kinds of colour blindness.
 COLOURS = ("#ffb000", "#56b4e9", "#00e0a0", "#ff8ad8", "#f0e442", "#ff7f50", "#b9a0ff", "#a6e22e", "#ffffff", "#00e5ff")
 STYLE = (resources.files(__package__) / "pages.css").read_text("utf-8")
@@ -38,10 +40,11 @@ body {{ margin: clamp(0.75rem, 3vw, 2rem) }}
 
 
 class Mark(NamedTuple):
-    """A box in pixels, and what to write on it. Marks with the same label have the same colour."""
+    """A box in pixels, and what to write on it. Without a `colour`, each label of a picture gets the next."""
 
     box: Sequence[float]
     label: str
+    colour: str | None = None
 
 
 def page_file(path: PathLike, owner: str, inputs: object = ()) -> OwnedFile:
@@ -62,17 +65,23 @@ def data_url(photo: object, largest: Size) -> str:
     return f"data:image/jpeg;base64,{base64.b64encode(buffer.getvalue()).decode()}"
 
 
+def colours_of(labels: Iterable[str]) -> dict[str, str]:
+    return dict(zip(dict.fromkeys(labels), cycle(COLOURS), strict=False))
+
+
 def picture(
     photo: object, name: str, marks: Sequence[Mark] = (), size: Size | None = None, largest: Size = THUMBNAIL
 ) -> str:
     """`size` is the one that the boxes refer to, if it is not the photo's own."""
     photo = read_photo(photo, name)
     (width, height), boxes, aspect = size or photo.size, [], photo.size[0] / photo.size[1]
-    colours = dict(zip(dict.fromkeys(mark.label for mark in marks), cycle(COLOURS), strict=False))
-    for (x1, y1, x2, y2), label in marks:
+    colours, written = colours_of(mark.label for mark in marks), Counter[str]()
+    for (x1, y1, x2, y2), label, colour in marks:
         place = f"left:{x1 / width:.2%};top:{y1 / height:.2%};width:{(x2 - x1) / width:.2%}"
-        style = f"{place};height:{(y2 - y1) / height:.2%};--colour:{colours[label]}"
-        boxes.append(f'<span class="box" style="{style}"><span>{shortened(label)}</span></span>')
+        style = f"{place};height:{(y2 - y1) / height:.2%};--colour:{colour or colours[label]}"
+        written[label] += 1
+        tag = f"<span>{shortened(label)}</span>" * (written[label] <= MOST_TAGS)
+        boxes.append(f'<span class="box" style="{style}">{tag}</span>')
     image = f'<img alt="{escape(name)}" src="{data_url(photo, largest)}">'
     return f'<div class="photo" style="--aspect:{aspect:.4f}">{image}{"".join(boxes)}</div>'
 

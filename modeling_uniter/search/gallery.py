@@ -5,7 +5,7 @@ from html import escape
 from typing import Any
 
 from ..data.store import RegionStore
-from ..inference.pages import Mark, card, cards, note, picture_or_reason
+from ..inference.pages import Mark, card, cards, colours_of, note, picture_or_reason
 
 Hit = dict[str, Any]
 
@@ -20,8 +20,10 @@ def verdict(hits: Sequence[Hit]) -> str | None:
 
 
 def gallery(hits: Sequence[Hit], read: Callable[[str], bytes], store: RegionStore, has_buttons: bool = False) -> str:
+    colours = colours_of(found["words"] for hit in hits for found in hit["boxes"])
+
     def item(rank: int, hit: Mapping[str, Any]) -> str:
-        marks = [Mark(found["box"], found["words"]) for found in hit["boxes"]]
+        marks = [Mark(found["box"], found["words"], colours[found["words"]]) for found in hit["boxes"]]
         details = {name: value for name, value in hit.items() if name not in ("score", "match", "boxes")}
         picture = picture_or_reason(read, hit["image"], marks, store.read(hit["image"], False).size)
         button = f'<button type="button" data-like="{escape(hit["image"])}">More like this</button>'

@@ -10,6 +10,8 @@ import torch
 from ..checkpoints.starter import located
 from ..data.shards import Manifest
 from ..inference.opening import Model, on_device
+from ..model.aligned_scores import MatchScore
+from ..model.inputs import PhotoInputs, TextInputs
 from ..model.shortlist import Reranking, shortlist_of
 from ..processing.extractor_base import Extractor
 from ..processing.regions import Regions, pad_regions
@@ -66,6 +68,14 @@ class IndexModel:
     @torch.no_grad()
     def joint_scores(self, texts: str | list[str], photos: Regions | list[Regions]) -> torch.Tensor:
         return self._finite(joint_scores(self.network, self.inputs(texts, photos)))
+
+    @torch.no_grad()
+    def gains(self, texts: list[str], photos: list[Regions], joint: torch.Tensor) -> torch.Tensor:
+        """The part of the joint scores that is the Transformer's. An export's graph does not tell."""
+        if not MatchScore.is_on(self.network):
+            return torch.zeros_like(joint)
+        inputs = self.inputs(texts, photos)
+        return joint - MatchScore.on(self.network)(TextInputs.of(inputs), PhotoInputs.of(inputs))[:, 0].cpu()
 
     def inputs(self, texts: str | list[str], photos: Regions | list[Regions] | None = None) -> Inputs:
         limit = self.network.config.max_position_embeddings

@@ -10,6 +10,7 @@ from ..processing.regions import Regions
 
 # Of the terms of `text_terms`, and of a cosine and 1.
 TEXT_WEIGHTS = (81.4, -0.636, -7.183)
+GAIN_WEIGHT = 2.0  # of what the Transformer adds to the joint logit, as it does for a true place or number
 LIKENESS_WEIGHTS = (13.06, -10.89)
 
 
@@ -22,8 +23,9 @@ def text_terms(text: str, vector: torch.Tensor, photos: Sequence[Regions]) -> to
     return torch.tensor([[cosine, math.log(len(text.split())), 1.0] for cosine in cosines])
 
 
-def text_match(text: str, vector: torch.Tensor, photos: Sequence[Regions]) -> torch.Tensor:
-    return (text_terms(text, vector, photos) @ torch.tensor(TEXT_WEIGHTS)).sigmoid()
+def text_match(terms: torch.Tensor, gains: torch.Tensor) -> torch.Tensor:
+    """The dual encoder overlooks small things, which a gain vouches for. A loss often means only a missed detection."""
+    return (terms @ torch.tensor(TEXT_WEIGHTS) + GAIN_WEIGHT * gains.clamp(min=0)).sigmoid()
 
 
 def likeness_match(cosines: torch.Tensor) -> torch.Tensor:

@@ -1,6 +1,6 @@
 """A shortlist's final scores and matches. The joint model runs only where it can change the best hits."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import torch
@@ -9,7 +9,7 @@ from ..model.aligned_scores import COSINE_SCALE, EVEN_COSINE
 from ..processing.regions import Regions
 from ..tasks.ranking import DEPTH
 from .index_model import IndexModel
-from .matches import text_match
+from .matches import text_match, text_terms
 
 Pairs = Callable[[int], tuple[str, Regions]]  # the text and the photo at a place in the shortlist
 
@@ -39,9 +39,12 @@ def order(model: IndexModel, similarities: torch.Tensor, pairs: Pairs, count: in
     if model.network.config.is_aligned:
         scores = _jointly_while_it_matters(model, similarities, pairs, count) if rerank else similarities
         places = scores.argsort(descending=True, stable=True)[:count].tolist()
-        matches = [text_match(text, model.text_vector(text), [photo]) for text, photo in map(pairs, places)]
-        return Ordered(places, scores[places].tolist(), torch.cat(matches).cummin(0).values.tolist())
-    joint, scores = _joint(model, pairs, range(len(similarities))), similarities.clone()
+        texts, photos = _sides(pairs, places)
+        joint = (scores[places] - EVEN_COSINE) * COSINE_SCALE if rerank else model.joint_scores(texts, photos)
+        terms = [text_terms(text, model.text_vector(text), [photo]) for text, photo in map(pairs, places)]
+        matches = text_match(torch.cat(terms), model.gains(texts, photos, joint))
+        return Ordered(places, scores[places].tolist(), matches.cummin(0).values.tolist())
+    joint, scores = model.joint_scores(*_sides(pairs, range(len(similarities)))), similarities.clone()
     if rerank and model.reranking.weight:
         scores[:DEPTH] = model.reranking(scores[:DEPTH], joint[:DEPTH])
     places = scores.argsort(descending=True, stable=True)[:count].tolist()
@@ -54,11 +57,11 @@ def _jointly_while_it_matters(model: IndexModel, cosines: torch.Tensor, pairs: P
     while (done := len(scores)) < len(cosines):
         if done >= count and cosines[done] + (scores - cosines[:done]).max() + GAIN_MARGIN < scores.topk(count)[0][-1]:
             break
-        joint = _joint(model, pairs, range(done, min(done + DEPTH, len(cosines))))
+        joint = model.joint_scores(*_sides(pairs, range(done, min(done + DEPTH, len(cosines)))))
         scores = torch.cat([scores, joint / COSINE_SCALE + EVEN_COSINE])
     return scores
 
 
-def _joint(model: IndexModel, pairs: Pairs, places: range) -> torch.Tensor:
+def _sides(pairs: Pairs, places: Iterable[int]) -> tuple[list[str], list[Regions]]:
     texts, photos = zip(*map(pairs, places), strict=True)
-    return model.joint_scores(list(texts), list(photos))
+    return list(texts), list(photos)
