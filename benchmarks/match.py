@@ -15,7 +15,6 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
-from scipy.optimize import minimize_scalar
 from sklearn.linear_model import LogisticRegression
 
 from modeling_uniter import RegionStore, SearchIndex, build_index
@@ -39,7 +38,7 @@ umbrella, kite, frisbee, skateboard, surfboard, toilet, clock, bench, bed, couch
 refrigerator"""
 WORDINGS = ("{thing}", "{a} {thing}", "a photo of {a} {thing}")
 SETTINGS = ("on a sunny day", "next to a person in the park", "in the middle of a room", "seen up close at night")
-POOL, TESTED, HITS, CAPTIONS, STATEMENTS = 450, 30, 10, 200, 100
+POOL, TESTED, HITS, CAPTIONS = 450, 30, 10, 200
 # An absent thing stands for all its other hits too. Another photo may well fit a caption.
 SHARES = {("thing", False): 2.5, ("caption", False): 0.25}
 
@@ -110,26 +109,7 @@ def fit_likeness(index: SearchIndex, captions: Captions, text_weights: np.ndarra
     return LogisticRegression(C=1e6, fit_intercept=False).fit(cosines, fits).coef_[0].round(2).tolist()
 
 
-def fit_gain(index: SearchIndex, statements: list[dict], text_weights: np.ndarray) -> dict[str, float]:
-    """On rule-made statements of place and number, each beside its foil, with the other weights held."""
-    texts = [row[side] for row in statements for side in ("caption", "negative")]
-    keys, signs = [row["image"] for row in statements for _ in range(2)], np.tile([1, -1], len(statements))
-    photos = [index.store[key] for key in keys]
-    gains = index.model.gains(texts, photos, index.model.joint_scores(texts, photos)).clamp(min=0).numpy()
-    logits = np.array([terms_of(index, text, [key])[0] @ text_weights for text, key in zip(texts, keys, strict=True)])
-    weight = minimize_scalar(lambda weight: np.logaddexp(0, -signs * (logits + weight * gains)).sum()).x
-    passes = 100 * (logits + weight * gains > 0)
-    return {"GAIN_WEIGHT": round(weight, 2), "statements pass": passes[::2].mean(), "foils pass": passes[1::2].mean()}
-
-
-def read_statements(sample: Path, index: SearchIndex) -> list[dict]:
-    rows = map(json.loads, (sample / "statements.jsonl").read_text("utf-8").splitlines())
-    return [row for row in rows if row["image"] in index.store][:STATEMENTS]
-
-
-def fit(
-    sample: Path, index: SearchIndex, captions: Captions, classes: dict[str, set[str]], things: list[str]
-) -> object:
+def fit(index: SearchIndex, captions: Captions, classes: dict[str, set[str]], things: list[str]) -> object:
     cases = list(text_cases(index, captions, classes, things, random.Random(0)))
     terms, kinds = [terms_of(index, text, [key])[0] for *_, text, key in cases], [case[:2] for case in cases]
     fits, weights = [is_fit for _, is_fit in kinds], [SHARES.get(kind, 1) / kinds.count(kind) for kind in kinds]
@@ -138,7 +118,6 @@ def fit(
     return {
         "TEXT_WEIGHTS": text.round(3).tolist(),
         "LIKENESS_WEIGHTS": fit_likeness(index, captions, text),
-        **fit_gain(index, read_statements(sample, index), text),
         "right": {str(kind): 100 * right[[its == kind for its in kinds]].mean() for kind in dict.fromkeys(kinds)},
     }
 
@@ -170,7 +149,7 @@ def main(sample: Path, store: Path, is_test: bool) -> object:
         if is_test:
             return test(*indexed(sorted(captions["val"])), absent(TEST_ABSENT, captions["val"])[:TESTED])
         keys = sorted(captions["train"].keys() & set(regions))[:POOL]
-        return fit(sample, *indexed(keys), classes, absent(ABSENT, every))
+        return fit(*indexed(keys), classes, absent(ABSENT, every))
 
 
 if __name__ == "__main__":

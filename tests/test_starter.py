@@ -94,6 +94,20 @@ def test_search_knows_what_where_and_in_another_language(index, uniter):
     assert best(f"a {LEFT} to the right of a {RIGHT}") == "mirrored.png"
 
 
+def test_what_is_absent_matches_nothing_and_boxes_show_what_is_there(index):
+    assert not index.search("a lighthouse", min_match=0.5)
+    (hit,) = index.search("three zebras", min_match=0.5)
+    assert hit["image"] == ZEBRAS and [found["words"] for found in hit["boxes"]] == ["zebras"] * 3
+    assert index.search(f"a {LEFT} to the left of a {RIGHT}", min_match=0.5)[0]["image"] == PAIR
+    assert index.search(like=PAIR, min_match=0.5)[0]["image"] == "mirrored.png"
+
+
+def test_re_ranking_stops_only_where_the_rest_cannot_lead(index, monkeypatch):
+    monkeypatch.setattr("modeling_uniter.search.ordering.DEPTH", 1)
+    for text in ("three zebras", f"a {LEFT} to the right of a {RIGHT}", f"a {LEFT} to the left of a {RIGHT}"):
+        assert index.search(text, top_k=1)[0]["image"] == index.search(text, top_k=9)[0]["image"]
+
+
 def test_it_counts_answers_and_points(photos, store, uniter):
     rows = [{"image": ZEBRAS, "text": "three zebras", "foil": ["two zebras", "4 zebras", "a field with no zebras"]}]
     assert mu.evaluate_model("starter", rows, regions=store, task="foils") == {"accuracy": 100}

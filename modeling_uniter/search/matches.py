@@ -10,7 +10,8 @@ from ..processing.regions import Regions
 
 # Of the terms of `text_terms`, and of a cosine and 1.
 TEXT_WEIGHTS = (81.4, -0.636, -7.183)
-GAIN_WEIGHT = 2.0  # of what the Transformer adds to the joint logit, as it does for a true place or number
+# Of what the Transformer adds to the joint logit, as for a true place. It is set low: more lets absent things pass.
+GAIN_WEIGHT = 2.0
 LIKENESS_WEIGHTS = (13.06, -10.89)
 
 
