@@ -10,8 +10,8 @@ from ..processing.regions import Regions
 
 # Of the terms of `text_terms`, and of a cosine and 1.
 TEXT_WEIGHTS = (81.4, -0.636, -7.183)
-# Of what the Transformer adds to the joint logit, as for a true place. It is set low: more lets absent things pass.
-GAIN_WEIGHT = 2.0
+# What the Transformer adds to the joint logit is noise up to the floor, and about 2 for a true place or number.
+GAIN_FLOOR, GAIN_WEIGHT = 0.75, 3.0
 LIKENESS_WEIGHTS = (13.06, -10.89)
 
 
@@ -26,7 +26,7 @@ def text_terms(text: str, vector: torch.Tensor, photos: Sequence[Regions]) -> to
 
 def text_match(terms: torch.Tensor, gains: torch.Tensor) -> torch.Tensor:
     """The dual encoder overlooks small things, which a gain vouches for. A loss often means only a missed detection."""
-    return (terms @ torch.tensor(TEXT_WEIGHTS) + GAIN_WEIGHT * gains.clamp(min=0)).sigmoid()
+    return (terms @ torch.tensor(TEXT_WEIGHTS) + GAIN_WEIGHT * (gains - GAIN_FLOOR).clamp(min=0)).sigmoid()
 
 
 def likeness_match(cosines: torch.Tensor) -> torch.Tensor:
