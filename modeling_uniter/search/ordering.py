@@ -24,8 +24,8 @@ class Ordered(NamedTuple):
     scores: list[float]
     matches: list[float]
 
-    def cut(self, least_match: float) -> list[tuple[int, float, float]]:
-        return [hit for hit in zip(*self, strict=True) if hit[2] >= least_match]
+    def cut(self, least_match: float, count: int) -> list[tuple[int, float, float]]:
+        return [hit for hit in zip(*self, strict=True) if hit[2] >= least_match][:count]
 
 
 def shortlist_length(model: IndexModel, count: int, rerank: bool) -> int:
@@ -47,7 +47,7 @@ def order(model: IndexModel, similarities: torch.Tensor, pairs: Pairs, count: in
     joint, scores = model.joint_scores(*_sides(pairs, range(len(similarities)))), similarities.clone()
     if rerank and model.reranking.weight:
         scores[:DEPTH] = model.reranking(scores[:DEPTH], joint[:DEPTH])
-    places = scores.argsort(descending=True, stable=True)[:count].tolist()
+    places = scores.argsort(descending=True, stable=True).tolist()
     return Ordered(places, scores[places].tolist(), joint[places].sigmoid().tolist())
 
 

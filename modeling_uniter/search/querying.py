@@ -176,7 +176,7 @@ class SearchIndex:
         if not (found := self._shortlist(self._photos, self.model.text_vector(text), length, allowed)).entries:
             return []
         photo_at = cache(lambda place: self.store[found.entries[place]["image"]])
-        best = order(self.model, found.scores, lambda place: (text, photo_at(place)), top_k, rerank).cut(least)
+        best = order(self.model, found.scores, lambda place: (text, photo_at(place)), top_k, rerank).cut(least, top_k)
         boxes = point(self.model, text, [photo_at(place) for place, _, _ in best])
         return [_hit(found, *hit, its) for hit, its in zip(best, boxes, strict=True)]
 
@@ -187,7 +187,7 @@ class SearchIndex:
         if not (found := self._shortlist(self._texts, self.model.photo_vector(photo), length, allowed)).entries:
             return []
         ordered = order(self.model, found.scores, lambda place: (found.entries[place]["text"], photo), top_k, rerank)
-        return [_hit(found, *hit, []) for hit in ordered.cut(least)]
+        return [_hit(found, *hit, []) for hit in ordered.cut(least, top_k)]
 
     def _photos_like(
         self, photo: Regions, own_key: str | None, top_k: int, allowed: np.ndarray | None, least: float
@@ -196,7 +196,7 @@ class SearchIndex:
         is_aligned = self.model.network.config.is_aligned
         matches = likeness_match(found.scores) if is_aligned else found.scores.clamp(0, 1)
         ordered = Ordered(list(range(len(matches))), found.scores.tolist(), matches.tolist())
-        return [_hit(found, *hit, []) for hit in ordered.cut(least)]
+        return [_hit(found, *hit, []) for hit in ordered.cut(least, top_k)]
 
     @cached_property
     def _sources(self) -> PhotoSources:
