@@ -18,7 +18,7 @@ def covers(seed: int) -> bool:
     photos = np.arange(PHOTOS).repeat(rng.integers(1, 9, PHOTOS))
     ease, lead = rng.uniform(0.3, 0.7, PHOTOS), DIFFERENCE / 100 + rng.uniform(-0.25, 0.25, PHOTOS)
     rights = (rng.random(len(photos)) < chance[photos] for chance in (ease + lead, ease))
-    first, second = (by_agreement(right, [True] * len(photos), []) for right in rights)
+    first, second = (by_agreement(right.tolist(), [True] * len(photos), []) for right in rights)
     interval = paired_difference(first, second, photos)["accuracy"]
     return interval["low"] <= DIFFERENCE <= interval["high"]
 

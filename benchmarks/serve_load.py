@@ -20,10 +20,10 @@ import psutil
 
 CLIENTS, DIFFERENT, PARTS = 8, 90, 5
 THINGS = ("dog", "red bus", "man on the left", "plate of food", "two zebras", "penguin")
-BAD = [
-    *(("search", body) for body in ({}, {"text": "a" * 2000}, {"text": "a", "top_k": 0}, {"like": "photo.jpg"}, [])),
+BAD: list[tuple[str, object]] = [
+    *(("search", body) for body in ({"text": "a", "top_k": "0"}, {"text": "a" * 2000}, {"like": "photo.jpg"})),
+    *(("search", {}), ("search", []), ("predict", {"task": "vqa"}), ("other", {})),
     *(("predict", {"task": task, "text": "what", "image": "bm8="}) for task in ("vqa", "referring", "none")),
-    *(("predict", {"task": "vqa"}), ("other", {})),
 ]
 
 
@@ -59,7 +59,8 @@ def main(index: Path, photos: Path, count: int) -> object:
                 return response.status, response.read()
 
         alone, order = list(map(ask, range(len(requests)))), rng.choices(range(len(requests)), k=count)
-        together, memory, started = {}, [server.memory_info().rss >> 20], time.perf_counter()
+        together: dict[int, tuple[int, bytes]] = {}
+        memory, started = [server.memory_info().rss >> 20], time.perf_counter()
         with ThreadPoolExecutor(CLIENTS) as clients:
             for part in range(PARTS):
                 turns = range(part, count, PARTS)

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import torch
 from PIL import Image
@@ -63,7 +64,7 @@ class Waiting:
     def warm_query(self) -> Iterator[Row]:
         index = SearchIndex(synthetic_index(self._store, ENTRIES, self.folder / "large"))
         plain, vectors = plain_siglip.PlainSiglip(), torch.randn(ENTRIES, index.store.feature_size)
-        asked = {"ours": index.search, "peer": lambda text: plain.search(vectors, text)}
+        asked: dict[str, Any] = {"ours": index.search, "peer": lambda text: plain.search(vectors, text)}
         for ask in asked.values():
             ask("a first query")
         texts = [query + "." * turn for turn in range(self.setup.rounds) for query in QUERIES]  # none is remembered
@@ -75,7 +76,7 @@ class Waiting:
 
     def questions(self) -> Iterator[Row]:
         ours, files = pipeline("vqa", model=modeling_uniter.starter("vqa")), sorted(self.photos.iterdir())
-        asked = {"ours": lambda file, text: ours(image=str(file), question=text), "peer": _SmolVlm()}
+        asked: dict[str, Any] = {"ours": lambda file, text: ours(image=str(file), question=text), "peer": _SmolVlm()}
         for ask in asked.values():
             ask(files[-1], "Is it ready?")
         for question, what, target in zip(
