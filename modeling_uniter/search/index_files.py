@@ -107,6 +107,9 @@ class Shelf:
     @cached_property
     def _scanner(self) -> CodeScanner:
         assert self.codes is not None
+        for shard in self.shards:  # one at a time, so that they are never all in memory
+            shard.check()
+            shard.release()
         return CodeScanner(self.codes, _vectors(self.shards[0]).shape[1])
 
     def encode(self, folder: ShardedFolder) -> None:

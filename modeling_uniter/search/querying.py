@@ -37,7 +37,7 @@ from .query_files import read_queries
 logger = logging.getLogger(__name__)
 
 MOST_HITS = 1000
-RELEASED_EVERY = 4  # queries of a large index, whose pages would otherwise fill the process
+RELEASED_EVERY = 2  # queries of a large index, whose pages would otherwise fill the process
 
 
 class IndexedKey(str):
@@ -139,7 +139,7 @@ class SearchIndex:
                 title = text or ("Texts that fit this photo" if like is None else "Photos like this one")
                 write_page(file, title, shown + gallery(hits, finder.read, self.store))
         if self._photos.codes and not next(self._asked) % RELEASED_EVERY:
-            for shard in self.store.shards:
+            for shard in (*self.store.shards, *self._photos.shards):
                 shard.release()
         return hits
 
