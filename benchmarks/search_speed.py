@@ -2,7 +2,7 @@
 
     python -m benchmarks.search_speed STORE CAPTIONS
 
-The indexes are kept in --work-dir, which needs 22 GB.
+The indexes are kept in --work-dir, which needs 26 GB.
 """
 
 import argparse
