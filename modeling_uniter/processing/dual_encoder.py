@@ -8,7 +8,7 @@ from functools import lru_cache
 import torch
 from PIL import Image
 from torch.nn import functional
-from transformers import AutoImageProcessor, AutoTokenizer, SiglipTextModel, SiglipVisionModel
+from transformers import AutoImageProcessor, PreTrainedTokenizerFast, SiglipTextModel, SiglipVisionModel
 from transformers.utils import logging
 
 from .backbone import box_shares
@@ -79,11 +79,16 @@ class TextTower:
     def __init__(self, name: str, revision: str | None, device: str) -> None:
         options = {"revision": revision, "trust_remote_code": False}
         with quietly():
-            self.tokenizer = AutoTokenizer.from_pretrained(name, **options)
+            # The model's own class would rebuild the vocabulary or, for the first SigLIP, need SentencePiece.
+            self.tokenizer = PreTrainedTokenizerFast.from_pretrained(name, **options)
             self.tower = SiglipTextModel.from_pretrained(name, dtype=torch.float32, **options).eval().to(device)
         self.device, self.is_halved = device, has_fast_bfloat16(device)
         if self.is_halved:
             halve_products(self.tower.requires_grad_(False))
+        # Only the last position is read, so the last layer's products are spared for the others.
+        last = getattr(self.tower, "text_model", self.tower).encoder.layers[-1]
+        for part in (last.self_attn.out_proj, last.mlp):
+            part.register_forward_pre_hook(lambda _, inputs: inputs[0][:, -1:])
         self.known: dict[str, torch.Tensor] = {}
         self.turn = threading.Lock()
 

@@ -33,6 +33,7 @@ class IndexModel:
         self.name = str(model) if isinstance(model, str | os.PathLike) else "The model"
         self.shortlist = shortlist_of(self.network.eval())
         self.reranking = Reranking.of(self.network.config)
+        self.tells_dual_scores = MatchScore.is_on(self.network)  # an export's graph does not
         self.answers = self._probe()
 
     def answers_like(self, stored: Answers) -> bool:
@@ -70,12 +71,11 @@ class IndexModel:
         return self._finite(joint_scores(self.network, self.inputs(texts, photos)))
 
     @torch.no_grad()
-    def gains(self, texts: list[str], photos: list[Regions], joint: torch.Tensor) -> torch.Tensor:
-        """The part of the joint scores that is the Transformer's. An export's graph does not tell."""
-        if not MatchScore.is_on(self.network):
-            return torch.zeros_like(joint)
-        inputs = self.inputs(texts, photos)
-        return joint - MatchScore.on(self.network)(TextInputs.of(inputs), PhotoInputs.of(inputs))[:, 0].cpu()
+    def dual_scores(self, texts: list[str], photos: list[Regions]) -> torch.Tensor:
+        """The joint scores without the Transformer's part."""
+        inputs = {"text_features": self.processor.text_features(texts), **pad_regions(photos)}
+        inputs = inputs_on_device(self.network, inputs)
+        return self._finite(MatchScore.on(self.network)(TextInputs.of(inputs), PhotoInputs.of(inputs))[:, 0])
 
     def inputs(self, texts: str | list[str], photos: Regions | list[Regions] | None = None) -> Inputs:
         limit = self.network.config.max_position_embeddings
