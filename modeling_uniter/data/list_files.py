@@ -1,10 +1,11 @@
 """A list of names in a text file or a spreadsheet, with or without a header."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from ..runtime.errors import UserError
+from ..runtime.files import PathLike
 from .columns import parse_text
 from .table_files import DELIMITERS, MOST_TITLE_LINES, is_empty, open_sheets, plain_name, read_cells
 
@@ -18,16 +19,23 @@ def read_names(path: Path, headers: Sequence[str], encoding: str | None = None) 
         names = [plain_name(name.strip('"')) for cell in row for name in re.split(f"[{DELIMITERS}]", cell)]
         if header := next((name for name in (*headers, *FIRST_ROW_HEADERS * (not place)) if name in names), None):
             if any(names[1:]):
-                return _column(path, encoding, header)
+                return read_column(path, [header], encoding)
             return _first_cells(rows[place + 1 :], path, header)
     is_numbered = bool(rows) and len(rows[0]) == 2 and not rows[0][0]  # as pandas saves a column
     return _first_cells([row[1:] for row in rows[1:]] if is_numbered else rows, path, headers[0])
 
 
-def _column(path: Path, encoding: str | None, header: str) -> list[str]:
-    rows = next(iter(open_sheets(path, [header], encoding).values())).rows([header])
-    cells = (cell for _, row in rows for name, cell in row.items() if plain_name(name) == header)
-    return [parse_text(cell) for cell in cells if not is_empty(cell)]
+def read_column(path: PathLike, headers: Sequence[str], encoding: str | None = None) -> list[str]:
+    """The filled cells under the first of `headers` that the table has, from the first sheet that has one."""
+    for sheet in open_sheets(path, headers, encoding).values():
+        rows = []
+        for number, row in sheet.rows(headers):
+            if not isinstance(row, Mapping):
+                raise UserError(f'{path}, row {number} has no columns. Write it as {{"{headers[0]}": …}}.')
+            rows.append({plain_name(name): cell for name, cell in row.items()})
+        if header := next((name for name in headers if any(name in row for row in rows)), None):
+            return [parse_text(row[header]) for row in rows if not is_empty(row.get(header))]
+    raise UserError(f"{path} has no column `{headers[0]}`. Add that header, or save one on each line as .txt.")
 
 
 def _first_cells(rows: list[list[str]], path: Path, header: str) -> list[str]:

@@ -1,9 +1,11 @@
 """An ONNX export behind the interface of the model that it came from, so that tasks run it unchanged."""
 
+from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -20,7 +22,10 @@ if TYPE_CHECKING:
     from onnxruntime import InferenceSession
 
 GRAPH, TEXT_GRAPH, PHOTO_GRAPH = GRAPHS
-PROVIDERS = ("CUDAExecutionProvider", "CPUExecutionProvider")
+GPU, CPU = "CUDAExecutionProvider", "CPUExecutionProvider"
+PADDED_AXES = {"tokens": "attention_mask", "regions": "region_mask"}
+
+Feed = dict[str, np.ndarray]
 
 
 def load_export(folder: str, task: str | None) -> tuple["OnnxModel", UniterProcessor]:
@@ -40,7 +45,18 @@ class Graphs:
         if (ids := inputs.get("input_ids")) is not None:
             inputs = {"attention_mask": torch.ones_like(ids), "token_type_ids": torch.zeros_like(ids), **inputs}
         feed = {node.name: inputs[node.name].numpy(force=True) for node in session.get_inputs()}
-        return torch.from_numpy(session.run(None, feed)[0])
+        feeds = _each_example(session, feed) if session.get_providers() == [CPU] else [feed]
+        return torch.from_numpy(np.concatenate([session.run(None, part)[0] for part in feeds]))
+
+
+def _each_example(session: "InferenceSession", feed: Feed) -> Iterator[Feed]:
+    """Alone, an example has no padding to pay for, and int8 scales its activations by nothing of its batch mates."""
+    axes, answered = {node.name: node.shape for node in session.get_inputs()}, str(session.get_outputs()[0].shape)
+    masks = {axis: feed[name] for axis, name in PADDED_AXES.items() if name in feed and axis not in answered}
+    for row in range(len(next(iter(feed.values())))):
+        cuts = {axis: slice(mask[row].nonzero()[-1].max(initial=0) + 1) for axis, mask in masks.items()}
+        cuts["batch"] = slice(row, row + 1)
+        yield {name: feed[name][tuple(cuts.get(axis, slice(None)) for axis in axes[name])] for name in feed}
 
 
 class OnnxShortlist:
@@ -98,7 +114,7 @@ def _open_session(path: Path) -> "InferenceSession":
     options = runtime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # the extractor needs the cores too
-    providers = [name for name in PROVIDERS if name in runtime.get_available_providers()]
+    providers = [name for name in (GPU, CPU) if name in runtime.get_available_providers()]
     try:
         return runtime.InferenceSession(path, options, providers)
     except Exception as error:  # its errors share no other base class

@@ -11,7 +11,9 @@ from .losses import classification_loss
 from .uniter_model import UniterClassifierOutput, UniterModel, UniterPreTrainedModel
 
 
-class UniterAttentionPool(nn.Module):
+class UniterWeightedPool(nn.Module):
+    """With "Attention" in its name, Transformers would refuse `set_attn_implementation` to this file's model."""
+
     def __init__(self, config: UniterConfig) -> None:
         super().__init__()
         self.fc = nn.Sequential(nn.Linear(config.hidden_size, 1), nn.ReLU())
@@ -44,7 +46,7 @@ class UniterForVisualReasoning(UniterPreTrainedModel):
         if config.reasoning_head == "pair-biattn":
             self.attn1, self.attn2 = (nn.MultiheadAttention(size, heads, rate, batch_first=True) for _ in range(2))
             self.fc = nn.Sequential(nn.Linear(2 * size, size), nn.ReLU(), nn.Dropout(config.hidden_dropout_prob))
-            self.attn_pool = UniterAttentionPool(config)
+            self.attn_pool = UniterWeightedPool(config)
         self.nlvr2_output = nn.Linear(size if config.reasoning_head == "triplet" else 2 * size, self.config.num_labels)
         self.post_init()
 

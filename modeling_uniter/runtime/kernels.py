@@ -41,5 +41,5 @@ def fastest_kernels(states: torch.Tensor) -> AbstractContextManager[object]:
 
 
 def inference_kernels(device: str) -> AbstractContextManager[object]:
-    is_plain = device == "cpu" and not (torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"))
+    is_plain = torch.device(device).type == "cpu" and not (torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"))
     return _OneDnn() if is_plain and prefers_onednn() else nullcontext()

@@ -1,9 +1,8 @@
 """Many queries from a file."""
 
-from collections.abc import Mapping
-
 from ..data.columns import TEXT
-from ..data.table_files import WORKBOOKS, open_sheets, plain_name, read_cells
+from ..data.list_files import read_column
+from ..data.table_files import WORKBOOKS, read_cells
 from ..data.text_files import unpacked
 from ..runtime.errors import UserError
 from ..runtime.files import PathLike
@@ -16,18 +15,10 @@ def read_queries(path: PathLike, encoding: str | None = None) -> list[str]:
     """One on each line of plain text, or those in a table's column `text` or `query`."""
     with unpacked(path) as (suffix, _):
         is_table = suffix in TABLE_ENDINGS
-    if not is_table:
-        queries = [cells[0] for _, cells in read_cells(path, encoding)]
+    if is_table:
+        queries = read_column(path, QUERY_COLUMNS, encoding)
     else:
-        sheets = open_sheets(path, set(QUERY_COLUMNS), encoding).values()
-        rows = [row for sheet in sheets for _, row in sheet.rows(set(QUERY_COLUMNS)) if isinstance(row, Mapping)]
-        columns = {plain_name(column) for row in rows for column in row}
-        if (name := next((name for name in QUERY_COLUMNS if name in columns), None)) is None:
-            raise UserError(
-                f"{path} has no column `text` or `query`. Add that header, or save one on each line as .txt."
-            )
-        cells = (cell for row in rows for column, cell in row.items() if plain_name(column) == name)
-        queries = [str(cell) for cell in cells if cell is not None]
+        queries = [cells[0] for _, cells in read_cells(path, encoding)]
     if not (queries := [" ".join(query.split()) for query in queries if query.strip()]):
         raise UserError(f"{path} holds no queries. Put one on each line.")
     return queries

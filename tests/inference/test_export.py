@@ -47,6 +47,12 @@ def test_an_export_replaces_an_earlier_one_and_nothing_else(processor, tmp_path,
     assert [file.read_text() for file in (*export.glob("*.onnx"), export / "README.md")] == ["True", "mine"]
 
 
+@pytest.mark.parametrize("task", TASKS)
+def test_every_head_takes_the_attention_that_is_traced(task):
+    (model := TASKS[task].model_class(tiny_config())).set_attn_implementation("eager")
+    assert model.uniter.config._attn_implementation == "eager"
+
+
 @pytest.mark.parametrize(("task", "variant"), HEADS)
 def test_every_head_matches_pytorch_at_other_shapes(task, variant, processor, tmp_path):
     TASKS[task].model_class(tiny_config(**{"num_hidden_layers": 1} | variant)).save_pretrained(tmp_path / "model")
@@ -89,6 +95,8 @@ def test_vqa_in_float32_and_int8(train, searchable, scenes, tmp_path):
     )
     assert found[0] == expected and sum(map(str.__eq__, found[1], expected)) >= 45
     assert small["megabytes"]["model.onnx"] < exact["megabytes"]["model.onnx"] and small["largest_difference"] > 1e-5
+    together, alone = (mu.predict(small["output_dir"], part, regions=scenes.store) for part in (rows, rows[:1]))
+    assert next(iter(together))["score"] == pytest.approx(next(iter(alone))["score"], abs=1e-6)
     ask = pipeline("visual-question-answering", model=exact["output_dir"])
     assert ask(scenes.photos / rows[0]["image"], rows[0]["text"])[0]["answer"] == expected[0]
 

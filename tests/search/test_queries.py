@@ -96,6 +96,12 @@ def test_queries_are_read_as_people_save_them(tmp_path, name, content):
     assert read_queries(tmp_path / name) == ["a red, round thing", "blue"]
 
 
+def test_a_query_that_is_no_row_is_not_passed_over(tmp_path):
+    (tmp_path / "q.jsonl").write_text('{"text": "red"}\n"blue"\n')
+    with pytest.raises(mu.UserError, match="row 2"):
+        read_queries(tmp_path / "q.jsonl")
+
+
 def test_many_queries_give_what_each_gives_alone(index, uniter, tmp_path):
     (file := tmp_path / "q.txt").write_text(f"{QUERY}\n<b>blue</b>\n")
     found = uniter("search", index.path, "--queries", file, "--where", "size=1", "--html", tmp_path / "all.html")
