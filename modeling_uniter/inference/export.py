@@ -155,6 +155,8 @@ def _write_graph(
         chosen = [name for name, scope in scopes.items() if _is_quantised(scope, model)]
         for node in program.model.graph.all_nodes():
             node.metadata_props.clear()  # they hold stack traces, with this machine's paths
+        for weight in program.model.graph.initializers.values() if int8 else ():
+            weight.shape = None  # the quantiser transposes some, and its older versions then trip on the stated shape
         program.save(path)
         if int8:
             from onnxruntime.quantization import quantize_dynamic
