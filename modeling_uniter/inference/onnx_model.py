@@ -1,6 +1,7 @@
 """An ONNX export behind the interface of the model that it came from, so that tasks run it unchanged."""
 
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -46,7 +47,8 @@ class Graphs:
             inputs = {"attention_mask": torch.ones_like(ids), "token_type_ids": torch.zeros_like(ids), **inputs}
         feed = {node.name: inputs[node.name].numpy(force=True) for node in session.get_inputs()}
         feeds = _each_example(session, feed) if session.get_providers() == [CPU] else [feed]
-        return torch.from_numpy(np.concatenate([session.run(None, part)[0] for part in feeds]))
+        with ThreadPoolExecutor(torch.get_num_threads()) as pool:  # one example is too small for many cores
+            return torch.from_numpy(np.concatenate(list(pool.map(lambda part: session.run(None, part)[0], feeds))))
 
 
 def _each_example(session: "InferenceSession", feed: Feed) -> Iterator[Feed]:

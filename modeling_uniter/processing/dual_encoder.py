@@ -1,5 +1,7 @@
 """The two towers of a SigLIP model, each loaded alone: boxes and sentences as directions in the space they share."""
 
+import ctypes
+import sys
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -82,6 +84,8 @@ class TextTower:
             # The model's own class would rebuild the vocabulary or, for the first SigLIP, need SentencePiece.
             self.tokenizer = PreTrainedTokenizerFast.from_pretrained(name, **options)
             self.tower = SiglipTextModel.from_pretrained(name, dtype=torch.float32, **options).eval().to(device)
+        if sys.platform == "linux":  # glibc would keep the 200 MB that reading the vocabulary took
+            getattr(ctypes.CDLL(None), "malloc_trim", id)(0)
         self.device, self.is_halved = device, has_fast_bfloat16(device)
         if self.is_halved:
             halve_products(self.tower.requires_grad_(False))
