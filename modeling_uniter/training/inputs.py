@@ -8,6 +8,7 @@ from pathlib import Path
 from ..data.combined import CappedSource, DictionarySource, UnitedSources
 from ..data.examples import Examples
 from ..data.extraction import extractor_for
+from ..data.split_names import splits_called
 from ..data.store import MANIFEST, RegionSource, RegionStore
 from ..data.table_photos import Photos, extract_named, without_photos
 from ..data.tables import Table, TableSource, as_tables
@@ -88,7 +89,8 @@ def load_examples(
         task: The task whose columns to read.
         data: A table (a file, a `datasets` folder or object, a Hub name, a list of dictionaries) or a list of tables.
         regions: A store or its path, a list of them, or a dictionary of `Regions`.
-        split: The dataset's splits, or the values of the table's `split` column, to keep. By default, every row.
+        split: The dataset's splits, or the values of the table's `split` column, to keep, or "all". By default
+            `train`, where there is one.
         columns: Our column names to the table's, such as `{"text": "caption"}`.
         encoding: That of a text file, if it is not UTF-8.
         list_separator: What separates the items of a list in a cell: `,`, `;`, `|` or "none".
@@ -98,6 +100,7 @@ def load_examples(
     """
     task_columns = get_task(task).columns
     tables = with_databases(task, as_tables(data, split, columns, None, encoding, list_separator), lambda: None)
+    tables = [table.changed(role="train") if splits_called("train", table.splits) else table for table in tables]
     tables = [for_training(table, task_columns) for table in tables]
     examples = read_examples(task, tables)
     if images is not None or extractor is not None:

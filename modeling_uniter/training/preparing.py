@@ -127,7 +127,10 @@ class Run:
             model = add_lora(model, **({"rank": options["lora_rank"]} if "lora_rank" in options else {}))
         watched, keep_best = self._schedule_evaluation(collator)
         trainer = UniterTrainer(
-            model, args, collator, corpora, _one_or_all(watched), processor, teacher=self.teacher, keep_best=keep_best
+            *(model, args, collator, corpora, _one_or_all(watched), processor),
+            teacher=self.teacher,
+            keep_best=keep_best,
+            allow_overlap=True,  # the split plan has seen to it
         )
         trainer.settings = settings
         assert trainer.stream is not None

@@ -21,6 +21,7 @@ from ..checkpoints.cards import write_card
 from ..checkpoints.hub_files import CONFIG, PROCESSOR
 from ..checkpoints.repository import Repository
 from ..data.examples import Examples
+from ..data.splits import require_apart
 from ..fitting.fitters import Fitting
 from ..processing.data_collator import UniterDataCollator
 from ..processing.processing_uniter import UniterProcessor
@@ -74,6 +75,7 @@ class UniterTrainer(Trainer):
         others: `Trainer`'s other arguments, such as `model_init` and `compute_metrics`.
         teacher: A checkpoint for the same task, or the pair that `load_model` returns, to distil from.
         keep_best: End with the weights of the best `metric_for_best_model`, whichever states are saved.
+        allow_overlap: Take results of `load_examples` for validation whose photos are trained on too.
     """
 
     model: PreTrainedModel
@@ -93,6 +95,7 @@ class UniterTrainer(Trainer):
         *others: object,
         teacher: TeacherSource | None = None,
         keep_best: bool = False,
+        allow_overlap: bool = False,
         **kwargs: object,
     ) -> None:
         args = args or TrainingArguments("tmp_trainer")
@@ -101,6 +104,8 @@ class UniterTrainer(Trainer):
         self.corpora = [part if isinstance(part, Corpus) else Corpus(part) for part in ours]
         validated = _examples_by_name(eval_dataset)
         tables = [*(corpus.examples for corpus in self.corpora), *validated.values()]
+        if self.corpora and not allow_overlap:
+            require_apart([corpus.examples for corpus in self.corpora], list(validated.values()))
         processor = processing_class or getattr(data_collator, "processor", None)
         if processor is None and (tables or data_collator is None):
             raise UserError("Give UniterTrainer the processor as `processing_class`.")

@@ -6,7 +6,7 @@ import shutil
 
 import datasets
 import pytest
-from support import random_regions, write_lines
+from support import random_regions, read_lines, write_lines
 
 import modeling_uniter as mu
 from modeling_uniter.data.columns import ID, IMAGE
@@ -131,3 +131,12 @@ def test_photos_without_a_store_are_compared_by_their_bytes(scenes, tmp_path):
     leaking = SplitPlan.of(rows_of("a"), rows_of(["copy"]))
     with pytest.raises(ValueError, match="1 of the 1 validation"), leaking.open_photos("probe", [ID, IMAGE], tmp_path):
         pass
+
+
+def test_a_users_own_trainer_leaks_nothing_either(scenes, tmp_path):
+    rows = read_lines(scenes.table("vqa"))
+    train, everything = (mu.load_examples("vqa", rows, scenes.store, split=split) for split in (None, "all"))
+    assert len(train) == sum(row["split"] == "train" for row in rows) < len(everything) == len(rows)
+    model, processor = mu.start_model(train, scenes.bert)
+    with pytest.raises(mu.UserError, match="also in the training data"):
+        mu.UniterTrainer(model, mu.UniterTrainingArguments(tmp_path), None, train, everything, processor)

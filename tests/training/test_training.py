@@ -55,7 +55,7 @@ def test_corpora_and_objectives_follow_their_ratios(scenes, tmp_path):
     assert [sources.count(place) / 4000 for place in range(5)] == pytest.approx([0.1, 0.3, 0.2, 0.2, 0.2], abs=0.03)
 
     arguments = mu.UniterTrainingArguments(tmp_path, max_steps=40, logging_steps=40, save_strategy="no")
-    trainer = mu.UniterTrainer(model, arguments, None, corpora, {"blue": second}, processor)
+    trainer = mu.UniterTrainer(model, arguments, None, corpora, {"blue": second}, processor, allow_overlap=True)
     trainer.train()
     assert {f"{name}_loss" for name in ("itm", "mlm", "mrc", "mrc_kl", "mrfr")} < trainer.state.log_history[0].keys()
     assert {"eval_blue_itm_accuracy", "eval_blue_mrc_kl_accuracy", "eval_blue_mrfr_loss"} < trainer.evaluate().keys()
