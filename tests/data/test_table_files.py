@@ -76,8 +76,7 @@ def test_a_workbooks_sheets_are_its_splits(tmp_path):
         FRAME[:1].to_excel(book, sheet_name="Training")
         FRAME[1:].to_excel(book, sheet_name="Test")
     assert (cells(path, split="train"), cells(path, split="all")) == (ROWS[:1], ROWS)
-    with pytest.raises(ValueError, match="splits Training, Test"):
-        cells(path)
+    assert cells(path) == ROWS[:1]
 
 
 def test_an_opendocument_sheet(tmp_path):

@@ -92,7 +92,7 @@ def test_faults_name_file_row_and_remedy(tmp_path, task, content, message):
 
 
 def test_setting_aside_and_shuffling_go_by_photo(scenes):
-    examples = load_examples("vqa", scenes.table("vqa"), scenes.store)
+    examples = load_examples("vqa", scenes.table("vqa"), scenes.store, split="all")
     kept, aside = examples.split_by_photo(0.1)
     assert (len(aside.keys), len(kept) + len(aside)) == (40, len(examples))
     assert set(kept.keys.to_pylist()).isdisjoint(aside.keys.to_pylist())

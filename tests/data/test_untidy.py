@@ -185,7 +185,7 @@ def test_large_tables_are_parsed_once_and_read_as_small_ones(scenes, processor, 
     path = shutil.copy(scenes.table("vcr"), tmp_path / "t.jsonl")
 
     def read():
-        examples = mu.load_examples("vcr", path, scenes.store).select(np.arange(1, 700, 3))
+        examples = mu.load_examples("vcr", path, scenes.store, split="all").select(np.arange(1, 700, 3))
         ids = tokens.column_tokens(examples, processor.tokenizer, "text", "input_ids")
         return examples.rows(range(len(examples))), ids.to_pylist(), examples.digest()
 

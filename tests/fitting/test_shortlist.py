@@ -86,7 +86,8 @@ def test_log_odds_stay_exact_for_a_sure_answer():
 def test_the_same_photos_are_set_aside_in_any_order(scenes):
     rows = read_lines(scenes.table("pretrain"))
     forwards, backwards, few = (
-        photos_to_set_aside(mu.load_examples("pretrain", part, scenes.store)) for part in (rows, rows[::-1], rows[:31])
+        photos_to_set_aside(mu.load_examples("pretrain", part, scenes.store, split="all"))
+        for part in (rows, rows[::-1], rows[:31])
     )
     assert forwards == backwards and len(forwards) == 40 and few == []
 

@@ -107,7 +107,9 @@ def test_early_stopping_ends_with_the_best_state_and_deletes_no_other_folder(sho
     best = {"load_best_model_at_end": True, "greater_is_better": True, "save_total_limit": 1}  # the loss only falls
     args = TrainingArguments(tmp_path, **QUICK | schedule | best)
     stopping = [EarlyStoppingCallback(1)]
-    trainer = mu.UniterTrainer(shop.model_init(), args, None, data, data, shop.processor, callbacks=stopping)
+    trainer = mu.UniterTrainer(
+        shop.model_init(), args, None, data, data, shop.processor, callbacks=stopping, allow_overlap=True
+    )
     assert trainer.train().global_step == 6 and args.max_steps == -1
     assert trainer.evaluate()["eval_loss"] == pytest.approx(trainer.state.best_metric)
     assert sorted(path.name for path in tmp_path.glob("checkpoint-*")) == ["checkpoint-3", "checkpoint-900"]
@@ -117,7 +119,9 @@ def test_a_search_trains_a_new_model_for_each_trial(shop, data, tmp_path):
     optuna = pytest.importorskip("optuna")
     grid = {"learning_rate": [1e-9, 1e-3], "num_train_epochs": [2]}
     args = TrainingArguments(tmp_path, save_strategy="epoch", save_total_limit=1, disable_tqdm=True)
-    trainer = mu.UniterTrainer(None, args, None, data, data, shop.processor, model_init=shop.model_init)
+    trainer = mu.UniterTrainer(
+        None, args, None, data, data, shop.processor, model_init=shop.model_init, allow_overlap=True
+    )
     best = trainer.hyperparameter_search(
         lambda trial: {name: trial.suggest_categorical(name, values) for name, values in grid.items()},
         lambda metrics: metrics["eval_loss"],
