@@ -3,6 +3,7 @@
 import shutil
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from hypothesis import given
@@ -94,6 +95,13 @@ def test_boxes_are_regions_with_the_querys_words_and_are_drawn(index, page, tmp_
 def test_queries_are_read_as_people_save_them(tmp_path, name, content):
     (tmp_path / name).write_bytes(content.encode())
     assert read_queries(tmp_path / name) == ["a red, round thing", "blue"]
+
+
+def test_queries_come_from_every_sheet(tmp_path):
+    with pd.ExcelWriter(path := tmp_path / "q.xlsx") as book:
+        for query in ("red", "blue"):
+            pd.DataFrame({"query": [query]}).to_excel(book, sheet_name=query, index=False)
+    assert read_queries(path) == ["red", "blue"]
 
 
 def test_a_query_that_is_no_row_is_not_passed_over(tmp_path):
