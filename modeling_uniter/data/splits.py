@@ -131,8 +131,8 @@ class SplitPlan:
 
 def require_apart(corpora: Sequence[Examples], validation: Sequence[Examples]) -> None:
     """Refuse validation photos that are trained on, under whatever name."""
+    trained = np.concatenate([corpus.photo_hashes for corpus in corpora])
     for examples in validation:
-        trained = np.concatenate([corpus.photo_hashes for corpus in corpora])
         if len(shared := np.flatnonzero(np.isin(examples.photo_hashes, trained))):
             raise UserError(
                 f"{examples.where_photo(shared[0])}: {len(shared)} of the {len(examples.keys)} validation photos, such "

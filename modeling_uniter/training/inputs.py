@@ -100,7 +100,10 @@ def load_examples(
     """
     task_columns = get_task(task).columns
     tables = with_databases(task, as_tables(data, split, columns, None, encoding, list_separator), lambda: None)
-    tables = [table.changed(role="train") if splits_called("train", table.splits) else table for table in tables]
+    tables = [
+        table.changed(role="train") if table.split is None and splits_called("train", table.splits) else table
+        for table in tables
+    ]
     tables = [for_training(table, task_columns) for table in tables]
     examples = read_examples(task, tables)
     if images is not None or extractor is not None:

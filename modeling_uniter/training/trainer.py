@@ -104,7 +104,7 @@ class UniterTrainer(Trainer):
         self.corpora = [part if isinstance(part, Corpus) else Corpus(part) for part in ours]
         validated = _examples_by_name(eval_dataset)
         tables = [*(corpus.examples for corpus in self.corpora), *validated.values()]
-        if self.corpora and not allow_overlap:
+        if self.corpora and validated and not allow_overlap:
             require_apart([corpus.examples for corpus in self.corpora], list(validated.values()))
         processor = processing_class or getattr(data_collator, "processor", None)
         if processor is None and (tables or data_collator is None):

@@ -46,7 +46,7 @@ def test_a_split_column_is_obeyed_unasked_and_counted(caplog):
     kept, aside = parts(rows, validation_fraction=0.3)
     assert sorted(kept + aside) == ["0", "1", "2"] and len(aside) == 1
     assert [len(mu.load_examples("pretrain", rows, split=split)) for split in (None, "all")] == [3, 7]
-    assert "train (3 rows), validation (2 rows)" in caplog.text
+    assert "using train (3 rows), validation (2 rows)" in caplog.text
 
 
 def test_a_datasets_splits_and_a_renamed_column_are_obeyed_too():

@@ -77,6 +77,11 @@ def test_a_workbooks_sheets_are_its_splits(tmp_path):
         FRAME[1:].to_excel(book, sheet_name="Test")
     assert (cells(path, split="train"), cells(path, split="all")) == (ROWS[:1], ROWS)
     assert cells(path) == ROWS[:1]
+    with pd.ExcelWriter(path) as book:
+        FRAME[:1].to_excel(book, sheet_name="Validation")
+        FRAME[1:].to_excel(book, sheet_name="Test")
+    with pytest.raises(ValueError, match="splits Validation, Test"):
+        cells(path)
 
 
 def test_an_opendocument_sheet(tmp_path):
