@@ -1,8 +1,8 @@
 """The processes that `torchrun` or `accelerate launch` started. Alone, a process is the main one of one."""
 
+import atexit
 from collections.abc import Callable
 from datetime import timedelta
-from functools import cache
 from typing import Any, TypeVar
 
 from torch import distributed
@@ -12,6 +12,7 @@ from .errors import MISTAKES, UserError
 T = TypeVar("T")
 
 LONGEST_WAIT = timedelta(days=30)  # one process may extract for hours after another has finished
+_patient_groups: dict[Any, Any] = {}  # by the default group, which a program may make anew
 
 
 def rank_and_count() -> tuple[int, int]:
@@ -23,16 +24,25 @@ def is_main() -> bool:
     return rank_and_count()[0] == 0
 
 
-@cache
-def _patient_group(world: Any) -> Any:
-    return distributed.new_group(backend="gloo", timeout=LONGEST_WAIT)
+def _patient_group() -> Any:
+    if (world := distributed.group.WORLD) not in _patient_groups:
+        _patient_groups[world] = distributed.new_group(backend="gloo", timeout=LONGEST_WAIT)
+    return _patient_groups[world]
+
+
+@atexit.register
+def _end_patient_groups() -> None:
+    """A Gloo thread that frees a tensor while Python shuts down aborts the process. Freeing a group joins them."""
+    if _patient_groups and distributed.group.WORLD in _patient_groups:
+        distributed.destroy_process_group(_patient_group())
+    _patient_groups.clear()
 
 
 def gather(value: T) -> list[T]:
     """Every process's value, by rank. It returns once all have called it."""
     values: list[Any] = [value] * rank_and_count()[1]
     if len(values) > 1:
-        distributed.all_gather_object(values, value, _patient_group(distributed.group.WORLD))
+        distributed.all_gather_object(values, value, _patient_group())
     return values
 
 

@@ -1,5 +1,7 @@
 import json
+import os
 import signal
+import socket
 
 import pytest
 import torch
@@ -77,6 +79,21 @@ def test_torchrun_extracts_into_one_store(scenes, tmp_path):
     assert json.loads(printed)["extracted"] == 400 and len(list(tmp_path.glob("*.arrow"))) == 2
     found, wanted = mu.RegionStore(tmp_path), mu.RegionStore(scenes.store)
     assert all(torch.equal(found[key].features, wanted[key].features) for key in wanted)
+
+
+@pytest.mark.parametrize("ending", ["", "distributed.destroy_process_group()"])
+def test_our_group_ends_before_python_does(ending):
+    program = f"""
+import atexit, weakref
+atexit.register(lambda: print("alive" if group() else "ended"))  # the first to be registered runs last
+from torch import distributed
+from modeling_uniter.runtime.processes import _patient_group
+distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
+group = weakref.ref(_patient_group())
+{ending}
+"""
+    loopback = {"GLOO_SOCKET_IFNAME": socket.if_indextoname(1)}
+    assert run_python("-c", program, env=os.environ | loopback).split()[-1] == "ended"
 
 
 def test_independent_shards_are_used_together(scenes, train, uniter, tmp_path):
