@@ -5,11 +5,8 @@ python -m starter_recipe ../shared/data/coco store
 """
 
 import argparse
-from concurrent.futures import ProcessPoolExecutor
-from multiprocessing import get_context
 from pathlib import Path
 
-import torch
 from transformers import set_seed
 
 from modeling_uniter import RegionStore
@@ -22,20 +19,22 @@ from .corpus import Corpus
 from .sample import Sample
 
 NAMING_STEPS, STEPS = 500, {"retrieval": 5200, "referring": 800, "vqa": 700}
-CHAINS = (("retrieval", "vqa"), ("referring",))  # one for each core. A task starts from the one before it
+CHAINS = (("retrieval", "vqa"), ("referring",))  # a task starts from the one before it
 SEED = 0
 
 
-def build(tasks: tuple[str, ...], sample: Path, regions: Path, output_dir: Path, share: float) -> None:
-    torch.set_num_threads(1)
+def build(sample: Path, regions: Path, output_dir: Path, share: float) -> None:
     set_seed(SEED)
     processor = processor_for(store := RegionStore(regions))
     corpus = Corpus(Sample(sample), store, processor, SEED)
-    start = named_encoder(store, processor, corpus, max(round(share * NAMING_STEPS), 1))
-    for task in tasks:
-        model = trained(task, start, corpus, steps := max(round(share * STEPS[task]), 1), SEED)
-        pack(model, processor, origin(task, len(corpus.sample.photos), steps), output_dir / f"{task}.npz")
-        start = Checkpoint(task, model.config, model.state_dict(), processor)
+    output_dir.mkdir(parents=True, exist_ok=True)
+    named = named_encoder(store, processor, corpus, max(round(share * NAMING_STEPS), 1))
+    for tasks in CHAINS:
+        start = named
+        for task in tasks:
+            model = trained(task, start, corpus, steps := max(round(share * STEPS[task]), 1), SEED)
+            pack(model, processor, origin(task, len(corpus.sample.photos), steps), output_dir / f"{task}.npz")
+            start = Checkpoint(task, model.config, model.state_dict(), processor)
 
 
 def main() -> None:
@@ -44,11 +43,7 @@ def main() -> None:
     parser.add_argument("regions", type=Path, help="a store of its photos, from the default extractor")
     parser.add_argument("--output-dir", type=Path, default=PACKED, help="default: the package's own")
     parser.add_argument("--share", type=float, default=1.0, help="of the updates, for a trial")
-    options = parser.parse_args()
-    options.output_dir.mkdir(parents=True, exist_ok=True)
-    with ProcessPoolExecutor(len(CHAINS), get_context("spawn")) as pool:
-        for job in [pool.submit(build, tasks, **vars(options)) for tasks in CHAINS]:
-            job.result()
+    build(**vars(parser.parse_args()))
 
 
 if __name__ == "__main__":

@@ -217,6 +217,6 @@ def test_the_recipe_makes_a_starter(store, tmp_path, monkeypatch):
     monkeypatch.setattr(
         AlignedExtractor, "text_vectors", lambda _, texts: functional.normalize(torch.randn(len(texts), 768))
     )
-    recipe.build(STARTER_TASKS, shared("data/coco"), store.path, tmp_path, share=0)
+    recipe.build(shared("data/coco"), store.path, tmp_path, share=0)
     monkeypatch.setattr("modeling_uniter.checkpoints.starter.PACKED", tmp_path)
     assert [mu.load_model("starter", task)[0].task for task in STARTER_TASKS] == list(STARTER_TASKS)
