@@ -10,10 +10,10 @@ from torch import nn
 
 def has_fast_bfloat16(device: str) -> bool:
     """Elsewhere it is emulated, and several times slower than float32."""
-    if torch.device(device).type == "cuda":
+    if (kind := torch.device(device).type) == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
     has_it = hasattr(torch.cpu, "get_capabilities") and torch.cpu.get_capabilities().get("avx512_bf16", False)
-    return device == "cpu" and has_it and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return kind == "cpu" and has_it and torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
 def halve_products(model: nn.Module) -> None:
