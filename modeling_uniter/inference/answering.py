@@ -7,7 +7,6 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
-from cachetools import LRUCache
 
 from ..data.combined import DictionarySource
 from ..data.examples import Examples
@@ -17,11 +16,10 @@ from ..data.table_files import NumberedTable
 from ..data.tables import Table
 from ..data.training_inputs import TrainingInputs
 from ..processing.nesting import listed
-from ..processing.photo import decoded_text, held_bytes, read_photo
+from ..processing.photo import decoded_text
 from ..processing.processing_uniter import UniterProcessor
 from ..processing.regions import Regions
 from ..runtime.errors import UserError
-from ..runtime.identity import digest
 from ..tasks.registry import get_collator, get_task
 from ..tasks.running import EVALUATION_TOKENS, forward
 from ..tasks.task import Record, best_first
@@ -30,11 +28,11 @@ from ..tasks.zero_shot import ZeroShot
 from ..training.inputs import RegionsLike, open_as_trained
 from .opening import Network
 from .pipeline_inputs import Row
+from .recent_photos import RecentPhotos
 from .records import without_inputs
 
 CANDIDATES = "candidate_labels"
 OPTIONAL_COLUMNS = ("text", "objects")
-KEPT_PHOTOS = 512
 
 
 @dataclass
@@ -51,15 +49,14 @@ class Answering:
         model: Network,
         processor: UniterProcessor,
         fills_masks: bool = False,
-        extracted: LRUCache[str, Regions] | None = None,
+        recent: RecentPhotos | None = None,
     ) -> None:
-        """Several models may share the photos that were `extracted` lately."""
         self.model, self.processor, self.fills_masks = model, processor, fills_masks
         self.task = get_task(str(model.task))
         self.collator = get_collator(self.task.name, processor, model.config)
         self.fed = TrainingInputs.of(model.config)
         self.fed.require_extra_regions(given=False)
-        self._extracted = LRUCache[str, Regions](KEPT_PHOTOS) if extracted is None else extracted
+        self._recent = recent or RecentPhotos()
         columns = {column.name: column for column in self.task.columns}
         self.paired = "images" in columns
         self.needed = [
@@ -106,15 +103,8 @@ class Answering:
             return photo
         if is_name and store is not None:
             return store[find_key(photo, store, store.name)]
-        name = str(photo) if is_name else name.capitalize()
-        if (encoded := Path(name).read_bytes() if is_name else held_bytes(photo)) is not None:
-            photo, content = encoded, np.frombuffer(encoded, np.uint8)
-        else:
-            content = np.asarray((photo := read_photo(photo, name)).image)
-        given = None if boxes is None else np.asarray(boxes, object).tolist()
-        if (key := digest(content, content.shape, given, self.processor.extractor)) not in self._extracted:
-            self._extracted[key] = self.processor.get_extractor(self.model.device)(read_photo(photo, name), boxes)
-        found = self._extracted[key]
+        photo, name = (Path(str(photo)), str(photo)) if is_name else (photo, name.capitalize())
+        found = self._recent.regions(self.processor, self.model.device, photo, name, boxes)
         return found.first(self.fed.max_regions or len(found)) if boxes is None else found
 
     def record(self, row: Row, zero_shot: ZeroShot | None = None) -> Record:

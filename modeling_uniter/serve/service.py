@@ -6,12 +6,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
-from cachetools import LRUCache
-
 from ..checkpoints.starter import STARTER, STARTER_TASKS, is_starter_name
 from ..data.store import STATE
-from ..inference.answering import KEPT_PHOTOS, Answering
+from ..inference.answering import Answering
 from ..inference.opening import Model, on_device
+from ..inference.recent_photos import RecentPhotos
 from ..processing.regions import Regions
 from ..runtime.errors import MISTAKES, UserError
 from ..runtime.files import PathLike
@@ -54,7 +53,7 @@ class Service:
 
     def __init__(self, sources: Sequence[PathLike] = ()) -> None:
         self.models, self.indexes = dict[str, Answering](), dict[str, LiveIndex]()
-        self._extracted = LRUCache[str, Regions](KEPT_PHOTOS)
+        self._recent = RecentPhotos()
         indexes = [source for source in sources if Path(source, MANIFEST).is_file()]
         for source in [source for source in sources if source not in indexes] or [STARTER] * (not indexes):
             self._add_starter() if is_starter_name(source) else self._add(source, source, None)
@@ -73,7 +72,7 @@ class Service:
                 self._add(f"{STARTER}-{task}", STARTER, task)
 
     def _add(self, name: PathLike, model: Model, task: str | None) -> None:
-        self.models[_new_name(name, self.models)] = Answering(*on_device(model, task), extracted=self._extracted)
+        self.models[_new_name(name, self.models)] = Answering(*on_device(model, task), recent=self._recent)
 
     def load_extractors(self) -> None:
         """Now, so that the first visitor does not wait for them."""
@@ -102,7 +101,12 @@ class Service:
             raise Refusal(404, "`like_key` must be the `image` of a hit, and goes in place of `like`.")
         options = request.model_dump(include={"top_k", "min_match", "where", "rerank"})
         key = None if request.like_key is None else IndexedKey(request.like_key)
-        return index.search(request.text, request.image, like=key or like, **options)
+        image, like_photo = (self._regions_of(photo, index) for photo in (request.image, like))
+        return index.search(request.text, image, like=key or like_photo, **options)
+
+    def _regions_of(self, photo: bytes | None, index: SearchIndex) -> Regions | None:
+        network, processor = index.model.pair
+        return None if photo is None else self._recent.regions(processor, network.device, photo, "The photo")
 
     def able_to(self, task: str | None, by_labels: bool = False) -> Iterator[tuple[str, Answering]]:
         return (

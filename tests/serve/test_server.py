@@ -14,6 +14,7 @@ import uvicorn
 from playwright.sync_api import expect
 
 import modeling_uniter as mu
+from modeling_uniter.processing.extractors import PixelsExtractor
 from modeling_uniter.serve import guard, requests, service
 
 MARKUP = "<img src=x onerror=alert(1)>{{7}}${alert(2)}"
@@ -78,6 +79,15 @@ def test_each_route_returns_what_its_command_prints(served, folder, photo, unite
     for task in ("vqa", "referring"):
         printed = uniter("predict", folder / task, "--image", photo.path, "--text", "the circle")
         assert served.ask("/api/predict", {"task": task, "image": photo.text, "text": "the circle"}) == (200, printed)
+
+
+def test_an_upload_is_extracted_once_for_every_route(served, scenes, monkeypatch):
+    found, find = [], PixelsExtractor.find
+    monkeypatch.setattr(PixelsExtractor, "find", lambda self, image: found.append(image) or find(self, image))
+    photo = base64.b64encode((scenes.photos / "00031.png").read_bytes()).decode()
+    assert [len(served.ask("/api/search", {"like": photo, "top_k": count})[1]) for count in (2, 4)] == [2, 4]
+    assert served.ask("/api/predict", {"task": "vqa", "image": photo, "text": "what"})[0] == 200
+    assert len(found) == 1
 
 
 def test_a_bad_request_gets_its_cause(served, photo, monkeypatch):
