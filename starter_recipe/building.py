@@ -24,7 +24,9 @@ IDENTIFYING = ("name", "backbone", "detector")  # the starter takes any other se
 
 
 def processor_for(store: RegionStore) -> UniterProcessor:
-    settings = {name: (store.extractor or {})[name] for name in IDENTIFYING}
+    if not (store.extractor and store.extractor["name"] == "aligned" and store.class_names):
+        raise SystemExit(f"{store.path} was not written by `uniter extract` with the `aligned` extractor. Make one so.")
+    settings = {name: store.extractor[name] for name in IDENTIFYING}
     return UniterProcessor(read_checkpoint(TEXT_MODEL).processor.tokenizer, settings, aligned=True)
 
 
