@@ -41,7 +41,7 @@ def recall(path: Path, texts: list[str]) -> float:
     for text in texts:
         query, shelf = index.model.text_vector(text), index._photos
         ways = (shelf.best(query, 10, allowed) for allowed in (None, np.ones(len(shelf), bool)))
-        coded, exact = ({entry["image"] for _, entry in found} for found in ways)
+        coded, exact = ({row.entry["image"] for row in found} for found in ways)
         shares.append(100 * len(coded & exact) / len(exact))
     return statistics.mean(shares)
 

@@ -108,6 +108,20 @@ def test_re_ranking_stops_only_where_the_rest_cannot_lead(index, monkeypatch):
         assert index.search(text, top_k=1)[0]["image"] == index.search(text, top_k=9)[0]["image"]
 
 
+def test_a_photo_finds_texts_without_the_text_tower(store, tmp_path, monkeypatch):
+    texts = [f"a {LEFT} to the {side} of a {RIGHT}" for side in ("right", "left")] + ["three zebras"]
+    index = mu.build_index(data=[{"image": PAIR, "text": text} for text in texts], regions=store, output_dir=tmp_path)
+    as_queries = {text: index.search(text, top_k=len(store)) for text in texts}
+    monkeypatch.delattr(AlignedExtractor, "text_vectors")
+    hits = index.search(image=PAIR)
+    assert [hit["text"] for hit in hits] == [texts[1], texts[0], texts[2]]
+    for hit in hits:
+        (same,) = (one for one in as_queries[hit["text"]] if one["image"] == PAIR)
+        assert hit["score"] == pytest.approx(same["score"], abs=1e-3)
+    with pytest.raises(mu.UserError, match="one row for each text"):
+        index.model.processor(text=texts, text_features=torch.zeros(1, 768))
+
+
 def test_it_counts_answers_and_points(photos, store, uniter):
     rows = [{"image": ZEBRAS, "text": "three zebras", "foil": ["two zebras", "4 zebras", "a field with no zebras"]}]
     assert mu.evaluate_model("starter", rows, regions=store, task="foils") == {"accuracy": 100}
@@ -204,6 +218,11 @@ def test_the_readme_opens_with_commands_that_run(photos, uniter, tmp_path, monke
     block = re.search("```sh\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.S)[1]
     commands = [shlex.split(line, comments=True)[1:] for line in block.splitlines() if line.startswith("uniter")]
     assert len([uniter(*words) for words in commands]) == 4
+
+
+def test_the_recipe_refuses_another_extractors_store(scenes, tmp_path):
+    with pytest.raises(SystemExit, match="`aligned` extractor"):
+        recipe.build(tmp_path, scenes.store, tmp_path, share=0)
 
 
 def test_the_recipe_makes_a_starter(store, tmp_path, monkeypatch):

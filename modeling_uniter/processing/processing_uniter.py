@@ -5,6 +5,7 @@ import unicodedata
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Self, Unpack, cast
 
@@ -117,6 +118,7 @@ class UniterProcessor(ProcessorMixin):
         regions: object = None,
         boxes: object = None,
         choices: object = None,
+        text_features: object = None,
         **kwargs: Unpack[ProcessingKwargs],  # type: ignore[misc]
     ) -> BatchFeature:
         """By default a padded batch of tensors. A single text or photo is repeated to match several of the other.
@@ -128,6 +130,7 @@ class UniterProcessor(ProcessorMixin):
             regions: `Regions` in place of `images`, nested in the same way.
             boxes: Pixel boxes (x1, y1, x2, y2) to describe instead of detected ones: one list for each photo.
             choices: For multiple choice, a list of answers for each text.
+            text_features: What `text_features` gave for these texts before, so that the text tower need not run.
             kwargs: As for a tokenizer: `padding`, `truncation`, `max_length`, `pad_to_multiple_of`, `return_tensors`,
                 `is_split_into_words` and so on. Without padding, the result is lists.
         """
@@ -139,8 +142,9 @@ class UniterProcessor(ProcessorMixin):
             raise UserError("`boxes` need `images`: the features of stored regions are already fixed.")
         options = self._text_options(kwargs)
         limit = self._token_limit(options.get("max_length"))
-        describe = self.text_features if self.aligned else None
-        parts = [] if text is None else [TextRows(self.tokenizer, options, limit, describe)(text, choices)]
+        describe = self.text_features if text_features is None else partial(_one_for_each, text_features)
+        text_rows = TextRows(self.tokenizer, options, limit, describe if self.aligned else None)
+        parts = [] if text is None else [text_rows(text, choices)]
         if images is not None or regions is not None:
             parts.append(self._region_rows(self._extract(images, boxes) if regions is None else regions))
         if not parts:
@@ -226,3 +230,10 @@ class UniterProcessor(ProcessorMixin):
         if len(photos) > len(examples):
             return [pad_regions(pair, self.aligned) for pair in zip(photos[::2], photos[1::2], strict=True)]
         return [{name: one[0] for name, one in pad_regions([photo], self.aligned).items()} for photo in photos]
+
+
+def _one_for_each(given: object, texts: Sequence[str]) -> torch.Tensor:
+    features = torch.as_tensor(given, dtype=torch.float32)
+    if features.ndim != 2 or len(features) != len(texts):
+        raise UserError(f"`text_features` has the shape {tuple(features.shape)}. Give one row for each text.")
+    return features

@@ -4,7 +4,7 @@ import json
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import NotRequired, TypedDict
+from typing import NamedTuple, NotRequired, TypedDict
 
 import numpy as np
 import pyarrow as pa
@@ -27,6 +27,12 @@ class Entry(TypedDict):
     image: str
     text: NotRequired[str]
     fields: dict[str, object]
+
+
+class Scored(NamedTuple):
+    score: float
+    entry: Entry
+    vector: torch.Tensor
 
 
 def read_manifest(folder: Path) -> Manifest:
@@ -76,7 +82,7 @@ class Shelf:
 
     def best(
         self, query: torch.Tensor, count: int, allowed: np.ndarray | None = None, by_distance: bool = False
-    ) -> list[tuple[float, Entry]]:
+    ) -> list[Scored]:
         """The rows with the highest dot products, best first.
 
         Args:
@@ -94,7 +100,7 @@ class Shelf:
         order = scores.argsort(descending=True, stable=True)[:count].numpy()
         places = starts.searchsorted(rows[order], "right") - 1
         cells = (self.shards[p].table["fields"][row - starts[p]] for p, row in zip(places, rows[order], strict=True))
-        return [(score, json.loads(cell.as_py())) for score, cell in zip(scores[order].tolist(), cells, strict=True)]
+        return list(map(Scored, scores[order].tolist(), (json.loads(cell.as_py()) for cell in cells), vectors[order]))
 
     def _exact_leaders(self, query: torch.Tensor, count: int, allowed: np.ndarray | None) -> np.ndarray:
         """Half precision reads half the memory but rounds the sums, so these must be scored again."""

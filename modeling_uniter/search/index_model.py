@@ -1,8 +1,9 @@
 """The model of an index, known by what it answers. Unlike a hash of the weights, that holds for its export too."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -25,6 +26,12 @@ from .index_files import FITTED_MODEL
 Answers = Mapping[str, list[float]]
 
 PROBE_TOLERANCE = 2e-3  # above what another processor or GPU changes
+
+
+class Pair(NamedTuple):
+    text: str
+    vector: torch.Tensor  # the text's in the shortlist, which spares an aligned model its text tower
+    photo: Regions
 
 
 class IndexModel:
@@ -67,19 +74,23 @@ class IndexModel:
         return self._finite(embed_regions(self.network, [photo])[0])
 
     @torch.no_grad()
-    def joint_scores(self, texts: str | list[str], photos: Regions | list[Regions]) -> torch.Tensor:
-        return self._finite(joint_scores(self.network, self.inputs(texts, photos)))
+    def joint_scores(self, pairs: Iterable[Pair]) -> torch.Tensor:
+        texts, vectors, photos = zip(*pairs, strict=True)
+        return self._finite(joint_scores(self.network, self.inputs(list(texts), list(photos), torch.stack(vectors))))
 
     @torch.no_grad()
-    def dual_scores(self, texts: list[str], photos: list[Regions]) -> torch.Tensor:
+    def dual_scores(self, pairs: Iterable[Pair]) -> torch.Tensor:
         """The joint scores without the Transformer's part."""
-        inputs = {"text_features": self.processor.text_features(texts), **pad_regions(photos)}
-        inputs = inputs_on_device(self.network, inputs)
+        _, vectors, photos = zip(*pairs, strict=True)
+        inputs = inputs_on_device(self.network, {"text_features": torch.stack(vectors), **pad_regions(photos)})
         return self._finite(MatchScore.on(self.network)(TextInputs.of(inputs), PhotoInputs.of(inputs))[:, 0])
 
-    def inputs(self, texts: str | list[str], photos: Regions | list[Regions] | None = None) -> Inputs:
+    def inputs(
+        self, texts: str | list[str], photos: list[Regions] | None = None, vectors: torch.Tensor | None = None
+    ) -> Inputs:
         limit = self.network.config.max_position_embeddings
-        return inputs_on_device(self.network, self.processor(text=texts, regions=photos, max_length=limit))
+        inputs = self.processor(text=texts, regions=photos, text_features=vectors, max_length=limit)
+        return inputs_on_device(self.network, inputs)
 
     def _finite(self, values: torch.Tensor) -> torch.Tensor:
         if not values.isfinite().all():

@@ -1,17 +1,16 @@
 """A shortlist's final scores and matches. The joint model runs only where it can change the best hits."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 
 from ..model.aligned_scores import COSINE_SCALE, EVEN_COSINE
-from ..processing.regions import Regions
 from ..tasks.ranking import DEPTH
-from .index_model import IndexModel
+from .index_model import IndexModel, Pair
 from .matches import text_match, text_terms
 
-Pairs = Callable[[int], tuple[str, Regions]]  # the text and the photo at a place in the shortlist
+Pairs = Callable[[int], Pair]  # by their places in the shortlist
 
 ALIGNED_DEPTH = 128  # a dual encoder puts photos of the right things first, but in no order of place or number
 MARGIN = 0.25  # a logit: how far a candidate may gain more than any before it, in each of the two steps
@@ -38,7 +37,7 @@ def order(model: IndexModel, similarities: torch.Tensor, pairs: Pairs, count: in
     """`similarities` are those of the shortlist, best first."""
     if model.network.config.is_aligned:
         return _aligned_order(model, similarities, pairs, count, rerank)
-    joint, scores = model.joint_scores(*_sides(pairs, range(len(similarities)))), similarities.clone()
+    joint, scores = model.joint_scores(map(pairs, range(len(similarities)))), similarities.clone()
     if rerank and model.reranking.weight:
         scores[:DEPTH] = model.reranking(scores[:DEPTH], joint[:DEPTH])
     places = scores.argsort(descending=True, stable=True).tolist()
@@ -51,9 +50,8 @@ def _aligned_order(model: IndexModel, cosines: torch.Tensor, pairs: Pairs, count
     joint, gains = _scores_where_they_matter(model, (cosines - EVEN_COSINE) * COSINE_SCALE, pairs, count)
     scores = joint / COSINE_SCALE + EVEN_COSINE if rerank else cosines
     places = scores.argsort(descending=True, stable=True)[:count].tolist()
-    texts, photos = _sides(pairs, places)
-    terms = map(text_terms, texts, model.processor.text_features(texts), ([photo] for photo in photos))
-    matches = text_match(torch.cat(list(terms)), gains[places] * model.tells_dual_scores)
+    terms = [text_terms(text, vector, [photo]) for text, vector, photo in map(pairs, places)]
+    matches = text_match(torch.cat(terms), gains[places] * model.tells_dual_scores)
     return Ordered(places, scores[places].tolist(), matches.cummin(0).values.tolist())
 
 
@@ -77,17 +75,12 @@ def _scores_where_they_matter(
         bar = last_hit(joint if is_scored.any() or read < count else dual)
         if read < count or (read < len(whole) and whole[read] + (dual - whole[:read]).max() + MARGIN + hope > bar):
             part = range(read, min(read + DEPTH, len(whole)))
-            more = model.dual_scores(*_sides(pairs, part)) if model.tells_dual_scores else whole[part]
+            more = model.dual_scores(map(pairs, part)) if model.tells_dual_scores else whole[part]
             dual = torch.cat([dual, more])
             continue
         best = dual.argsort(descending=True, stable=True)
         waiting = best[~is_scored[best] & (dual[best] + hope > last_hit(joint))]
         if not len(chosen := waiting[: DEPTH if is_scored.any() else count]):
             return joint, gains
-        joint[chosen] = torch.cat([model.joint_scores(*_sides(pairs, few.tolist())) for few in chosen.split(DEPTH)])
+        joint[chosen] = torch.cat([model.joint_scores(map(pairs, few.tolist())) for few in chosen.split(DEPTH)])
         gains[chosen] = joint[chosen] - dual[chosen]
-
-
-def _sides(pairs: Pairs, places: Iterable[int]) -> tuple[list[str], list[Regions]]:
-    texts, photos = zip(*map(pairs, places), strict=True)
-    return list(texts), list(photos)

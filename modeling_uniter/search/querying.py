@@ -27,8 +27,8 @@ from ..runtime.errors import UserError
 from ..runtime.files import PathLike
 from .filters import Filters, Where
 from .gallery import Hit, gallery
-from .index_files import REGIONS, Entry, Shelf, read_manifest
-from .index_model import find_model
+from .index_files import REGIONS, Entry, Scored, Shelf, read_manifest
+from .index_model import Pair, find_model
 from .matches import likeness_match
 from .ordering import Ordered, order, shortlist_length
 from .pointing import Found, point
@@ -56,6 +56,7 @@ class Candidates(NamedTuple):
 
     scores: torch.Tensor
     entries: list[Entry]
+    vectors: list[torch.Tensor]
     copies: list[list[str]]
 
 
@@ -172,12 +173,12 @@ class SearchIndex:
         return PhotoFinder([self._sources], images, self._manifest["sources"])
 
     def _photos_for(self, text: str, top_k: int, rerank: bool, allowed: np.ndarray | None, least: float) -> list[Hit]:
-        length = shortlist_length(self.model, top_k, rerank)
-        if not (found := self._shortlist(self._photos, self.model.text_vector(text), length, allowed)).entries:
+        length, vector = shortlist_length(self.model, top_k, rerank), self.model.text_vector(text)
+        if not (found := self._shortlist(self._photos, vector, length, allowed)).entries:
             return []
-        photo_at = cache(lambda place: self.store[found.entries[place]["image"]])
-        best = order(self.model, found.scores, lambda place: (text, photo_at(place)), top_k, rerank).cut(least, top_k)
-        boxes = point(self.model, text, [photo_at(place) for place, _, _ in best])
+        pair_at = cache(lambda place: Pair(text, vector, self.store[found.entries[place]["image"]]))
+        best = order(self.model, found.scores, pair_at, top_k, rerank).cut(least, top_k)
+        boxes = point(self.model, text, [pair_at(place).photo for place, _, _ in best])
         return [_hit(found, *hit, its) for hit, its in zip(best, boxes, strict=True)]
 
     def _texts_for(
@@ -186,7 +187,8 @@ class SearchIndex:
         length = shortlist_length(self.model, top_k, rerank)
         if not (found := self._shortlist(self._texts, self.model.photo_vector(photo), length, allowed)).entries:
             return []
-        ordered = order(self.model, found.scores, lambda place: (found.entries[place]["text"], photo), top_k, rerank)
+        pairs = [Pair(entry["text"], one, photo) for entry, one in zip(found.entries, found.vectors, strict=True)]
+        ordered = order(self.model, found.scores, pairs.__getitem__, top_k, rerank)
         return [_hit(found, *hit, []) for hit in ordered.cut(least, top_k)]
 
     def _photos_like(
@@ -212,22 +214,23 @@ class SearchIndex:
         depth = count + 2  # one more than is wanted shows that the last has all its copies
         while True:
             found = shelf.best(query, depth, allowed, by_distance=like is not None)
-            keys = {entry["image"] for _, entry in found}
+            keys = {row.entry["image"] for row in found}
             deleted = {key for key in keys if key not in self.store}.union(self._sources.deleted(keys))
-            groups: dict[object, list[tuple[float, Entry]]] = {}
-            for place, (score, entry) in enumerate(found):
-                if (key := entry["image"]) not in deleted and key != like:
+            groups: dict[object, list[Scored]] = {}
+            for place, row in enumerate(found):
+                if (key := row.entry["image"]) not in deleted and key != like:
                     same = self.store.photo_of(key) if shelf is self._photos else place
-                    groups.setdefault(same, []).append((score, entry))
+                    groups.setdefault(same, []).append(row)
             if len(groups) > count or len(found) < depth:
                 break
             depth *= 2
         if deleted:
             logger.warning("Left out %d deleted photos. `uniter index` removes them for good.", len(deleted))
         kept = list(groups.values())[:count]
-        members = [sorted((entry for _, entry in group), key=_precedence) for group in kept]
+        members = [sorted((row.entry for row in group), key=_precedence) for group in kept]
         copies = [[entry["image"] for entry in entries[1:]] for entries in members]
-        return Candidates(torch.tensor([group[0][0] for group in kept]), [entries[0] for entries in members], copies)
+        scores, vectors = torch.tensor([group[0].score for group in kept]), [group[0].vector for group in kept]
+        return Candidates(scores, [entries[0] for entries in members], vectors, copies)
 
     def _key_or_photo(self, image: object) -> tuple[str | None, object]:
         """A file of that name beats an indexed photo."""

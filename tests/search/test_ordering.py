@@ -8,14 +8,14 @@ from modeling_uniter.search.ordering import MARGIN, _scores_where_they_matter
 
 
 def scored(whole, dual, joint, count, tells_dual_scores=True):
-    """The scores, and the places that the joint model saw. A photo is its own place."""
+    """The scores, and the places that the joint model saw. A pair is its own place."""
     seen = []
     model = SimpleNamespace(
         tells_dual_scores=tells_dual_scores,
-        dual_scores=lambda _, places: dual[places],
-        joint_scores=lambda _, places: seen.extend(places) or joint[places],
+        dual_scores=lambda places: dual[list(places)],
+        joint_scores=lambda places: joint[[seen.append(place) or place for place in places]],
     )
-    return _scores_where_they_matter(model, whole, lambda place: ("", place), count)[0], seen
+    return _scores_where_they_matter(model, whole, int, count)[0], seen
 
 
 @given(st.integers(1, 128), st.integers(1, 140), st.floats(-3, 3), st.booleans(), st.integers(0, 99))

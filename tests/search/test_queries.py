@@ -135,10 +135,10 @@ def test_a_shelf_searches_exactly_under_a_filter_and_after_a_change(tmp_path, mo
     with ShardedFolder(tmp_path, "index", "index.json") as folder:
         shelf.add(folder, dict.fromkeys(["key", "fingerprint", "fields"], names), vectors)
         shelf.encode(folder)
-        assert shelf.codes and [row for _, row in shelf.best(query, 5)] == order[:5]
-        assert [row for _, row in shelf.best(query, 5, np.isin(range(4000), order[-3:]))] == order[-3:]
+        assert shelf.codes and [row.entry for row in shelf.best(query, 5)] == order[:5]
+        assert [row.entry for row in shelf.best(query, 5, np.isin(range(4000), order[-3:]))] == order[-3:]
         shelf.remove(folder, [str(order[0])])
-        assert not shelf.codes and [row for _, row in shelf.best(query, 5)] == order[1:6]
+        assert not shelf.codes and [row.entry for row in shelf.best(query, 5)] == order[1:6]
 
 
 def test_a_large_index_stores_its_codes_and_renews_them(index, searchable, scenes, tmp_path, monkeypatch):

@@ -93,7 +93,7 @@ def test_a_shelf_gives_the_best_of_its_latest_rows(tmp_path_factory, additions, 
             shelf.add(folder, dict.fromkeys(["key", "fingerprint", "fields"], tuple(map(str, numbers))), vectors)
             latest |= dict(zip(numbers, (vectors @ query).tolist(), strict=True))
     found = shelf.best(query, count)
-    assert [number for _, number in found] == sorted(latest, key=latest.get, reverse=True)[:count]
+    assert [row.entry for row in found] == sorted(latest, key=latest.get, reverse=True)[:count]
 
 
 def changed_copy(model, folder, part, change):
