@@ -6,6 +6,8 @@ Photos are extracted into the second folder, and only once.
 """
 
 import argparse
+import sys
+from contextlib import redirect_stdout
 from pathlib import Path
 
 from . import answering, matching, pointing, products
@@ -31,7 +33,9 @@ def main() -> None:
     data = Data(options.sample, options.work)
     print("| Test | Rows | Starter | Rival | Its score |\n|---|---|---|---|---|")
     for part in options.only:
-        for line in PARTS[part](data):
+        with redirect_stdout(sys.stderr):  # Trainer prints its losses, which would break the table
+            lines = list(PARTS[part](data))
+        for line in lines:
             print(f"| {line.test} | {line.rows} | {line.ours:.1f} | {line.rival} | {line.theirs:.1f} |", flush=True)
 
 
