@@ -26,14 +26,13 @@ class Found(TypedDict):
 
 
 @torch.no_grad()
-def point(model: IndexModel, text: str, photos: Sequence[Regions]) -> list[list[Found]]:
+def point(model: IndexModel, text: str, vector: torch.Tensor, photos: Sequence[Regions]) -> list[list[Found]]:
     encoder = getattr(model.network, "uniter", None)  # an export has only its graph
     if not photos or not (encoder or model.network.config.is_aligned):
         return [[] for _ in photos]
     if not model.network.config.is_aligned:
         return _transported(model, text, photos)
     named = named_classes(model, text)
-    vector = model.text_vector(text)
     return [_of_classes(named, photo) or _best_fitting(text, vector, photo) for photo in photos]
 
 

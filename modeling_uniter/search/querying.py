@@ -178,7 +178,7 @@ class SearchIndex:
             return []
         pair_at = cache(lambda place: Pair(text, vector, self.store[found.entries[place]["image"]]))
         best = order(self.model, found.scores, pair_at, top_k, rerank).cut(least, top_k)
-        boxes = point(self.model, text, [pair_at(place).photo for place, _, _ in best])
+        boxes = point(self.model, text, vector, [pair_at(place).photo for place, _, _ in best])
         return [_hit(found, *hit, its) for hit, its in zip(best, boxes, strict=True)]
 
     def _texts_for(
