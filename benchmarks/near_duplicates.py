@@ -1,4 +1,4 @@
-"""How far the contamination filter's hash moves under common edits, and how close different photos come.
+"""Which edited copies a split and the contamination filter recognise, and how many different photos they join.
 
 python benchmarks/near_duplicates.py PHOTOS...
 """
@@ -11,7 +11,7 @@ from collections.abc import Callable
 import numpy as np
 from PIL import Image, ImageEnhance, ImageOps
 
-from modeling_uniter.data.near_duplicates import BITS, MOST_DIFFERING_BITS, picture_hash
+from modeling_uniter.data.near_duplicates import as_thumbnails, copy_groups, have_near_duplicate, traits_of
 from modeling_uniter.data.photos import open_photos
 from modeling_uniter.processing.photo import load_photo
 
@@ -35,22 +35,31 @@ EDITS: dict[str, Callable[[Image.Image], Image.Image]] = {
 }
 
 
-def edited_hash(content: bytes, edit: Callable[[Image.Image], Image.Image]) -> np.ndarray:
+def edited(content: bytes, edit: Callable[[Image.Image], Image.Image]) -> bytes:
     buffer = io.BytesIO()
     edit(load_photo(content)).save(buffer, "JPEG", quality=50)
-    return picture_hash(buffer.getvalue())
+    return buffer.getvalue()
+
+
+def percent_found(originals: np.ndarray, copies: np.ndarray) -> dict[str, float]:
+    both = np.concatenate([originals, copies])
+    found = {"split": np.equal(*np.split(copy_groups(len(both), both.__getitem__), 2))}
+    found["filter"] = have_near_duplicate(copies, originals)
+    return {name: round(100 * float(its.mean()), 1) for name, its in found.items()}
 
 
 if __name__ == "__main__":
     if len(sys.argv) < 2:
         sys.exit(__doc__)
     with open_photos(sys.argv[1:]) as readers:
-        hashes = np.stack([picture_hash(read()) for read in readers.values()])
+        photos = as_thumbnails(traits_of(read()).thumbnail for read in readers.values())
         sample = [read() for read in list(readers.values())[:EDITED_PHOTOS]]
     found = {}
     for name, edit in EDITS.items():
-        moved = (np.stack([edited_hash(content, edit) for content in sample]) != hashes[: len(sample)]).sum(1)
-        found[name] = round(100 * float((moved <= MOST_DIFFERING_BITS).mean()), 1)
-    apart = ((BITS - hashes @ hashes.T) / 2)[np.triu_indices(len(hashes), 1)]
-    others = {"pairs": len(apart), "matched": int((apart <= MOST_DIFFERING_BITS).sum()), "nearest": int(apart.min())}
-    print(json.dumps({"percent_found": found, "different_photos": others}, indent=2))
+        copies = as_thumbnails(traits_of(edited(content, edit)).thumbnail for content in sample)
+        found[name] = percent_found(photos[: len(sample)], copies)
+    joined = {
+        "by a split": len(photos) - len(set(copy_groups(len(photos), photos.__getitem__))),
+        "by the filter, of one half against the other": int(have_near_duplicate(photos[::2], photos[1::2]).sum()),
+    }
+    print(json.dumps({"photos": len(photos), "percent_found": found, "joined": joined}, indent=2))

@@ -1,9 +1,10 @@
 """The commands that make stores and tables."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from ..data.extraction import extract_photos, extractor_for
+from ..data.extraction import extract_photos, extract_regions, extractor_for
 from ..data.overlap import remove_overlap
 from ..data.store import RegionStore
 from ..original.importing import import_original
@@ -14,9 +15,10 @@ from .parser import Parser, Run, pop_extractor_settings
 
 def extract_command(parser: Parser) -> Run:
     """Turn folders and archives of photos into a region store."""
-    parser.add_argument("photos", nargs="+", metavar="PHOTOS", help="folders, or tar or zip archives")
+    parser.add_argument("photos", nargs="*", metavar="PHOTOS", help="folders, or tar or zip archives")
     parser.add_argument("--output-dir", required=True, metavar="STORE", help="a new store, or one to bring up to date")
     parser.add_argument("--boxes", metavar="TABLE", help="your own boxes: columns `image` and `boxes` (or `box`)")
+    parser.add_switch("--without-photos", "store --boxes alone; its rows also have `width`, `height` and `names`")
     parser.add_argument("--shard", metavar="I/N", help="take one of N parts of the photos, for a store of its own")
     parser.add_argument("--device", help="default: cuda where there is one, else cpu")
     parser.add_reading_flags()
@@ -24,8 +26,12 @@ def extract_command(parser: Parser) -> Run:
     return _extract
 
 
-def _extract(photos: list[str], output_dir: str, device: str | None = None, **options: Any) -> object:
+def _extract(output_dir: str, photos: Sequence[str] = (), device: str | None = None, **options: Any) -> object:
     settings = pop_extractor_settings(options)
+    if options.get("without_photos") or not photos:
+        store = extract_regions(photos, output_dir, next(iter(settings), None), **options, shared=True)
+        return {"store": output_dir, "photos": len(store), "boxes": int(store.catalog["num_regions"].to_numpy().sum())}
+    options.pop("without_photos", None)
     extractor = extractor_for(output_dir, settings.pop("name", None), **settings, device=device)
     report = extract_photos(photos, output_dir, extractor, **options, shared=True)
     return {"store": output_dir, "photos": len(RegionStore(output_dir))} | report.summary()

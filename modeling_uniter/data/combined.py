@@ -18,6 +18,8 @@ from .store import CATALOG_SCHEMA, RegionSource
 
 
 def require_same_features(first: RegionSource, second: RegionSource) -> None:
+    if first.without_photos or second.without_photos:
+        return
     require_same_extractor(first.extractor, second.extractor, first.name, second.name)
     if first.feature_size != second.feature_size:
         raise UserError(
@@ -32,7 +34,8 @@ class UnitedSources(RegionSource):
     def __init__(self, sources: Sequence[RegionSource]) -> None:
         names = [source.name for source in sources]
         self.sources, self.name = sources, " + ".join(names if len(names) < 5 else [names[0], "…", names[-1]])
-        described = next((source for source in sources if source.extractor), sources[0])
+        described = min(sources, key=lambda source: (source.without_photos, not source.extractor))
+        self.without_photos, self.class_names = described.without_photos, described.class_names
         self.extractor, self.feature_size = described.extractor, described.feature_size
         self.num_classes = next((source.num_classes for source in sources if source.num_classes), None)
         for source in sources:
@@ -60,6 +63,9 @@ class UnitedSources(RegionSource):
         found = [source.photo_digests(own - self._starts[place]) for place, (source, own) in enumerate(parts)]
         return pa.concat_arrays(found).take(order.argsort())
 
+    def thumbnails(self) -> pa.ChunkedArray:
+        return pa.chunked_array([chunk for one in self.sources for chunk in one.thumbnails().chunks], pa.large_binary())
+
     def origins(self) -> dict[str, str]:
         return {key: origin for source in self.sources for key, origin in source.origins().items()}
 
@@ -72,6 +78,7 @@ class CappedSource(RegionSource):
             raise UserError(f"max_regions must be at least 1, not {count}.")
         self.source, self.count, self.name = source, count, source.name
         self.extractor, self.feature_size, self.num_classes = source.extractor, source.feature_size, source.num_classes
+        self.class_names, self.without_photos = source.class_names, source.without_photos
 
     def read_catalog(self) -> pa.Table:
         catalog = self.source.catalog
@@ -84,6 +91,9 @@ class CappedSource(RegionSource):
 
     def photo_digests(self, rows: np.ndarray) -> pa.Array:
         return self.source.photo_digests(rows)
+
+    def thumbnails(self) -> pa.ChunkedArray:
+        return self.source.thumbnails()
 
 
 class DictionarySource(RegionSource):

@@ -20,6 +20,7 @@ from .combined import append_regions, require_same_features
 from .digests import cell_hashes, table_digest
 from .holdout import photos_aside
 from .keys import Keys, find_keys, find_places
+from .near_duplicates import THUMBNAIL, as_thumbnails, copy_groups
 from .store import RegionSource
 from .tables import Table
 
@@ -96,10 +97,17 @@ class Examples:
 
     @cached_property
     def photo_hashes(self) -> np.ndarray:
-        """A number for each of `keys`, which copies of a photo share. Without regions, it is of the key alone."""
+        """A number for each of `keys`, which exact copies share. Without regions, it is of the key alone."""
         if self._regions is None:
             return cell_hashes(pa.chunked_array([self.keys]))
         return self._regions.photo_hashes(self.catalog["row"])
+
+    @cached_property
+    def thumbnails(self) -> tuple[pa.ChunkedArray, np.ndarray]:
+        """Those of the store, which stay on disk, and the place among them of each of `keys`."""
+        if self._regions is None:
+            return pa.chunked_array([[b""]], pa.large_binary()), np.zeros(len(self.keys), np.int64)
+        return self._regions.thumbnails(), self.catalog["row"]
 
     def __len__(self) -> int:
         return len(self.table)
@@ -170,7 +178,7 @@ class Examples:
 
     def split_by_photo(self, fraction: float, seed: int = 0) -> tuple[Self, Self]:
         """The examples to train on and those set aside, with no photo, or copy of one, in both."""
-        return self.split_at(*photos_aside([self.photo_hashes[self.photos]], fraction, seed))
+        return self.split_at(*photos_aside([same_photos([self])[0][self.photos]], fraction, seed))
 
     def split_at(self, aside: np.ndarray) -> tuple[Self, Self]:
         """The same, given which of each example's photos are set aside."""
@@ -289,3 +297,27 @@ class Examples:
                 more = self.extra.read_row(int(catalog["extra_row"][photo]), class_probs)
                 read[photo] = append_regions(read[photo], more)
         return [read[int(photo)] for photo in photos]
+
+
+def same_photos(parts: Sequence[Examples]) -> list[np.ndarray]:
+    """Each part's `photo_hashes`, with one number also for the copies that were saved again or resized."""
+    columns, rows = zip(*(part.thumbnails for part in parts), strict=True)
+    starts = np.cumsum([0, *map(len, columns)])
+    places = np.concatenate([own + start for own, start in zip(rows, starts, strict=False)])
+    table = pa.table({"thumbnail": pa.chunked_array([chunk for column in columns for chunk in column.chunks])})
+    hashes = np.concatenate([part.photo_hashes for part in parts])
+    is_known = pc.binary_length(table[0]).fill_null(0).to_numpy()[places] == THUMBNAIL.itemsize
+    distinct, first = np.unique(hashes[is_known], return_index=True)
+    order = places[is_known][first].argsort()  # as they lie on disk
+    ordered = places[is_known][first][order]
+
+    def read(wanted: np.ndarray) -> np.ndarray:
+        once, repeats = np.unique(ordered[wanted], return_inverse=True)
+        return as_thumbnails(take_rows(table, once)[0].to_pylist())[repeats]
+
+    if len(distinct):
+        groups = copy_groups(len(distinct), read)[order.argsort()]
+        least = distinct[np.unique(groups, return_index=True)[1]][groups]  # whatever the order of the rows
+        found = distinct.searchsorted(hashes).clip(max=len(distinct) - 1)
+        hashes = np.where(distinct[found] == hashes, least[found], hashes)
+    return np.split(hashes, np.cumsum([len(part.keys) for part in parts])[:-1])

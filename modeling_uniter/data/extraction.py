@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
-from functools import cache
+from functools import cache, partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -23,8 +23,9 @@ from ..processing.regions import Regions, checked_boxes
 from ..runtime.errors import UserError
 from ..runtime.files import PathLike
 from ..runtime.processes import gather, on_main, rank_and_count
-from .boxes_table import GivenBoxes, read_boxes
+from .boxes_table import GivenBoxes, read_boxes, store_boxes
 from .digests import photo_digest
+from .near_duplicates import Traits, traits_of
 from .photos import PhotoFile, open_photos
 from .store import MANIFEST, RegionStore, read_manifest
 from .store_writer import StoreWriter
@@ -61,11 +62,13 @@ class ExtractionReport:
 
 
 def extract_regions(
-    photos: PathLike | Sequence[PathLike],
-    output_dir: PathLike,
+    photos: PathLike | Sequence[PathLike] | None = None,
+    output_dir: PathLike | None = None,
     extractor: str | Extractor | None = None,
     *,
     boxes: TableSource | None = None,
+    without_photos: bool = False,
+    columns: Mapping[str, str] | None = None,
     encoding: str | None = None,
     shard: str | None = None,
     shared: bool = False,
@@ -77,12 +80,24 @@ def extract_regions(
         output_dir: A new store, or one to bring up to date. Another photo under a key that it has is refused.
         extractor: An extractor or the name of one, if not the store's own or the default.
         boxes: A table with the columns `image` and `boxes` (or `box`). Only the photos that it names are extracted.
+        without_photos: Store that table alone, which then also has `width`, `height` and the boxes' `names`.
+        columns: Our column names to that table's.
         encoding: That table's, if it is not UTF-8.
         shard: Such as "3/64": one of 64 parts of the photos, each for a store of its own.
         shared: Every process of a launch makes this call, and they divide the photos.
     """
-    chosen = extractor_for(output_dir, extractor)
-    extract_photos(photos, output_dir, chosen, boxes, shard=shard, shared=shared, encoding=encoding)
+    if output_dir is None:
+        raise UserError("Give the store's folder as `output_dir`.")
+    if without_photos:
+        if boxes is None or photos or extractor or shard:
+            raise UserError("--without-photos takes --boxes TABLE, and no photos, extractor or --shard.")
+        store_table = partial(store_boxes, boxes, output_dir, columns, encoding)
+        on_main(store_table) if shared else store_table()
+    elif not photos:
+        raise UserError("Give the folders or archives of photos, or --boxes TABLE with --without-photos.")
+    else:
+        chosen = extractor_for(output_dir, extractor)
+        extract_photos(photos, output_dir, chosen, boxes, columns, shard, shared, encoding)
     return RegionStore(output_dir)
 
 
@@ -145,7 +160,7 @@ def fill_store(
     """
     rank, processes = rank_and_count() if shared else (0, 1)
     report = ExtractionReport()
-    running: deque[tuple[str, str, str, Future[Regions]]] = deque()
+    running: deque[tuple[str, str, str, Future[tuple[Regions, Traits]]]] = deque()
 
     def skip(key: str, reason: object) -> None:
         logger.warning("Skipped %s: %s", key, reason)
@@ -154,13 +169,14 @@ def fill_store(
     def store_oldest() -> None:
         key, fingerprint, photo, future = running.popleft()
         try:
-            writer.add(key, future.result(), fingerprint, boxes is not None, photo)
+            regions, traits = future.result()
+            writer.add(key, regions, fingerprint, boxes is not None, photo, traits)
             report.extracted += 1
         except UnreadablePhoto as error:
             skip(key, error.reason)
 
-    def reuse(key: str, fingerprint: str, photo: str, regions: Regions) -> None:
-        writer.add(key, regions, fingerprint, boxes is not None, photo)
+    def reuse(key: str, fingerprint: str, photo: str, original: str) -> None:
+        writer.add(key, earlier[original], fingerprint, boxes is not None, photo, earlier.traits(original))
         report.reused += 1
 
     with (
@@ -185,7 +201,7 @@ def fill_store(
             if writer.fingerprints.get(key) == fingerprint:
                 report.unchanged += 1
             elif fingerprint in stored_as:
-                reuse(key, fingerprint, photo, earlier[stored_as[fingerprint]])
+                reuse(key, fingerprint, photo, stored_as[fingerprint])
             elif begun_as.setdefault(fingerprint, key) != key:
                 copies.append((key, fingerprint, photo))
             else:
@@ -200,7 +216,7 @@ def fill_store(
             if (original := begun_as[fingerprint]) in report.reasons:
                 skip(key, report.reasons[original])
             else:
-                reuse(key, fingerprint, photo, earlier[original])
+                reuse(key, fingerprint, photo, original)
     if processes > 1:
         report = sum(gather(report), ExtractionReport())
     if not report.extracted + report.unchanged + report.reused:
@@ -231,9 +247,9 @@ def _each_file_once(
             yield name, key, read
 
 
-def _extract_one(extractor: Extractor, content: bytes, given: GivenBoxes | None) -> Regions:
+def _extract_one(extractor: Extractor, content: bytes, given: GivenBoxes | None) -> tuple[Regions, Traits]:
     photo = read_photo(content)
-    return extractor(photo, given and checked_boxes(given.corners, photo.size, given.origin))
+    return extractor(photo, given and checked_boxes(given.corners, photo.size, given.origin)), traits_of(content, photo)
 
 
 @contextmanager

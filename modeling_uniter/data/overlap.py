@@ -8,7 +8,6 @@ from collections.abc import Collection, Iterator, Mapping
 from itertools import islice
 from pathlib import Path, PurePosixPath
 
-import numpy as np
 from tqdm.auto import tqdm
 
 from ..runtime.errors import UserError
@@ -16,7 +15,7 @@ from ..runtime.files import PathLike
 from ..runtime.outputs import OwnedFile
 from .columns import as_list, is_embedded, listed, parse_image
 from .keys import AMBIGUOUS, find_keys, match_places
-from .near_duplicates import have_near_duplicate, picture_hash
+from .near_duplicates import as_thumbnails, have_near_duplicate, traits_of
 from .photos import open_photos
 from .table_files import Row, is_empty, plain_name
 from .table_photos import Photos
@@ -30,7 +29,7 @@ _COCO_NAME = re.compile(r"(?:^|/|coco_(?:[a-z]+\d*_)?)(0\d{11})\.\w+$", re.IGNOR
 _FLICKR_RECORD = re.compile(r"^flickr30k_0*(\d+)\.npz$")  # in the original's databases
 _FLICKR_URL = re.compile(r"flickr\.com/(?:photos/[^/]+/(\d+)|(?:\d+/)+(\d+)_)")
 _ID = re.compile(r"\s*0*([1-9]\d*)(?:\.0)?\s*")  # NA, -1 and 0 are how programs write that there is none
-_HASHED_AT_ONCE = 256
+_COMPARED_AT_ONCE = 1 << 15
 
 Mark = tuple[str, str]  # what identifies a photo: ("coco", "139"), ("flickr", "42") or ("url", "a.org/1.jpg")
 Marked = dict[str, set[Mark]]  # by the photo's name in a table
@@ -79,7 +78,7 @@ def remove_overlap(
         namesakes |= _namesakes(ours, theirs, other.name, must_tell=not images)
         held_out.update(theirs)
     if images:
-        known = dict(_hashes(held_out, evaluation_images or images))
+        known = dict(_thumbnails(held_out, evaluation_images or images))
         for name, is_copy in _copies([name for name in ours if name not in reasons], images, known):
             if is_copy:
                 reasons[name] = "near_duplicate"
@@ -172,22 +171,22 @@ def _namesakes(ours: Marked, theirs: Marked, table: str, must_tell: bool) -> dic
     return {own: other for own, other in pairs if not differ(ours[own], theirs[other])}
 
 
-def _copies(names: Collection[str], photos: Photos, known: Mapping[str, np.ndarray]) -> Iterator[tuple[str, bool]]:
+def _copies(names: Collection[str], photos: Photos, known: Mapping[str, bytes]) -> Iterator[tuple[str, bool]]:
     if not known:
         raise UserError("None of the evaluation photos can be read.")
-    hashed, others = _hashes(names, photos), np.stack(list(known.values()))
-    while part := dict(islice(hashed, _HASHED_AT_ONCE)):
-        yield from zip(part, have_near_duplicate(np.stack(list(part.values())), others), strict=True)
+    ours, others = _thumbnails(names, photos), as_thumbnails(known.values())
+    while part := dict(islice(ours, _COMPARED_AT_ONCE)):
+        yield from zip(part, have_near_duplicate(as_thumbnails(part.values()), others), strict=True)
 
 
-def _hashes(names: Collection[str], photos: Photos) -> Iterator[tuple[str, np.ndarray]]:
+def _thumbnails(names: Collection[str], photos: Photos) -> Iterator[tuple[str, bytes]]:
     with open_photos(photos) as readers:
         names_of = defaultdict(list)
         for name, key in zip(names, find_keys(names, readers, lambda _: "", str(photos)).to_pylist(), strict=True):
             names_of[key].append(name)
         for key in tqdm([key for key in readers if key in names_of], "Comparing", unit="photo", delay=3):
             try:
-                found = picture_hash(readers[key]())
+                found = traits_of(readers[key]()).thumbnail
             except Exception as error:  # Pillow's decoders raise many kinds of error on a damaged file
                 logger.warning("%s cannot be read (%s), so it is compared by name, id and URL alone.", key, error)
             else:

@@ -22,10 +22,11 @@ from .digests import table_digest
 
 Manifest = dict[str, Any]
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 BLOCK_BYTES = 1 << 20
 SMALL_SHARD_BYTES = 16 << 20
 _BLOCK_DIGITS = 8
+_LONGEST_HEADER = 2048
 
 
 def read_listing(path: Path, format: str, kind: str, command: str, fields: Mapping[str, object]) -> Manifest:
@@ -67,6 +68,11 @@ class Shard:
             if not self._block_sums.startswith(self._block_sum(block), block * _BLOCK_DIGITS):
                 raise damaged(self.path, "it does not match its checksum")
         self._unchecked -= wanted
+
+    def header_of(self, batch: pa.RecordBatch) -> pa.Buffer:
+        """The bytes that say where the batch's arrays lie. They stand before its keys."""
+        end = batch["key"].buffers()[1].address - self._content.address
+        return self._content[max(end - _LONGEST_HEADER, 0) : end]
 
     def release(self) -> None:
         """Give back the pages that were read. They stay in the system's cache, but no longer count as ours."""

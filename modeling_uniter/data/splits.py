@@ -10,16 +10,20 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
+from ..processing.photo import UnreadablePhoto
 from ..runtime.errors import UserError
 from .columns import Column
-from .examples import Examples
+from .examples import Examples, same_photos
 from .holdout import photos_aside
+from .near_duplicates import traits_of
 from .photos import PhotoReaders
 from .split_names import Role, splits_called
 from .table_photos import Photos, named_photos, without_photos
 from .tables import Table, TableSource, as_tables
 
 logger = logging.getLogger(__name__)
+
+STRAY_SHARE = 0.02  # of a validation set: published splits hide about so many photos that were saved again
 
 
 @dataclass
@@ -102,9 +106,9 @@ class SplitPlan:
         corpora, validation = list(parts[: len(self.corpora)]), list(parts[len(self.corpora) :])
         if self.fraction is None:
             if validation and not (self.allow_overlap or self.released):
-                require_apart(corpora, validation)
+                corpora = _without_stray_copies(corpora, validation)
             return corpora, validation
-        ids = _by_appearance(corpora) if self.released else [corpus.photo_hashes for corpus in corpora]
+        ids = _by_appearance(corpora) if self.released else same_photos(corpora)
         photos = [its_ids[corpus.photos] for its_ids, corpus in zip(ids, corpora, strict=True)]
         masks = photos_aside(photos, self.fraction, by_appearance=self.released)
         kept, aside = zip(*map(Examples.split_at, corpora, masks), strict=True)
@@ -121,19 +125,26 @@ class SplitPlan:
         parts = [Examples.read(name, data.tables, columns) for data in data_sets]
         with named_photos(parts, [table for data in data_sets for table in data.tables], columns, images) as photos:
             readers = dict(iter(photos))
-            hashes = {key: found for key, read in readers.items() if (found := _file_hash(key, read)) is not None}
-            parts = [without_photos(part, readers.keys() - hashes.keys()) for part in photos.parts]
+            seen = {key: found for key, read in readers.items() if (found := _hash_and_thumbnail(key, read))}
+            parts = [without_photos(part, readers.keys() - seen.keys()) for part in photos.parts]
             for part in parts:
-                part.photo_hashes = np.array([hashes[key] for key in part.keys.to_pylist()], np.uint64)
+                hashes, thumbnails = zip(*map(seen.__getitem__, part.keys.to_pylist()), strict=True)
+                part.photo_hashes = np.array(hashes, np.uint64)
+                part.thumbnails = pa.chunked_array([thumbnails], pa.large_binary()), np.arange(len(hashes))
             (train,), (validation,) = self.divide(parts)
-            yield train, validation, {key: readers[key] for key in hashes}
+            yield train, validation, {key: readers[key] for key in seen}
 
 
 def require_apart(corpora: Sequence[Examples], validation: Sequence[Examples]) -> None:
     """Refuse validation photos that are trained on, under whatever name."""
-    trained = np.concatenate([corpus.photo_hashes for corpus in corpora])
-    for examples in validation:
-        if len(shared := np.flatnonzero(np.isin(examples.photo_hashes, trained))):
+    _require_apart(validation, same_photos([*corpora, *validation]))
+
+
+def _require_apart(validation: Sequence[Examples], ids: Sequence[np.ndarray], tolerated: float = 0) -> None:
+    """`ids` are of the corpora's photos, and then of the validation sets'."""
+    count = len(ids) - len(validation)
+    for examples, own in zip(validation, ids[count:], strict=True):
+        if len(shared := np.flatnonzero(np.isin(own, np.concatenate(ids[:count])))) > tolerated * len(own):
             raise UserError(
                 f"{examples.where_photo(shared[0])}: {len(shared)} of the {len(examples.keys)} validation photos, such "
                 f"as '{examples.keys[shared[0]]}', are also in the training data, themselves or as copies. The score "
@@ -142,14 +153,33 @@ def require_apart(corpora: Sequence[Examples], validation: Sequence[Examples]) -
             )
 
 
+def _without_stray_copies(corpora: Sequence[Examples], validation: Sequence[Examples]) -> list[Examples]:
+    """A few copies that were saved again are no fault of whoever split the table, so training does without them."""
+    ids = same_photos([*corpora, *validation])
+    _require_apart(validation, ids, STRAY_SHARE)
+    _require_apart(validation, [part.photo_hashes for part in (*corpora, *validation)])
+    held_out, kept = np.concatenate(ids[len(corpora) :]), []
+    for corpus, own in zip(corpora, ids, strict=False):
+        if (is_copy := np.isin(own, held_out)[corpus.photos].any(1)).all():
+            require_apart([corpus], validation)
+        if is_copy.any():
+            rows = corpus.describe_rows(np.flatnonzero(is_copy), 8)
+            logger.warning("Left out of training, since their photos are copies of validation photos: %s.", rows)
+        kept.append(corpus.select(np.flatnonzero(~is_copy)) if is_copy.any() else corpus)
+    return kept
+
+
 def _by_appearance(corpora: Sequence[Examples]) -> list[np.ndarray]:
     numbers = pa.concat_arrays([corpus.keys for corpus in corpora]).dictionary_encode().indices.to_numpy()
     return np.split(numbers, np.cumsum([len(corpus.keys) for corpus in corpora])[:-1])
 
 
-def _file_hash(key: str, read: Callable[[], bytes]) -> int | None:
+def _hash_and_thumbnail(key: str, read: Callable[[], bytes]) -> tuple[int, bytes] | None:
     try:
-        return xxhash.xxh3_64_intdigest(read())
+        content = read()
+        return xxhash.xxh3_64_intdigest(content), traits_of(content).thumbnail
+    except UnreadablePhoto:  # the work on it says why
+        return xxhash.xxh3_64_intdigest(content), b""
     except OSError as error:
         logger.warning("Skipped %s: %s", key, error)
         return None

@@ -22,6 +22,7 @@ from ..runtime.files import PathLike, read_json
 from ..runtime.identity import digest
 from .arrow_files import cached, damaged
 from .digests import DIGITS, cell_hashes, copy_digest, stored_digest
+from .near_duplicates import Traits
 from .shards import Manifest, Shard, read_listing
 
 FORMAT = "uniter-regions"
@@ -41,8 +42,11 @@ SCHEMA = pa.schema(
         "positions": pa.large_binary(),
         "objects": pa.list_(pa.string()),
         "attributes": pa.list_(pa.string()),
+        "thumbnail": pa.large_binary(),
+        "taken": pa.string(),
     }
 )
+_SINCE_FORMAT_2 = ("thumbnail", "taken")
 ARRAY_TYPES = {"features": "<f2", "boxes": "<f4", "class_probs": "<f2", "scores": "<f4", "positions": "<f4"}
 _DESCRIPTION = ["key", "width", "height", "num_regions", "annotated"]
 CATALOG_SCHEMA = pa.schema([*map(SCHEMA.field, _DESCRIPTION), pa.field("has_class_probs", pa.bool_())])
@@ -57,6 +61,7 @@ class RegionSource(Mapping[str, Regions]):
     feature_size: int
     num_classes: int | None
     class_names: list[str] | None = None
+    without_photos = False  # it has only boxes and their names, so its features have the width 0
 
     @cached_property
     def catalog(self) -> pa.Table:
@@ -93,6 +98,10 @@ class RegionSource(Mapping[str, Regions]):
     def photo_hashes(self, rows: np.ndarray) -> np.ndarray:
         """`photo_digests` as 64-bit numbers."""
         return cell_hashes(pa.chunked_array([self.photo_digests(rows)]))
+
+    def thumbnails(self) -> pa.ChunkedArray:
+        """For each row, that of its photo. It is null or empty where the regions did not come with a file."""
+        return pa.chunked_array([pa.nulls(len(self), pa.large_binary())])
 
     def origins(self) -> dict[str, str]:
         """For each key, a path that says in which store or database it is."""
@@ -138,6 +147,7 @@ class RegionStore(RegionSource):
         manifest = read_manifest(folder)
         self.extractor, self.feature_size = manifest["extractor"], manifest["feature_size"]
         self.num_classes, self.class_names = manifest["num_classes"], manifest["class_names"]
+        self.without_photos = bool(manifest.get("without_photos"))
         self.shards = [_open_shard(self.path / name, manifest) for name in shard_names(self.path)]
         tables = [SCHEMA.empty_table(), *(shard.table for shard in self.shards)]
         self._table = pa.concat_tables(tables, promote_options="default")
@@ -169,6 +179,13 @@ class RegionStore(RegionSource):
             return self.cached_photo_digests(digest([shard.path.name for shard in self.shards], len(self)), rows)
         return pc.utf8_slice_codeunits(fingerprints, -DIGITS)
 
+    def thumbnails(self) -> pa.ChunkedArray:
+        return self._table["thumbnail"]
+
+    def traits(self, key: str) -> Traits:
+        thumbnail, taken = (self._table[name][self.row_of(key)].as_py() for name in Traits._fields)
+        return Traits(thumbnail or b"", taken)
+
     def photo_of(self, key: str) -> str:
         """One of `photo_digests`, for a store that we filled."""
         return self._table["fingerprint"][self.row_of(key)].as_py()[-DIGITS:]
@@ -187,7 +204,7 @@ class RegionStore(RegionSource):
         place = bisect_right(self._starts, row) - 1
         (shard, batch), row = self._batches[place], row - self._starts[place]
         count, width, height = (batch[name][row].as_py() for name in ("num_regions", "width", "height"))
-        shard.check([*batch["objects"].buffers(), *batch["attributes"].buffers()])
+        shard.check([shard.header_of(batch), *batch["objects"].buffers(), *batch["attributes"].buffers()])
 
         def array(name: str, *shape: int) -> Any:
             validity, offsets, content = batch[name].buffers()
@@ -197,8 +214,8 @@ class RegionStore(RegionSource):
             return torch.from_numpy(values.reshape(count, *shape).copy()) if len(values) else None
 
         return Regions(
-            array("features", -1),
-            array("boxes", 4),
+            torch.empty(count, 0, dtype=torch.half) if self.without_photos else array("features", -1),
+            array("boxes", 4) if count else torch.empty(0, 4),
             (width, height),
             class_probs=array("class_probs", -1) if class_probs else None,
             scores=array("scores"),
@@ -246,6 +263,6 @@ def store_files(folder: Path) -> list[str]:
 
 def _open_shard(path: Path, manifest: Manifest) -> Shard:
     shard = Shard(path, manifest["checksums"].get(path.name))
-    if not all(field in shard.table.schema for field in SCHEMA):
+    if not all(field in shard.table.schema for field in SCHEMA if field.name not in _SINCE_FORMAT_2):
         raise damaged(path, "it lacks a store's columns")
     return shard

@@ -19,6 +19,7 @@ from ..runtime.identity import digest
 from ..runtime.processes import on_every_process
 from ..runtime.stopping import stops_deferred, termination_unwinds
 from .digests import regions_digest, stored_digest
+from .near_duplicates import Traits
 from .photo_sources import PhotoSources
 from .shards import FORMAT_VERSION, Manifest, ShardDraft, ShardedFolder
 from .store import ARRAY_TYPES, FORMAT, INFO, MANIFEST, SCHEMA, STATE, RegionStore, read_manifest, shard_names
@@ -42,6 +43,7 @@ class StoreWriter:
         extractor: Settings | None,
         class_names: list[str] | None,
         shared: bool = False,
+        without_photos: bool = False,
     ) -> None:
         self.path, self._folder = Path(path), ShardedFolder(path, "store", MANIFEST, shared)
         self._manifest: Manifest = {
@@ -51,6 +53,7 @@ class StoreWriter:
             "feature_size": None,
             "num_classes": len(class_names) if class_names else None,
             "class_names": class_names,
+            "without_photos": without_photos,
             "checksums": {},
         }
         self.fingerprints: dict[str, str] = {}
@@ -83,10 +86,16 @@ class StoreWriter:
         return PhotoSources(self.path)
 
     def add(
-        self, key: str, regions: Regions, fingerprint: str | None = None, annotated: bool = False, photo: str = ""
+        self,
+        key: str,
+        regions: Regions,
+        fingerprint: str | None = None,
+        annotated: bool = False,
+        photo: str = "",
+        traits: Traits | None = None,
     ) -> None:
         """`fingerprint` is a digest of what the regions were made from, and `photo` the `photo_digest` of the file."""
-        if not 0 < len(regions) <= MOST_REGIONS:
+        if not (len(regions) or self._manifest.get("without_photos")) or len(regions) > MOST_REGIONS:
             raise UserError(f"{key} has {len(regions) or 'no'} regions. A photo must have 1 to {MOST_REGIONS:,}.")
         replace(regions, features=regions.features.half()).check_finite(key)
         self._fix_width("feature_size", regions.features.shape[1], key)
@@ -98,7 +107,7 @@ class StoreWriter:
         both = fingerprint if photo == fingerprint else fingerprint + (photo or stored_digest(regions))
         row = {"key": key, "width": regions.size[0], "height": regions.size[1], "num_regions": len(regions)}
         row |= {"annotated": annotated, "fingerprint": both}
-        row |= {"objects": regions.objects, "attributes": regions.attributes}
+        row |= {"objects": regions.objects, "attributes": regions.attributes} | (traits or Traits())._asdict()
         arrays = _packed(regions)
         with stops_deferred():
             self._draft = draft = self._draft or self._begin()
@@ -135,8 +144,14 @@ class StoreWriter:
     def _merge_stored_manifest(self) -> bool:
         if exists := (self.path / MANIFEST).exists():
             stored, own = read_manifest(self.path), self._manifest
+            if bool(stored.get("without_photos")) != bool(own.get("without_photos")):
+                raise UserError(
+                    f"{self.path} cannot hold both photos and boxes without photos. Give each a store of its own, "
+                    f"and name both after --regions."
+                )
             require_same_extractor(stored["extractor"], own["extractor"], f"The store {self.path}", "this run")
             self._manifest = stored | {key: own[key] for key in ("feature_size", "num_classes") if stored[key] is None}
+            self._manifest["format_version"] = FORMAT_VERSION
         return exists
 
     def _begin(self) -> ShardDraft:

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from ..data.shards import FORMAT_VERSION, Manifest, Shard, ShardedFolder, read_listing
+from ..data.shards import Manifest, Shard, ShardedFolder, read_listing
 from ..runtime.identity import digest
 from ..tasks.ranking import similarities
 from .vector_codes import CodeScanner, coded, is_worth_coding
@@ -42,7 +42,7 @@ def read_manifest(folder: Path) -> Manifest:
 
 def new_manifest() -> Manifest:
     empty: Manifest = {"probe": {}, "sources": [], "photos": [], "texts": [], "checksums": {}}
-    return {"format": FORMAT, "format_version": FORMAT_VERSION, "model": ""} | empty
+    return {"format": FORMAT, "format_version": 1, "model": ""} | empty
 
 
 class Shelf:

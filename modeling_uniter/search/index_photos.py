@@ -14,6 +14,7 @@ from ..data.digests import copy_digest, stored_digest
 from ..data.examples import Examples
 from ..data.extraction import ExtractionReport, extract_photos
 from ..data.keys import match_places
+from ..data.near_duplicates import Traits
 from ..data.photo_sources import SOURCES, PhotoSources
 from ..data.photos import open_photos
 from ..data.store import MANIFEST, RegionSource, RegionStore
@@ -94,7 +95,7 @@ class IndexPhotos:
         rows = np.array([source.row_of(key) for key in keys], np.int64)
         photos = dict(zip(keys, source.photo_digests(rows).to_pylist(), strict=True))
         origins = {key: origin for key, origin in source.origins().items() if key in photos}
-        store = cache(lambda: RegionStore(self.store))
+        store, thumbnails = cache(lambda: RegionStore(self.store)), source.thumbnails()
 
         def is_same(key: str) -> bool:
             return store().holds_file(key, photos[key]) or stored_digest(store()[key]) == stored_digest(source[key])
@@ -105,7 +106,13 @@ class IndexPhotos:
                 if key not in origins:
                     writer.sources.places.pop(key, None)
                 if writer.fingerprints.get(key) != (fingerprint := copy_digest(regions := source[key])):
-                    writer.add(key, regions, fingerprint, photo=photos[key])
+                    writer.add(
+                        key,
+                        regions,
+                        fingerprint,
+                        photo=photos[key],
+                        traits=Traits(thumbnails[source.row_of(key)].as_py() or b""),
+                    )
 
     def _trace(self, places: Sequence[str]) -> None:
         """Find each photo of an index that lists only the places of them all, the latest first."""

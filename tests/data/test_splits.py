@@ -1,17 +1,22 @@
 """Evaluation photos stay out of training."""
 
+import io
 import logging
 import random
 import shutil
 
 import datasets
+import numpy as np
 import pytest
+from PIL import Image, ImageDraw
 from support import random_regions, read_lines, write_lines
 
 import modeling_uniter as mu
 from modeling_uniter.data.columns import ID, IMAGE
-from modeling_uniter.data.splits import SplitPlan
+from modeling_uniter.data.near_duplicates import as_thumbnails, copy_groups, have_near_duplicate, traits_of
+from modeling_uniter.data.splits import SplitPlan, require_apart
 from modeling_uniter.data.tables import Table
+from modeling_uniter.sentences.scenes import Scene, Shape, paint
 from modeling_uniter.training.parts import read_training_data
 
 REGIONS = {f"{number}{copy}": random_regions(seed=number) for number in range(100) for copy in ("", " copy")}
@@ -124,9 +129,10 @@ def test_each_tables_own_photos_stay_apart_from_their_namesakes(scenes, tmp_path
     assert found == [["a.png"], [(tmp_path / "val/a.png").as_posix()]]
 
 
-def test_photos_without_a_store_are_compared_by_their_bytes(scenes, tmp_path):
-    for name, number in (("a", 0), ("b", 1), ("copy", 0)):
+def test_photos_without_a_store_are_compared_too(scenes, tmp_path):
+    for name, number in (("a", 0), ("b", 1)):
         shutil.copy(scenes.photos / f"0000{number}.png", tmp_path / f"{name}.png")
+    saved_again(tmp_path / "a.png", tmp_path / "copy.jpg", 2)
     with SplitPlan.of(rows_of("a"), rows_of("b")).open_photos("probe", [ID, IMAGE], tmp_path) as (_, held_out, readers):
         assert held_out.values("image") == ["b.png"] and list(readers) == ["a.png", "b.png"]
     leaking = SplitPlan.of(rows_of("a"), rows_of(["copy"]))
@@ -141,3 +147,67 @@ def test_a_users_own_trainer_leaks_nothing_either(scenes, tmp_path):
     model, processor = mu.start_model(train, scenes.bert)
     with pytest.raises(mu.UserError, match="also in the training data"):
         mu.UniterTrainer(model, mu.UniterTrainingArguments(tmp_path), None, train, everything, processor)
+
+
+def saved_again(source, target, scale, **options):
+    with Image.open(source) as image:
+        image.resize([round(side * scale) for side in image.size]).save(target, **options)
+
+
+@pytest.fixture(scope="module")
+def copied(scenes, tmp_path_factory):
+    """Two stores: of 120 scenes, and of a smaller JPEG, a WebP or a larger PNG of each of the first 30."""
+    folder = tmp_path_factory.mktemp("copied")
+    for name in ("first", "second"):
+        (folder / name).mkdir()
+    for number in range(120):
+        source = shutil.copy(scenes.photos / f"{number:05}.png", folder / f"first/{number}.png")
+        if number < 30:
+            ending, scale = [("jpg", 0.6), ("webp", 1), ("png", 3)][number % 3]
+            saved_again(source, folder / f"second/{number} copy.{ending}", scale, quality=80)
+    return [mu.extract_regions(folder / name, folder / f"{name} store", pixels()) for name in ("first", "second")]
+
+
+def numbers(examples):
+    return {int(key.split(".")[0].split()[0]) for key in examples.values("image")}
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_photos_that_were_saved_again_or_resized_stay_on_one_side(copied, seed):
+    keys = [*copied[0], *copied[1]]
+    kept, aside = map(numbers, mu.load_examples("pretrain", rows_of(keys), copied).split_by_photo(0.3, seed))
+    assert kept.isdisjoint(aside) and (len(kept), len(aside)) == (84, 36)
+    assert numbers(mu.load_examples("pretrain", rows_of(keys[::-1]), copied).split_by_photo(0.3, seed)[1]) == aside
+
+
+def test_many_such_copies_across_a_split_are_refused_and_a_stray_one_is_not_trained_on(copied, caplog):
+    originals, copies = (mu.load_examples("pretrain", rows_of(store), store) for store in copied)
+    plan = SplitPlan.of(rows_of("a"), rows_of("b"))
+    with pytest.raises(ValueError, match="30 of the 30 validation photos"):
+        plan.divide([originals, copies])
+    train, validation = (
+        mu.load_examples("pretrain", rows_of(keys), copied)
+        for keys in (["0 copy.jpg", "1.png"], [key for key in copied[0] if key != "1.png"])
+    )
+    (kept,), (held_out,) = plan.divide([train, validation])
+    assert (kept.values("image"), len(held_out)) == (["1.png"], 119) and "copies of validation photos" in caplog.text
+    with pytest.raises(ValueError, match="1 of the 119 validation photos"):
+        require_apart([train], [validation])
+
+
+def test_different_pictures_that_look_much_the_same_are_not_joined():
+    rng = random.Random(0)
+    shapes = [Shape("blue", "triangle", "top left"), Shape("red", "circle", "top right")]
+    drawn = {(image := paint(Scene("", shapes), rng)).tobytes(): image for _ in range(300)}  # a pixel apart
+    grain = np.random.default_rng(0).integers(100, 140, (20, 256, 256), np.uint8)
+    pictures = [(image, "PNG") for image in drawn.values()] + [(Image.fromarray(one), "JPEG") for one in grain]
+    for colour in ("navy", "black", "darkred", "darkgreen", "dimgrey"):  # one product in several colours
+        ImageDraw.Draw(image := Image.new("RGB", (120, 160), "white")).ellipse((20, 30, 100, 130), colour)
+        pictures.append((image, "JPEG"))
+    thumbnails = []
+    for image, kind in pictures:
+        image.save(file := io.BytesIO(), kind)
+        thumbnails.append(traits_of(file.getvalue()).thumbnail)
+    found = as_thumbnails(thumbnails)
+    assert len(set(copy_groups(len(found), found.__getitem__))) == len(found)
+    assert not have_near_duplicate(found[::2], found[1::2]).any()

@@ -188,6 +188,7 @@ def test_a_store_of_format_1_updates_and_keeps_the_users_files(tmp_path):
     (users := folder / "regions-0123456789ab.arrow").write_text("mine")
     store = save_regions({first[0]: others[0][1]}, folder)
     assert all(torch.equal(store[key].features, photo.features) for key, photo in [(first[0], others[0][1]), *others])
+    assert sorted(datasets.load_from_disk(folder)["key"]) == sorted(store)  # its shards have different columns
     assert users.read_text() == "mine" and not old_shard.exists()
     assert list(read_json(folder / "manifest.json")["checksums"]) == [shard.path.name for shard in store.shards]
 
@@ -226,3 +227,37 @@ def test_apple_gpus_get_one_thread(photos, tmp_path, monkeypatch):
     for device in ("mps", "cuda:1"):
         extract_regions(photos, tmp_path / "store", replace(load_extractor("pixels"), device=device))
     assert sizes == [1, extraction.GPU_THREADS]
+
+
+def test_a_store_without_photos_stands_beside_real_ones(uniter, photos, tmp_path):
+    size, cat, dog = {"width": 40, "height": 30}, [0, 0, 9, 9], [5, 5, 41, 30]
+    rows = [{"image": key, **size, "boxes": [cat, dog], "names": ["cat", "dog"]} for key in (7, 8)]
+    rows += [{"image": "bare", **size, "boxes": [], "names": []}]
+    rows += [{"image": "by rows", **size, "box": box, "name": "cat"} for box in (cat, dog, cat)]
+    command = ("extract", "--boxes", write_lines(tmp_path / "t.jsonl", rows), "--without-photos", "--output-dir")
+    assert uniter(*command, tmp_path / "boxes") == {"store": str(tmp_path / "boxes"), "photos": 4, "boxes": 6}
+    store, real = RegionStore(tmp_path / "boxes"), extract_regions(photos, tmp_path / "real", "pixels")
+    assert [tuple(photo.features.shape) for photo in store.values()] == [(2, 0), (2, 0), (0, 0), (2, 0)]
+    assert (store["7"].objects, store["7"].size, store["7"].class_probs) == (["cat", "dog"], (40, 30), None)
+    assert store["7"].boxes.tolist() == store["by rows"].boxes.tolist() == [cat, [5, 5, 40, 30]]
+    united = open_regions([store, real])
+    assert (store.without_photos, real.without_photos, united.without_photos) == (True, False, False)
+    assert (united.extractor, united.feature_size) == (real.extractor, real.feature_size)
+    assert len(set(hashes(united).values())) == 7
+    assert "both photos and boxes" in uniter(*command, tmp_path / "real", fails=True)
+
+
+@pytest.mark.parametrize(
+    ("cells", "message"),
+    [
+        ({"names": ["cat", "dog"]}, "1 boxes and the names"),
+        ({"boxes": [[0.1, 0.1, 0.5, 0.5]]}, "shares"),
+        ({"width": 0}, "cannot be 0"),
+        ({"width": 50}, "earlier row"),
+    ],
+)
+def test_faulty_boxes_without_photos_are_named_and_nothing_is_written(tmp_path, cells, message):
+    row = {"image": "a", "width": 40, "height": 30, "boxes": [[0, 0, 9, 9]], "names": ["cat"]}
+    with pytest.raises(ValueError, match=rf"row 2 \(a\).*{message}"):
+        extract_regions(output_dir=tmp_path / "store", boxes=[row, row | cells], without_photos=True)
+    assert not (tmp_path / "store").exists()
