@@ -4,7 +4,7 @@ import os
 import tempfile
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from huggingface_hub import CommitInfo
 from peft import LoraConfig, PeftModel
@@ -27,6 +27,9 @@ class UniterAdapter(PeftModel):
         super().save_pretrained(str(save_directory), *args, **({"save_embedding_layers": False} | kwargs))
         if kwargs.get("is_main_process", True):
             self.get_base_model().stored_config().save_pretrained(save_directory)
+
+    def resize_token_embeddings(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise UserError("Call `resize_token_embeddings` before `add_lora`, so that the new tokens train and are saved.")
 
     def create_or_update_model_card(self, output_dir: str) -> None:
         """PEFT's blank template would take the place of the card that the trainer writes."""

@@ -2,6 +2,7 @@
 
 import copy
 import os
+import re
 from collections.abc import Callable, Iterator
 from operator import attrgetter
 from pathlib import Path, PureWindowsPath
@@ -9,6 +10,7 @@ from pathlib import Path, PureWindowsPath
 import torch
 
 from ..model.configuration_uniter import UniterConfig
+from ..model.uniter_model import WORD_TABLES
 from ..runtime.errors import MISTAKES, UserError
 from ..runtime.files import read_json
 from ..runtime.options import typed
@@ -17,7 +19,9 @@ from ..tasks.task import label_fields
 from .checkpoint import ENCODER, Checkpoint, State
 from .hub_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, has_config, is_hub_name
 
+_DECODER = "cls.predictions.decoder."  # tied to the word table, and wrapped with it
 _PEFT_PREFIX = "base_model.model."
+_WORD_TABLE = r"uniter\.embeddings\.word_embeddings(\.token_adapter)?(\.base_layer)?\.weight"
 
 
 def stated_base(adapter: Path) -> str:
@@ -56,16 +60,24 @@ def _places_near(adapter: Path, stated: str) -> Iterator[str]:
 
 def merge_adapter(adapter: Path, base: Checkpoint, own_config: UniterConfig | None) -> tuple[UniterConfig, State]:
     """The weights leave out any that neither the base nor the adapter has."""
-    from peft import PeftModel, load_peft_weights
+    from peft import PeftConfig, PeftModel, load_peft_weights
 
     if not any(adapter.glob("adapter_model.*")):  # PEFT would look for it on the Hub
         raise FileNotFoundError(f"{adapter} has no {ADAPTER_WEIGHTS}. Copy it again.")
+    if (settings := PeftConfig.from_pretrained(str(adapter))).is_prompt_learning:
+        raise UserError(
+            f"{adapter} is an adapter for prompt learning ({settings.peft_type.value}), which has no weights to merge. "
+            f"Open it with `PeftModel.from_pretrained(base, ...)`, or train LoRA."
+        )
     saved = {name.removeprefix(_PEFT_PREFIX): value for name, value in load_peft_weights(str(adapter), "cpu").items()}
-    config = _fitting_config(adapter, saved, own_config or base.config, is_own=own_config is not None)
+    start = copy.deepcopy(own_config or base.config)
+    tables = [value for name, value in saved.items() if re.fullmatch(_WORD_TABLE, name)]
+    start.vocab_size = len(tables[0]) if tables else start.vocab_size  # PEFT saves one that was resized
+    config = _fitting_config(adapter, saved, start, is_own=own_config is not None)
     model = base.build(get_task(str(config.task)).model_class, copy.deepcopy(config))
     model.config.tie_word_embeddings = False  # merging unties the saved copies; the model built from them ties again
     PeftModel.from_pretrained(model, adapter, torch_device="cpu").merge_and_unload()
-    absent = set(model.new_weights) - saved.keys()
+    absent = set(model.new_weights) - saved.keys() - set(WORD_TABLES if tables else ())
     return config, {name: value for name, value in model.state_dict().items() if name not in absent}
 
 
@@ -73,7 +85,7 @@ def _fitting_config(adapter: Path, saved: State, start: UniterConfig, is_own: bo
     """PEFT saves no config, so the head's weights must tell its task and number of labels."""
     hinted = (read_json(adapter / ADAPTER_CONFIG).get("auto_mapping") or {}).get("base_model_class")
     tasks = sorted(TASKS.values(), key=lambda task: (task.model_class.__name__ != hinted, task.name != start.task))
-    head = {name: value for name, value in saved.items() if not name.startswith(ENCODER)}
+    head = {name: value for name, value in saved.items() if not name.startswith((ENCODER, _DECODER))}
     counts = sorted({len(value) for name, value in head.items() if name.endswith("bias")})
     for task in tasks:
         for count in dict.fromkeys([start.num_labels, *counts]):

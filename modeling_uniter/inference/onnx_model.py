@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import torch
 from torch import nn
+from torch.nn import functional
 
 from ..checkpoints.hub_files import GRAPHS
 from ..checkpoints.loading import read_config, read_processor, task_to_run
@@ -45,6 +46,8 @@ class Graphs:
         session = self.session(graph)
         if (ids := inputs.get("input_ids")) is not None:
             inputs = {"attention_mask": torch.ones_like(ids), "token_type_ids": torch.zeros_like(ids), **inputs}
+        if absent := [f"`{node.name}`" for node in session.get_inputs() if node.name not in inputs]:
+            raise UserError(f"This export needs {' and '.join(absent)} too. Its processor gives all of its inputs.")
         feed = {node.name: inputs[node.name].numpy(force=True) for node in session.get_inputs()}
         feeds = _each_example(session, feed) if session.get_providers() == [CPU] else [feed]
         with ThreadPoolExecutor(torch.get_num_threads()) as pool:  # one example is too small for many cores
@@ -92,8 +95,9 @@ class OnnxModel(nn.Module):
     def forward(self, objective: object = "itm", **inputs: torch.Tensor) -> UniterClassifierOutput:
         if objective not in self.objectives:
             raise UserError(f"An export has no head for '{objective}'. Use the checkpoint that it was made from.")
-        no_text = torch.zeros(*inputs["input_ids"].shape[:-1], self.config.region_feature_size)
-        logits = self.graphs.run(GRAPH, {"text_features": no_text} | inputs)
+        if self.config.is_aligned and (classes := inputs.get("region_classes")) is not None and not classes.shape[-1]:
+            inputs["region_classes"] = functional.pad(classes, (0, len(self.config.entries["aligned"]["classes"])))
+        logits = self.graphs.run(GRAPH, inputs)
         return UniterClassifierOutput(logits=logits[:, -1:] if self._is_borrowed else logits)
 
     def embed_alone(self, one_modality: Batch) -> Batch:

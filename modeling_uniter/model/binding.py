@@ -30,6 +30,15 @@ def reads_aligned_inputs(head: type[nn.Module], config: UniterConfig) -> bool:
     )
 
 
+def require_aligned_inputs(text: TextInputs, photo: PhotoInputs) -> None:
+    given = {"text_features": text.text_features, "region_classes": photo.region_classes}
+    if absent := [f"`{name}`" for name, value in given.items() if value is None]:
+        raise ValueError(
+            f"This model was trained with {' and '.join(absent)}, and would be wrong without. Its processor gives "
+            f"all: `model(**processor(images=..., text=...))`. To withhold one on purpose, pass zeros."
+        )
+
+
 def whole_photo(photo: PhotoInputs) -> torch.Tensor:
     """B,D of unit length: the first region if it is the whole photo, or else the mean of the regions by size."""
     assert photo.region_features is not None and photo.region_positions is not None
@@ -59,6 +68,7 @@ class EvidenceInput(nn.Module):
 
 class Binding(Addition):
     name, entry, tasks, is_frozen = "binding", "aligned", (ENCODER,), False
+    is_fed = True  # the head around it passes on the dual encoder's inputs
 
     def __init__(self, config: UniterConfig) -> None:
         super().__init__(config)
@@ -105,6 +115,8 @@ class Binding(Addition):
         text, words, regions = pair.text, pair.words, pair.regions
         if words is None or regions is None:
             return pair
+        if self.is_fed:
+            require_aligned_inputs(text, pair.photo)
         table = model.get_submodule("embeddings.word_embeddings")
         vectors = text.inputs_embeds if text.input_ids is None else table(text.input_ids * words.real)
         assert vectors is not None

@@ -64,6 +64,7 @@ class UniterForMultipleChoice(UniterPreTrainedModel):
         photo = PhotoInputs(
             region_features, region_positions, region_mask, region_type_ids, masked_regions, region_classes
         )
+        self.require_inputs(text, photo)
         real = text.real(dimensions=3).any(2)
 
         def rows(choices: torch.Tensor) -> torch.Tensor:

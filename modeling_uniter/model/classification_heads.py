@@ -10,7 +10,7 @@ from .configuration_uniter import UniterConfig
 from .inputs import SHARED_ARGUMENTS, PhotoInputs, TextInputs
 from .layers import two_layer_head
 from .losses import classification_loss, sigmoid_loss, with_label_offsets
-from .uniter_model import UniterClassifierOutput, UniterModel, UniterPreTrainedModel
+from .uniter_model import UniterClassifierOutput, UniterModel, UniterPreTrainedModel, UniterSoftmaxOutput
 
 ENTAILMENT_LABELS = ("contradiction", "entailment", "neutral")
 
@@ -64,6 +64,7 @@ class UniterForVisualQuestionAnswering(UniterPreTrainedModel):
         photo = PhotoInputs(
             region_features, region_positions, region_mask, region_type_ids, masked_regions, region_classes
         )
+        self.require_inputs(text, photo)
         pair = self.uniter.join(Pair(text, photo, *self.uniter.embed(text, photo)))
         encoded = self.uniter.encode(pair.words, pair.regions, False, output_attentions, output_hidden_states)
         logits = self.amend(self.vqa_output(encoded.pooler_output), pair)
@@ -122,6 +123,7 @@ class UniterForVisualEntailment(UniterPreTrainedModel):
         photo = PhotoInputs(
             region_features, region_positions, region_mask, region_type_ids, masked_regions, region_classes
         )
+        self.require_inputs(text, photo)
         encoded = self.run_encoder(text, photo, output_attentions, output_hidden_states)
         logits, loss = self.vqa_output(encoded.pooler_output), None
         if labels is not None and self.config.problem_type is None:
@@ -181,8 +183,10 @@ class UniterForSequenceClassification(UniterPreTrainedModel):
         photo = PhotoInputs(
             region_features, region_positions, region_mask, region_type_ids, masked_regions, region_classes
         )
+        self.require_inputs(text, photo)
         encoded = self.run_encoder(text, photo, output_attentions, output_hidden_states)
         logits = self.amend(self.classifier(self.dropout(encoded.pooler_output)), Pair(text, photo))
         taught = with_label_offsets(logits, self.config) if self.training else logits
         loss = None if labels is None else classification_loss(taught, labels, self.config)
-        return UniterClassifierOutput(loss, logits, encoded.hidden_states, encoded.attentions)
+        kind = UniterSoftmaxOutput if self.smooths_labels else UniterClassifierOutput
+        return kind(loss, logits, encoded.hidden_states, encoded.attentions)

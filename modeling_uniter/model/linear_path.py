@@ -63,11 +63,14 @@ class SentenceEncoder(PathPart):
     def vectors(self, text: TextInputs) -> torch.Tensor:
         return direction(self(text)[0])
 
+    @staticmethod
+    def resized(table: torch.Tensor, rows: int) -> torch.Tensor:
+        """A word that it never learnt is the mean of the others, so an adapter need not store it."""
+        return torch.cat([table[:rows], table.mean(0).expand(max(rows - len(table), 0), -1)])
+
     @torch.no_grad()
     def resize_like(self, table: nn.Embedding) -> None:
-        """Take the size of the encoder's word table, and any rows that it has gained."""
-        own = self.embeddings.word_embeddings.weight
-        rows = torch.cat([own[: len(table.weight)], table.weight[len(own) :]])
+        rows = self.resized(self.embeddings.word_embeddings.weight, len(table.weight))
         self.embeddings.word_embeddings = nn.Embedding.from_pretrained(rows, padding_idx=table.padding_idx)
 
 

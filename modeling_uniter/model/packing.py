@@ -140,6 +140,11 @@ class Unpacked(Packing):
 
 
 def packing_of(parts: Sequence[Embedded], keep_slots: bool = False) -> Packing:
+    if torch.jit.is_tracing():
+        raise ValueError(
+            "torch.jit.trace would fix this batch's padding in the graph. Use `uniter export` or `export_model` for "
+            "ONNX, torch.export, or torch.compile."
+        )
     if parts[0].real.shape[0] != parts[-1].real.shape[0]:
         raise ValueError(f"The batch has {len(parts[0].real)} texts but {len(parts[-1].real)} photos.")
     real = torch.cat([part.real for part in parts], dim=1)

@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn import functional
 from transformers import initialization
 from transformers.activations import ACT2FN
-from transformers.utils import ModelOutput, add_end_docstrings, can_return_tuple
+from transformers.utils import add_end_docstrings, can_return_tuple
 
 from .addition import Pair
 from .configuration_uniter import UNNAMED_LABELS, UniterConfig
@@ -16,7 +16,7 @@ from .inputs import SHARED_ARGUMENTS, PhotoInputs, TextInputs
 from .layers import two_layer_head, without_autocast
 from .losses import CONTRASTIVE_TEMPERATURE, IGNORED, contrastive_loss, direction, mean_or_zero, softmax_loss
 from .transport import word_region_alignment
-from .uniter_model import Batch, UniterModel, UniterPreTrainedModel
+from .uniter_model import Batch, HeadOutput, UniterModel, UniterPreTrainedModel
 
 REGION_OBJECTIVES = ("mrfr", "mrc", "mrc_kl")
 OBJECTIVES = ("itm", "mlm", *REGION_OBJECTIVES, "itc")
@@ -24,7 +24,7 @@ Asked = tuple[bool | None, bool | None]  # `output_attentions` and `output_hidde
 
 
 @dataclass
-class UniterPreTrainingOutput(ModelOutput):
+class UniterPreTrainingOutput(HeadOutput):
     loss: torch.Tensor | None = None
     logits: torch.Tensor | None = None  # B,2 for ITM; B,B for ITC; otherwise a row for each masked position
     wra_distance: torch.Tensor | None = None  # B, for ITM with labels and a non-zero `wra_weight`
@@ -192,6 +192,7 @@ class UniterForPreTraining(UniterPreTrainedModel):
     ) -> UniterPreTrainingOutput:
         if labels is not None and labels.ndim != 1:
             raise ValueError("The objective 'itm' takes a label for each pair. For masked words pass objective='mlm'.")
+        self.require_inputs(text, photo)
         has_both = text.slots is not None and photo.region_features is not None
         aligns = labels is not None and has_both and self.config.wra_weight != 0
         encoded = self.run_encoder(text, photo, *asked, wanted_states=aligns)

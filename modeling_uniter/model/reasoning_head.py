@@ -8,7 +8,7 @@ from .configuration_uniter import UNNAMED_LABELS, UniterConfig
 from .embeddings import REGION_TYPE
 from .inputs import SHARED_ARGUMENTS, PhotoInputs, TextInputs
 from .losses import classification_loss
-from .uniter_model import UniterClassifierOutput, UniterModel, UniterPreTrainedModel
+from .uniter_model import UniterClassifierOutput, UniterModel, UniterPreTrainedModel, UniterSoftmaxOutput
 
 
 class UniterWeightedPool(nn.Module):
@@ -87,6 +87,7 @@ class UniterForVisualReasoning(UniterPreTrainedModel):
         photo = PhotoInputs(
             region_features, region_positions, region_mask, region_type_ids, masked_regions, region_classes
         )
+        self.require_inputs(text, photo)
         variant = self.config.reasoning_head
         if variant == "triplet":
             photo = photo.map(lambda values: values.flatten(1, 2))
@@ -101,7 +102,7 @@ class UniterForVisualReasoning(UniterPreTrainedModel):
             pooled = encoded.pooler_output.unflatten(0, (-1, 2 if variant == "pair" else 1)).flatten(1)
         logits = self.nlvr2_output(pooled)
         loss = None if labels is None else classification_loss(logits, labels, self.config)
-        return UniterClassifierOutput(loss, logits, encoded.hidden_states, encoded.attentions)
+        return UniterSoftmaxOutput(loss, logits, encoded.hidden_states, encoded.attentions)
 
     def _cross_attend(self, states: torch.Tensor, real: torch.Tensor) -> torch.Tensor:
         """2B,L,H rows to B,2H: each photo's row attends to the other's and is pooled."""

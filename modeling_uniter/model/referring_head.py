@@ -65,6 +65,7 @@ class UniterForReferringExpression(UniterPreTrainedModel):
         photo = PhotoInputs(
             region_features, region_positions, region_mask, region_type_ids, masked_regions, region_classes
         )
+        self.require_inputs(text, photo)
         real = photo.real()[:, None]
         encoded = self.run_encoder(text, photo, output_attentions, output_hidden_states, wanted_states=True)
         # On a slice, PyTorch picks its kernel by whether the weights are frozen, and the last bits would differ.

@@ -76,6 +76,7 @@ class UniterForImageTextRetrieval(UniterPreTrainedModel):
         photo = PhotoInputs(
             region_features, region_positions, region_mask, region_type_ids, masked_regions, region_classes
         )
+        self.require_inputs(text, photo)
         every_logit = None
         if labels is not None and self.ranks and self.training and self.config.num_hard_negatives:
             every_logit = self._score_without_dropout(text, photo, len(labels))

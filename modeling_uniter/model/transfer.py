@@ -5,11 +5,10 @@ from collections.abc import Iterable, Mapping
 import torch
 
 from .linear_path import SentenceEncoder
-from .uniter_model import TYPE_TABLE, UniterPreTrainedModel
+from .uniter_model import TYPE_TABLE, WORD_TABLES, UniterPreTrainedModel
 
 REGION_PROJECTION = "uniter.img_embeddings.img_linear.weight"
 SENTENCES = f"{SentenceEncoder.name}."
-_WORD_TABLES = ("uniter.embeddings.word_embeddings.weight", "cls.predictions.bias")
 _ANSWER_TABLES = ("vqa_output.3.weight", "vqa_output.3.bias", "answer_vectors.vectors", "answer_vectors.priors")
 
 
@@ -23,6 +22,8 @@ def transfer_weights(state: Mapping[str, torch.Tensor], model: UniterPreTrainedM
             source = model.uniter.get_parameter(name.removeprefix(SENTENCES))
             parameter.copy_(source if source.shape == parameter.shape else 0)
             continue
+        if stored is not None and name == f"{SENTENCES}embeddings.word_embeddings.weight":
+            stored = SentenceEncoder.resized(stored, len(parameter))
         if stored is not None and stored.shape == parameter.shape:
             parameter.copy_(stored)
             continue
@@ -31,7 +32,7 @@ def transfer_weights(state: Mapping[str, torch.Tensor], model: UniterPreTrainedM
             continue
         if name == TYPE_TABLE:
             parameter.copy_(model.grown_type_table(stored, len(parameter)))
-        elif name in _WORD_TABLES:
+        elif name in WORD_TABLES:
             parameter[: len(stored)] = stored
         elif name in _ANSWER_TABLES and model.config.is_aligned:  # a new answer starts as a rare one
             parameter[: len(stored)] = stored

@@ -2,6 +2,7 @@
 
 import copy
 import os
+import sys
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -13,6 +14,7 @@ from transformers.utils import ModelOutput, add_end_docstrings, can_return_tuple
 
 from .adapting import save_in_full
 from .addition import ENCODER, Pair
+from .binding import Binding, reads_aligned_inputs
 from .configuration_uniter import UniterConfig
 from .embeddings import REGION_TYPE, UniterImageEmbeddings, UniterTextEmbeddings
 from .encoder import UniterEncoder, UniterPooler
@@ -26,6 +28,7 @@ from .packing import Embedded, packing_of
 logger = logging.get_logger(__name__)
 
 TYPE_TABLE = "uniter.embeddings.token_type_embeddings.weight"
+WORD_TABLES = ("uniter.embeddings.word_embeddings.weight", "cls.predictions.bias")
 Batch = Mapping[str, torch.Tensor]
 Source = str | os.PathLike[str] | None
 
@@ -42,14 +45,41 @@ class UniterModelOutput(ModelOutput):
     attentions: tuple[torch.Tensor, ...] | None = None
 
 
+class HeadOutput(ModelOutput):
+    """`Trainer`'s label smoothing keeps the labels from the model, and takes any `logits` for a softmax over classes.
+
+    It tells the model nothing, so it is recognised as it reads them.
+    """
+
+    is_softmax: ClassVar[bool] = False
+
+    def __getitem__(self, key: int | str | slice) -> Any:
+        is_logits = key == "logits" and not torch.compiler.is_compiling()
+        if is_logits and (reader := sys._getframe(1)).f_code.co_qualname == "LabelSmoother.__call__":
+            labels = reader.f_locals["labels"]
+            if not self.is_softmax or labels.is_floating_point() or labels.numel() != len(labels):
+                raise ValueError(
+                    "Trainer's `label_smoothing_factor` would replace this head's loss with one that does not fit it. "
+                    "Leave it out. A head with labels to smooth obeys `model.config.label_smoothing`."
+                )
+        return super().__getitem__(key)
+
+
 @dataclass
-class UniterClassifierOutput(ModelOutput):
+class UniterClassifierOutput(HeadOutput):
     """Each head's `forward` gives the shape of its `logits`."""
 
     loss: torch.Tensor | None = None
     logits: torch.Tensor | None = None
     hidden_states: tuple[torch.Tensor, ...] | None = None
     attentions: tuple[torch.Tensor, ...] | None = None
+
+
+@dataclass
+class UniterSoftmaxOutput(UniterClassifierOutput):
+    """Of a head whose loss, for one class in each row, is the plain cross-entropy."""
+
+    is_softmax = True
 
 
 class UniterPreTrainedModel(PreTrainedModel):
@@ -101,6 +131,8 @@ class UniterPreTrainedModel(PreTrainedModel):
 
     def post_init(self) -> None:
         mount(self, self.config, (ENCODER,) if isinstance(self, UniterModel) else self.tasks)
+        if Binding.is_on(self.base_model):
+            Binding.on(self.base_model).is_fed = reads_aligned_inputs(type(self), self.config)
         super().post_init()
 
     def _init_weights(self, module: nn.Module) -> None:
@@ -126,6 +158,26 @@ class UniterPreTrainedModel(PreTrainedModel):
         labels = batch["labels"]
         return len(labels) if labels.is_floating_point() else int((labels != IGNORED).sum())
 
+    def require_inputs(self, text: TextInputs, photo: PhotoInputs) -> None:
+        """A head that is known to have been trained on words and regions refuses to answer from less."""
+        config = self.config
+        is_known = config.training_inputs or config.converted or (config.is_aligned and self.task != "classification")
+        if not is_known or config.task not in self.tasks or torch.compiler.is_compiling():
+            return
+        ids, positions = text.input_ids, photo.region_positions
+        lacking = {
+            "input_ids": text.slots is None,
+            "region_features": photo.region_features is None,
+            "token_type_ids": text.token_type_ids is None and self._auto_class == "AutoModelForMultipleChoice",
+            "attention_mask": text.attention_mask is None and ids is not None and config.pad_token_id in ids[..., -1],
+            "region_mask": photo.region_mask is None and positions is not None and not positions.any(-1).all(),
+        }
+        if absent := [f"`{name}`" for name, is_lacking in lacking.items() if is_lacking]:
+            raise ValueError(
+                f"This model was trained with {' and '.join(absent)}, and would be wrong without. Its processor gives "
+                f'all: `model(**processor(images=..., text=...))`, with `text=""` if it learnt from photos alone.'
+            )
+
     def run_encoder(
         self,
         text: TextInputs,
@@ -150,7 +202,11 @@ class UniterPreTrainedModel(PreTrainedModel):
         return reaching(values, modules) if is_needed else values
 
     def resize_token_embeddings(self, *args: Any, **kwargs: Any) -> nn.Embedding:
+        rows = self.config.vocab_size
         table = super().resize_token_embeddings(*args, **kwargs)
+        if self.config.vocab_size != rows:  # an adapter must bring them: its base has the earlier ones
+            resized = (name for name, _ in self.named_parameters() if name in WORD_TABLES)
+            self.new_weights = sorted({*self.new_weights, *resized})
         if SentenceEncoder.is_on(self):
             SentenceEncoder.on(self).resize_like(table)
         return table
@@ -188,7 +244,14 @@ class UniterPreTrainedModel(PreTrainedModel):
     def stored_config(self) -> UniterConfig:
         """A copy of the config that is true of this model alone, and not of its start or of a head around it."""
         additions = own_entries(self, self.config, self.tasks)
-        own = {"task": self.task, "architectures": [type(self).__name__], "additions": additions, "auto_map": {}}
+        own: dict[str, object] = {
+            "task": self.task,
+            "architectures": [type(self).__name__],
+            "additions": additions,
+            "auto_map": {},
+        }
+        if self.config.task not in self.tasks:  # they say how another head was fed
+            own["training_inputs"] = None
         return _changed(self.config, own | {"label_smoothing": 0.0, "label_offsets": None, "idle_gradients": True})
 
     def save_pretrained(self, *args: Any, **kwargs: Any) -> None:

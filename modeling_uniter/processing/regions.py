@@ -139,7 +139,8 @@ def pad_regions(batch: Sequence[Regions], classes: bool = False) -> dict[str, to
             [torch.ones(len(regions), dtype=torch.long) for regions in batch], batch_first=True
         ),
     }
-    if classes and (width := max(0 if one.class_probs is None else one.class_probs.shape[1] for one in batch)):
+    if classes:
+        width = max(0 if one.class_probs is None else one.class_probs.shape[1] for one in batch)
         probs = [torch.zeros(len(one), width) if one.class_probs is None else one.class_probs for one in batch]
         inputs["region_classes"] = pad_sequence([one.float() for one in probs], batch_first=True)
     return inputs

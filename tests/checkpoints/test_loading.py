@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 from huggingface_hub import constants
-from peft import LoraConfig, get_peft_model
+from peft import LoraConfig, PeftModel, PromptTuningConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 from support import ROOT, read_json
 from torch.testing import assert_close
@@ -18,6 +18,7 @@ from transformers import (
 
 import modeling_uniter as mu
 from modeling_uniter.checkpoints.loading import read_checkpoint
+from modeling_uniter.model.inputs import TextInputs
 from modeling_uniter.runtime.errors import UserError
 from modeling_uniter.tasks.registry import TASKS
 
@@ -201,3 +202,53 @@ def test_a_plugins_head_and_its_adapter_load_like_ours(monkeypatch):
     loaded = mu.load_model("merged")[0]
     assert type(loaded) is Counter and read_json("tuned/adapter_config.json")["base_model_name_or_path"] != "model"
     assert_close(logits(loaded), logits(adapter), atol=1e-4, rtol=0)
+
+
+def with_a_new_token(model, processor):
+    processor.tokenizer.add_tokens(["[SHOP]"])
+    model.resize_token_embeddings(len(processor.tokenizer))
+    model.get_input_embeddings().weight.data[-1].normal_()
+    return model
+
+
+QUERIES = r"uniter\..*query"
+ADAPTING = {
+    "ours": lambda model, processor: mu.add_lora(with_a_new_token(model, processor)),
+    "PEFT's": lambda model, processor: get_peft_model(
+        with_a_new_token(model, processor), LoraConfig(target_modules=QUERIES)
+    ),
+    "PEFT's, with tokens that train": lambda model, processor: get_peft_model(
+        with_a_new_token(model, processor),
+        LoraConfig(target_modules=QUERIES, trainable_token_indices={"uniter.embeddings.word_embeddings": [52]}),
+    ),
+}
+
+
+@pytest.mark.parametrize("start", ["vqa", "model"])
+@pytest.mark.parametrize("way", ADAPTING)
+def test_an_adapter_keeps_added_tokens(start, way):
+    model, processor = mu.load_model(start)
+    adapter = trained(ADAPTING[way](model, processor)).eval()
+    for part in (adapter, processor):
+        part.save_pretrained("tuned")
+    inputs = processor(text="a [SHOP] circle", regions=next(iter(mu.RegionStore("store").values())))
+    loaded = mu.load_model("tuned")[0]
+    assert_close(loaded(**inputs).logits, adapter(**inputs).logits, atol=1e-4, rtol=0)
+    text = TextInputs.of(inputs)
+    assert_close(loaded.sentences.vectors(text), model.sentences.vectors(text))
+
+
+def test_tokens_are_not_added_behind_an_adapters_back():
+    model, processor = mu.load_model("vqa")
+    with pytest.raises(UserError, match="before `add_lora`"):
+        with_a_new_token(mu.add_lora(model), processor)
+
+
+def test_a_prompt_tuned_adapter_is_left_to_peft():
+    settings = PromptTuningConfig(task_type="SEQ_CLS", num_virtual_tokens=4)
+    adapter = trained(get_peft_model(AutoModelForVisualQuestionAnswering.from_pretrained("vqa"), settings))
+    adapter.save_pretrained("tuned")
+    with pytest.raises(UserError, match=r"prompt learning \(PROMPT_TUNING\).*PeftModel"):
+        mu.load_model("tuned")
+    opened = PeftModel.from_pretrained(AutoModelForVisualQuestionAnswering.from_pretrained("vqa"), "tuned")
+    assert_close(logits(opened), logits(adapter))

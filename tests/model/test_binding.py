@@ -44,7 +44,9 @@ def test_both_inputs_count_and_every_weight_that_trains_gets_a_gradient(head):
     model, inputs = aligned_model(head), aligned_inputs()
     logits = model(**inputs).logits
     for name in ("text_features", "region_classes"):
-        assert not torch.allclose(model(**inputs | {name: None}).logits, logits)
+        assert not torch.allclose(model(**inputs | {name: 0 * inputs[name]}).logits, logits)
+        with pytest.raises(ValueError, match=f"trained with `{name}`,"):
+            model(**inputs | {name: None})
     labels = torch.tensor([[1.0, 0]] * 3) if head is mu.UniterForVisualQuestionAnswering else torch.tensor([1, 0, 0])
     model.train()(**inputs, labels=labels).loss.backward()
     assert all(weight.grad.isfinite().all() for weight in model.parameters() if weight.requires_grad)
