@@ -66,6 +66,7 @@ class LoopbackHub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url, self.repos, self.branches, self.private = f"http://127.0.0.1:{self.server_port}", {}, {}, set()
         self.commits, self.changes, self.commits_left = [], [], math.inf
+        self.requests, self.outage = [], None  # an outage is "unavailable", "cut off" or "silent"
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
     def environment(self, home):
@@ -128,6 +129,11 @@ class Handler(BaseHTTPRequestHandler):
     def answer(self):
         path, hub = urlsplit(self.path).path, self.server
         self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        hub.requests.append(path)
+        if hub.outage == "unavailable":
+            return self.refuse(503, "Service unavailable")
+        if hub.outage:
+            return hub.outage == "silent" and self.rfile.read(1)  # until the client gives up
         is_known = self.headers.get("Authorization") == f"Bearer {TOKEN}"
         if re.search("^/api/(repos/create|whoami-v2)$|/(commit|preupload|branch)/", path) and not is_known:
             return self.refuse(401, "Invalid credentials")

@@ -11,6 +11,7 @@ import torch
 
 from modeling_uniter import Regions, RegionStore, UniterConfig
 from modeling_uniter.data.store_writer import StoreWriter
+from modeling_uniter.processing.model_names import model_folder
 
 ROOT = Path(__file__).parent.parent
 FEATURES, CLASSES = 24, 7
@@ -29,10 +30,8 @@ def shared(relative):
 
 
 def hub_model(name):
-    from huggingface_hub import hf_hub_download
-
     try:
-        hf_hub_download(name, "config.json")
+        model_folder(name)
     except Exception as error:
         unavailable(f"{name} cannot be downloaded: {error!r:.100}")
     return name

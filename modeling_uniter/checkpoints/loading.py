@@ -12,6 +12,7 @@ from ..model.configuration_uniter import UniterConfig
 from ..model.transfer import REGION_PROJECTION, summarise_weights
 from ..model.uniter_model import UniterModel, UniterPreTrainedModel
 from ..original.conversion import CASED_TOKENIZER, open_original
+from ..processing.model_names import TOKENIZER, model_folder
 from ..processing.processing_uniter import UniterProcessor
 from ..processing.vocabulary import require_own_tokenizer
 from ..runtime.errors import UserError
@@ -30,7 +31,6 @@ from .hub_files import (
     has_config,
     is_export,
     local_folder,
-    require_model,
 )
 from .merging import find_base, merge_adapter
 from .quiet import reading
@@ -93,19 +93,19 @@ def read_checkpoint(
     source: PathLike, original_config: PathLike | None = None, tokenizer: str | None = None
 ) -> Checkpoint:
     """`tokenizer` is taken as that of weights which have none, and replaces that of any others."""
-    require_model(source := located(source))
-    require_finished(source)
-    name = os.path.abspath(source) if os.path.exists(source) else str(source)
+    require_finished(folder := os.path.abspath(local_folder(source := located(source))))
+    name = folder if os.path.exists(source) else str(source)
     if is_original(name):
         checkpoint, tokenizer = _read_original(name, original_config, tokenizer or CASED_TOKENIZER), None
-    elif find_file(name, ADAPTER_CONFIG):
-        checkpoint = _read_adapter(name)
-    elif isinstance(config := _any_config(name), UniterConfig):
-        checkpoint = _read_own(name)
+    elif find_file(folder, ADAPTER_CONFIG):
+        checkpoint = _read_adapter(name, Path(folder))
+    elif isinstance(config := _any_config(folder), UniterConfig):
+        checkpoint = _read_own(name, folder)
     else:
         with reading(name, _PARSERS_RAISE):
-            is_bare = tokenizer is not None and not any(find_file(name, file) for file in _TOKENIZER_FILES)
-            checkpoint = read_text_model(name, config, tokenizer if is_bare else None)
+            has_words = any(find_file(folder, file) for file in _TOKENIZER_FILES)
+            words_from = model_folder(tokenizer, needs=TOKENIZER) if tokenizer and not has_words else None
+            checkpoint = read_text_model(name, folder, config, words_from)
     if tokenizer is not None:
         checkpoint = with_tokenizer(checkpoint, tokenizer)
     if broken := [key for key, value in checkpoint.state.items() if not value.isfinite().all()]:
@@ -141,15 +141,15 @@ def _any_config(name: PathLike) -> PreTrainedConfig:
         return AutoConfig.from_pretrained(name, trust_remote_code=False)
 
 
-def _read_own(name: str) -> Checkpoint:
-    if is_export(name):
+def _read_own(name: str, folder: str) -> Checkpoint:
+    if is_export(folder):
         raise UserError(f"{name} is an ONNX export, which only predicts. Give the checkpoint that it came from.")
-    config = read_config(name)
-    processor = read_processor(name, config)
+    config = read_config(folder)
+    processor = read_processor(folder, config)
     task = _saved_task(config)
     with reading(name):
         model, info = (task.model_class if task else UniterModel).from_pretrained(
-            name, config=config, dtype=torch.float32, output_loading_info=True, ignore_mismatched_sizes=True
+            folder, config=config, dtype=torch.float32, output_loading_info=True, ignore_mismatched_sizes=True
         )
     if misfits := [key for key, *_ in info["mismatched_keys"]]:
         raise UserError(f"{CONFIG} of {name} does not fit the weights of {summarise_weights(misfits)}. Restore it.")
@@ -167,8 +167,7 @@ def _saved_task(config: UniterConfig) -> Task | None:
     return next(iter(of_class or named), None)
 
 
-def _read_adapter(name: str) -> Checkpoint:
-    folder = Path(local_folder(name))
+def _read_adapter(name: str, folder: Path) -> Checkpoint:
     config = read_config(folder) if find_file(folder, CONFIG) else None
     base = find_base(folder, config.__dict__.pop("base_digest", None) if config else None, read_checkpoint)
     with reading(folder, (ValueError, TypeError, KeyError, RuntimeError)):  # PEFT's, on a config or sizes that misfit

@@ -7,6 +7,7 @@ from dataclasses import replace
 import torch
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
+from ..processing.model_names import TOKENIZER, model_folder
 from ..processing.processing_uniter import UniterProcessor
 from ..processing.vocabulary import require_own_tokenizer
 from ..runtime.errors import UserError, refusals_as_mistakes
@@ -26,7 +27,7 @@ BY_WORD = (
 def with_tokenizer(start: Checkpoint, name: str) -> Checkpoint:
     """A token that both have keeps its vector. A new one starts as the mean of the old tokens that spell it."""
     with refusals_as_mistakes(f"The tokenizer {name}", (ValueError, OSError)):
-        new = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        new = AutoTokenizer.from_pretrained(model_folder(name, needs=TOKENIZER), trust_remote_code=False)
     require_own_tokenizer(new, name)
     if lacking := [role for role in ROLES[:-1] if getattr(new, role) is None]:
         raise UserError(f"The tokenizer {name} has no {lacking[0]}. Give one of BERT's kind.")

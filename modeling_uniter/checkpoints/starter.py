@@ -17,13 +17,14 @@ from transformers import AutoConfig
 from ..model.configuration_uniter import UniterConfig
 from ..model.uniter_model import UniterPreTrainedModel
 from ..processing.extractor_base import Settings, same_extractor
+from ..processing.model_names import COMMITS
 from ..processing.processing_uniter import UniterProcessor
 from ..runtime.errors import UserError
 from ..runtime.files import PathLike
 from ..runtime.identity import digest, file_digest, weights_digest
 from .cards import Origin, write_card
 from .checkpoint import Checkpoint, State
-from .hub_files import has_config
+from .hub_files import has_config, local_folder
 from .quiet import reading
 from .text_models import read_text_model
 
@@ -117,12 +118,16 @@ def _assemble(packed: Path, draft: Path, name: str) -> None:
     with reading(name), torch.random.fork_rng(devices=[]):
         Checkpoint(name, UniterConfig.from_dict(stated["config"]), state, processor).whole().save_pretrained(draft)
     processor.save_pretrained(draft)
-    write_card(draft, Origin(**stated["origin"], base_model=TEXT_MODEL), name)
+    origin = Origin(**stated["origin"], base_model=TEXT_MODEL)
+    used = [model for model in (*stated["extractor"].values(), TEXT_MODEL) if model in COMMITS]
+    origin.facts["Made with"] = ", ".join(f"`{model}` at commit `{COMMITS[model]}`" for model in used)
+    write_card(draft, origin, name)
 
 
 def _text_model() -> Checkpoint:
+    folder = local_folder(TEXT_MODEL)
     with reading(TEXT_MODEL), torch.random.fork_rng(devices=[]):
-        return read_text_model(TEXT_MODEL, AutoConfig.from_pretrained(TEXT_MODEL, trust_remote_code=False))
+        return read_text_model(TEXT_MODEL, folder, AutoConfig.from_pretrained(folder, trust_remote_code=False))
 
 
 def _encoder_digest(state: State) -> str:

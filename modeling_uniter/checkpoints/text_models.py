@@ -7,6 +7,7 @@ from ..model.configuration_uniter import UniterConfig
 from ..processing.processing_uniter import UniterProcessor
 from ..processing.vocabulary import require_own_tokenizer
 from ..runtime.errors import UserError
+from ..runtime.files import PathLike
 from .checkpoint import Checkpoint, State
 
 _ROBERTAS = ("roberta", "xlm-roberta", "camembert")
@@ -32,7 +33,9 @@ _RENAMES = {
 _POSITIONS, _TYPES = (f"uniter.embeddings.{table}_embeddings.weight" for table in ("position", "token_type"))
 
 
-def read_text_model(name: str, text_config: PreTrainedConfig, tokenizer_name: str | None = None) -> Checkpoint:
+def read_text_model(
+    name: str, folder: str, text_config: PreTrainedConfig, tokenizer_folder: PathLike | None = None
+) -> Checkpoint:
     """Only weights that the checkpoint really has: it may lack a pooler or a language-model head."""
     if text_config.model_type not in TEXT_MODEL_TYPES:
         raise UserError(
@@ -41,8 +44,8 @@ def read_text_model(name: str, text_config: PreTrainedConfig, tokenizer_name: st
         )
     if getattr(text_config, "position_embedding_type", None) not in (None, "absolute"):
         raise UserError(f"{name} has relative position embeddings. UNITER needs BERT's absolute ones.")
-    weights = {f"uniter.{key}": value for key, value in _stored_weights(AutoModel, name).items()}
-    weights |= _stored_weights(AutoModelForMaskedLM, name)
+    weights = {f"uniter.{key}": value for key, value in _stored_weights(AutoModel, folder).items()}
+    weights |= _stored_weights(AutoModelForMaskedLM, folder)
     state = {}
     for key, value in weights.items():
         for old, new in _RENAMES.items():
@@ -54,7 +57,7 @@ def read_text_model(name: str, text_config: PreTrainedConfig, tokenizer_name: st
     types = state.get(_TYPES, torch.zeros(1, text_config.hidden_size))
     state[_TYPES] = types if len(types) > 1 else types.repeat(2, 1)
 
-    tokenizer = AutoTokenizer.from_pretrained(tokenizer_name or name, trust_remote_code=False)
+    tokenizer = AutoTokenizer.from_pretrained(tokenizer_folder or folder, trust_remote_code=False)
     tokenizer.model_max_length = len(state[_POSITIONS])
     require_own_tokenizer(tokenizer, name, text_config.vocab_size)
     config = UniterConfig(

@@ -18,8 +18,8 @@ Model = PathLike | tuple[Network, UniterProcessor]
 
 
 def open_model(model: PathLike, task: str | None) -> tuple[Network, UniterProcessor]:
-    model = located(model, task)
-    return load_export(local_folder(model), task) if is_export(model) else load_model(model, task)
+    folder = local_folder(model := located(model, task))
+    return load_export(folder, task) if is_export(folder) else load_model(model, task)
 
 
 def on_device(model: Model, task: str | None) -> tuple[Network, UniterProcessor]:

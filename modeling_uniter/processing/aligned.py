@@ -12,11 +12,11 @@ from torchvision.ops import batched_nms, box_iou
 from transformers import SiglipVisionConfig
 
 from .backbone import grid_boxes, model_type
-from .detector import Detector, detector_classes
+from .detector import Detector, detector_classes, is_panorama
 from .dual_encoder import ImageTower, image_tower, quietly, text_tower
 from .errors import UserError
 from .extractor_base import CELLS_HELP, REVISION_HELP, Extractor, Settings, setting
-from .model_names import BackboneName
+from .model_names import BackboneName, model_folder
 from .precision import has_fast_bfloat16
 from .regions import Regions
 
@@ -80,7 +80,7 @@ class AlignedExtractor(Extractor):
     @cached_property
     def width(self) -> int:
         with quietly():
-            return SiglipVisionConfig.from_pretrained(self.backbone, revision=self.backbone_revision).hidden_size
+            return SiglipVisionConfig.from_pretrained(model_folder(self.backbone, self.backbone_revision)).hidden_size
 
     @property
     def class_names(self) -> list[str]:
@@ -100,6 +100,10 @@ class AlignedExtractor(Extractor):
         scores, classes = probs[:, 1:].max(1)
         distinct = batched_nms(boxes, scores, classes, SAME_THING_IOU)
         count = min(max(int((scores[distinct] > self.threshold).sum()), self.min_boxes), self.max_boxes)
+        if is_panorama(image.size):  # a crowd in one part must not push out the other parts' things
+            repeats = (classes[distinct, None] == classes[distinct]).tril(-1).sum(1)
+            turns = torch.where(scores[distinct] > self.threshold, repeats, len(distinct))
+            distinct = distinct[turns.argsort(stable=True)[:count].sort().values]
         kept, cells = distinct[:count], grid_boxes(image.size, self.cells)[: (self.cells > 1) * self.cells**2]
         regions = self._regions(image, torch.cat([grid_boxes(image.size, 1), boxes[kept], cells]))
         background = torch.eye(1, probs.shape[1])

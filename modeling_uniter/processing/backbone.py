@@ -1,47 +1,38 @@
 """A frozen vision model as a grid of patch features, and pooling of that grid over boxes."""
 
 import os
-from pathlib import Path
 
 import torch
 from PIL import Image
 from torch.nn import functional
 from torchvision.transforms.functional import normalize, to_tensor
 from transformers import PreTrainedConfig
-from transformers.utils import cached_file
 
 from .errors import UserError
-from .model_names import BackboneName
+from .model_names import BackboneName, model_folder
 from .ofa_encoder import LARGEST_SIDE, MARK, OfaEncoder
 from .patch_encoders import GridAndWhole, PatchEncoder, PlainVit, TransformersEncoder
 from .photo import Size
 from .regions import MOST_REGIONS
-from .weights_file import read_weights
+from .weights_file import read_weights, weights_file
 
 
 def model_type(model: str, revision: str | None = None) -> str | None:
     """None for a bare file of weights."""
-    return (
-        None
-        if os.path.isfile(model)
-        else PreTrainedConfig.get_config_dict(model, revision=revision)[0].get("model_type", "")
-    )
+    if os.path.isfile(model):
+        return None
+    return PreTrainedConfig.get_config_dict(model_folder(model, revision))[0].get("model_type", "")
 
 
 def open_encoder(name: BackboneName, revision: str | None, size: int) -> PatchEncoder:
-    kind, file = model_type(name.model, revision), name.model
+    kind = model_type(name.model, revision)
     if kind == "uniter":
         raise UserError(f"{name.model} is a UNITER checkpoint, which has no patches. It takes the two box probes only.")
     if kind not in (None, "ofa"):
         return TransformersEncoder(name.model, revision, size, name.untrained)
     if name.untrained:
         raise UserError(f"Only a Transformers or timm model can be built untrained, and {name.model} is neither.")
-    if kind == "ofa":
-        try:
-            file = cached_file(name.model, "model.safetensors", revision=revision)
-        except OSError:
-            file = cached_file(name.model, "pytorch_model.bin", revision=revision)
-    state = read_weights(Path(file), name.model)
+    state = read_weights(file := weights_file(name.model, revision), name.model)
     if any(f"{prefix}cls_token" in state for prefix in PlainVit.PREFIXES):
         return PlainVit(state)
     if MARK not in state:

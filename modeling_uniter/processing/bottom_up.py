@@ -1,10 +1,8 @@
 """The `bottom-up` extractor: the Visual Genome detector whose features UNITER was trained on."""
 
 import math
-import os
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 from typing import cast
 
 import torch
@@ -12,7 +10,6 @@ from PIL import Image
 from torch.nn.functional import interpolate, pad
 from torchvision.ops import box_iou, clip_boxes_to_image, nms
 from torchvision.transforms.functional import pil_to_tensor
-from transformers.utils import cached_file
 
 from .errors import UserError
 from .extractor_base import Extractor, setting
@@ -20,11 +17,10 @@ from .faster_rcnn import STRIDE, FasterRcnn, Predictions
 from .photo import Size
 from .regions import Regions
 from .visual_genome_names import ATTRIBUTE_NAMES, OBJECT_NAMES
-from .weights_file import read_weights
+from .weights_file import read_weights, weights_file
 
 OBJECTS, ATTRIBUTES = ([name.strip() for name in names.split(",")] for names in (OBJECT_NAMES, ATTRIBUTE_NAMES))
 CLASS_NAMES = ["background", *OBJECTS]
-WEIGHTS_FILE = "pytorch_model.bin"
 BGR_MEAN = (102.9801, 115.9465, 122.7717)
 CLASS_NMS = 0.3
 PORT_NMS = (0.5, 0.6, 0.7)  # each is tried until enough boxes are left
@@ -59,14 +55,12 @@ class BottomUpExtractor(Extractor):
         for name, value in PRESETS[self.preset].items():
             if getattr(self, name) is None:
                 setattr(self, name, value)
-        self.pin("weights", WEIGHTS_FILE)
+        self.pin("weights")
 
     @cached_property
     def network(self) -> FasterRcnn:
-        path = self.weights
-        if not os.path.isfile(path):
-            path = cached_file(path, WEIGHTS_FILE, revision=self.weights_revision)
-        state = read_weights(Path(path), path)
+        path = weights_file(self.weights, self.weights_revision)
+        state = read_weights(path, str(path))
         if missing := [key for key in FasterRcnn.required_keys() if key not in state]:
             raise UserError(
                 f"{path} is not the bottom-up detector: it lacks {len(missing)} tensors, such as {missing[0]}."

@@ -1,6 +1,7 @@
 """The two towers of a SigLIP model, each loaded alone: boxes and sentences as directions in the space they share."""
 
 import ctypes
+import math
 import sys
 import threading
 from collections.abc import Iterator, Sequence
@@ -14,6 +15,8 @@ from transformers import AutoImageProcessor, PreTrainedTokenizerFast, SiglipText
 from transformers.utils import logging
 
 from .backbone import box_shares
+from .detector import is_panorama, parts_of
+from .model_names import CONFIG, PREPROCESSOR, TOKENIZER, model_folder
 from .precision import halve_products, has_fast_bfloat16, products_in
 
 REMEMBERED_TEXTS = 1 << 16  # 100 MB
@@ -38,10 +41,10 @@ def quietly() -> Iterator[None]:
 
 class ImageTower:
     def __init__(self, name: str, revision: str | None, device: str) -> None:
-        options = {"revision": revision, "trust_remote_code": False}
+        folder = model_folder(name, revision, (CONFIG, PREPROCESSOR), weights=True)
         with quietly():
-            self.preprocessing = AutoImageProcessor.from_pretrained(name, **options)
-            tower = SiglipVisionModel.from_pretrained(name, dtype=torch.float32, **options).eval().to(device)
+            self.preprocessing = AutoImageProcessor.from_pretrained(folder, trust_remote_code=False)
+            tower = SiglipVisionModel.from_pretrained(folder, dtype=torch.float32).eval().to(device)
         self.tower = getattr(tower, "vision_model", tower).requires_grad_(False)
         self.device, self.is_halved = device, has_fast_bfloat16(device)
         if self.is_halved:
@@ -49,8 +52,10 @@ class ImageTower:
 
     def __call__(self, image: Image.Image, boxes: torch.Tensor) -> torch.Tensor:
         """K,D of unit length. A box of the whole photo gives the model's own vector."""
-        patches = self.patches(image)
-        return self.pool(patches, box_shares(boxes, image.size, *(round(len(patches) ** 0.5),) * 2))
+        parts = map(image.crop, parts_of(image.size, 1.5, 0)) if is_panorama(image.size) else [image]
+        grids = [patches.unflatten(0, (math.isqrt(len(patches)), -1)) for patches in map(self.patches, parts)]
+        grid = torch.cat(grids, int(image.width > image.height))
+        return self.pool(grid.flatten(0, 1), box_shares(boxes, image.size, *grid.shape[:2]))
 
     def patches(self, image: Image.Image) -> torch.Tensor:
         pixels = self.preprocessing(images=image, return_tensors="pt")["pixel_values"].to(self.device)
@@ -79,11 +84,11 @@ class TextTower:
     """It remembers the latest texts: training repeats them, and a query is both shortlisted and re-ranked."""
 
     def __init__(self, name: str, revision: str | None, device: str) -> None:
-        options = {"revision": revision, "trust_remote_code": False}
+        folder = model_folder(name, revision, (CONFIG, *TOKENIZER), weights=True)
         with quietly():
             # The model's own class would rebuild the vocabulary or, for the first SigLIP, need SentencePiece.
-            self.tokenizer = PreTrainedTokenizerFast.from_pretrained(name, **options)
-            self.tower = SiglipTextModel.from_pretrained(name, dtype=torch.float32, **options).eval().to(device)
+            self.tokenizer = PreTrainedTokenizerFast.from_pretrained(folder, trust_remote_code=False)
+            self.tower = SiglipTextModel.from_pretrained(folder, dtype=torch.float32).eval().to(device)
         if sys.platform == "linux":  # glibc would keep the 200 MB that reading the vocabulary took
             getattr(ctypes.CDLL(None), "malloc_trim", id)(0)
         self.device, self.is_halved = device, has_fast_bfloat16(device)

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, fields
+from functools import cached_property
 from types import NoneType, UnionType
 from typing import ClassVar, NamedTuple, TypeVar, get_args, get_type_hints
 
@@ -18,7 +19,10 @@ Settings = Mapping[str, object]
 Value = TypeVar("Value")
 
 REVISION = "_revision"
-REVISION_HELP, CELLS_HELP = "its Hub revision; the newest by default", "cells along each side of the photo"
+REVISION_HELP, CELLS_HELP = (
+    "its Hub revision; by default a pinned one, or else the newest",
+    "cells along each side of the photo",
+)
 
 
 class Setting(NamedTuple):
@@ -71,6 +75,13 @@ class Extractor:
                 wanted = described.kind.__name__ + ("" if described.least is None else f", at least {described.least}")
                 raise UserError(f"The {self.name} extractor's {name} must be {wanted}, not {value!r}.") from None
 
+    def __getstate__(self) -> dict[str, object]:
+        """A copy loads its own weights."""
+        state = vars(self).items()
+        return {
+            name: value for name, value in state if not isinstance(getattr(type(self), name, None), cached_property)
+        }
+
     @classmethod
     def described_settings(cls) -> dict[str, Setting]:
         hints = get_type_hints(cls)
@@ -95,9 +106,9 @@ class Extractor:
         """Names of the columns of `class_probs`, background first."""
         return None
 
-    def pin(self, name: str, hub_file: str = "config.json") -> None:
+    def pin(self, name: str) -> None:
         """The setting `name` names weights. Fill in the setting `name_revision`, which tells them from any others."""
-        model, revision = pinned(name, getattr(self, name), getattr(self, name + REVISION), hub_file)
+        model, revision = pinned(name, getattr(self, name), getattr(self, name + REVISION))
         setattr(self, name, model)
         setattr(self, name + REVISION, revision)
 

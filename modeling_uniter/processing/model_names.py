@@ -1,19 +1,50 @@
-"""Names of models, and the revisions that tell their weights apart: a commit on the Hub, the content elsewhere."""
+"""Names of models, the revisions that tell their weights apart, and the one way from a Hub name to a folder."""
 
+import glob
 import hashlib
 import os
 import re
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Collection, Iterator
+from contextlib import suppress
+from fnmatch import fnmatch
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import NamedTuple, Self, TypedDict, Unpack
 
-from transformers.utils import cached_file
-from transformers.utils.hub import extract_commit_hash
+from huggingface_hub import HfApi, constants, hf_hub_download, snapshot_download, try_to_load_from_cache
+from huggingface_hub.file_download import REGEX_COMMIT_HASH, repo_folder_name
+from transformers.utils import logging
 
 from .errors import UserError
 
+logger = logging.get_logger(__name__)
+
 UNTRAINED, BY_CONTENT = "untrained:", "sha256-"
 MODEL_FILES = ("*config.json", "*.safetensors", "*model*.bin", "*.pt", "*.pth", "*.onnx")
+# What these names mean where no revision is given. The starter was made with the first three.
+COMMITS = {
+    "google/siglip2-base-patch16-224": "75de2d55ec2d0b4efc50b3e9ad70dba96a7b2fa2",
+    "facebook/detr-resnet-50": "1d5f47bd3bdd2c4bbfa585418ffe6da5028b4c0b",
+    "sentence-transformers/all-MiniLM-L6-v2": "1110a243fdf4706b3f48f1d95db1a4f5529b4d41",
+    "facebook/dinov2-small": "ed25f3a31f01632728cabb09d1542f84ab7b0056",
+}
+CONFIG, PREPROCESSOR = "config.json", "preprocessor_config.json"
+TOKENIZER = ("tokenizer.json", "tokenizer_config.json")
+SMALL_FILES = ("*.json", "*.txt", "*.model", "README.md", "curves.png")
+# A repository may hold the same weights in several forms. The first that it has is fetched, in shards or as one file.
+WEIGHT_FORMS = (
+    ("model.safetensors", "adapter_model.safetensors", "model-*.safetensors"),
+    ("pytorch_model.bin", "adapter_model.bin", "pytorch_model-*.bin"),
+    ("model.onnx", "*_vectors.onnx", "*.onnx.data"),
+)
+ANSWER_SECONDS, SILENT_SECONDS = 3, 60  # where there is a cached copy: the wait for the Hub, and the pause after none
+_silent_until: dict[str, float] = {}
+
+
+class HubOptions(TypedDict, total=False):
+    token: str | bool | None
+    cache_dir: str | None
+    local_files_only: bool
 
 
 class BackboneName(NamedTuple):
@@ -52,7 +83,7 @@ def content_revision(path: Path) -> str:
     return BY_CONTENT + whole.hexdigest()[:24]
 
 
-def pinned(setting: str, text: str, revision: str | None, hub_file: str) -> tuple[str, str | None]:
+def pinned(setting: str, text: str, revision: str | None) -> tuple[str, str | None]:
     """A name and a revision that find the same weights later, from any directory."""
     name = BackboneName.parse(text)
     if os.path.exists(name.model):
@@ -63,15 +94,115 @@ def pinned(setting: str, text: str, revision: str | None, hub_file: str) -> tupl
                 f"Put back the earlier ones, or extract and train again."
             )
         return name.at(os.path.abspath(name.model)), found
-    if revision and not os.path.isabs(name.model):
+    if (revision := revision or COMMITS.get(name.model)) and not os.path.isabs(name.model):
         return text, revision
     try:
-        return text, extract_commit_hash(cached_file(name.model, hub_file), None)
-    except (OSError, ValueError) as error:
+        return text, model_folder(name.model).name
+    except OSError as error:
         raise FileNotFoundError(
             f"No such folder or file as the {setting} '{name.model}', and no Hub model of that name can be reached. "
             f"Put it back if it has moved, or give --{setting} FILE or a folder."
         ) from error
+
+
+def model_folder(
+    name: str,
+    revision: str | None = None,
+    needs: Collection[str] = (CONFIG,),
+    weights: bool = False,
+    subfolder: str | None = None,
+    **hub: Unpack[HubOptions],
+) -> Path:
+    """A local model as it is, or a Hub model's folder in the cache. Libraries that are given it make no request.
+
+    Args:
+        needs: The small files that the caller reads, if the model has them. All others are fetched with them.
+        weights: The caller reads the weights too.
+    """
+    if os.path.exists(name):
+        return Path(name, subfolder or "")
+    inside = f"{Path(subfolder).as_posix()}/" if subfolder else ""
+
+    def wanted(files: list[str]) -> list[str]:
+        level = [file for file in files if file.startswith(inside) and "/" not in file.removeprefix(inside)]
+        small, *forms = (
+            [file for file in level if any(fnmatch(file.removeprefix(inside), pattern) for pattern in patterns)]
+            for patterns in (SMALL_FILES, *WEIGHT_FORMS)
+        )
+        return small + next(filter(None, forms), []) * weights
+
+    def is_whole(snapshot: Path) -> bool:  # only the Hub's list tells whether every shard is there
+        return not weights or any((snapshot / inside / file).exists() for form in WEIGHT_FORMS for file in form)
+
+    return hub_snapshot(name, wanted, revision, [inside + file for file in needs], is_whole, **hub) / inside
+
+
+def hub_snapshot(
+    name: str,
+    wanted: Callable[[list[str]], list[str]],
+    revision: str | None = None,
+    needs: Collection[str] = (),
+    is_whole: Callable[[Path], bool] | None = None,
+    repo_type: str = "model",
+    **hub: Unpack[HubOptions],
+) -> Path:
+    """A cached commit costs no request. A branch costs one, never repeated, and is read from the cache if that fails.
+
+    Args:
+        wanted: Picks what to fetch from the repository's files.
+        needs: Files that the cache must have, or know to be absent.
+        is_whole: Whether a commit's folder has the rest.
+    """
+    revision = str(revision or COMMITS.get(name, constants.DEFAULT_REVISION))
+    token, cache_dir = hub.get("token"), hub.get("cache_dir") or constants.HF_HUB_CACHE
+    repository = Path(cache_dir, repo_folder_name(repo_id=name, repo_type=repo_type))
+    is_commit, ref = bool(REGEX_COMMIT_HASH.fullmatch(revision)), repository / "refs" / revision
+    cached = repository / "snapshots" / (ref.read_text() if ref.is_file() else revision)
+
+    def unknown() -> list[str]:
+        return [file for file in needs if not try_to_load_from_cache(name, file, cache_dir, revision, repo_type)]
+
+    def fetch(file: str, revision: str) -> None:
+        with suppress(Exception):  # the library notes an absent file in the cache, and raises
+            hf_hub_download(name, file, repo_type=repo_type, revision=revision, token=token, cache_dir=cache_dir)
+
+    is_usable = cached.is_dir() and (is_whole is None or is_whole(cached))
+    is_offline = hub.get("local_files_only") or constants.HF_HUB_OFFLINE
+    is_silent = time.monotonic() < _silent_until.get(constants.ENDPOINT, 0)
+    if (is_offline and cached.is_dir()) or (is_usable and (is_silent or (is_commit and not unknown()))):
+        return cached
+    asked, patience = time.monotonic(), ANSWER_SECONDS if is_usable else constants.HF_HUB_ETAG_TIMEOUT
+    try:
+        if is_offline:
+            raise OSError("it is not cached, and requests are switched off")
+        listing = HfApi().repo_info(name, revision=revision, repo_type=repo_type, timeout=patience, token=token)
+    except Exception as error:  # network and Hub errors share no base class
+        if time.monotonic() - asked >= patience:
+            _silent_until[constants.ENDPOINT] = time.monotonic() + SILENT_SECONDS
+        if not cached.is_dir():
+            raise _not_fetched(name, error) from error
+        logger.warning(f"The Hub gives no answer for {name}, so its cached copy is used: commit {cached.name[:7]}.")
+        return cached
+    files = wanted([file.rfilename for file in listing.siblings or ()])
+    if not files:
+        raise _not_fetched(name, "it has none of the files that are needed")
+    if cached.name != listing.sha or not all((cached / file).exists() for file in files):
+        try:
+            options = {"repo_type": repo_type, "revision": revision, "token": token, "cache_dir": cache_dir}
+            cached = Path(snapshot_download(name, allow_patterns=list(map(glob.escape, files)), **options))
+        except Exception as error:
+            raise _not_fetched(name, error) from error
+        if is_commit and not ref.with_name(constants.DEFAULT_REVISION).exists():
+            fetch(CONFIG, constants.DEFAULT_REVISION)  # so that other programs find these files by the name alone
+    for file in unknown():
+        fetch(file, cached.name)
+    return cached
+
+
+def _not_fetched(name: str, reason: object) -> FileNotFoundError:
+    """A mistyped folder looks like a Hub name, and the Hub's errors do not mention folders."""
+    first_line = str(reason).strip().partition("\n")[0]
+    return FileNotFoundError(f"No such folder: {name}. Nor could it be fetched from the Hub: {first_line}")
 
 
 def after_move(text: str, revision: str, holder: Path) -> str:

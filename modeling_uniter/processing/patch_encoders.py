@@ -10,6 +10,7 @@ from torch.nn import functional
 from transformers import AutoConfig, AutoImageProcessor, AutoModel
 
 from .errors import UserError
+from .model_names import CONFIG, PREPROCESSOR, model_folder
 
 GridAndWhole = tuple[torch.Tensor, torch.Tensor]  # rows,columns,D and D
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
@@ -42,22 +43,22 @@ class TransformersEncoder(PatchEncoder):
 
     def __init__(self, name: str, revision: str | None, size: int, untrained: bool) -> None:
         super().__init__()
-        options = {"revision": revision, "trust_remote_code": False}
-        whole = AutoConfig.from_pretrained(name, **options)
+        folder = model_folder(name, revision, (CONFIG, PREPROCESSOR), weights=not untrained)
+        whole = AutoConfig.from_pretrained(folder, trust_remote_code=False)
         (getattr(whole, "model_args", None) or {}).pop("num_classes", None)  # timm saves it, and the wrapper sets it
         if untrained:
             with torch.random.fork_rng(devices=[]):
                 torch.manual_seed(0)
                 model = AutoModel.from_config(whole, dtype=torch.float32)
         else:
-            model = AutoModel.from_pretrained(name, config=whole, dtype=torch.float32, **options)
+            model = AutoModel.from_pretrained(folder, config=whole, dtype=torch.float32, trust_remote_code=False)
         self.model = getattr(model, "vision_model", getattr(model, "image_model", model))
         parameters, config = inspect.signature(self.model.forward).parameters, self.model.config
         if "pixel_values" not in parameters:
             raise UserError(
                 f"{name} is not a vision model: it takes no pixels. Give one such as facebook/dinov2-small."
             )
-        preprocessing = AutoImageProcessor.from_pretrained(name, **options)
+        preprocessing = AutoImageProcessor.from_pretrained(folder, trust_remote_code=False)
         timm_settings = getattr(preprocessing, "data_config", None)
         self.mean = timm_settings["mean"] if timm_settings else preprocessing.image_mean
         self.std = timm_settings["std"] if timm_settings else preprocessing.image_std

@@ -1,5 +1,6 @@
 """Text and photos to model inputs."""
 
+import copy
 import os
 import unicodedata
 from collections.abc import Mapping, Sequence
@@ -7,22 +8,25 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Self, Unpack, cast
+from typing import Any, Self, Unpack, cast
 
 import torch
 from transformers import BatchFeature, PreTrainedConfig, PreTrainedTokenizerBase, ProcessorMixin
 from transformers.processing_utils import ProcessingKwargs, TextKwargs
+from transformers.utils import PROCESSOR_NAME, logging
 
 from .errors import UserError
 from .extractor_base import REVISION, Extractor, Settings, require_same_extractor, same_extractor
 from .extractors import extractor_class, load_extractor
-from .model_names import after_move, is_by_content
+from .model_names import CONFIG, TOKENIZER, after_move, is_by_content, model_folder
 from .nesting import depth, is_row, is_several, listed
 from .padding import COLUMNS, Row, pad_rows
 from .regions import Regions, pad_regions
 from .text_layout import cut_text
 from .text_rows import TextRows
 from .vocabulary import require_own_tokenizer, vocabulary_digest
+
+logger = logging.get_logger(__name__)
 
 BERT_POSITIONS = 512
 HUB_OPTIONS = ("subfolder", "revision", "token", "cache_dir", "local_files_only")
@@ -52,27 +56,31 @@ class UniterProcessor(ProcessorMixin):
         super().__init__(tokenizer)
         require_own_tokenizer(tokenizer, tokenizer.name_or_path or "this processor", digest=vocabulary)
         extractor = load_extractor(extractor) if isinstance(extractor, str) else extractor
-        self._loaded = extractor if isinstance(extractor, Extractor) else None
+        self._loaded = self._given = extractor if isinstance(extractor, Extractor) else None
+        self._device: str | torch.device | None = None
         settings = extractor.settings if isinstance(extractor, Extractor) else extractor
         self.extractor, self.aligned = None if settings is None else dict(settings), aligned
 
     @classmethod
     def from_pretrained(cls, pretrained_model_name_or_path: str | os.PathLike[str], **options: object) -> Self:
         """Also checks the tokenizer against the weights beside it."""
-        loaded = super().from_pretrained(pretrained_model_name_or_path, **options)
-        hub = {name: options[name] for name in HUB_OPTIONS if name in options}
+        name = os.fspath(pretrained_model_name_or_path)
+        hub: Any = {option: options.pop(option) for option in HUB_OPTIONS if option in options}
+        folder = model_folder(name, needs=(CONFIG, PROCESSOR_NAME, *TOKENIZER), **hub)
+        loaded = super().from_pretrained(folder, **options)
         tokenizer = (loaded[0] if options.get("return_unused_kwargs") else loaded).tokenizer
-        with suppress(OSError):  # a processor may be saved or cached alone
-            config, _ = PreTrainedConfig.get_config_dict(pretrained_model_name_or_path, **hub)
-            require_own_tokenizer(tokenizer, pretrained_model_name_or_path, config.get("vocab_size"))
+        with suppress(OSError):  # a processor may be saved alone
+            require_own_tokenizer(tokenizer, name, PreTrainedConfig.get_config_dict(folder)[0].get("vocab_size"))
         return loaded
 
+    def __getstate__(self) -> dict[str, object]:
+        """Use leaves no trace in a copy, so `datasets` knows the processor again. Weights load where they are used."""
+        return vars(self) | {"_loaded": self._given}
+
     def to_dict(self) -> dict[str, object]:
-        loaded, self._loaded = self._loaded, None  # the base class copies every attribute, weights included
-        try:
-            return super().to_dict() | {"vocabulary": vocabulary_digest(self.tokenizer)}
-        finally:
-            self._loaded = loaded
+        bare = copy.copy(self)
+        bare._loaded = bare._given = None  # the base class copies every attribute, weights included
+        return ProcessorMixin.to_dict(bare) | {"vocabulary": vocabulary_digest(self.tokenizer)}
 
     @property
     def model_input_names(self) -> list[str]:
@@ -91,6 +99,7 @@ class UniterProcessor(ProcessorMixin):
         """
         if self.extractor is None:
             raise UserError("This checkpoint records no extractor, so it cannot read photos. Give it regions instead.")
+        self._device = device = device or self._device
         if self._loaded is None or not same_extractor(self.extractor, self._loaded.settings):
             stated = {name: value for name, value in self.extractor.items() if value is not None}
             for name, value in stated.items():
@@ -108,7 +117,7 @@ class UniterProcessor(ProcessorMixin):
         extractor_class(str(self.extractor["name"]), {"weights": weights})
         revision = self.extractor.get("weights_revision")
         self.extractor |= {"weights": weights, "weights_revision": revision if is_by_content(revision) else None}
-        self._loaded = None
+        self._loaded = self._given = None
 
     def __call__(
         self,
@@ -118,7 +127,6 @@ class UniterProcessor(ProcessorMixin):
         regions: object = None,
         boxes: object = None,
         choices: object = None,
-        text_features: object = None,
         **kwargs: Unpack[ProcessingKwargs],  # type: ignore[misc]
     ) -> BatchFeature:
         """By default a padded batch of tensors. A single text or photo is repeated to match several of the other.
@@ -130,9 +138,9 @@ class UniterProcessor(ProcessorMixin):
             regions: `Regions` in place of `images`, nested in the same way.
             boxes: Pixel boxes (x1, y1, x2, y2) to describe instead of detected ones: one list for each photo.
             choices: For multiple choice, a list of answers for each text.
-            text_features: What `text_features` gave for these texts before, so that the text tower need not run.
             kwargs: As for a tokenizer: `padding`, `truncation`, `max_length`, `pad_to_multiple_of`, `return_tensors`,
-                `is_split_into_words` and so on. Without padding, the result is lists.
+                `is_split_into_words` and so on. Without padding, the result is lists. Also `text_features`: what the
+                method of that name gave for these texts before, so that the text tower need not run.
         """
         if is_row(images):
             return self._encode_columns(images, kwargs)
@@ -140,6 +148,7 @@ class UniterProcessor(ProcessorMixin):
             raise UserError("Give `images` or `regions`, not both.")
         if boxes is not None and images is None:
             raise UserError("`boxes` need `images`: the features of stored regions are already fixed.")
+        text_features = kwargs.pop("text_features", None)
         options = self._text_options(kwargs)
         limit = self._token_limit(options.get("max_length"))
         describe = self.text_features if text_features is None else partial(_one_for_each, text_features)
@@ -225,6 +234,8 @@ class UniterProcessor(ProcessorMixin):
                 raise UserError(f"`regions` must hold Regions objects, not a {type(photo).__name__}.")
             require_same_extractor(self.extractor, photo.extractor, "This checkpoint", "the given regions")
             photo.check(f"photo {place}")
+            if self.aligned and photo.class_probs is None and "detector" in (self.extractor or {}):
+                logger.warning_once("Regions without `class_probs` give no `region_classes`: nothing in them is named.")
             if photo.features.shape[1] != photos[0].features.shape[1]:
                 raise UserError("The photos' features differ in width: they come from different extractors.")
         if len(photos) > len(examples):

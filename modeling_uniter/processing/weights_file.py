@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import load_file
 
 from .errors import UserError
+from .model_names import model_folder
 
 _WRAPPERS = ("model_state", "model", "state_dict", "model_state_dict")
 # Training frameworks save their settings beside the weights, as objects of these.
@@ -27,6 +28,13 @@ class _Inert:
 
     def __setstate__(self, state: object) -> None:
         pass
+
+
+def weights_file(name: str, revision: str | None) -> Path:
+    """The file itself, or that of a folder or Hub model."""
+    if (place := model_folder(name, revision, needs=(), weights=True)).is_file():
+        return place
+    return safe if (safe := place / "model.safetensors").exists() else place / "pytorch_model.bin"
 
 
 def read_weights(path: Path, name: str) -> dict[str, torch.Tensor]:

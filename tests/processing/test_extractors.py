@@ -1,17 +1,26 @@
+import math
+import pickle
 import shutil
 from dataclasses import dataclass, field
+from itertools import pairwise
 
 import numpy as np
 import pytest
 import torch
+from datasets.fingerprint import Hasher
+from hypothesis import given
+from hypothesis import strategies as st
 from PIL import Image
 from safetensors.torch import load_file, save_file
 from support import hub_model, shared
 from synthetic_backbones import SAVERS
 from torch.testing import assert_close
+from torchvision.ops import box_iou
+from transformers.image_utils import SizeDict
 
 from modeling_uniter import Extractor, Regions, RegionStore, UniterProcessor, load_extractor, register_extractor
 from modeling_uniter.processing.backbone import pool_boxes
+from modeling_uniter.processing.detector import MOST_PARTS, Detector, parts_of, stitched
 from modeling_uniter.processing.extractors import EXTRACTORS
 from modeling_uniter.processing.weights_file import read_weights
 
@@ -33,9 +42,9 @@ def test_detr_finds_a_real_object_and_describes_given_boxes_alike():
     assert regions.boxes[0].tolist() == [0, 0, 450, 300] and "cup" in regions.objects
     assert extractor.class_names[regions.class_probs[regions.objects.index("cup")].argmax()] == "cup"
     assert_close(regions.class_probs.float().sum(1), torch.ones(len(regions)), atol=2e-3, rtol=0)
-    given = extractor(photo, regions.boxes[1:])
-    assert_close(given.features, regions.features[1:], atol=4e-3, rtol=2e-3)
-    assert given.extractor == regions.extractor and regions.extractor["detector_revision"]
+    again = extractor(photo, regions.boxes[1:])
+    assert_close(again.features, regions.features[1:], atol=4e-3, rtol=2e-3)
+    assert again.extractor == regions.extractor and regions.extractor["detector_revision"]
     assert len(load_extractor("grid", cells=2)(photo)) == 5
 
 
@@ -105,3 +114,65 @@ def test_a_saved_error_page_is_a_failed_download(text, tmp_path):
         (tmp_path / name).write_text(text)
         with pytest.raises(ValueError, match="is a failed download"):
             read_weights(tmp_path / name, name)
+
+
+@pytest.fixture(scope="module")
+def detr():
+    return Detector(hub_model("facebook/detr-resnet-50"), None, 320, "cpu")
+
+
+def cups(detector, image):
+    with torch.no_grad():
+        boxes, probs = detector(image)
+    return boxes[probs[:, detector.model.config.label2id["cup"] + 1] > 0.7]
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"pad_size": SizeDict(height=480, width=480)},
+        {"pad_size": SizeDict(height=480, width=320), "size": SizeDict(max_height=480, max_width=320)},
+        {"pad_size": SizeDict(height=480, width=512), "size": SizeDict(height=256, width=384)},
+    ],
+)
+def test_a_detectors_padding_moves_no_box(detr, settings, monkeypatch):
+    photo = Image.open(shared("reference/bottom-up/photo.png")).convert("RGB")
+    expected = cups(detr, photo)
+    for name, value in (settings | {"do_pad": True}).items():
+        monkeypatch.setattr(detr.preprocessing, name, value)
+    assert box_iou(expected, cups(detr, photo)).max() > 0.7
+
+
+@pytest.mark.parametrize(("stack", "step"), [(np.hstack, [450, 0]), (np.vstack, [0, 300])])
+def test_each_thing_in_a_panorama_is_found_once(detr, stack, step):
+    photo = Image.open(shared("reference/bottom-up/photo.png")).convert("RGB")
+    expected = cups(detr, photo) + torch.arange(5)[:, None] * torch.tensor(step * 2)
+    found = cups(detr, Image.fromarray(stack([photo] * 5)))
+    assert len(found) == 5 and box_iou(expected, found).amax(1).min() > 0.7
+
+
+@given(st.integers(1, 400), st.floats(2.6, 500), st.booleans(), st.sampled_from([0, 1 / 3]))
+def test_a_panoramas_parts_cover_it(short, ratio, is_tall, overlap):
+    size = (short, math.ceil(short * ratio))[:: 1 if is_tall else -1]
+    parts = parts_of(size, 1.5, overlap)
+    assert parts[0][:2] == (0, 0) and parts[-1][2:] == size and len(parts) <= MOST_PARTS
+    assert all(one[is_tall] < other[is_tall] <= one[2 + is_tall] for one, other in pairwise(parts))
+
+
+def test_a_thing_that_spans_three_parts_is_joined():
+    windows = torch.tensor([[0.0, 0, 30, 10], [20, 0, 50, 10], [40, 0, 70, 10]])
+    seen = [[[5.0, 2, 30, 6], [22, 7, 25, 9]], [[0.0, 2, 30, 6], [6, 7, 9, 9]], [[0.0, 2, 20, 6], [15, 7, 18, 9]]]
+    boxes, _ = stitched([(torch.tensor(part), torch.eye(3)[1:]) for part in seen], windows)
+    assert sorted(boxes.tolist()) == [[5, 2, 60, 6], [22, 7, 25, 9], [26, 7, 29, 9], [55, 7, 58, 9]]
+
+
+@pytest.mark.parametrize("is_given", [False, True])
+def test_use_leaves_no_trace_in_a_pickled_processor(processor, is_given, tmp_path):
+    extractor = load_extractor("grid", backbone=SAVERS["fine-tuned vit"](tmp_path), backbone_size=32)
+    own = UniterProcessor(processor.tokenizer, extractor if is_given else extractor.settings)
+    before = Hasher.hash(own), len(pickle.dumps(own))
+    inputs = own(PHOTO, ["a red circle", "a"], max_length=4)
+    assert (Hasher.hash(own), len(pickle.dumps(own))) == before
+    assert_close(dict(pickle.loads(pickle.dumps(own))(PHOTO, ["a red circle", "a"], max_length=4)), dict(inputs))
+    own.get_extractor("meta")
+    assert pickle.loads(pickle.dumps(own)).get_extractor().device == "meta"
