@@ -19,9 +19,9 @@ parser.set_defaults(batch_size=32, learning_rate=1e-3, max_steps=600, warmup_ste
 extractor = AutoProcessor.from_pretrained(start).get_extractor()
 store = f"{args.output_dir}/regions"
 examples = uniter.load_examples("classification", table, store, images=photos, extractor=extractor)
-model, processor = uniter.start_model(examples, start)  # all rows, so that rare labels are known too
-
 train, validation = examples.split_by_photo(0.1)
+
+model, processor = uniter.start_model(train, start, validation=validation)  # so that rare labels are known too
 trainer = uniter.UniterTrainer(uniter.add_lora(model, rank=8), args, None, train, validation, processor)
 trainer.train()
 trainer.save_model()

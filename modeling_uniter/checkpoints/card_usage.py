@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from importlib import metadata
 from pathlib import Path
 
@@ -47,10 +48,7 @@ def naming_line(name: str) -> str:
 
 
 def requirements(*packages: str) -> str:
-    """Each with the version that is installed here, without a build's suffix such as `+cpu`."""
-
-    def requirement(package: str) -> str:
-        installed = next(iter(metadata.distributions(name=package)), None)
-        return f"{package}>={installed.version.partition('+')[0]}" if installed else package
-
-    return ", ".join(code(requirement(package)) for package in packages)
+    """Each with the lower bound that this package sets for it, which for itself is its version."""
+    stated = "\n".join([*(metadata.requires(_PACKAGE) or ()), f"{_PACKAGE}>={metadata.version(_PACKAGE)}"])
+    bounds = dict(re.findall(r"^([\w.-]+)[^;\n]*?(>=[\w.]+)", stated.lower(), re.M))
+    return ", ".join(code(package + bounds.get(package, "")) for package in packages)

@@ -4,14 +4,15 @@ import math
 import re
 import shutil
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import yaml
-from huggingface_hub import EvalResult, ModelCard, ModelCardData
+from huggingface_hub import EvalResult, ModelCard, ModelCardData, try_to_load_from_cache
 
 from ..model.configuration_uniter import UniterConfig
-from ..runtime.errors import refusals_as_mistakes
+from ..runtime.errors import MISTAKES, refusals_as_mistakes
 from ..runtime.files import PathLike, read_json
 from ..runtime.identity import digest
 from ..tasks.registry import get_task
@@ -21,6 +22,9 @@ from .card_usage import TEMPLATES, naming_line, usage_section
 from .curves import plot_curves
 from .hub_files import ADAPTER_CONFIG, CARD, CURVES, PROCESSOR, find_file, is_export, is_hub_name
 
+UNKNOWN, LICENCE_SECTION = "unknown", "## Licence"
+KNOWN_LICENCES = {"sentence-transformers/all-MiniLM-L6-v2": "apache-2.0"}  # a text model's card is not downloaded
+_OUR_TERMS = re.compile(r"## Licence\s+The code beside.*?MIT licence\.( The weights derive.*?metadata\.)?")
 NO_RESULTS = "## Results\n\nThese weights have no measured results. `uniter evaluate` scores them on your data.\n"
 
 
@@ -34,10 +38,8 @@ class Origin:
     settings: Mapping[str, object] = field(default_factory=dict)
     results: Mapping[str, Mapping[str, float]] = field(default_factory=dict)  # by data set
     log: Sequence[Mapping[str, float]] = ()  # Trainer's, for the curves
-    licence: str = (
-        "The weights derive from the base model, the extractor and the training data, whose terms apply; their own "
-        "licence is the one in this card's metadata."
-    )
+    licence: str = ""  # credits and terms, which the cards of its descendants repeat
+    purpose: str | None = None  # where it differs from the task's
 
 
 def write_card(
@@ -61,9 +63,10 @@ def write_card(
         for data, metric, value in rows
         if math.isfinite(value)
     ]
+    licence, inherited = _terms_of(origin.base_model)
     data = ModelCardData(
         library_name=_library(checkpoint),
-        license="unknown",
+        license=licence,
         model_name=public_name(name),
         pipeline_tag=kind,
         base_model=origin.base_model,
@@ -77,7 +80,8 @@ def write_card(
         data,
         str(TEMPLATES / "model_card.md"),
         task=task,
-        purpose=task.purpose if task else "encodes a sentence with a photo",
+        purpose=origin.purpose or (task.purpose if task else "encodes a sentence with a photo"),
+        terms=" ".join(filter(None, [origin.licence, inherited])),
         origin=origin,
         facts=table(["", ""], (facts | origin.facts).items()),
         usage=usage_section(checkpoint, name),
@@ -125,6 +129,19 @@ def derive_card(source: PathLike, folder: Path, name: str, note: str = "", keeps
             result.dataset_type = _dataset_type(result.dataset_type)
         card.renew("model-index:", ModelCardData(model_name=public_name(name), eval_results=results).to_yaml() + "\n")
     card.write(folder / CARD)
+
+
+def _terms_of(base: str | None) -> tuple[str, str]:
+    """The licence of a base model, which Trainer too passes on, and the credits that we wrote in its card."""
+    path = base and (try_to_load_from_cache(base, CARD) if is_hub_name(base) else find_file(base, CARD))
+    if isinstance(path, str | Path) and path:
+        with suppress(*MISTAKES, yaml.YAMLError):
+            card = Card.read(Path(path))
+            licence = (yaml.safe_load(card.parts.get("license:", "")) or {}).get("license")
+            own = card.parts[LICENCE_SECTION] if LICENCE_SECTION in card.own_fingerprints() else ""
+            is_whole = isinstance(licence, str) and licence != "other"  # which needs a name and a link
+            return licence if is_whole else UNKNOWN, _OUR_TERMS.sub("", own).strip()
+    return KNOWN_LICENCES.get(str(base), UNKNOWN), ""
 
 
 def licence_identifier(name: str) -> str:

@@ -2,12 +2,14 @@
 
 import logging
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 
+import numpy as np
 from transformers import TrainerState
 
 from ..data.examples import Examples
 from ..model.uniter_model import UniterPreTrainedModel
+from ..runtime.errors import UserError
 from ..tasks.collator import Collator
 from ..tasks.settings import Settings
 from .aligned_fit import AlignedFitter
@@ -22,6 +24,17 @@ logger = logging.getLogger(__name__)
 
 FITTERS = (AlignedFitter, AnchoredStart, ShortcutFitter, StoredMatcher, ShortlistFitter)
 WEIGHED = "weighed_"  # marks the figures in a trainer's log
+
+
+def require_not_fitted(model: UniterPreTrainedModel, validation: Iterable[Examples]) -> None:
+    """Refuse validation photos that `start_model` was given."""
+    for examples in validation:
+        if len(seen := np.flatnonzero(np.isin(examples.photo_hashes, getattr(model, "fitted_to", ())))):
+            raise UserError(
+                f"{examples.where_photo(seen[0])}: `start_model` fitted this model to {len(seen)} of the "
+                f"{len(examples.keys)} validation photos, so the score would reward remembering them. Split first, and "
+                f"call start_model(train, validation=validation)."
+            )
 
 
 def make_fitters(settings: Settings) -> list[Fitter]:

@@ -5,6 +5,7 @@ import logging
 from collections.abc import Sequence
 from dataclasses import fields
 
+import numpy as np
 import pyarrow as pa
 import torch
 from transformers import AddedToken, PreTrainedTokenizerBase
@@ -30,6 +31,7 @@ from .fitters import make_fitters
 logger = logging.getLogger(__name__)
 
 FITTED_SETTINGS = ("anchored_start", "linear_steps", "vqa_shortcut")  # the starter needs none of them
+LABEL_FIELDS = ("id2label", "label2id", "problem_type")
 Device = torch.device | str
 
 
@@ -37,6 +39,7 @@ def start_model(
     examples: Examples | Sequence[Examples],
     model: PathLike | Checkpoint | None = None,
     *,
+    validation: Examples | Sequence[Examples] = (),
     device: Device = "cpu",
     **settings: object,
 ) -> tuple[UniterPreTrainedModel, UniterProcessor]:
@@ -44,9 +47,10 @@ def start_model(
 
     Args:
         examples: The training examples, or those of each corpus. They give the task, the label names, the
-            feature width and the extractor.
+            feature width and the extractor. The model is fitted to them, so split off validation rows first.
         model: A UNITER checkpoint of any task, or a text model of BERT's architecture. By default the starter on
             `aligned` regions, and MiniLM on any others.
+        validation: Rows that were split off. A classifier takes the names of their labels, and nothing else.
         device: Where to fit the additions, and leave the model.
         settings: The task's settings, as in docs/tasks.md. If `model` has a linear path, those of the additions
             default to the `laptop` recipe's, as they do for `uniter train`.
@@ -61,17 +65,24 @@ def start_model(
         task = get_task(corpora[0].task)
         added = [name for name, setting in task.settings.items() if setting.is_addition]
         settings = {name: value for name, value in task.recipes()["laptop"].items() if name in added} | settings
-    return prepare_model(corpora, start, settings, device)
+    aside = [validation] if isinstance(validation, Examples) else validation
+    return prepare_model(corpora, start, settings, device, aside)
 
 
 def prepare_model(
-    corpora: Sequence[Examples], start: Checkpoint, settings: Settings, device: Device = "cpu"
+    corpora: Sequence[Examples],
+    start: Checkpoint,
+    settings: Settings,
+    device: Device = "cpu",
+    aside: Sequence[Examples] = (),
 ) -> tuple[UniterPreTrainedModel, UniterProcessor]:
-    """`start_model` with these settings and no others."""
+    """`start_model` with these settings and no others. All that is fitted gets `corpora`, and never `aside`."""
     first = next((corpus for corpus in corpora if corpus.num_classes), corpora[0])
-    # Every corpus's rows decide the label names; one corpus's regions stand for all.
-    rows = Examples(first.task, pa.concat_tables(corpus.table for corpus in corpora), first.regions, first.extra)
-    task = get_task(first.task)
+
+    def united(parts: Sequence[Examples]) -> Examples:  # one corpus's regions stand for all
+        return Examples(first.task, pa.concat_tables(part.table for part in parts), first.regions, first.extra)
+
+    rows, task = united(corpora), get_task(first.task)
     settings = checked_settings(task, settings)
     task.require_targets(rows)
     source, processor = first.regions, copy.deepcopy(start.processor)
@@ -93,7 +104,12 @@ def prepare_model(
         changes["region_feature_size"] = source.feature_size
     changes["vocab_size"] = _add_tokens(processor.tokenizer, task.added_tokens, config.vocab_size)
     changes |= {field.name: settings[field.name] for field in fields(UniterConfig) if field.name in settings}
-    config.update(changes | task.configure(rows, settings, previous))
+    config.update(changes)
+    if aside and task.labels_are_closed:  # a rare label may have all its rows there, and they must be scored
+        every = task.configure(united([*corpora, *aside]), settings, previous)
+        config.update({name: every[name] for name in LABEL_FIELDS if name in every})
+        previous, settings = config, settings | {name: every[name] for name in every.keys() & task.settings}
+    config.update(task.configure(rows, settings, previous))
 
     model = build_fitted(start, config, processor, corpora, settings, device)
     if model.new_weights:
@@ -109,7 +125,10 @@ def build_fitted(
     settings: Settings,
     device: Device,
 ) -> UniterPreTrainedModel:
-    """The model of `config` with the additions that the settings ask for. It keeps their `fitters`, for `Fitting`."""
+    """The model of `config` with the additions that the settings ask for.
+
+    It keeps their `fitters`, and the hashes of the photos that it is `fitted_to`, for the trainer.
+    """
     task, fitters = get_task(corpora[0].task), make_fitters(settings)
     first = next((corpus for corpus in corpora if corpus.num_classes), corpora[0])
     entries = (fitter.entries(start.config, config, first) for fitter in fitters)
@@ -117,12 +136,14 @@ def build_fitted(
     model = start.build(task.model_class, config)
     model.to(device)
     collator = get_collator(task.name, processor, model.config, **settings)
-    if any(value and task.settings[name].is_addition for name, value in settings.items()):
+    if has_additions := any(value and task.settings[name].is_addition for name, value in settings.items()):
         for examples in corpora:
             collator.check_once(examples)
     for fitter in fitters:
         fitter.before_training(model, collator, corpora)
     model.fitters = fitters
+    if has_additions or task.names_its_logits:  # the latter come with an answer list, class weights or a probe
+        model.fitted_to = np.concatenate([corpus.photo_hashes for corpus in corpora])
     return model
 
 

@@ -180,7 +180,9 @@ class Classification(LabellingTask):
             names = label_names(previous)
         if len(names) < (2 if problem == SINGLE else 1):
             raise UserError(f"{examples.where(0)} and on: classifying needs at least two different labels.")
-        logger.info("%s with %d labels: %.200s", problem.replace("_", " ").capitalize(), len(names), ", ".join(names))
+        if not previous or names != label_names(previous):
+            kind = problem.replace("_", " ").capitalize()
+            logger.info("%s with %d labels: %.200s", kind, len(names), ", ".join(names))
         fields = {"problem_type": problem} | label_fields(names)
         return fields | {
             "label_offsets": _offsets(found, names, len(examples), problem, settings.get("balance", BALANCE))

@@ -120,6 +120,7 @@ class Objective:
 
     name: ClassVar[str]
     figures: ClassVar[tuple[str, ...]] = ("loss",)
+    lesson: ClassVar[str | None] = None  # for model cards: what it teaches, after "to"
     needs_class_probs: ClassVar[bool] = False  # it drops out where the store has none
     needs_negatives: ClassVar[bool] = False
     needs_labels: ClassVar[bool] = False  # they say which tokens the logits are for

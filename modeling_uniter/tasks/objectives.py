@@ -39,6 +39,7 @@ class BuiltIn(Objective):
 
 class Matching(BuiltIn):
     name = "itm"
+    lesson = "tell whether a sentence fits a photo"
     validation_rows = 2
     needs_negatives = True
 
@@ -66,6 +67,7 @@ class Matching(BuiltIn):
 
 class MaskedWords(BuiltIn):
     name = "mlm"
+    lesson = "fill in masked words"
     needs_labels = True
 
     def batch(self, collator: CorruptingCollator, examples: Examples, batch: Batch) -> Inputs:
@@ -76,6 +78,8 @@ class MaskedWords(BuiltIn):
 
 
 class MaskedRegions(BuiltIn):
+    lesson = "predict masked regions"
+
     def batch(self, collator: CorruptingCollator, examples: Examples, batch: Batch) -> Inputs:
         return collator.masked_inputs(examples, batch, words=False, class_probs=self.needs_class_probs)
 
@@ -116,6 +120,7 @@ class RegionDistribution(MaskedRegions):
 
 class Contrast(BuiltIn):
     name = "itc"
+    lesson = "give texts and photos vectors that match"
     needs_negatives = trains_vectors = is_addition = True
 
     def batch(self, collator: CorruptingCollator, examples: Examples, batch: Batch) -> Inputs:

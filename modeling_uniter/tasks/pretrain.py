@@ -1,7 +1,7 @@
 """Pre-training on captions."""
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import ClassVar, cast
 
@@ -110,7 +110,7 @@ class PreTraining(Task):
     collator_class = PreTrainingCollator
     settings: ClassVar[Mapping[str, Setting]] = OBJECTIVE_SETTINGS | {"linear_steps": LINEAR_STEPS}
     matches = True
-    purpose = "tells whether a sentence fits a photo, fills in masked words, and is a start for fine-tuning"
+    purpose = "is a start for fine-tuning"
     reading = "logits.softmax(1)[0, 1].item()"
 
     def without_additions(self, options: Mapping[str, object]) -> Options:
@@ -118,6 +118,10 @@ class PreTraining(Task):
         if ratios := kept.get("objectives"):
             kept["objectives"] = {name: r for name, r in parse_mix(ratios).items() if not OBJECTIVES[name].is_addition}
         return kept
+
+    def purpose_after(self, objectives: Collection[str]) -> str:
+        lessons = dict.fromkeys(filter(None, (OBJECTIVES[name].lesson for name in objectives)))
+        return f"was pre-trained to {', and to '.join(lessons)}. It {self.purpose}" if lessons else self.purpose
 
     def configure(self, examples: Examples, settings: Settings, previous: UniterConfig | None) -> Options:
         return {"num_region_classes": examples.num_classes} if examples.num_classes else {}

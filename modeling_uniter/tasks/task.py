@@ -2,7 +2,7 @@
 
 import importlib
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -56,7 +56,7 @@ class Task:
     settings: ClassVar[Mapping[str, Setting]] = {}
     metric_class: ClassVar[str] = "Accuracy"  # its name in `metrics`, which is imported only when needed
     also_runs: ClassVar[tuple[str, ...]] = ()  # tasks whose checkpoints can do this one without training
-    labels_are_closed: ClassVar[bool] = False  # every label must be known, so those set aside count too
+    labels_are_closed: ClassVar[bool] = False  # every label must be known, so rows set aside lend it their names
     names_its_logits: ClassVar[bool] = False  # by `config.id2label`, which comes from the data
     has_sigmoids: ClassVar[bool] = False  # each logit is right or wrong on its own
     added_tokens: ClassVar[tuple[str, ...]] = ()
@@ -85,6 +85,10 @@ class Task:
         """The options, less those that switch on what the paper lacks."""
         additions = {name for name, setting in self.settings.items() if setting.is_addition}
         return {name: value for name, value in options.items() if name not in additions}
+
+    def purpose_after(self, objectives: Collection[str]) -> str:
+        """`purpose`, for a model that was trained on these."""
+        return self.purpose
 
     def prepare(self, examples: Examples) -> Examples:
         """Checks and conversions that need a whole row."""

@@ -33,7 +33,7 @@ class BestWeights(TrainerCallback):
         if self.resumed and (self.resumed / BEST).exists():
             self.weights = load_file(self.resumed / BEST)
         elif state.best_global_step == state.global_step:
-            self._copy(model)
+            self.weights = trained_weights(model)
         else:
             state.best_metric = state.best_global_step = None
 
@@ -46,20 +46,36 @@ class BestWeights(TrainerCallback):
         metrics: Mapping[str, float],
         **_: object,
     ) -> None:
-        if (value := metrics.get(f"eval_{args.metric_for_best_model.removeprefix('eval_')}")) is None:
-            raise UserError(f"The validation data gives no {args.metric_for_best_model}, but: {', '.join(metrics)}.")
-        sign = 1 if args.greater_is_better else -1
+        value, sign = figure_of(metrics, args.metric_for_best_model), 1 if args.greater_is_better else -1
         if sign * value >= (-np.inf if state.best_metric is None else sign * state.best_metric):
             state.best_global_step = state.global_step  # Trainer records the figure
-            self._copy(model)
+            self.weights = trained_weights(model)
 
     def save(self, folder: Path, state: TrainerState) -> None:
         if self.weights and state.best_global_step != state.global_step:
             save_file(self.weights, folder / BEST)
 
-    def _copy(self, model: torch.nn.Module) -> None:
-        trained = ((name, weight) for name, weight in model.named_parameters() if weight.requires_grad)
-        self.weights = {name: whole_tensor(weight).to("cpu", copy=True).contiguous() for name, weight in trained}
+
+def trained_weights(model: torch.nn.Module) -> dict[str, torch.Tensor]:
+    trained = ((name, weight) for name, weight in model.named_parameters() if weight.requires_grad)
+    return {name: whole_tensor(weight).to("cpu", copy=True).contiguous() for name, weight in trained}
+
+
+def figure_of(metrics: Mapping[str, float], name: str) -> float:
+    if (value := metrics.get(f"eval_{name.removeprefix('eval_')}")) is None:
+        raise UserError(f"The validation data gives no {name}, but: {', '.join(metrics)}.")
+    return value
+
+
+def rises_with_merit(metric: str) -> bool:
+    return not metric.endswith(("loss", "mse", "mae"))
+
+
+def default_metric(collator: Collator, sets: Mapping[str | None, Examples]) -> str:
+    """Of the first set: the task's first figure or, with several objectives, their weighted loss."""
+    name, first = next(iter(sets.items()))
+    metric = "loss" if len(collator.mix(first)) > 1 else get_task(first.task).metric_names(collator, first)[0]
+    return f"{name}_{metric}" if name else metric
 
 
 class EarlyStopping(TrainerCallback):
@@ -78,17 +94,16 @@ class EarlyStopping(TrainerCallback):
 def watch_for_best(args: TrainingArguments, collator: Collator, sets: Mapping[str, Examples]) -> dict[str, Examples]:
     """Give `args` the metric and the schedule that they lack. Returns the examples to evaluate during training."""
     (name, first), *others = sets.items()
-    task, is_chosen = get_task(first.task), args.metric_for_best_model is not None
-    metric = "loss" if len(collator.mix(first)) > 1 else task.metric_names(collator, first)[0]
+    metric = default_metric(collator, {name if others else None: first})
     if args.eval_strategy == IntervalStrategy.NO:
         args.eval_strategy, args.eval_steps = IntervalStrategy.STEPS, 1 / EVALUATIONS
         sets = {name: _sample(examples) for name, examples in sets.items()}
-        if "all_pairs" in task.settings and len(first) * len(first.keys) > MOST_PAIRS and len(first.keys) > 1:
-            metric, args.prediction_loss_only = "loss", True  # its figures score every text with every photo
-    if not is_chosen:
-        args.metric_for_best_model = f"{name}_{metric}" if others else metric
+        ranks_pairs = "all_pairs" in get_task(first.task).settings  # its figures score every text with every photo
+        if ranks_pairs and len(first) * len(first.keys) > MOST_PAIRS and len(first.keys) > 1:
+            metric, args.prediction_loss_only = f"{name}_loss" if others else "loss", True
+    args.metric_for_best_model = args.metric_for_best_model or metric
     if args.greater_is_better is None:
-        args.greater_is_better = not args.metric_for_best_model.endswith(("loss", "mse", "mae"))
+        args.greater_is_better = rises_with_merit(args.metric_for_best_model)
     return dict(sets)
 
 

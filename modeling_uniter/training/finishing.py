@@ -1,9 +1,8 @@
 """From a trainer that is ready to a finished output folder, by way of any state that is already there."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import ExitStack
 
-from ..data.examples import Examples
 from ..runtime.files import sole_writer
 from ..runtime.processes import on_every_process, on_main
 from .run_folder import RunFolder
@@ -13,9 +12,7 @@ from .trainer import UniterTrainer
 Result = dict[str, object]
 
 
-def run_to_the_end(
-    trainer: UniterTrainer, folder: RunFolder, updates: int, validation: Examples | Mapping[str, Examples] | None
-) -> Result:
+def run_to_the_end(trainer: UniterTrainer, folder: RunFolder, updates: int) -> Result:
     args = trainer.args
 
     def on_savers(work: Callable[[], None]) -> None:
@@ -38,11 +35,10 @@ def run_to_the_end(
         if trainer.keep_best:
             result["best_step"] = trainer.state.best_global_step
         result |= {name: figures[name] for name in ("train_loss", "train_runtime")} | trainer.fitted
-        if validation is not None:
-            trainer.eval_dataset = validation
-            trainer.shows_progress = args.prediction_loss_only = False
-            result |= {name.removeprefix("eval_"): value for name, value in trainer.evaluate().items()}
-            for measured in trainer.progress.results[trainer.state.global_step].values():
+        if trainer.final_dataset is not None:
+            scores = trainer.score_at_the_end()
+            result |= {name.removeprefix("eval_"): value for name, value in scores.metrics.items()}
+            for measured in scores.results.values():
                 result |= {name: value for name, value in measured.items() if isinstance(value, str)}
             on_savers(trainer.create_model_card)
         on_savers(trainer.save_state)

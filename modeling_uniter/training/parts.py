@@ -20,9 +20,6 @@ from .inputs import Answers, RegionsLike, is_selected, open_regions, read_exampl
 
 @dataclass
 class TrainingData:
-    """`whole` has each corpus before any photo is set aside, and `corpora` after."""
-
-    whole: list[Examples]
     corpora: list[Examples]
     validation: dict[str, Examples]
     identity: dict[str, object]
@@ -85,7 +82,7 @@ def read_training_data(
     }
     boxes = asdict(selection) if selection and is_selected(parts[0].regions) else None
     fed = TrainingInputs.used_by(parts[:count], boxes)
-    return TrainingData(parts[:count], corpora, dict(zip(names, validation, strict=False)), identity, fed.to_dict())
+    return TrainingData(corpora, dict(zip(names, validation, strict=False)), identity, fed.to_dict())
 
 
 def _identity(examples: Examples, released: bool) -> str:

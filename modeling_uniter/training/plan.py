@@ -15,6 +15,7 @@ from ..runtime.options import Options, typed_options
 from ..tasks.objectives import parse_mix
 from ..tasks.registry import checked_settings, get_task
 from .arguments import UniterTrainingArguments
+from .best import rises_with_merit
 from .recipes import ARGUMENT_TYPES, checked_options, override, read_recipe, without_additions
 
 LORA_LEARNING_RATE = 1e-3
@@ -102,7 +103,7 @@ class RunPlan:
             if values.get("eval_strategy", "steps") == "steps":
                 values.setdefault("eval_steps", 1 / EVALUATIONS_FOR_STOPPING)
         if metric := values.get("metric_for_best_model"):
-            values.setdefault("greater_is_better", not metric.endswith(("loss", "mse", "mae")))
+            values.setdefault("greater_is_better", rises_with_merit(metric))
             if values.setdefault("eval_strategy", "steps") == "steps":
                 values.setdefault("eval_steps", 1 / EVALUATIONS_FOR_CHOSEN_METRIC)
         if "eval_steps" in values:

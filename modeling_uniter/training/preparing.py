@@ -7,15 +7,17 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+import torch
 from transformers import set_seed
 from transformers.trainer_utils import IntervalStrategy, SaveStrategy
 
-from ..checkpoints.checkpoint import Checkpoint
+from ..checkpoints.checkpoint import ENCODER, Checkpoint
 from ..checkpoints.loading import load_model, read_config
 from ..data.examples import Examples
 from ..data.splits import SplitPlan
 from ..data.table_photos import Photos
 from ..fitting.starting import prepare_model
+from ..model.uniter_model import UniterPreTrainedModel
 from ..original.region_records import Selection
 from ..processing.extractor_base import Extractor
 from ..runtime.errors import UserError
@@ -26,6 +28,7 @@ from ..tasks.registry import get_collator, get_task
 from ..tasks.task import label_names
 from .arguments import UniterTrainingArguments, examples_per_update, parts_per_update
 from .best import watch_for_best
+from .distillation import INPUT_FIELDS
 from .finishing import Result, run_to_the_end
 from .parts import read_training_data
 from .plan import INPUT_OPTIONS, RunPlan
@@ -107,39 +110,59 @@ class Run:
         return self.settings.get("answers", own)
 
     def train(self) -> Result:
-        args, data, options, settings = self.args, self.data, self.plan.options, self.settings
+        args, data, settings = self.args, self.data, self.settings
         set_seed(args.seed)
-        seen = data.whole if get_task(self.plan.task).labels_are_closed else data.corpora
+        aside = list(data.validation.values()) if self.split.fraction else []
         state = on_main(self.folder.state_to_resume) if self.split.released else None
         if state and (matcher := read_config(state).entries.get("matcher")):  # which no new run would get
             self.start.config.additions = {**self.start.config.entries, "matcher": matcher}
-        model, processor = prepare_model(seen, self.start, settings, device=args.device)
+        model, processor = prepare_model(data.corpora, self.start, settings, args.device, aside)
+        given = self.start.name if self._is_rival(model) else None
         del self.start  # its weights would stay in memory for the whole run
-        model.config.training_inputs = data.training_inputs
         collator = get_collator(self.plan.task, processor, model.config, **settings)
         corpora = [
             Corpus(_short_enough(examples, collator, settings.get("max_train_tokens")), entry.mix, entry.ratio)
             for examples, entry in zip(data.corpora, self.split.corpora, strict=True)
         ]
-        if options.get("lora"):
-            from ..checkpoints.adapters import add_lora
-
-            model = add_lora(model, **({"rank": options["lora_rank"]} if "lora_rank" in options else {}))
         watched, keep_best = self._schedule_evaluation(collator)
         trainer = UniterTrainer(
-            *(model, args, collator, corpora, _one_or_all(watched), processor),
+            *(self._as_trained(model), args, collator, corpora, _one_or_all(watched), processor),
             teacher=self.teacher,
             keep_best=keep_best,
             allow_overlap=True,  # the split plan has seen to it
         )
-        trainer.settings = settings
+        trainer.settings, trainer.final_dataset = settings, _one_or_all(data.validation)
+        if given:
+            trainer.given_start = lambda: self._as_trained(load_model(given, self.plan.task)[0].to(args.device))
         assert trainer.stream is not None
         updates, parts = trainer.stream.num_updates, parts_per_update(args)
         batch = f"{args.batch_tokens} tokens" if args.batch_tokens else f"{examples_per_update(args)} examples"
         logger.info(
             "Training for %d updates. Effective batch: %s%s.", updates, batch, f", in {parts} parts" * (parts > 1)
         )
-        return run_to_the_end(trainer, self.folder, updates, _one_or_all(data.validation))
+        return run_to_the_end(trainer, self.folder, updates)
+
+    def _as_trained(self, model: UniterPreTrainedModel) -> UniterPreTrainedModel:
+        options, model.config.training_inputs = self.plan.options, self.data.training_inputs
+        if not options.get("lora"):
+            return model
+        from ..checkpoints.adapters import add_lora
+
+        return add_lora(model, **({"rank": options["lora_rank"]} if "lora_rank" in options else {}))
+
+    def _is_rival(self, model: UniterPreTrainedModel) -> bool:
+        """Whether the checkpoint as it was given does this run's job too, and differs from the fitted `model`."""
+        start, task, state = self.start, get_task(self.plan.task), model.state_dict()
+        shared = [*INPUT_FIELDS, *["id2label", "problem_type"] * (task.labels_are_closed or "answers" in self.settings)]
+        does_the_job = (
+            start.config.task in (task.name, *task.also_runs)
+            and self.plan.options.keys().isdisjoint(("tokenizer", "model_config"))
+            and not any(name.startswith(ENCODER) for name in model.new_weights)
+            and all(getattr(start.config, name) == getattr(model.config, name) for name in shared)
+            and start.config.entries.get("aligned") == model.config.entries.get("aligned")
+        )
+        changed = (not torch.equal(state[name].cpu(), start.state[name]) for name in state.keys() & start.state)
+        return does_the_job and (start.config.entries != model.config.entries or any(changed))
 
     def _schedule_evaluation(self, collator: Collator) -> tuple[dict[str, Examples], bool]:
         """The examples to evaluate during training, and whether the best weights are kept in memory."""

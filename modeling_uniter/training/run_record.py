@@ -5,6 +5,7 @@ import shlex
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 from transformers import Trainer
 
 from ..checkpoints.card_text import code, public_name
@@ -12,7 +13,6 @@ from ..checkpoints.cards import Origin
 from ..data.examples import Examples
 from ..runtime.provenance import command, hardware, versions
 from .arguments import examples_per_update, own_options
-from .stream import Corpus
 
 ARGUMENTS = (
     *("learning_rate", "lr_scheduler_type", "warmup_steps", "optim", "label_smoothing_factor"),
@@ -33,14 +33,29 @@ def describe_run(trainer: Trainer) -> Origin:
         for data, figures in trainer.progress.results.get(state.global_step, {}).items()
     }
     story, settings = f"It was trained here for {state.global_step:,} updates.", _settings(trainer)
-    if (
-        (trainer.keep_best or trainer.args.load_best_model_at_end)
-        and state.best_global_step
-        and not trainer.is_in_train
-    ):
+    keeps_best, step = trainer.keep_best or trainer.args.load_best_model_at_end, state.global_step
+    if not step:
+        story, settings = "It has not been trained here.", {}
+    elif trainer.final_scores and state.best_global_step == 0:
+        step = 0
+        story = (
+            f"These are the weights that its run began with: after {state.global_step:,} updates they still did best "
+            f"on the validation data."
+        )
+    elif keeps_best and state.best_global_step and not trainer.is_in_train:
         story += f" These are its weights after {state.best_global_step:,}, which did best on the validation data."
         settings["metric_for_best_model"] = trainer.args.metric_for_best_model
-    facts = {"Training data": _describe_corpora(trainer.corpora)} if trainer.corpora else {}
+    objectives: dict[str, float] = {}  # some of those asked for may have dropped out, or never been drawn
+    for place, (_, name, ratio) in enumerate(trainer.stream.sources if trainer.stream is not None else ()):
+        if place in trainer.progress.cursors:
+            objectives.setdefault(name, ratio)
+    purpose = trainer.task.purpose_after(objectives) if trainer.task and step else None
+    if objectives and "objectives" in settings:
+        settings["objectives"] = objectives
+    trained = [corpus.examples for corpus in trainer.corpora]
+    facts = {"Training data": "; ".join(map(_describe, trained))} if trained and state.global_step else {}
+    if results and (held_out := _held_out(trainer)):
+        facts["Validation data"] = "; ".join(_describe(examples, trained) for examples in held_out)
     record = provenance(trainer)
     machine = (", ".join(value) if isinstance(value, list) else value for value in record["hardware"].values())
     facts |= {
@@ -54,18 +69,16 @@ def describe_run(trainer: Trainer) -> Origin:
     }
     if record["data"]:
         facts["Data digests"] = "; ".join(f"{code(name)}: {code(its[:16])}" for name, its in record["data"].items())
-    return Origin(story, facts, model.name_or_path or None, settings, results)
+    return Origin(story, facts, model.name_or_path or None, settings, results, purpose=purpose)
 
 
 def provenance(trainer: Trainer) -> dict[str, Any]:
     """A data digest changes with the rows and with their regions, but not when files move."""
-    held_out = trainer.eval_dataset.values() if isinstance(trainer.eval_dataset, Mapping) else [trainer.eval_dataset]
-    parts = {"training": [corpus.examples for corpus in trainer.corpora], "validation": held_out}
+    parts = {"training": [corpus.examples for corpus in trainer.corpora], "validation": _held_out(trainer)}
     data = {
         f"{role} {number}, {data_name(examples)}": examples.digest()
         for role, sets in parts.items()
         for number, examples in enumerate(sets, 1)
-        if isinstance(examples, Examples)
     }
     return {"command": command(), "versions": versions(), "hardware": hardware(trainer.args.device), "data": data}
 
@@ -105,6 +118,13 @@ def data_name(examples: Examples) -> str:
     return " + ".join(" ".join(public_name(source).split()) for source in sources)
 
 
-def _describe_corpora(corpora: Sequence[Corpus]) -> str:
-    parts = (corpus.examples for corpus in corpora)
-    return "; ".join(f"{code(data_name(part))}: {len(part):,} examples on {len(part.keys):,} photos" for part in parts)
+def _held_out(trainer: Trainer) -> list[Examples]:
+    """During a run it may be a sample."""
+    data = trainer.eval_dataset if trainer.is_in_train else trainer.final_dataset or trainer.eval_dataset
+    return [part for part in (data.values() if isinstance(data, Mapping) else [data]) if isinstance(part, Examples)]
+
+
+def _describe(examples: Examples, trained: Sequence[Examples] = ()) -> str:
+    text = f"{code(data_name(examples))}: {len(examples):,} examples on {len(examples.keys):,} photos"
+    shared = np.sum(np.any([np.isin(examples.photo_hashes, part.photo_hashes) for part in trained], axis=0))
+    return f"{text}, of which {shared:,} were also trained on" if shared else text

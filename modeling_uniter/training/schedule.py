@@ -20,6 +20,8 @@ class Schedule(TrainerCallback):
         best = folder.path / f"checkpoint-{state.best_global_step}"
         if args.load_best_model_at_end and not state.best_model_checkpoint and best.is_dir():  # the folder has moved
             state.best_model_checkpoint = str(best)
+        if self.trainer.continues_another_run:  # so that state is a start too
+            self.trainer.remember_start(self.trainer.model, state.global_step)
         if args.label_smoothing_factor:
             self.trainer.model.config.label_smoothing = args.label_smoothing_factor
 

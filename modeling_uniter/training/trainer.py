@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from accelerate.utils import TorchDynamoPlugin
@@ -22,7 +23,7 @@ from ..checkpoints.hub_files import CONFIG, PROCESSOR
 from ..checkpoints.repository import Repository
 from ..data.examples import Examples
 from ..data.splits import require_apart
-from ..fitting.fitters import Fitting
+from ..fitting.fitters import Fitting, require_not_fitted
 from ..processing.data_collator import UniterDataCollator
 from ..processing.processing_uniter import UniterProcessor
 from ..runtime.errors import UserError
@@ -32,10 +33,19 @@ from ..runtime.outputs import DRAFT, OwnedFolder
 from ..runtime.processes import gather, on_every_process
 from ..tasks.collator import Collator
 from ..tasks.registry import get_collator, get_task
+from ..tasks.retrieval import JOINT
 from ..tasks.running import Inputs
 from ..tasks.task import Metrics
 from .arguments import fit_to_dataset, fit_to_examples, own_options, parts_per_update, use_one_gpu
-from .best import BestWeights, EarlyStopping, metric_to_follow
+from .best import (
+    BestWeights,
+    EarlyStopping,
+    default_metric,
+    figure_of,
+    metric_to_follow,
+    rises_with_merit,
+    trained_weights,
+)
 from .checkpoint_folder import checkpoint_folder, install_model
 from .distillation import Teacher, TeacherSource
 from .progress import Progress
@@ -62,6 +72,11 @@ logger = logging.getLogger(__name__)
 Data = Examples | Dataset
 
 
+class Scores(NamedTuple):
+    metrics: dict[str, float]  # as `evaluate` returns them
+    results: dict[str, Metrics]  # by data set, for the card
+
+
 class UniterTrainer(Trainer):
     """`Trainer` with one sampled objective for each update, mixed corpora, token budgets and the task's own metrics.
 
@@ -74,7 +89,8 @@ class UniterTrainer(Trainer):
         data_collator: By default the task's or, for a `Dataset`, a `UniterDataCollator`.
         others: `Trainer`'s other arguments, such as `model_init` and `compute_metrics`.
         teacher: A checkpoint for the same task, or the pair that `load_model` returns, to distil from.
-        keep_best: End with the weights of the best `metric_for_best_model`, whichever states are saved.
+        keep_best: End with the weights of the best `metric_for_best_model`, whichever states are saved. Unless
+            it is False, a run that validates worse than its start ends with the start's weights.
         allow_overlap: Take results of `load_examples` for validation whose photos are trained on too.
     """
 
@@ -94,7 +110,7 @@ class UniterTrainer(Trainer):
         processing_class: UniterProcessor | None = None,
         *others: object,
         teacher: TeacherSource | None = None,
-        keep_best: bool = False,
+        keep_best: bool | None = None,
         allow_overlap: bool = False,
         **kwargs: object,
     ) -> None:
@@ -131,7 +147,7 @@ class UniterTrainer(Trainer):
         if validated and args.metric_for_best_model and not self.compute_metrics:
             args.metric_for_best_model = metric_to_follow(args.metric_for_best_model, self.data_collator, validated)
 
-        self.keep_best = keep_best
+        self.keep_best, self.allow_overlap = keep_best, allow_overlap
         self.teacher = (
             None if teacher is None else Teacher(teacher, get_task(name), self._collator_for(name), args.device)
         )
@@ -139,9 +155,13 @@ class UniterTrainer(Trainer):
         self.fitted: dict[str, float] = {}  # what the fitters report after training
         self.settings: dict[str, object] = {}  # the task's, for the card, where no config or collator keeps them
         self.run_id: str | None = None  # marks the states that the same command may go on from
+        self.continues_another_run = False
         self.inputs: list[PathLike] = []  # models whose files are never replaced
         self.when_trained: Callable[[], None] = lambda: None  # no signal comes between training and this
-        self.shows_progress = True  # evaluating adds the task's figures that only serve to watch training
+        self.final_dataset: Data | Mapping[str, Data] | None = None  # all of what `eval_dataset` is a sample of
+        self.final_scores: Scores | None = None  # of the weights that training ended with, if it compared them
+        self.given_start: Callable[[], PreTrainedModel] | None = None  # the checkpoint, where fitters changed it
+        self._starts: dict[int, dict[str, torch.Tensor]] = {}  # by their updates
         self._best: BestWeights | None = None
         self._resumed: Path | None = None
         self._trial_to_run: object = None
@@ -162,6 +182,8 @@ class UniterTrainer(Trainer):
     def _mount(self, model: PreTrainedModel) -> None:
         """Derive from a starting model what its training needs, before any saved state replaces its weights."""
         args, collator = self.args, self.data_collator
+        if self.train_dataset is not None and not self.allow_overlap:
+            require_not_fitted(model, _examples_by_name(self.eval_dataset).values())
         if self.task is not None:
             model.config.task = self.task.name
         model.config.idle_gradients = not args.ddp_find_unused_parameters
@@ -189,6 +211,7 @@ class UniterTrainer(Trainer):
         model = super().call_model_init(trial)
         if self._is_ready:
             self._mount(model.to(self.args.device))
+            self.remember_start(model)
         return model
 
     def create_accelerator_and_postprocess(self) -> None:
@@ -223,15 +246,21 @@ class UniterTrainer(Trainer):
         self.require_resumable(self._resumed)
         if self._resumed:
             logger.info("Resuming from %s.", state)
+        self.continues_another_run = bool(self._resumed and read_record(self._resumed).get("run") != self.run_id)
         self.progress = Progress.read(self._resumed) if self._resumed else Progress()
         self._best = BestWeights(self._resumed) if self.keep_best else None
+        self._starts = {}
+        if self.model_init is None:
+            self.remember_start(self.model)
         stopping = EarlyStopping(patience) if (patience := own_options(self.args).early_stopping_patience) else None
         with callbacks_first(self, Schedule(self), self._best, stopping), saving_before_a_stop(self):
             try:
                 output = super().train(state and str(state), trial, ignore_keys_for_eval)
             finally:  # loader workers ignore the signals, so nothing else would end them
                 getattr(self._batches, "_shutdown_workers", lambda: None)()
-            self.fitted = self._settle_weights()
+            self.fitted, self.final_scores = self._settle_weights(), None
+            if self._starts:
+                self._end_no_worse_than_the_start()
             self.when_trained()
         self.uploads.wait()
         loss = self.progress.mean_loss(self.accelerator)
@@ -255,16 +284,83 @@ class UniterTrainer(Trainer):
         step = (keeps_best and state.best_global_step) or state.global_step
         if self.args.load_best_model_at_end and self.args.save_total_limit == 1 and self.args.should_save:
             rotate_states(self.run_folder(), 1, step, step)
-        if self._best is not None or getattr(self.model, "fitters", None):
+        if self._best is not None or self._starts or getattr(self.model, "fitters", None):
             self.stop_sharding()
         if self._best is not None:
             self.model.load_state_dict(self._best.weights, strict=False)
         self.progress.results[state.global_step] = self.progress.results.get(step, {})
         return self.fitting.after_training(self.model, state, step)
 
+    def remember_start(self, model: PreTrainedModel, step: int = 0) -> None:
+        """Keep its weights, which the run must not end below. Those of step 0 are taken before a state is loaded."""
+        wants_best = self.eval_dataset is not None and (self.keep_best or self.args.load_best_model_at_end)
+        if self.keep_best is not False and (wants_best or _examples_by_name(self.eval_dataset)):
+            self._starts[step] = trained_weights(model)
+
+    def _end_no_worse_than_the_start(self) -> None:
+        """Each is scored as it would be saved, on all the rows: the best state may have been chosen on a sample."""
+        args, state, model, data = self.args, self.state, self.model, self.final_dataset or self.eval_dataset
+        metric, rises = args.metric_for_best_model, args.greater_is_better
+        if metric is None or (args.prediction_loss_only and self.final_dataset):  # the loss only stood in for it
+            sets = _examples_by_name(data)
+            metric = default_metric(self._collator_for(next(iter(sets.values())).task), sets)
+            rises = rises_with_merit(metric)
+        metric = metric.replace(JOINT, "") if self.task and self.task.matches else metric
+
+        def beats(scores: Scores, other: Scores) -> bool:
+            ours, theirs = (figure_of(one.metrics, metric) * (1 if rises else -1) for one in (scores, other))
+            # Where no metric was named, the loss must agree: a few updates often cost a row and lower the loss.
+            losses = [name for name in scores.metrics if name.endswith("loss") and not args.metric_for_best_model]
+            is_clear = not losses or scores.metrics[losses[0]] < other.metrics[losses[0]]
+            return is_clear and (ours > theirs or (math.isnan(theirs) and not math.isnan(ours)))
+
+        trained = best = self._final_scores(model, data)
+        kept = trained_weights(model), model.config.additions
+        while self._starts:
+            step, weights = self._starts.popitem()
+            model.load_state_dict(weights, strict=False)
+            fitted = self.fitting.after_training(model, state, step)
+            if beats(scores := self._final_scores(model, data), best):
+                best, kept = scores, (weights, model.config.additions)
+                self.fitted, state.best_global_step = fitted, step
+        model.load_state_dict(kept[0], strict=False)
+        model.config.additions = kept[1]
+        if self.given_start and beats(scores := self._final_scores(given := self.given_start(), data), best):
+            best, self.fitted, state.best_global_step = scores, {}, 0
+            self.model = self.model_wrapped = given
+        self.final_scores, self.progress.results[state.global_step] = best, best.results
+        if best is not trained:
+            state.best_metric, state.best_model_checkpoint = figure_of(best.metrics, metric), None
+            logger.warning(
+                "Training made the validation %s worse: %.4g, from %.4g at the start. So the run ends with the weights "
+                "that it began with. Check the labels, lower the learning rate, or give more rows.",
+                *(metric.removeprefix("eval_"), figure_of(trained.metrics, metric), state.best_metric),
+            )
+
+    def _final_scores(self, model: PreTrainedModel, data: Data | Mapping[str, Data]) -> Scores:
+        if not (parts := _examples_by_name(data)):
+            sets = {f"eval_{n}": part for n, part in data.items()} if isinstance(data, Mapping) else {"eval": data}
+            found = (Trainer.predict(self, part, None, prefix).metrics for prefix, part in sets.items())
+            return _dataset_scores({name: value for metrics in found for name, value in metrics.items()})
+        return self._scores(model, parts, "eval", is_final=True)
+
+    def _start_workers_safely(self) -> None:
+        """A forked worker cannot use a GPU that this process has started, and some collators run an extractor."""
+        args, collator = self.args, self.data_collator
+        runs_extractor = isinstance(collator, Collator) and (collator.processor.aligned or self.stream is None)
+        has_gpu = args.device.type != "cpu" or torch.cuda.is_initialized()
+        is_forked = args.dataloader_num_workers and args.dataloader_multiprocessing_context in (None, "fork")
+        if runs_extractor and has_gpu and is_forked:
+            args.dataloader_multiprocessing_context = "spawn"
+
+    def _get_dataloader(self, *args: object, **kwargs: object) -> DataLoader:
+        self._start_workers_safely()
+        return super()._get_dataloader(*args, **kwargs)
+
     def get_train_dataloader(self) -> DataLoader:
         if self.stream is None:
             return super().get_train_dataloader()
+        self._start_workers_safely()
         if self.fitting.late is not None:
             self.stream.add_late(self.fitting.late, self.fitting.joins_at)
         if self._resumed and not self.args.ignore_data_skip:
@@ -361,14 +457,9 @@ class UniterTrainer(Trainer):
         """On the results of `load_examples`, it gives the task's metrics beside the loss and `compute_metrics`' own."""
         given = self.eval_dataset[eval_dataset] if isinstance(eval_dataset, str) else eval_dataset
         if not (parts := _examples_by_name(self.eval_dataset if given is None else given)):
-            metrics = super().evaluate(eval_dataset, ignore_keys, metric_key_prefix)
-            results = {"validation": {name.removeprefix("eval_"): value for name, value in metrics.items()}}
+            metrics, results = _dataset_scores(super().evaluate(eval_dataset, ignore_keys, metric_key_prefix))
         else:
-            model, metrics, results = self.whole_model(), {}, {}
-            for name, examples in parts.items():
-                figures = self._figures(Validation(model, self._collator_for(examples.task), examples, self.args))
-                results[data_name(examples) + (f" ({name})" if name else "")] = figures
-                metrics |= _numbers(figures, f"{metric_key_prefix}_{name}" if name else metric_key_prefix)
+            metrics, results = self._scores(self.whole_model(), parts, metric_key_prefix)
             self.log(dict(metrics))
             self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
         if eval_dataset is None:
@@ -388,10 +479,31 @@ class UniterTrainer(Trainer):
         self.callback_handler.on_predict(self.args, self.state, self.control, metrics)
         return PredictionOutput(logits, labels, metrics)
 
-    def _figures(self, validation: Validation) -> Metrics:
+    def score_at_the_end(self) -> Scores:
+        """The figures that a finished run reports, of all its validation rows."""
+        scores = self.final_scores or self._final_scores(self.whole_model(), self.final_dataset or self.eval_dataset)
+        self.progress.results[self.state.global_step] = scores.results
+        self.log(dict(scores.metrics))
+        return scores
+
+    def _scores(
+        self, model: PreTrainedModel, parts: Mapping[str | None, Examples], prefix: str, is_final: bool = False
+    ) -> Scores:
+        scores = Scores({}, {})
+        for name, examples in parts.items():
+            collator = self._collator_for(examples.task)
+            collator = collator if collator.config is model.config else replace(collator, config=model.config)
+            figures = self._figures(Validation(model, collator, examples, self.args), is_final)
+            scores.results[data_name(examples) + (f" ({name})" if name else "")] = figures
+            scores.metrics.update(_numbers(figures, f"{prefix}_{name}" if name else prefix))
+        return scores
+
+    def _figures(self, validation: Validation, is_final: bool = False) -> Metrics:
+        """The final ones are never the loss alone, and lack those that only serve to watch training."""
+        loss_only = self.args.prediction_loss_only and not is_final
         with self.accelerator.autocast():
-            figures = validation.figures(self.args.prediction_loss_only, self.shows_progress)
-            if self.compute_metrics and not self.args.prediction_loss_only:
+            figures = validation.figures(loss_only, with_progress=not is_final)
+            if self.compute_metrics and not loss_only and (self.args.metric_for_best_model or not is_final):
                 own = self.compute_metrics(validation.outputs(self.preprocess_logits_for_metrics))
                 figures |= {name.removeprefix("eval_"): value for name, value in denumpify_detensorize(own).items()}
         return figures
@@ -522,6 +634,10 @@ class UniterTrainer(Trainer):
 def _examples_by_name(data: Data | Mapping[str, Data] | None) -> dict[str | None, Examples]:
     named = data.items() if isinstance(data, Mapping) else [(None, data)]
     return {name: part for name, part in named if isinstance(part, Examples)}
+
+
+def _dataset_scores(metrics: dict[str, float]) -> Scores:
+    return Scores(metrics, {"validation": {name.removeprefix("eval_"): value for name, value in metrics.items()}})
 
 
 def _numbers(figures: Metrics, prefix: str) -> dict[str, float]:

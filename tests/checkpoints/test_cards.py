@@ -3,7 +3,6 @@ import re
 import shutil
 
 import pytest
-import transformers
 from huggingface_hub import ModelCard
 from hypothesis import given, strategies
 from loopback_hub import card_errors
@@ -15,7 +14,10 @@ import modeling_uniter as mu
 from modeling_uniter.checkpoints.card_parts import Card
 from modeling_uniter.checkpoints.card_text import code, table
 from modeling_uniter.checkpoints.cards import Origin, derive_card, write_card
+from modeling_uniter.checkpoints.starter import TEXT_MODEL
 from modeling_uniter.tasks.registry import TASKS
+
+LOWEST_TRANSFORMERS = re.search(r"transformers>=([\d.]+)", (ROOT / "setup.cfg").read_text())[1]
 
 
 def run_snippet(folder):
@@ -34,7 +36,7 @@ def test_every_tasks_card_tells_of_its_run_and_its_snippet_runs(task, train, sce
     }
     for words in (f"`{task}`", "`bert`", f"`{task}.jsonl`", "`pixels`", "`0.0003`", "3 updates", "chen2020uniter"):
         assert words in card.text
-    assert not card_errors(card.content) and f"`transformers>={transformers.__version__}`" in card.text
+    assert not card_errors(card.content) and f"`transformers>={LOWEST_TRANSFORMERS}`" in card.text
     assert Image.open(tmp_path / "model" / "curves.png").width > 300
     capsys.readouterr()
     assert run_snippet(tmp_path / "model")["logits"].isfinite().all() and capsys.readouterr().out.strip()
@@ -109,3 +111,32 @@ def test_no_line_of_a_card_is_lost(lines):
         return [line for line in text.splitlines() if line not in ("", "---")]
 
     assert said(Card("".join(lines)).text()) == said("".join(lines))
+
+
+def test_a_card_claims_only_the_objectives_that_were_trained(train, tmp_path):
+    train("pretrain", tmp_path, objectives="itm=1,mrc_kl=1")  # the store has no classes
+    text = (tmp_path / "README.md").read_text("utf-8")
+    assert "whether a sentence fits" in text and "masked" not in text and "mrc_kl" not in text
+
+
+def test_a_card_passes_on_the_licence_and_credits_of_its_base(train, pretrained, tmp_path):
+    base = shutil.copytree(pretrained, tmp_path / "0")
+    write_card(base, Origin(licence="Photos: Somebody."), str(base), license="cc-by-nc-4.0")
+    for generation in (1, 2):
+        train("vqa", tmp_path / str(generation), model=tmp_path / str(generation - 1), max_steps=1)
+    card = ModelCard.load(tmp_path / "2" / "README.md")
+    assert card.data.license == "cc-by-nc-4.0"
+    assert card.text.count("Photos: Somebody.") == card.text.count("The weights derive") == 1
+    write_card(base, Origin(base_model=TEXT_MODEL), str(base))
+    assert ModelCard.load(base / "README.md").data.license == "apache-2.0"
+
+
+def test_a_card_owns_up_to_overlap_and_to_no_training(scenes, tmp_path):
+    examples = mu.load_examples("vqa", read_lines(scenes.table("vqa"))[:8], scenes.store)
+    model, processor = mu.start_model(examples, scenes.bert)
+    arguments = mu.UniterTrainingArguments(tmp_path)
+    trainer = mu.UniterTrainer(model, arguments, None, examples, examples.select([0]), processor, allow_overlap=True)
+    trainer.evaluate()
+    trainer.save_model()
+    text = (tmp_path / "README.md").read_text("utf-8")
+    assert "of which 1 were also trained on" in text and "not been trained" in text and "learning_rate" not in text

@@ -43,6 +43,18 @@ def test_two_processes_train_as_one(scenes, uniter, tmp_path, task, nodes):
     assert_same_training(tmp_path / "two", tmp_path / "one")
 
 
+def test_two_processes_end_with_a_start_that_they_only_harm(scenes, train, tmp_path):
+    train("vqa", start := tmp_path / "start")
+    rows = read_lines(scenes.table("vqa"))[::40]
+    right = [record["answer"] for record in mu.predict(start, rows, regions=scenes.store)]
+    wrong = next(name for name in read_json(start / "config.json")["label2id"] if name not in right[:4])
+    rows = [row | {"answers": wrong if row["split"] == "train" else right[n]} for n, row in enumerate(rows)]
+    options = {"train": write_lines(tmp_path / "t.jsonl", rows), "model": start, "learning_rate": 0.1}
+    result = result_of(launch(training(scenes, "vqa", tmp_path / "run", **options), tmp_path / "log"))
+    assert (result["best_step"], result["accuracy"]) == (0, 100)
+    assert_close(*(load_file(folder / "model.safetensors") for folder in (start, tmp_path / "run")), atol=0, rtol=0)
+
+
 def test_a_signal_to_one_process_saves_all_and_they_resume_exactly(scenes, tmp_path):
     options = {"max_steps": 30, "hidden_dropout_prob": 0.1, "save_steps": 5}
     result_of(launch(training(scenes, "vqa", tmp_path / "whole", **options), tmp_path / "log"))

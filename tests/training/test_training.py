@@ -126,14 +126,14 @@ def test_validating_on_training_photos_must_be_meant(train, scenes, tmp_path):
 
 
 def test_a_run_ends_with_its_best_weights_though_it_saves_no_state(train, scenes, tmp_path):
-    """The validation labels have the wrong sign, so learning makes the figure worse."""
+    """The validation labels are far lower, so learning makes the figure better and then worse."""
     rows = read_lines(scenes.table("classification"))[::8]
-    rows = [row | {"label": (4.5 + n % 2) * (1 if row["split"] == "train" else -1)} for n, row in enumerate(rows)]
+    rows = [row | {"label": 4.5 + n % 2 if row["split"] == "train" else 0.25} for n, row in enumerate(rows)]
     options = {"train": rows, "train_split": None, "max_steps": 8, "learning_rate": 1e-3, "problem_type": "regression"}
     best = train("classification", tmp_path / "best", **options)
     log = read_json(tmp_path / "best" / "trainer_state.json")["log_history"]
     seen = {entry["step"]: entry["eval_mse"] for entry in log[:-1] if "eval_mse" in entry}
-    assert best["best_step"] == 2 and best["mse"] == seen[2] == min(seen.values()) < seen[8] - 1
+    assert best["best_step"] == 2 and best["mse"] == seen[2] == min(seen.values()) < seen[8] - 0.3
     assert not list(tmp_path.glob("best/checkpoint-*"))
     assert mu.evaluate_model(tmp_path / "best", rows, regions=scenes.store)["mse"] == pytest.approx(best["mse"])
     assert train("classification", tmp_path / "last", **options, load_best_model_at_end=False)["mse"] == seen[8]
