@@ -168,6 +168,7 @@ class UniterTrainer(Trainer):
         self._batches: Iterator[Inputs] | None = None
         self._state_draft: Path | None = None
         self._mount(self.model)
+        self._start_workers_safely()
         self._is_ready = True
 
     def _collator_for(self, task: str) -> Collator:
@@ -353,14 +354,10 @@ class UniterTrainer(Trainer):
         if runs_extractor and has_gpu and is_forked:
             args.dataloader_multiprocessing_context = "spawn"
 
-    def _get_dataloader(self, *args: object, **kwargs: object) -> DataLoader:
-        self._start_workers_safely()
-        return super()._get_dataloader(*args, **kwargs)
-
     def get_train_dataloader(self) -> DataLoader:
+        self._start_workers_safely()
         if self.stream is None:
             return super().get_train_dataloader()
-        self._start_workers_safely()
         if self.fitting.late is not None:
             self.stream.add_late(self.fitting.late, self.fitting.joins_at)
         if self._resumed and not self.args.ignore_data_skip:

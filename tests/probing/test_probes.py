@@ -2,6 +2,7 @@ import copy
 import csv
 import json
 import os
+import random
 import shutil
 import signal
 from pathlib import Path
@@ -259,3 +260,16 @@ def test_several_probes_and_seeds_give_one_table(project, uniter, backbone_calls
     assert read_json("out/report.json")["parts"]["scores"] == found["mean"]["parts"]
     header = Path("out/report.tex").read_text().splitlines()[2]
     assert all(probe in header for probe in ("objects", "instances", "parts")) and Path("out/report.png").exists()
+
+
+def test_validation_labels_do_not_reach_a_head(project):
+    """The labels are coin tosses, so a head that is the same scores the rest once those of validation are turned."""
+    rng, rows = random.Random(0), read_lines("shapes/objects.jsonl")
+    tosses = [rng.random() < 0.5 for _ in rows]
+
+    def accuracy(turn):
+        labels = (toss != (turn and row["split"] != "train") for row, toss in zip(rows, tosses, strict=True))
+        table = [row | {"label": str(label)} for row, label in zip(rows, labels, strict=True)]
+        return project(train=table, overwrite=True, learning_rate=0.01, max_steps=20)["accuracy"]
+
+    assert accuracy(False) + accuracy(True) == pytest.approx(100)
