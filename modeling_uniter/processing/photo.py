@@ -13,7 +13,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
-from PIL import ExifTags, Image, ImageFile, ImageOps, JpegImagePlugin, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageFile, ImageStat, JpegImagePlugin, UnidentifiedImageError
 
 from .errors import UserError
 
@@ -33,6 +33,18 @@ REDUCED_ABOVE_PIXELS, REDUCED_PIXELS, MOST_JPEG_PIXELS = 32e6, 3e6, 256e6
 SENSOR_BITS = (8, 10, 12, 14, 16)
 FLOAT_OVERSHOOT = 0.25  # of their range, as resizing and sharpening leave it
 BRIGHTEST_SHARE = 4  # floats up to this are shares of white: on a scale to 255 they would be black
+ANIMATIONS, MOST_FRAMES, MOST_FRAME_PIXELS = ("GIF", "PNG", "WEBP", "AVIF"), 100, 100e6  # that are looked through
+FAINT_FRAME, BLANK_PAGE = 16, 2  # standard deviations, in levels of 255
+NEARLY_WHITE, DARK = 225, (48, 48, 48)
+TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 # A data URL, or how JPEG, PNG, GIF, WebP, BMP, TIFF, HEIF and AVIF start in base64.
 _BASE64 = re.compile(
     r"data:[^,]{0,100};base64,|(?=/9j/|_9j_|iVBORw0K|R0lGOD|UklGR|Qk[0-3].{5}AAAA|SUkqA|TU0AK|AAAA..Z0eX)"
@@ -68,7 +80,7 @@ def read_photo(picture: object, name: object = None, reduce: bool = True) -> Pho
     with _named_failures(name):
         if isinstance(picture, bytes) and picture.startswith(JPEG_START):
             return _read_jpeg(picture, reduce)
-        image = _rgb(ImageOps.exif_transpose(_image_of(picture)))
+        image = _rgb(_image_of(picture))
     return Photo(image, image.size)
 
 
@@ -108,7 +120,7 @@ def photo_size(content: bytes, name: object = None) -> Size:
     if not content.startswith(JPEG_START):
         return read_photo(content, name).size
     with _named_failures(name):
-        return _upright_size(JpegImagePlugin.JpegImageFile(io.BytesIO(content)))
+        return _upright_size(_Jpeg(io.BytesIO(content)))
 
 
 def photo_formats() -> list[str]:
@@ -127,9 +139,31 @@ def _named_failures(name: object) -> Iterator[None]:
         raise failure from error
 
 
+class _Jpeg(JpegImagePlugin.JpegImageFile):
+    """`Image.open` refuses a phone's 200 megapixels."""
+
+    def _read_dpi_from_exif(self) -> None:
+        """A malformed resolution would stop the file from opening."""
+
+
+def _orientation(image: Image.Image) -> int:
+    with suppress(Exception):  # viewers show a photo whose EXIF they cannot parse, as it is stored
+        return int(image.getexif()[ExifTags.Base.Orientation])
+    return 1
+
+
 def _upright_size(image: Image.Image) -> Size:
-    is_turned = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
-    return (image.height, image.width) if is_turned else image.size
+    return (image.height, image.width) if _orientation(image) in (5, 6, 7, 8) else image.size
+
+
+def _upright(image: Image.Image) -> Image.Image:
+    """Pillow's own function writes the EXIF back, and fails on any malformed tag."""
+    image.load()  # which turns a TIFF
+    if (turn := TURNS.get(_orientation(image))) is None:
+        return image
+    turned = image.transpose(turn)
+    turned.info = {key: value for key, value in image.info.items() if not re.search("exif|xmp", str(key))}
+    return turned
 
 
 def _read_jpeg(content: bytes, reduce: bool) -> Photo:
@@ -144,15 +178,14 @@ def _read_jpeg(content: bytes, reduce: bool) -> Photo:
 
 
 def _decode_jpeg(content: bytes, reduce: bool) -> Photo:
-    image = JpegImagePlugin.JpegImageFile(io.BytesIO(content))  # `Image.open` refuses a phone's 200 megapixels
+    image = _Jpeg(io.BytesIO(content))
     size, pixels = _upright_size(image), image.width * image.height
     if pixels > MOST_JPEG_PIXELS:
         raise UserError(f"it has {pixels / 1e6:.0f} megapixels, and a photo may have {MOST_JPEG_PIXELS / 1e6:.0f}")
     if reduce and pixels > REDUCED_ABOVE_PIXELS:
         scale = math.sqrt(REDUCED_PIXELS / pixels)
         image.draft(None, (math.ceil(image.width * scale), math.ceil(image.height * scale)))
-    ImageOps.exif_transpose(image, in_place=True)
-    return Photo(_rgb(image), size)
+    return Photo(_rgb(_upright(image)), size)
 
 
 def _image_of(picture: object) -> Image.Image:
@@ -163,21 +196,78 @@ def _image_of(picture: object) -> Image.Image:
     if isinstance(picture, np.ndarray):
         return _from_array(picture)
     if isinstance(picture, Image.Image):
-        return picture
+        return _shown(picture)
     raise UserError(
         f"a photo must be a path, bytes, base64, an open file, a PIL image or an array, not a {type(picture).__name__}"
     )
 
 
+def _shown(image: Image.Image) -> Image.Image:
+    """Of a picture that the caller has opened, and that is left as it is. A later frame is the caller's own choice."""
+    if image.tell() or image.format not in (*ANIMATIONS, "TIFF"):
+        return _upright(image).copy()
+    if image.format in ("WEBP", "AVIF"):  # these keep a decoder, and the others their file
+        image.seek(_frame_to_show(image))
+        shown = _upright(image).copy()
+        image.seek(0)
+        return shown
+    content = isinstance(file := getattr(image, "_fp", None), io.IOBase) and not file.closed and held_bytes(file)
+    return _open(content) if content and _frame_to_show(Image.open(io.BytesIO(content))) else _upright(image).copy()
+
+
 def _open(content: bytes) -> Image.Image:
-    image = Image.open(io.BytesIO(content), formats=photo_formats())
+    first, image, swapped = (Image.open(io.BytesIO(content), formats=photo_formats()) for _ in range(3))
+    image.seek(frame := _frame_to_show(first) or image.tell())
     if "RGB;16" not in str(image.tile[:1]):
-        return image
+        return _upright(image)
     # Of 16-bit colour Pillow keeps the high bytes, which 12 bits leave dark. The other byte order gives the low ones.
-    swapped = Image.open(io.BytesIO(content))
+    swapped.seek(frame)
     swapped.tile = list(map(_in_other_byte_order, swapped.tile))
-    high, low = (np.asarray(ImageOps.exif_transpose(part), np.uint16) for part in (image, swapped))
+    high, low = (np.asarray(_upright(part), np.uint16) for part in (image, swapped))
     return _from_array(high << 8 | low)
+
+
+def _frame_to_show(image: Image.Image) -> int:
+    """The first, unless that is a thumbnail, or blank or faint as a fade begins. It may leave `image` at any frame."""
+    if image.format == "TIFF":
+        pages = _full_pages(image)
+    elif image.format in ANIMATIONS and getattr(image, "is_animated", False):
+        pages = list(range(MOST_FRAMES))
+    else:
+        return 0
+    contrasts, pixels = [], 0
+    with suppress(Exception):  # the frames end, or a damaged one ends them
+        for page in pages if len(pages) > 1 else ():
+            image.seek(page)
+            if (pixels := pixels + image.width * image.height) > MOST_FRAME_PIXELS:
+                break
+            contrasts.append(max(ImageStat.Stat(_rgb(image)).stddev))
+            if contrasts[0] >= FAINT_FRAME or (image.format == "TIFF" and contrasts[-1] >= BLANK_PAGE):
+                break
+    return next((page for page, one in zip(pages, contrasts, strict=False) if one >= 0.9 * max(contrasts)), pages[0])
+
+
+def _full_pages(image: Image.Image) -> list[int]:
+    """Those of a TIFF that are no thumbnails. A RAW file is a TIFF too, whose picture lies outside its pages."""
+    tag, sizes, marked = ExifTags.Base, [], set()
+    is_raw = tag.SubIFDs in (tags := getattr(image, "tag_v2", {})) and tag.DNGVersion in tags
+    has_more = tag.SubIFDs in tags or getattr(image, "is_animated", False)
+    with suppress(Exception):
+        for page in range(MOST_FRAMES):
+            image.seek(page)
+            sizes.append(image.size)
+            if is_raw or tags.get(tag.NewSubfileType, 0) & 1 or tags.get(tag.SubfileType) == 2:
+                marked.add(page)
+
+    def is_small_copy(width: int, height: int) -> bool:
+        return any(
+            wide >= 3 * width and math.isclose(wide * height, high * width, rel_tol=0.03) for wide, high in sizes
+        )
+
+    pages = [page for page, size in enumerate(sizes) if page not in marked and not is_small_copy(*size)]
+    if marked and has_more and not pages:
+        raise UserError("only its thumbnail can be decoded, as in a camera's RAW file. Export it as JPEG or TIFF")
+    return pages or [0]
 
 
 def _in_other_byte_order(tile: "ImageFile._Tile") -> "ImageFile._Tile":
@@ -208,9 +298,20 @@ def _to_bytes(array: np.ndarray) -> np.ndarray:
     return (array.round() if bits == 8 else array // 2 ** (bits - 8)).clip(0, 255).astype(np.uint8)
 
 
+def _is_white(drawing: Image.Image) -> bool:
+    """Whether most of its outline would vanish on white. The rounded corners of a page are no outline."""
+    alpha = np.asarray(drawing.getchannel("A"))
+    solid = np.pad(alpha > alpha.max() // 2, 1, "edge")
+    outline = solid[1:-1, 1:-1] & ~(solid[:-2, 1:-1] & solid[2:, 1:-1] & solid[1:-1, :-2] & solid[1:-1, 2:])
+    return bool(
+        outline.any() and solid.mean() < 0.95 and np.median(np.asarray(drawing.convert("L"))[outline]) > NEARLY_WHITE
+    )
+
+
 def _rgb(image: Image.Image) -> Image.Image:
     if image.mode.startswith(("I", "F")):  # Pillow would clip deep grey to white
         image = Image.fromarray(_to_bytes(np.asarray(image)))
     if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+        drawing = image.convert("RGBA")
+        image = Image.alpha_composite(Image.new("RGBA", image.size, DARK if _is_white(drawing) else "white"), drawing)
     return image if image.mode == "RGB" else image.convert("RGB")

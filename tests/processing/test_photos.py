@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
-from PIL import Image
+from PIL import Image, ImageDraw, ImageOps
 from support import write_lines
 
 import modeling_uniter as mu
@@ -92,6 +92,90 @@ def test_exif_rotation(kind, tolerance):
     assert_reads_as(content, GREY, tolerance)
     assert_reads_as(Image.open(io.BytesIO(content)), GREY, tolerance)
     assert photo_size(content) == (64, 48)
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_a_photo_is_turned_as_pillow_turns_it_and_only_once(orientation):
+    content = encoded(COLOUR, "PNG", orientation)
+    assert_reads_as(load_photo(content), np.asarray(ImageOps.exif_transpose(Image.open(io.BytesIO(content)))))
+
+
+def exif_block(entries):
+    table = b"".join(struct.pack("<HHI4s", *entry) for entry in entries)
+    return b"Exif\0\0II*\0" + struct.pack("<IH", 8, len(entries)) + table + bytes(4)
+
+
+TAGS = st.sampled_from([282, 283, 296, 306, 34665, 34853, 700])
+ENTRIES = st.tuples(TAGS, st.integers(0, 13), st.integers(0, 3), st.binary(min_size=4, max_size=4))
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP"])
+@given(st.lists(ENTRIES, max_size=4), st.binary(max_size=20))
+@example([(282, 2, 2, b"7\0\0\0"), (296, 3, 1, b"\2\0\0\0")], b"II*\0")
+def test_malformed_exif_costs_neither_the_photo_nor_its_rotation(kind, entries, noise):
+    turned = encoded(GREY, kind, exif=exif_block([(274, 3, 1, b"\6\0\0\0"), *entries]))
+    for content, size in ((turned, (48, 64)), (encoded(GREY, kind, exif=b"Exif\0\0" + noise), (64, 48))):
+        assert load_photo(content).size == photo_size(content) == size
+
+
+def frames(kind, *pictures, tags=()):
+    first, *rest = images = list(map(Image.fromarray, pictures))
+    for image, own in zip(images, tags, strict=False):
+        image.encoderinfo = {"tiffinfo": own}
+    options = {"tiffinfo": tags[0]} if tags else {"lossless": True}
+    first.save(buffer := io.BytesIO(), kind, save_all=True, append_images=rest, **options)
+    return buffer.getvalue()
+
+
+@pytest.mark.parametrize("kind", ["GIF", "PNG", "WEBP", "TIFF"])
+def test_the_first_frame_is_read_unless_it_shows_nothing(kind):
+    assert_reads_as(frames(kind, GREY // 2, GREY[::-1]), GREY // 2)
+    fade = [] if kind == "TIFF" else [GREY // 10, GREY // 2]
+    for blank in (0 * GREY, 0 * GREY + 255):
+        content = frames(kind, blank, *fade, GREY, GREY[::-1])
+        assert_reads_as(content, GREY)
+        assert_reads_as(opened := Image.open(io.BytesIO(content)), GREY)
+        assert opened.tell() == 0
+    opened.seek(opened.n_frames - 1)
+    assert_reads_as(opened, GREY[::-1])
+
+
+@pytest.mark.parametrize("mark", [{254: 1}, {255: 2}, {}])
+def test_a_thumbnail_is_passed_over(mark):
+    content = frames("TIFF", COLOUR[::4, ::4], COLOUR, tags=[mark, {254: 0, 255: 1}])
+    for form in (content, Image.open(io.BytesIO(content))):
+        assert_reads_as(form, COLOUR)
+    assert_reads_as(frames("TIFF", COLOUR[:9], COLOUR), COLOUR[:9])  # a page of its own
+
+
+def test_a_raw_file_is_not_read_as_its_thumbnail():
+    mosaic = frames("TIFF", GREY[::4, ::4], GREY, tags=[{254: 1}, {254: 0}])
+    before, _, after = mosaic.rpartition(struct.pack("<HHIH", 262, 3, 1, 1))
+    mosaic = before + struct.pack("<HHIH", 262, 3, 1, 32803) + after
+    nested = (encoded(GREY, "TIFF", tiffinfo=tags | {330: 8}) for tags in ({254: 1}, {50706: b"\1\4\0\0"}))
+    for content in (mosaic, *nested):
+        with pytest.raises(UnreadablePhoto, match=r"thumbnail.*RAW"):
+            load_photo(content)
+
+
+@pytest.mark.parametrize(
+    ("mode", "fill", "outline", "is_dark"),
+    [
+        ("RGBA", "white", None, True),
+        ("RGBA", (255, 255, 255, 90), None, True),
+        ("LA", "whitesmoke", None, True),
+        ("P", "white", None, True),
+        ("RGBA", "red", "white", True),
+        ("RGBA", "white", "black", False),
+        ("RGBA", "red", None, False),
+    ],
+)
+def test_transparency_is_laid_on_what_shows_the_drawing(mode, fill, outline, is_dark):
+    drawing = Image.new("RGBA", (64, 64))
+    ImageDraw.Draw(drawing).ellipse((16, 16, 48, 48), fill, outline, 2)
+    drawing.convert(mode).save(buffer := io.BytesIO(), "PNG")
+    assert load_photo(buffer).getpixel((0, 0)) == (reading.DARK if is_dark else (255, 255, 255))
 
 
 @given(st.booleans(), st.floats(0, 0.95))
