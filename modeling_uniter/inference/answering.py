@@ -103,7 +103,8 @@ class Answering:
             return photo
         if is_name and store is not None:
             return store[find_key(photo, store, store.name)]
-        photo, name = (Path(str(photo)), str(photo)) if is_name else (photo, name.capitalize())
+        path = photo if is_name else photo.get("path") if isinstance(photo, Mapping) else getattr(photo, "filename", "")
+        photo, name = Path(str(photo)) if is_name else photo, name.capitalize() + (f": {path}" if path else "")
         found = self._recent.regions(self.processor, self.model.device, photo, name, boxes)
         return found.first(self.fed.max_regions or len(found)) if boxes is None else found
 

@@ -1,17 +1,21 @@
 """The many ways to call a pipeline, as one stream of rows."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+import math
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sized
+from contextlib import suppress
 from dataclasses import dataclass
+from itertools import count, islice
 from typing import TypeGuard
 
 from datasets import DatasetDict, IterableDatasetDict
 
 from ..data.tables import joined_text
-from ..processing.nesting import depth, is_encoded, is_row, listed
+from ..processing.nesting import is_encoded, is_row
 from ..runtime.errors import UserError
 
 Row = dict[str, object]
 ALIASES = {"question": "text", "images": "image"}
+ROWS = "the first argument"
 
 
 @dataclass
@@ -31,36 +35,51 @@ def read_call(
     """
     if (regions := arguments.pop("regions", None)) is not None:
         arguments["images" if "image" in arguments else "image"] = regions
-    given = [("image", None if _holds_rows(first) else first), ("text", text), *arguments.items()]
+    if isinstance(first, DatasetDict | IterableDatasetDict):
+        raise UserError(f"Give one split of this dataset: {', '.join(map(str, first))}.")
+    has_rows = _holds_rows(first)
+    given = [("image", None if has_rows else first), ("text", text), *arguments.items()]
     shared = _named(((name, value) for name, value in given if value is not None), fields, strict=True)
-    if _holds_rows(first):
-        return _call_with_rows(first, shared, fields, renamed)
-
-    lists = {name: listed(value) for name, value in shared.items() if _depth(name, value) > fields[name]}
-    counts = {name: len(values) for name, values in lists.items()}
+    streams = {
+        name: value for name, value in shared.items() if _is_stream(value) and _depth(name, value) > fields[name]
+    }
+    if has_rows and _is_stream(first):
+        streams[ROWS] = first
+    counts = {name: len(values) for name, values in streams.items() if isinstance(values, Sized)}
     if len(set(counts.values())) > 1:
-        found = " but ".join(f"{count} of `{name}`" for name, count in counts.items())
+        found = " but ".join(f"{length} of `{name}`" for name, length in counts.items())
         raise UserError(f"There are {found}. Give as many of each, or just one.")
-    rows = (shared | dict(zip(lists, values, strict=True)) for values in zip(*lists.values(), strict=True))
-    return Call(rows, list) if lists else Call([shared], next)
 
-
-def _call_with_rows(rows: Iterable[object], shared: Row, fields: Collection[str], renamed: Mapping[str, str]) -> Call:
-    def read(row: object) -> Row:
-        if not is_row(row):  # a stream of photos
-            return shared | {"image": row}
+    def read(own: Row) -> Row:
+        if not has_rows:
+            return shared | own
+        if not is_row(row := own.pop(ROWS, first)):  # a stream of photos
+            return shared | own | {"image": row}
         cells = {name: cell for name, cell in row.items() if cell is not None}
         cells |= {ours: cells.pop(theirs) for theirs, ours in renamed.items() if theirs in cells}
         cells |= {ours: text for theirs, ours in renamed.items() if (text := joined_text(cells, ours, theirs))}
         # A dataset's other columns, its targets included, are passed over.
         named = (("image" if name == "regions" else name, cell) for name, cell in cells.items())
-        return _named(named, fields, strict=False) | shared
+        return _named(named, fields, strict=False) | shared | own
 
-    if isinstance(rows, DatasetDict | IterableDatasetDict):
-        raise UserError(f"Give one split of this dataset: {', '.join(map(str, rows))}.")
-    if isinstance(rows, Mapping):
-        return Call([read(rows)], next)
-    return Call(map(read, rows), list if isinstance(rows, list | tuple) else iter)
+    if not streams:
+        return Call([read({})], next)
+    is_in_memory = all(isinstance(values, list | tuple) or hasattr(values, "ndim") for values in streams.values())
+    return Call(map(read, _side_by_side(streams)), list if is_in_memory else iter)
+
+
+def _side_by_side(streams: Mapping[str, Iterable[object]]) -> Iterator[Row]:
+    running = {name: iter(values) for name, values in streams.items()}
+    for number in count(1):
+        try:
+            row = {name: value for name, values in running.items() for value in islice(values, 1)}
+        except OSError as error:  # a dataset decodes its photos as it is read
+            raise UserError(f"Example {number} cannot be read: {error}") from error
+        if not row:
+            return
+        if ended := running.keys() - row.keys():
+            raise UserError(f"`{min(ended)}` ends before example {number}. Give as many of each, or just one.")
+        yield row
 
 
 def _named(pairs: Iterable[tuple[str, object]], fields: Collection[str], strict: bool) -> Row:
@@ -75,16 +94,24 @@ def _named(pairs: Iterable[tuple[str, object]], fields: Collection[str], strict:
     return row
 
 
-def _holds_rows(value: object) -> TypeGuard[Iterable[object]]:
+def _is_stream(value: object) -> TypeGuard[Iterable[object]]:
+    """A list, an array, a generator, a dataset or its column. PyTorch's datasets, as `KeyDataset`, only have items."""
+    is_dataset = hasattr(value, "__getitem__") and hasattr(value, "__len__")
+    return (is_dataset or isinstance(value, Iterable)) and not is_encoded(value) and getattr(value, "ndim", 1) > 0
+
+
+def _holds_rows(value: object) -> bool:
     if isinstance(value, list | tuple):
         return not value or is_row(value[0])
-    is_dataset = hasattr(value, "__getitem__") and hasattr(value, "__len__")
-    is_one_photo = is_encoded(value) or hasattr(value, "ndim")
-    return is_row(value) or ((is_dataset or isinstance(value, Iterable)) and not is_one_photo)
+    return is_row(value) or (_is_stream(value) and not hasattr(value, "ndim"))
 
 
-def _depth(name: str, value: object) -> int:
-    """A picture's own axes do not count."""
-    if name == "image" and isinstance(value, list | tuple):
-        return 1 + _depth(name, next(iter(value), None))
-    return max(depth(value) - 3, 0) if name == "image" and hasattr(value, "ndim") else depth(value)
+def _depth(name: str, value: object) -> float:
+    """A picture's own axes do not count. A generator cannot be looked into, and is taken to hold several."""
+    if not _is_stream(value):
+        return 0
+    if (axes := getattr(value, "ndim", 1)) > 1:
+        return max(axes - 3, 0) if name == "image" else axes
+    with suppress(OSError):  # it is named when its turn comes
+        return math.inf if isinstance(value, Iterator) else 1 + _depth(name, next(iter(value), None))
+    return math.inf

@@ -1,15 +1,20 @@
 import json
 import shutil
+from functools import partial
+from itertools import product
 
 import datasets
 import numpy as np
+import pandas
 import pytest
 import transformers
 from PIL import Image
 from support import read_lines
 from transformers import pipeline
+from transformers.pipelines.pt_utils import KeyDataset
 
 import modeling_uniter as mu
+from modeling_uniter.inference.pipeline_inputs import read_call
 from modeling_uniter.processing.extractors import PixelsExtractor
 from modeling_uniter.tasks.registry import TASKS
 
@@ -85,6 +90,52 @@ def test_lists_and_datasets(ask, scenes):
     assert scores(ask(table.cast_column("image", datasets.Image(decode=False)), batch_size=1)) == expected
     assert scores(ask(table["image"], question=QUESTIONS[0])) == scores(ask(paths, QUESTIONS[0]))
     assert ask([]) == []
+
+
+def test_columns_side_by_side(ask, scenes):
+    paths = [str(scenes.photos / name) for name in ("00001.png", "00002.png")]
+    table = datasets.Dataset.from_dict({"image": paths, "question": QUESTIONS}).cast_column("image", datasets.Image())
+    frame = pandas.DataFrame({"image": paths, "question": QUESTIONS})
+    forms = [
+        table.__getitem__,
+        partial(KeyDataset, table),
+        table.to_iterable_dataset().__getitem__,
+        frame.__getitem__,
+        lambda name: list(table[name]),
+        lambda name: iter(table[name]),
+        lambda name: np.array(frame[name].tolist()),
+    ]
+    expected = scores(ask(paths, QUESTIONS))
+    for photos, questions in product(forms, forms):
+        assert scores(ask(image=photos("image"), question=questions("question"))) == expected
+    for form in forms:
+        assert scores(ask(images=form("image"), text=form("question"))) == expected
+        assert scores(ask(table.select_columns("image"), question=form("question"))) == expected
+        assert scores(ask(paths[0], form("question"))) == scores(ask(paths[0], QUESTIONS))
+        with pytest.raises(ValueError, match="Give as many of each"):
+            list(ask(image=form("image"), question=[*QUESTIONS, "what"]))
+
+
+def test_a_column_of_lists_holds_one_for_each_example():
+    table = datasets.Dataset.from_dict({"images": [["a", "b"], ["c", "d"]], "choices": [["x", "y"], ["z"]]})
+    for form in (table.__getitem__, partial(KeyDataset, table), table.to_pandas().__getitem__):
+        call = read_call({"image": 1, "choices": 1}, {}, None, None, {name: form(name) for name in table.features})
+        assert [[*row["image"], *row["choices"]] for row in call.rows] == [list("abxy"), list("cdz")]
+
+
+@pytest.mark.parametrize("place", [0, 2])
+def test_a_damaged_photo_among_many_is_named(ask, scenes, tmp_path, place):
+    paths = [str(scenes.photos / "00001.png")] * 4
+    (cut := tmp_path / "cut.png").write_bytes((scenes.photos / "00001.png").read_bytes()[:150])
+    paths[place] = str(cut)
+    table = datasets.Dataset.from_dict({"image": paths})
+    for photos in (paths, list(map(Image.open, paths)), table.cast_column("image", datasets.Image(decode=False))):
+        with pytest.raises(ValueError, match=rf"example {place + 1}: .*cut\.png cannot be read"):
+            list(ask(photos, "what"))
+    decoded = table.cast_column("image", datasets.Image())
+    for photos in (decoded, decoded["image"], KeyDataset(decoded, "image")):
+        with pytest.raises(ValueError, match=f"Example {place + 1} cannot be read"):
+            list(ask(photos, "what"))
 
 
 def test_a_photo_is_extracted_once_until_it_changes(ask, scenes, tmp_path, monkeypatch):
