@@ -134,7 +134,7 @@ class UniterForVisualEntailment(UniterPreTrainedModel):
 
 
 class UniterForSequenceClassification(UniterPreTrainedModel):
-    """Gives a photo, with or without a text, a user's own labels or numbers.
+    """Gives a photo, with a text that may be empty, a user's own labels or numbers.
 
     Args:
         config: Its `problem_type` picks the loss; unset, that follows from the labels as in BERT.

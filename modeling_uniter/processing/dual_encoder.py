@@ -23,6 +23,7 @@ REMEMBERED_TEXTS = 1 << 16  # 100 MB
 TEXTS_AT_ONCE = 16
 # The head favours a few patches that sum up the whole photo. Inside a box, flatter attention finds more of the box.
 BOX_SHARPNESS = 0.3
+PART_RATIO = 1.5  # that of an ordinary photo
 
 
 @contextmanager
@@ -51,8 +52,8 @@ class ImageTower:
             halve_products(self.tower.encoder)
 
     def __call__(self, image: Image.Image, boxes: torch.Tensor) -> torch.Tensor:
-        """K,D of unit length. A box of the whole photo gives the model's own vector."""
-        parts = map(image.crop, parts_of(image.size, 1.5, 0)) if is_panorama(image.size) else [image]
+        """K,D of unit length. A box of the whole photo gives the model's own vector. A panorama is seen in parts."""
+        parts = map(image.crop, parts_of(image.size, PART_RATIO, 0)) if is_panorama(image.size) else [image]
         grids = [patches.unflatten(0, (math.isqrt(len(patches)), -1)) for patches in map(self.patches, parts)]
         grid = torch.cat(grids, int(image.width > image.height))
         return self.pool(grid.flatten(0, 1), box_shares(boxes, image.size, *grid.shape[:2]))
