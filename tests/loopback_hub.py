@@ -66,6 +66,7 @@ class LoopbackHub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url, self.repos, self.branches, self.private = f"http://127.0.0.1:{self.server_port}", {}, {}, set()
         self.commits, self.changes, self.commits_left = [], [], math.inf
+        self.is_free = False  # the account has no paid plan
         self.requests, self.outage = [], None  # an outage is "unavailable", "cut off" or "silent"
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
@@ -166,6 +167,8 @@ class Handler(BaseHTTPRequestHandler):
             return self.refuse(400, "Only alphanumeric characters and '-', '_', '.' are allowed in a name")
         if request.get("type") == "space" and request.get("sdk") not in ("gradio", "docker", "static"):
             return self.refuse(400, "A Space needs an SDK")
+        if request.get("type") == "space" and request.get("sdk") != "static" and hub.is_free:
+            return self.refuse(402, "Hosting a Gradio or Docker Space requires a PRO subscription")
         if owner != USER:
             return self.refuse(403, f"You don't have the rights to create a repository under {owner}")
         status = 409 if repo in hub.repos else 200

@@ -29,9 +29,17 @@ def write_space(folder: Path, title: str) -> None:
     extras = ["serve", *["onnx"] * (has_model and is_export(folder / MODEL))]
     endings, source = (ENDINGS, f'HERE / "{MODEL}"') if has_model else ((*ENDINGS, ".npz"), "[]")
     _write(folder, "app.py", extras, endings, is_space=True, source=source)
-    data = SpaceCardData(title=title, sdk="gradio", app_file="app.py", python_version="3.11", tags=["uniter"])
+    data = SpaceCardData(
+        title=title, sdk="gradio", sdk_version=_gradio(), app_file="app.py", python_version="3.11", tags=["uniter"]
+    )
     text = "# UNITER\n\nA page for trying a [UNITER](https://arxiv.org/abs/1909.11740) model on your own photos.\n"
     Card.sealed(f"---\n{data.to_yaml()}\n---\n\n{text}").write(folder / CARD)
+
+
+def _gradio() -> str:
+    """A Space installs this very version beside the requirements, so it is the lowest that they allow."""
+    lowest = re.findall(r"^gradio.*>=([\d.]+)", "\n".join(_requirements(["serve"])), re.M)[0]
+    return lowest + ".0" * (2 - lowest.count("."))
 
 
 def _write(folder: Path, script: str, extras: list[str], endings: tuple[str, ...], **values: object) -> None:

@@ -142,6 +142,17 @@ class Repository:
             try:
                 yield
             except httpx.HTTPError as error:
-                refused = isinstance(error, HfHubHTTPError) and error.response.status_code in (401, 403)
-                advice = "Run `hf auth login` with a token that may write there." if refused else "Push again to go on."
-                raise OSError(f"{failure}: {str(error).strip()}\n{advice}") from error
+                status = error.response.status_code if isinstance(error, HfHubHTTPError) else None
+                raise OSError(f"{failure}: {str(error).strip()}\n{self._advice(status)}".strip()) from error
+
+    def _advice(self, status: int | None) -> str:
+        if status in (401, 403):
+            return "Run `hf auth login` with a token that may write there."
+        if status == 402 and self.kind == "space":
+            return (
+                "The Hub hosts this kind of Space only on a paid plan: PRO, Team or Enterprise. Without one, leave out "
+                "--space to publish the model, and run the page yourself with `uniter serve`."
+            )
+        if status == 402:
+            return "The account's plan does not cover this. See its billing settings."
+        return "Push again to go on." if status in (None, 408, 409, 412, 429) or (status or 0) >= 500 else ""

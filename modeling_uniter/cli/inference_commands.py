@@ -108,7 +108,7 @@ def _add_shared_flags(parser: Parser, default_split: str) -> None:
         "model", metavar="MODEL", help="a checkpoint, adapter or export: a folder, a Hub name or `starter`"
     )
     parser.add_argument("--task", choices=list(TASKS), help="default: the checkpoint's own")
-    parser.add_list("--labels", "NAME", "classify by these class names alone; or a file with one on each line")
+    parser.add_list("--labels", "NAME", "classify by these class names alone; or a text, JSON or table file of them")
     parser.add_argument("--template", metavar="TEXT", help="the sentence for each of them; default: 'a photo of {}'")
     parser.add_argument("--split", help=f"a split, several as a,b or all; default: {default_split}")
     parser.add_argument("--batch-tokens", type=int, metavar="N", help="padded tokens in a batch")

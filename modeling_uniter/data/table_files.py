@@ -5,7 +5,7 @@ import io
 import os
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
 from itertools import islice
 from pathlib import Path
@@ -24,8 +24,9 @@ Grid = Sequence[Sequence[object]]
 
 DELIMITERS = ",;\t|"
 MOST_TITLE_LINES = 20
+JSON_ENDINGS = (".json", ".jsonl", ".ndjson")
 WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
-_FILE_ENDINGS = (".csv", ".tsv", ".txt", ".json", ".jsonl", ".parquet", ".gz", ".zip", *WORKBOOKS)
+FILE_ENDINGS = (".csv", ".tsv", ".txt", ".parquet", ".gz", ".bz2", ".xz", ".zip", *JSON_ENDINGS, *WORKBOOKS)
 
 
 @lru_cache(maxsize=4096)
@@ -53,6 +54,7 @@ class Sheet:
     rows: Callable[[Names], NumberedRows]
     size: int | None = None
     class_names: dict[str, list[str]] = field(default_factory=dict)
+    is_json: bool = False  # it has lists of its own, so a string is one item
 
 
 def table_name(source: object) -> str:
@@ -77,15 +79,16 @@ def open_sheets(source: object, expected: Names, encoding: str | None) -> dict[s
             raise UserError(f"{path} cannot be read as a table. Unpack it, or save it as CSV, .xlsx or Parquet.")
     if suffix in WORKBOOKS:
         return _workbook_sheets(path, expected)
-    if suffix not in (".json", ".jsonl", ".ndjson"):
+    if suffix not in JSON_ENDINGS:
         return {"": Sheet(partial(_delimited_records, path, encoding))}
     if _is_json_lines(path, encoding, suffix):
-        return {"": Sheet(lambda _: json_lines(path, encoding))}
-    return _sheets_in(json_document(path, encoding), expected)
+        return {"": Sheet(lambda _: json_lines(path, encoding), is_json=True)}
+    sheets = _sheets_in(json_document(path, encoding), expected)
+    return {name: replace(sheet, is_json=True) for name, sheet in sheets.items()}
 
 
 def read_cells(path: PathLike, encoding: str | None = None) -> Iterator[tuple[int, list[str]]]:
-    """The numbered rows of a file that has no header. Each line of plain text is one cell."""
+    """The numbered rows of a file that may have no header. Each line of plain text is one cell."""
     with unpacked(path) as (suffix, _):
         delimiter = {".csv": ",", ".tsv": "\t"}.get(suffix)
     if suffix in WORKBOOKS:
@@ -163,7 +166,7 @@ def _workbook_sheets(path: Path, expected: Names) -> dict[str, Sheet]:
 
 
 def _load_dataset(path: Path) -> object:
-    if not path.exists() and (path.suffix.lower() in _FILE_ENDINGS or path.is_absolute() or len(path.parts) > 2):
+    if not path.exists() and (path.suffix.lower() in FILE_ENDINGS or path.is_absolute() or len(path.parts) > 2):
         raise FileNotFoundError(f"{path} does not exist.")
 
     import datasets
@@ -205,7 +208,7 @@ def _sheet(table: Any, expected: Names) -> Sheet:
         table = table.astype(object).where(table.notna(), None).to_dict("records")
     elif isinstance(table, Mapping):
         table = _mapping_records(table, expected)
-    elif isinstance(table, Iterator) or not isinstance(table, Iterable):
+    elif isinstance(table, Iterator | str) or not isinstance(table, Iterable):
         table = list(table) if isinstance(table, Iterator) else [table]
     return Sheet(lambda _: enumerate(table, 1))
 

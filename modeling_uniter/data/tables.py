@@ -7,6 +7,7 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import chain, islice
@@ -162,7 +163,7 @@ class Table:
                 yield pa.RecordBatch.from_pylist(batch, schema)
 
         if self._large_content:
-            reading = (self.split, self.role, sorted(self.columns.items()), self.list_separator)
+            reading = (self.split, self.role, sorted(self.columns.items()), self.list_separator, self._is_json)
             table = cached(digest(self._large_content, reading, [c.described() for c in columns]), batches, schema)
         else:
             table = collect(batches(), schema)
@@ -189,6 +190,10 @@ class Table:
     @cached_property
     def _sheets(self) -> dict[str, Sheet]:
         return open_sheets(self.source, self._usual_names, self.encoding)
+
+    @cached_property
+    def _is_json(self) -> bool:
+        return any(sheet.is_json for sheet in self._sheets.values())
 
     @cached_property
     def _large_content(self) -> str | None:
@@ -234,7 +239,8 @@ class Table:
         ours = self.their_names(column.name for column in columns)
         named = {plain_name(c): names for sheet in self._sheets.values() for c, names in sheet.class_names.items()}
         class_names = {ours[column]: names for column, names in named.items() if column in ours}
-        return {"columns": dict(self.columns), "list_separator": self.list_separator, "class_names": class_names}
+        lists = {"list_separator": self.list_separator, "is_json": self._is_json}
+        return {"columns": dict(self.columns), "class_names": class_names} | lists
 
     def _cells(self, columns: Sequence[Column]) -> Iterator[tuple[int, dict[str, object]]]:
         ours = self.their_names(column.name for column in columns)
@@ -271,13 +277,19 @@ class Table:
                 continue
             try:
                 if items is None:
-                    row[column.name] = column.parse(listed(cell, self.list_separator) if column.separable else cell)
+                    row[column.name] = self._parse_list(cell, column) if column.separable else column.parse(cell)
                 else:
                     several = [{column.name: column.parse(item)} for item in items]
             except (ValueError, OSError) as error:
                 raise UserError(f"{self.name}, row {number}: `{column.name}` is {cell!r:.80}: {error}.") from error
         row["has_targets"] = all(row.get(c.name) is not None or c.stand_in in row for c in columns if c.target)
         return [row] if several is None else [row | item for item in several]
+
+    def _parse_list(self, cell: object, column: Column) -> object:
+        if self._is_json and self.list_separator is None:
+            with suppress(UserError):  # where one item will not do, as for choices
+                return column.parse(cell)
+        return column.parse(listed(cell, self.list_separator))
 
 
 TableSource = PathLike | Table | NumberedTable | Iterable[object]  # one table, or a list of them

@@ -75,8 +75,8 @@ def evaluate_model(
     if against_regions and against is None:
         raise UserError("--against-regions goes with --against.")
     page = None if html is None else page_file(html, "evaluate", [data])
-    job = TableJob(model, task, labels, template, **settings)
-    rival = None if against is None else TableJob(against, job.task.name, labels, template, **settings)
+    job = TableJob(model, task, labels, template, encoding, **settings)
+    rival = None if against is None else TableJob(against, job.task.name, labels, template, encoding, **settings)
     tables = as_tables(data, split, columns, "evaluation", encoding, list_separator)
     rows = job.read(tables)
     if group_by is not None:

@@ -62,7 +62,7 @@ def predict(
     if images and regions:
         raise UserError("Give --regions or --images, not both.")
     file = None if output is None else OwnedFile(output, "predict", [data])
-    job, kept = TableJob(model, task, labels, template), list[Record]()
+    job, kept = TableJob(model, task, labels, template, encoding), list[Record]()
     is_submission = file is not None and _is_submission(job.task, file)
     if logits and is_submission:
         raise UserError(f"{output} would be the task's submission, which has no logits. Name a .jsonl file.")

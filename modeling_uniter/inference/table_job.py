@@ -10,8 +10,10 @@ from pathlib import Path
 
 import torch
 
+from ..data.columns import separated
 from ..data.examples import Examples
-from ..data.list_files import read_names
+from ..data.list_files import read_list
+from ..data.table_files import FILE_ENDINGS
 from ..data.table_photos import Photos, extract_named, without_photos
 from ..data.tables import Table
 from ..data.training_inputs import TrainingInputs
@@ -27,6 +29,8 @@ from .opening import Model, on_device
 
 Labels = PathLike | Sequence[str]
 
+LABEL_HEADERS = ("label", "labels", "class", "classes", "class_name", "class_names", "category", "categories")
+
 
 def task_for(task: str | None, labels: Labels | None) -> str | None:
     """What to load a model for. Class names need one that matches texts to photos."""
@@ -40,11 +44,12 @@ class TableJob:
         task: str | None,
         labels: Labels | None = None,
         template: str | None = None,
+        encoding: str | None = None,
         **settings: object,
     ) -> None:
         if template is not None and labels is None:
             raise UserError("--template goes with --labels.")
-        zero_shot = None if labels is None else ZeroShot(_class_names(labels), template or TEMPLATE)
+        zero_shot = None if labels is None else ZeroShot(class_names(labels, encoding), template or TEMPLATE)
         self.network, self.processor = on_device(model, task_for(task, labels))
         self.task, self.fed = zero_shot or get_task(str(self.network.task)), TrainingInputs.of(self.network.config)
         self.collator = get_collator(self.task.name, self.processor, self.network.config, **settings)
@@ -95,13 +100,19 @@ class TableJob:
         return torch.autocast(self.network.device.type, torch.bfloat16) if bf16 else nullcontext()
 
 
-def _class_names(labels: Labels) -> str | Sequence[str]:
-    """A single item may be a file with one name on each line, or names between commas."""
-    if isinstance(labels, list | tuple) and len(labels) == 1:
-        labels = labels[0]
-    if isinstance(labels, os.PathLike) or (isinstance(labels, str) and os.path.isfile(labels)):
-        return read_names(Path(labels), ("label", "labels", "class", "classes"))
-    return labels
+def class_names(labels: Labels, encoding: str | None = None) -> list[str]:
+    """Names, and files of names. A single item may be names between commas."""
+    items = [labels] if isinstance(labels, str | os.PathLike) else list(labels)
+
+    def names_in(item: object) -> list[str]:
+        is_file = isinstance(item, os.PathLike) or str(item).lower().endswith(FILE_ENDINGS)
+        if is_file or (len(items) == 1 and (os.path.isfile(str(item)) or len(separated(str(item))) < 2)):
+            if not is_file and not os.path.isfile(str(item)):
+                raise UserError(f"There is no file {item}, and one label is too few. Give two or more.")
+            return read_list(str(item), LABEL_HEADERS, encoding)
+        return separated(str(item)) if len(items) == 1 else [str(item)]
+
+    return [name for item in items for name in names_in(item)]
 
 
 def _common_folder(own: Path) -> tuple[Path, bool]:

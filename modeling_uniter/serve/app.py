@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from ..runtime.errors import UserError, refusals_as_mistakes
 from ..runtime.extras import extra_module
 from ..runtime.files import PathLike
-from .requests import LARGEST_BODY, Predict, Refusal, Request, Search
+from .requests import Predict, Refusal, Request, Search, body_of
 from .service import Service
 from .views import explain_view, predict_view, search_view
 
@@ -21,7 +21,6 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 TOKEN_VARIABLE = "UNITER_TOKEN"
-UPLOAD_SECONDS = 60  # a stalled upload holds a place in the queue
 
 
 def run_server(
@@ -69,7 +68,6 @@ def create_app(
     extra_module("gradio", "serve")
     import fastapi
     from fastapi.responses import JSONResponse
-    from starlette.requests import ClientDisconnect
 
     from .guard import Guard
     from .page import mount_page
@@ -79,18 +77,6 @@ def create_app(
     service = Service([sources] if isinstance(sources, str | os.PathLike) else sources)
     worker.submit(service.load_extractors).result()
     app = fastapi.FastAPI(openapi_url=None)
-
-    async def body_of(request: fastapi.Request) -> bytes:
-        body = bytearray()
-        try:
-            async with asyncio.timeout(UPLOAD_SECONDS):
-                async for part in request.stream():
-                    body += part
-                    if len(body) > LARGEST_BODY:
-                        raise Refusal(413, f"A request may have {LARGEST_BODY >> 20} MB.")
-        except (TimeoutError, ClientDisconnect):
-            raise Refusal(408, f"A request must arrive whole, within {UPLOAD_SECONDS} seconds.") from None
-        return bytes(body)
 
     def add_route(path: str, kind: type[Request], answer: Callable[[Any], object]) -> None:
         @app.post(path)

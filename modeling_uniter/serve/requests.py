@@ -1,7 +1,8 @@
 """What a request may hold, and its limits. A photo is always its content, and never a path or a URL."""
 
+import asyncio
 import io
-from typing import Annotated, Self
+from typing import TYPE_CHECKING, Annotated, Self
 
 from PIL import Image
 from pydantic import AfterValidator, AliasChoices, BaseModel, ConfigDict, Field, PlainValidator, ValidationError
@@ -9,6 +10,10 @@ from pydantic import AfterValidator, AliasChoices, BaseModel, ConfigDict, Field,
 from ..processing.photo import decoded_text, photo_formats
 from ..runtime.errors import UserError
 
+if TYPE_CHECKING:
+    import fastapi
+
+UPLOAD_SECONDS = 60  # a stalled upload holds a place in the queue
 LARGEST_BODY, LARGEST_PHOTO, MOST_PIXELS = 32 << 20, 20 << 20, 64_000_000
 LONGEST_TEXT, MOST_HITS, MOST_ITEMS = 1000, 100, 100
 
@@ -19,7 +24,25 @@ class Refusal(UserError):
         self.status = status
 
 
-def _photo(given: object) -> bytes:
+async def body_of(request: "fastapi.Request") -> bytes:
+    from starlette.requests import ClientDisconnect
+
+    body = bytearray()
+    try:
+        async with asyncio.timeout(UPLOAD_SECONDS):
+            async for part in request.stream():
+                body += part
+                if len(body) > LARGEST_BODY:
+                    raise Refusal(413, f"A request may have {LARGEST_BODY >> 20} MB.")
+    except (TimeoutError, ClientDisconnect):
+        raise Refusal(408, f"A request must arrive whole, within {UPLOAD_SECONDS} seconds.") from None
+    return bytes(body)
+
+
+def _photo(given: object) -> bytes | Image.Image:
+    if isinstance(given, Image.Image):  # a server in front has opened it, so its file's size is no longer known
+        _require_few_pixels(*given.size)
+        return given
     if not (content := given if isinstance(given, bytes) else decoded_text(given, may_be_path=False)):
         raise ValueError("give the photo's content in base64. Paths and URLs are not read")
     if len(content) > LARGEST_PHOTO:
@@ -30,9 +53,13 @@ def _photo(given: object) -> bytes:
         width = height = MOST_PIXELS
     except Exception:  # Pillow's readers raise many kinds of error on a damaged file
         raise ValueError("this is not a picture that can be read") from None
+    _require_few_pixels(width, height)
+    return content
+
+
+def _require_few_pixels(width: int, height: int) -> None:
     if width * height > MOST_PIXELS:
         raise ValueError(f"a photo may have {MOST_PIXELS // 10**6} megapixels")
-    return content
 
 
 def _not_blank(text: str) -> str:

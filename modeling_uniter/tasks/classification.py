@@ -3,7 +3,7 @@
 import logging
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, replace
 from typing import TypedDict
 
@@ -49,8 +49,9 @@ def _problem_of(config: UniterConfig) -> str:
     return config.problem_type or (REGRESSION if config.num_labels == 1 else SINGLE)
 
 
-def _names(label: Label, problem: str) -> list[str]:
-    if problem == MULTIPLE and not label["is_list"]:
+def _names(label: Label, problem: str, whole: Container[str]) -> list[str]:
+    """`whole` has the plain labels that are one name, whatever marks are in them."""
+    if problem == MULTIPLE and not label["is_list"] and plain_label(label["values"][0]) not in whole:
         return separated(label["values"][0])
     return label["values"]
 
@@ -67,9 +68,9 @@ def _infer_problem(examples: Examples) -> str:
     if all(numeric):
         return REGRESSION if any(fractional) else SINGLE
     labels_with_part = Counter(part for value in set(values) for part in set(separated(value)))
-    has_fractions = any(fractional)
+    has_fractions, is_json = any(fractional), examples.reading.get("is_json")
     for index, value in enumerate(values):
-        parts = separated(value)
+        parts = [value] if is_json else separated(value)
         if re.fullmatch(_COMMA_NUMBER, value) or (has_fractions and not numeric[index]):
             raise UserError(
                 f"{examples.where(index)}: the label '{value}' could be a class name, several labels or a mistyped "
@@ -97,7 +98,7 @@ def encoded_labels(examples: Examples, config: UniterConfig) -> np.ndarray:
     problem, indices = _problem_of(config), label_indices(config.id2label)
 
     def encode(label: Label) -> float | np.ndarray:
-        names = _names(label, problem)
+        names = _names(label, problem, indices)
         if problem != MULTIPLE and len(names) != 1:
             raise UserError(f"the model takes one label for each example, not {len(names)}")
         if problem == REGRESSION:
@@ -167,7 +168,10 @@ class Classification(LabellingTask):
         problem = settings.get("problem_type") or _infer_problem(examples)
         if problem == REGRESSION:
             return {"problem_type": problem} | label_fields(["value"])
-        found = merge_spellings(name for label in examples.each("label") for name in _names(label, problem))
+        labels = examples.values("label")
+        has_lists = examples.reading.get("is_json") and any(label["is_list"] for label in labels)
+        whole = {plain_label(name) for label in labels if has_lists or label["is_list"] for name in label["values"]}
+        found = merge_spellings(name for label in labels for name in _names(label, problem, whole))
         numeric = all(re.fullmatch(_NUMBER, name) for name in found)
         names = sorted(map(plain_label, found), key=float) if numeric else sorted(found, key=str.casefold)
         if declared := examples.class_names("label"):

@@ -5,11 +5,15 @@ import json
 import runpy
 
 import pytest
+from huggingface_hub import SpaceCard
 from loopback_hub import serving_this_process
+from packaging.requirements import Requirement
+from PIL import Image
 from starlette.testclient import TestClient
 from support import ROOT, run_python
 
 import modeling_uniter as mu
+from modeling_uniter.serve.endpoint import EndpointHandler
 
 # It hides the installed package, as the Hub's machines lack it.
 ENDPOINT = """
@@ -68,9 +72,40 @@ def test_a_space_serves_its_model_under_its_own_name(hub, vqa, asked, uniter, sc
     assert uniter("push", vqa, "me/page", "--space", "--private")["repo_type"] == "space"
     files = hub.repos["spaces/me/page"]
     assert b"sdk: gradio" in files["README.md"] and b"gradio" in files["requirements.txt"] and hub.private
+    (gradio,) = (Requirement(line) for line in files["requirements.txt"].decode().split("\n") if "gradio" in line)
+    version = SpaceCard(files["README.md"].decode()).data.sdk_version
+    assert version in gradio.specifier and version.count(".") == 2
     monkeypatch.setenv("SPACE_HOST", "me-page.hf.space")
     app = runpy.run_path(str(downloaded(files, tmp_path / "space") / "app.py"))["app"]
     client = TestClient(app, "http://me-page.hf.space")  # it calls the application, and opens no socket
     assert client.post("/api/predict", json={"image": asked[0], "text": "what colour"}).json() == asked[1]
     assert "Question" in client.get("/").text and client.get("/", headers={"host": "other.test"}).status_code == 400
     assert "is none" in uniter("push", scenes.store, "me/store", "--space", fails=True)
+
+
+def test_a_free_account_is_told_that_a_space_needs_a_plan(hub, vqa, uniter):
+    hub.is_free = True
+    said = uniter("push", vqa, "me/page", "--space", fails=True)
+    assert "paid plan" in said and "uniter serve" in said and "again" not in said
+
+
+def test_the_containers_server_answers_json_and_photos(hub, vqa, asked, tmp_path):
+    mu.push_to_hub(vqa, "me/vqa")
+    handler = downloaded(hub.repos["models/me/vqa"], tmp_path / "repository") / "handler.py"
+    client, (photo, wanted) = TestClient(runpy.run_path(str(handler))["create_app"]()), asked
+    assert client.get("/health").status_code == 200
+    assert client.post("/", json={"inputs": photo, "parameters": {"text": "what colour"}}).json() == wanted
+    as_file = {"content": base64.b64decode(photo), "headers": {"content-type": "image/png"}}
+    assert client.post("/?text=what+colour", **as_file).json() == wanted
+    for body in (b"{", b"[]", b"{}", b"\xff"):
+        assert client.post("/", content=body).status_code in (400, 422)
+
+
+def test_a_photo_that_came_opened_is_held_to_its_pixels_alone(vqa, asked, scenes, monkeypatch):
+    request = {"inputs": Image.open(scenes.photos / "00001.png"), "parameters": {"text": "what colour"}}
+    monkeypatch.setattr("modeling_uniter.serve.requests.LARGEST_PHOTO", 1)
+    handler = EndpointHandler(vqa)
+    assert handler(request) == asked[1]
+    monkeypatch.setattr("modeling_uniter.serve.requests.MOST_PIXELS", 1)
+    with pytest.raises(mu.UserError, match="megapixels"):
+        handler(request)

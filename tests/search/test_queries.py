@@ -89,6 +89,7 @@ def test_boxes_are_regions_with_the_querys_words_and_are_drawn(index, page, tmp_
         ("q.txt", "\ufeffa red, round thing\r\n\r\n  blue \r\n"),
         ("q.csv", "My queries\nid;Query\n1;a red, round thing\n;\n2;blue\n"),
         ("q.csv", 'text\n"a red, round thing"\nblue\n'),
+        ("q.json", '["a red, round thing", "blue"]'),
         ("q.jsonl", '{"text": "a red, round thing"}\n{"text": "blue"}\n'),
     ],
 )

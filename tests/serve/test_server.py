@@ -121,7 +121,7 @@ def test_a_bad_request_gets_its_cause(served, photo, monkeypatch):
     monkeypatch.setattr(requests, "MOST_PIXELS", 1000)
     assert "megapixels" in served.ask("/api/predict", asked)[1]["error"]
     assert served.ask("/api/predict", b"", Content_Length=str(10**9))[0] == 413
-    monkeypatch.setattr("modeling_uniter.serve.app.LARGEST_BODY", 10)
+    monkeypatch.setattr("modeling_uniter.serve.requests.LARGEST_BODY", 10)
     assert served.ask("/api/predict", iter([b" " * 11]))[0] == 413
 
 

@@ -5,9 +5,13 @@ import gzip
 import json
 
 import datasets
+import pandas as pd
 import pytest
+from hypothesis import given, strategies
+from support import write_lines
 
 import modeling_uniter as mu
+from modeling_uniter.inference.table_job import class_names
 from modeling_uniter.tasks.answer_lists import read_answer_list
 from modeling_uniter.tasks.prediction_files import write_records
 from modeling_uniter.tasks.registry import get_task
@@ -38,12 +42,54 @@ def labelled(labels):
         ("a.json", json.dumps(["red", "café", 2, "red, white"])),
         ("a.JSON", json.dumps({"2": 2, "red, white": 3, "red": 0, "café": 1})),
         ("a.json", json.dumps(dict(enumerate(ANSWERS)))),
+        ("a.json", json.dumps(ANSWERS, indent=2)),
+        ("a.json", json.dumps({"answers": ANSWERS, "version": 1})),
+        ("a.json", json.dumps([{"id": place, "Answer": answer} for place, answer in enumerate(ANSWERS)])),
+        ("a.jsonl", "\n".join(map(json.dumps, ANSWERS))),
+        ("a.csv", 'My answers\nanswer\nred\ncafé\n2\n"red, white"\n'),
         ("a.json.gz", json.dumps(ANSWERS)),
     ],
 )
 def test_answer_lists_as_they_are_saved(tmp_path, name, text):
     (tmp_path / name).write_bytes(gzip.compress(text.encode()) if name.endswith(".gz") else text.encode())
     assert read_answer_list(tmp_path / name) == ANSWERS
+    if "answer" not in text.lower():
+        assert class_names(tmp_path / name) == class_names([str(tmp_path / name)]) == ANSWERS
+
+
+@given(strategies.lists(strategies.text("ab,;| '", min_size=1).map(str.strip), min_size=2, unique=True))
+def test_in_json_a_string_is_one_item(tmp_path_factory, items):
+    file = tmp_path_factory.getbasetemp() / "items.json"
+    for document in (items, {item: place for place, item in enumerate(items)}):
+        file.write_text(json.dumps(document))
+        assert read_answer_list(file) == items
+    items = list(filter(None, items))
+    file.write_text(json.dumps([{"image": "a.png", "text": "b", "answers": item} for item in items]))
+    assert mu.load_examples("vqa", file).values("answers") == [[item] for item in items]
+
+
+def test_labels_and_choices_in_json(scenes, tmp_path):
+    names = ["red, white", "red, white, blue", "salt; pepper"]
+    for labels, kind in ((names, "single"), ([*names, names[:2]], "multi")):
+        fields = configured(scenes, "classification", write_lines(tmp_path / "t.jsonl", labelled(labels)))
+        assert list(fields["label2id"]) == names and fields["problem_type"].startswith(kind)
+    table = write_lines(tmp_path / "t.jsonl", [{"image": "a.png", "text": "b", "choices": "red|blue"}])
+    assert mu.load_examples("multiple-choice", table).values("choices") == [["red", "blue"]]
+
+
+def test_labels_as_names_or_files(tmp_path):
+    assert class_names("cat, dog") == class_names(["cat, dog"]) == class_names(["cat", "dog"]) == ["cat", "dog"]
+    (file := tmp_path / "labels.txt").write_text("box\nlabel\nclass\ncafé", "cp1252")
+    assert class_names(file, "cp1252") == ["box", "label", "class", "café"]
+    pd.DataFrame({"id": [1, 2], "Class": ["a, b", "c"]}).to_parquet(tmp_path / "l.parquet")
+    assert class_names([tmp_path / "l.parquet", "d"]) == ["a, b", "c", "d"]
+    for mistyped in ("lables.txt", "my, lables.csv", "lists/lables", ["cat", "lables.json"]):
+        with pytest.raises((mu.UserError, FileNotFoundError), match=r"no file .*lables"):
+            class_names(mistyped)
+    for text, cause in (("box\nlabel\ntag\n", "row 2: `label` could be"), ("cat;1\ndog;2\n", "several columns")):
+        (file := tmp_path / "labels.csv").write_text(text)
+        with pytest.raises(mu.UserError, match=cause):
+            class_names(file)
 
 
 def test_answer_lists_that_need_a_word_from_the_user(tmp_path):
