@@ -1,23 +1,34 @@
 """Joining what a table calls a photo to the key that it has in a store or folder."""
 
 import logging
+import os
+import re
 from collections.abc import Callable, Collection, Iterator
+from contextlib import suppress
 from itertools import islice
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 from typing import TypeAlias
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ..runtime.errors import UserError
-from .photos import image_key
+from ..runtime.errors import MISTAKES, UserError
+from .digests import photo_digest
+from .near_duplicates import are_alike, as_thumbnails, traits_of
+from .photo_sources import PhotoSources, is_store_place
+from .photos import PhotoListing, image_key, photo_file
+from .split_names import split_name
+from .store import RegionSource, RegionStore
 
 logger = logging.getLogger(__name__)
 
 Keys: TypeAlias = pa.Array | pa.ChunkedArray | Collection[str]
+Holder: TypeAlias = RegionSource | PhotoListing
 
-MOST_COMPARED = 200_000
+MOST_COMPARED, MOST_CHECKED = 200_000, 2000
 AMBIGUOUS = -1
+_SPLITS = {"train", "validation", "test"}
 _NUMERIC_ID = r"^0*(?P<number>\d+)(?:\.0)?$"
 _NUMBERED_FILE = r"(?:^|[/_])0*(?P<number>\d+)(?:\.[A-Za-z]\w*)?$"
 
@@ -57,6 +68,8 @@ def find_places(named: Keys, known: Keys, where: Callable[[int], str], holder: s
 def find_keys(named: Keys, known: Keys, where: Callable[[int], str], holder: str = "the folder of photos") -> pa.Array:
     names, listed = _as_array(named), _as_array(known)
     keys = _whole(listed.take(find_places(names, listed, where, holder)))
+    if isinstance(known, RegionSource | PhotoListing):
+        require_own_photos(names, keys, known, [Path()], where, holder)
     if (first := pc.index(pc.not_equal(keys, names), True).as_py()) >= 0:
         logger.info("%s: '%s' is taken for '%s', and other names likewise.", holder, names[first], keys[first])
     return keys
@@ -65,6 +78,92 @@ def find_keys(named: Keys, known: Keys, where: Callable[[int], str], holder: str
 def find_key(name: object, known: Collection[str], holder: str) -> str:
     key = image_key(str(name))
     return key if key in known else find_keys([key], known, lambda _: "", holder)[0].as_py()
+
+
+def require_own_photos(
+    names: pa.Array, keys: pa.Array, known: Holder, folders: Collection[Path], where: Callable[[int], str], holder: str
+) -> None:
+    """Refuse a name that fits its key, but is shown to mean another photo. Paths may start from any of `folders`."""
+    is_doubted = pc.not_equal(names, keys)
+    if isinstance(known, RegionSource):  # photos that were given by their folder are meant, whatever lies elsewhere
+        entries = pa.array([entry for folder in folders for entry in _entries(folder)], pa.string())
+        is_doubted = pc.or_(is_doubted, pc.is_in(_group(names, "^(?P<first>[^/]*)"), entries))
+    if not len(doubted := np.flatnonzero(is_doubted)):
+        return
+    firsts = np.unique(_group(names.take(doubted), "^(?P<folder>.*/|)").dictionary_encode().indices, return_index=True)
+    checked = np.union1d(doubted[:: -(-len(doubted) // MOST_CHECKED)], doubted[firsts[1]])
+    pairs = list(zip(names.take(checked).to_pylist(), keys.take(checked).to_pylist(), strict=True))
+    origins = _origins(known, [key for _, key in pairs])
+    for place, (name, key) in zip(checked.tolist(), pairs, strict=True):
+        if sign := _sign_of_another(name, key, origins.get(key), known, folders):
+            source = f", from {Path(origins[key]).parent}," if key in origins else ""
+            raise UserError(
+                f"{where(place)}: {holder} has no image '{name}'. Its '{key}'{source} is another photo: {sign}. "
+                f"Extract this one too, from a folder that holds both, or correct the name.".removeprefix(": ")
+            )
+
+
+def _sign_of_another(name: str, key: str, origin: str | None, known: Holder, folders: Collection[Path]) -> str | None:
+    ancestors, depth = Path(origin or "").parents, name.count("/")
+    roots = [*folders, *(ancestors[depth : depth + 1] if origin and name != key else ())]
+    if files := [root / name for root in roots if os.path.isfile(root / name)]:
+        if any(os.path.realpath(file) == os.path.realpath(origin) for file in files if origin):
+            return None  # it may have been edited since
+        if None not in (verdicts := [_is_same(file, key, known, origin is not None) for file in files]):
+            return None if any(verdicts) else f"{files[0]} shows something else"
+    if not origin or depth <= key.count("/"):
+        return None
+    theirs, ours = (path.split("/")[-key.count("/") - 2] for path in (name, image_key(origin)))
+    return f"this one is in {theirs}" if _are_rivals(theirs, ours.partition(".")[0]) else None
+
+
+def _are_rivals(first: str, second: str) -> bool:
+    """Such as `train` and `test`, or `2023` and `2024`. Other names may be those of one folder on two machines."""
+    one, other = ({split_name(word) for word in re.findall(r"[^\W\d_]+", name)} & _SPLITS for name in (first, second))
+    (words, numbers), (its_words, its_numbers) = (
+        (re.sub(r"\d+", "0", name.casefold()), list(map(int, re.findall(r"\d+", name)))) for name in (first, second)
+    )
+    return bool(one and other and not one & other) or (words == its_words and numbers != its_numbers)
+
+
+def _is_same(file: Path, key: str, known: Holder, is_of_file: bool) -> bool | None:
+    """None where that cannot be told, as of regions that came without their photo."""
+    try:
+        content = photo_file(file)()
+        if isinstance(known, PhotoListing):
+            return content == (own := known[key]()) or _look_alike(content, traits_of(own).thumbnail)
+        if not (store := next((store for store in _stores(known) if key in store), None)):
+            return None
+        if store.photo_of(key) == photo_digest(content):
+            return True
+        if thumbnail := store.traits(key).thumbnail:
+            return _look_alike(content, thumbnail)
+        return False if is_of_file and not store.catalog["annotated"][store.row_of(key)].as_py() else None
+    except MISTAKES:
+        return None
+
+
+def _look_alike(content: bytes, thumbnail: bytes) -> bool:
+    return bool(are_alike(as_thumbnails([traits_of(content).thumbnail]), as_thumbnails([thumbnail]))[0])
+
+
+def _origins(known: Holder, keys: list[str]) -> dict[str, str]:
+    """The path that each photo was read from, where that is known."""
+    if isinstance(known, PhotoListing):
+        return {key: known[key].origin for key in keys}
+    places = {key: place for store in _stores(known) for key, place in PhotoSources(store.path).places.items()}
+    return {key: str(places[key] / key) for key in keys if key in places and not is_store_place(places[key])}
+
+
+def _stores(source: RegionSource) -> list[RegionStore]:
+    parts = [source.source] if hasattr(source, "source") else getattr(source, "sources", ())
+    return [source] if isinstance(source, RegionStore) else [store for part in parts for store in _stores(part)]
+
+
+def _entries(folder: Path) -> list[str]:
+    with suppress(OSError):
+        return [image_key(os.fsencode(name).decode(errors="replace")) for name in os.listdir(folder)]
+    return []
 
 
 def missing_photo(name: str, missing: int, count: int, known: Keys, where: str, holder: str) -> UserError:

@@ -18,8 +18,9 @@ from ..runtime.files import PathLike
 from .columns import Column, is_embedded
 from .examples import Examples
 from .extraction import ExtractionReport, fill_store
-from .keys import AMBIGUOUS, match_places, missing_photo
-from .photos import PhotoFile, image_key, open_photos, photo_file
+from .keys import AMBIGUOUS, match_places, missing_photo, require_own_photos
+from .photos import PhotoFile, PhotoListing, image_key, open_photos, photo_file
+from .store import RegionSource
 from .tables import Table
 
 logger = logging.getLogger(__name__)
@@ -57,7 +58,7 @@ def named_photos(
 ) -> Iterator[NamedPhotos]:
     """A name is joined to a photo of `images`, unless it is the path of another file."""
     with ExitStack() as stack:
-        given = stack.enter_context(open_photos(images)) if images else {}
+        given = stack.enter_context(open_photos(images)) if images else PhotoListing()
         known, files = list(given), dict[str, Path]()
 
         def key_of(name: str, place: int | None, folders: Collection[Path]) -> str | None:
@@ -71,16 +72,36 @@ def named_photos(
             return name
 
         def joined(examples: Examples) -> Examples:
-            sources = (name for chunk in examples.table["source"].chunks for name in chunk.dictionary.to_pylist())
-            folders = {Path(), *(Path(name).parent for name in sources if os.path.isfile(name))}
+            folders = _folders_of(examples)
             matches = zip(examples.keys.to_pylist(), match_places(examples.keys, known).to_pylist(), strict=True)
             keys = [key_of(name, place, folders) for name, place in matches]
             if None in keys:
                 raise _missing(examples, keys, known, images)
-            return examples.with_keys(pa.array(keys, pa.string()))
+            found = pa.array(keys, pa.string())
+            if images:
+                guessed = pc.if_else(pc.is_in(found, pa.array(list(files), pa.string())), found, examples.keys)
+                require_own_photos(guessed, found, given, folders, examples.where_photo, _name_of(images))
+            return examples.with_keys(found)
 
         found = list(map(joined, parts))
         yield NamedPhotos(found, given | {key: photo_file(file) for key, file in files.items()}, tables, columns)
+
+
+def with_stored_regions(examples: Examples, regions: RegionSource | None, extra: RegionSource | None) -> Examples:
+    """`Examples.with_regions`, for rows that still have the names which their table gave."""
+    tied = examples.with_regions(regions, extra)
+    if regions is not None:
+        places = np.empty(len(examples.keys), np.int32)
+        places[examples.photos] = tied.photos
+        keys, folders = tied.keys.take(places), _folders_of(examples)
+        require_own_photos(examples.keys, keys, regions, folders, examples.where_photo, regions.name)
+    return tied
+
+
+def _folders_of(examples: Examples) -> set[Path]:
+    """Where a table's paths may start: the working folder, and its own."""
+    sources = (name for chunk in examples.table["source"].chunks for name in chunk.dictionary.to_pylist())
+    return {Path(), *(Path(name).parent for name in sources if os.path.isfile(name))}
 
 
 def _file_at(name: str, folders: Collection[Path]) -> Path | None:
@@ -104,8 +125,11 @@ def _missing(examples: Examples, keys: list[str | None], known: list[str], image
         return UserError(
             f"{where}: there is no file '{name}' here or beside the table. Give --images PHOTOS or --regions STORE."
         )
-    holder = str(images) if isinstance(images, str | os.PathLike) else " + ".join(map(str, images))
-    return missing_photo(name, keys.count(None), len(keys), known, where, holder)
+    return missing_photo(name, keys.count(None), len(keys), known, where, _name_of(images))
+
+
+def _name_of(images: Photos) -> str:
+    return str(images) if isinstance(images, str | os.PathLike) else " + ".join(map(str, images))
 
 
 def extract_named(

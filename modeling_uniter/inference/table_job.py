@@ -3,7 +3,7 @@
 import os
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -14,7 +14,7 @@ from ..data.columns import separated
 from ..data.examples import Examples
 from ..data.list_files import read_list
 from ..data.table_files import FILE_ENDINGS
-from ..data.table_photos import Photos, extract_named, without_photos
+from ..data.table_photos import Photos, extract_named, with_stored_regions, without_photos
 from ..data.tables import Table
 from ..data.training_inputs import TrainingInputs
 from ..runtime.errors import UserError
@@ -84,14 +84,14 @@ class TableJob:
         """Every row, and those that can be answered with their regions as in training."""
         source, extra = (open_as_trained(named, self.fed, max_regions) for named in (regions, extra_regions))
         self.fed.require_extra_regions(extra is not None)
-        with ExitStack() as stack:
-            if source is None:
-                scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True)))
-                store, is_shared = _common_folder(scratch)
-                extractor = partial(self.processor.get_extractor, self.network.device)
-                columns = self.task.columns
-                (rows,), report = extract_named([rows], self.tables, columns, images, store, extractor, is_shared)
-                source, self.skipped = open_as_trained(store, self.fed, max_regions), report.reasons
+        if source is not None:
+            yield rows, with_stored_regions(rows, source, extra)
+            return
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+            store, is_shared = _common_folder(Path(scratch))
+            extractor = partial(self.processor.get_extractor, self.network.device)
+            (rows,), report = extract_named([rows], self.tables, self.task.columns, images, store, extractor, is_shared)
+            source, self.skipped = open_as_trained(store, self.fed, max_regions), report.reasons
             yield rows, without_photos(rows, self.skipped).with_regions(source, extra)
 
     def precision(self, bf16: bool) -> AbstractContextManager[object]:

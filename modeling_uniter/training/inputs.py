@@ -10,7 +10,7 @@ from ..data.examples import Examples
 from ..data.extraction import extractor_for
 from ..data.split_names import splits_called
 from ..data.store import MANIFEST, RegionSource, RegionStore
-from ..data.table_photos import Photos, extract_named, without_photos
+from ..data.table_photos import Photos, extract_named, with_stored_regions, without_photos
 from ..data.tables import Table, TableSource, as_tables
 from ..data.training_inputs import TrainingInputs, for_training
 from ..original.image_db import ImageDatabase, is_image_database
@@ -113,5 +113,6 @@ def load_examples(
         (examples,), report = extract_named(
             [examples], tables, task_columns, images, regions, lambda: chosen, is_cache=False
         )
-        examples, regions = without_photos(examples, report.skipped), Path(regions)
-    return examples.with_regions(open_regions(regions), open_regions(extra_regions))
+        examples = without_photos(examples, report.skipped)
+        return examples.with_regions(open_regions(Path(regions)), open_regions(extra_regions))
+    return with_stored_regions(examples, open_regions(regions), open_regions(extra_regions))

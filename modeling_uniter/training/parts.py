@@ -8,7 +8,7 @@ from ..data.combined import require_same_features
 from ..data.examples import Examples
 from ..data.splits import SplitPlan
 from ..data.store import RegionSource
-from ..data.table_photos import Photos, extract_named, without_photos
+from ..data.table_photos import Photos, extract_named, with_stored_regions, without_photos
 from ..data.training_inputs import TrainingInputs, for_training
 from ..original.region_records import Selection
 from ..processing.extractor_base import Extractor
@@ -70,7 +70,8 @@ def read_training_data(
 
     for place, data in enumerate(data_sets):
         regions = source(store if data.regions is None else data.regions)
-        parts[place] = parts[place].with_regions(regions, source(data.extra_regions))
+        tie = Examples.with_regions if data.regions is None else with_stored_regions
+        parts[place] = tie(parts[place], regions, source(data.extra_regions))
         require_same_features(parts[0].regions, parts[place].regions)
 
     corpora, validation = plan.divide(parts)

@@ -3,9 +3,11 @@
 import shutil
 
 import pytest
+from PIL import Image
 from support import write_lines
 
 import modeling_uniter as mu
+from modeling_uniter.data.combined import CappedSource
 from modeling_uniter.data.keys import find_key, find_keys
 
 KEYS = ["00001.png", "trip/Beach.JPG", "trip/day/sun.jpg", "x/twin.jpg", "y/twin.jpg", "case.jpg", "CASE.jpg"]
@@ -79,3 +81,52 @@ def test_a_path_that_exists_beats_its_namesake_among_the_photos(scenes, features
     rows = [{"image": name, "text": "x"} for name in (r"C:\photos\00000.PNG", 1, str(other))]
     read, expected = features
     assert read(rows, images=scenes.photos) == expected
+
+
+@pytest.fixture
+def namesakes(scenes, tmp_path, monkeypatch):
+    """Two folders number their photos alike, and only `train` is in the store."""
+    for number, name in enumerate(["train/0.png", "train/1.png", "others/0.png"]):
+        (tmp_path / "data" / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(scenes.photos / f"0000{number}.png", tmp_path / "data" / name)
+    monkeypatch.chdir(tmp_path)
+    return mu.extract_regions("data/train", "store", mu.load_extractor("pixels", cells=2))
+
+
+def named(name):
+    return [{"image": "1.png", "text": "x"}, {"image": str(name), "text": "y"}]
+
+
+@pytest.mark.parametrize(
+    "name", ["data/others/0.png", "{}/data/others/0.png", "others/0.png", "test/0.png", r"D:\sets\Val2017\0.png"]
+)
+def test_a_row_does_not_get_the_regions_of_its_namesake(name, namesakes, tmp_path):
+    name = name.format(tmp_path)
+    for store in (namesakes, CappedSource(namesakes, 2)):
+        with pytest.raises(ValueError, match=r"row 2: store has no image .* Its '0.png', from .*train, is another"):
+            mu.load_examples("pretrain", named(name), store)
+    with pytest.raises(ValueError, match="is another photo"):
+        find_key(name, namesakes, "the store")
+
+
+def test_a_table_means_the_photos_beside_it(namesakes, tmp_path):
+    with pytest.raises(ValueError, match=r"others.0.png shows something else"):
+        mu.load_examples("pretrain", write_lines(tmp_path / "data/others/t.jsonl", named("0.png")), namesakes)
+    Image.new("RGB", (64, 64), "teal").save("data/train/0.png")  # edited in place
+    assert len(mu.load_examples("pretrain", write_lines(tmp_path / "data/train/t.jsonl", named("0.png")), namesakes))
+
+
+def test_a_guess_stands_where_nothing_speaks_against_it(namesakes, tmp_path):
+    Image.open("data/train/0.png").resize((128, 128)).save("data/others/0.png")
+    shutil.copytree("data/train", "test")
+    for name in ("data/train/0.png", "data/others/0.png", "test/0.png", "images/0.png", "/gone/training/0.png"):
+        assert mu.load_examples("pretrain", named(name), namesakes).values("image") == ["1.png", "0.png"]
+
+
+def test_photos_of_another_year_are_not_guessed_among_those_given(scenes, features, tmp_path):
+    (tmp_path / "2023").mkdir()
+    shutil.copy(scenes.photos / "00000.png", tmp_path / "2023" / "a.png")
+    (read, expected), images = features, tmp_path / "2023"
+    assert read([{"image": "old/2023/a.png", "text": "x"}], images=images) == expected[:1]
+    with pytest.raises(ValueError, match="this one is in 2024"):
+        read([{"image": "old/2024/a.png", "text": "x"}], images=images)

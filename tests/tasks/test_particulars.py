@@ -77,7 +77,8 @@ def test_the_vqa_shortcut_starts_standardised_and_changes_no_answer(fit, scenes,
     assert_close(output.logits, plain(**batch).logits)
     assert seen[0].mean(0).abs().max() < 1e-3 and seen[0].std(0).median().item() == pytest.approx(1, abs=0.02)
     assert extended(**batch, output_hidden_states=True).hidden_states is not None
-    assert extended(input_ids=batch["input_ids"]).logits.isfinite().all()
+    with pytest.raises(ValueError, match="trained with `region_features`"):
+        extended(input_ids=batch["input_ids"])
 
 
 def test_entailment_leaves_the_vqa_shortcut_behind(fit, scenes, tmp_path):
