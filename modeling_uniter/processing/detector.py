@@ -76,7 +76,7 @@ class Detector:
         if is_fixed := fixed.get("height") is not None:
             seen = fixed["width"], fixed["height"]
         else:
-            image = self.resized(image, canvas and (canvas["width"], canvas["height"]))
+            image = self.resized(image, (canvas["width"], canvas["height"]) if canvas else None)
             seen = image.size
         pixels = self.preprocessing(images=image, do_resize=is_fixed, return_tensors="pt")["pixel_values"]
         return pixels.to(self.device, memory_format=torch.channels_last), seen

@@ -9,9 +9,10 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from fnmatch import fnmatch
 from pathlib import Path
-from typing import NamedTuple, Self, TypedDict, Unpack
+from typing import Any, NamedTuple, Self, TypedDict, Unpack
 
 from huggingface_hub import HfApi, constants, hf_hub_download, snapshot_download, try_to_load_from_cache
+from huggingface_hub.errors import HFValidationError
 from huggingface_hub.file_download import REGEX_COMMIT_HASH, repo_folder_name
 from transformers.utils import logging
 
@@ -155,7 +156,11 @@ def hub_snapshot(
     """
     revision = str(revision or COMMITS.get(name, constants.DEFAULT_REVISION))
     token, cache_dir = hub.get("token"), hub.get("cache_dir") or constants.HF_HUB_CACHE
-    repository = Path(cache_dir, repo_folder_name(repo_id=name, repo_type=repo_type))
+    options: dict[str, Any] = {"repo_type": repo_type, "token": token, "cache_dir": cache_dir}
+    try:
+        repository = Path(cache_dir, repo_folder_name(repo_id=name, repo_type=repo_type))
+    except HFValidationError:
+        raise FileNotFoundError(f"No such folder: {name} does not exist.") from None
     is_commit, ref = bool(REGEX_COMMIT_HASH.fullmatch(revision)), repository / "refs" / revision
     cached = repository / "snapshots" / (ref.read_text() if ref.is_file() else revision)
 
@@ -164,7 +169,7 @@ def hub_snapshot(
 
     def fetch(file: str, revision: str) -> None:
         with suppress(Exception):  # the library notes an absent file in the cache, and raises
-            hf_hub_download(name, file, repo_type=repo_type, revision=revision, token=token, cache_dir=cache_dir)
+            hf_hub_download(name, file, revision=revision, **options)
 
     is_usable = cached.is_dir() and (is_whole is None or is_whole(cached))
     is_offline = hub.get("local_files_only") or constants.HF_HUB_OFFLINE
@@ -175,7 +180,7 @@ def hub_snapshot(
     try:
         if is_offline:
             raise OSError("it is not cached, and requests are switched off")
-        listing = HfApi().repo_info(name, revision=revision, repo_type=repo_type, timeout=patience, token=token)
+        listing: Any = HfApi().repo_info(name, revision=revision, repo_type=repo_type, timeout=patience, token=token)
     except Exception as error:  # network and Hub errors share no base class
         if time.monotonic() - asked >= patience:
             _silent_until[constants.ENDPOINT] = time.monotonic() + SILENT_SECONDS
@@ -188,8 +193,8 @@ def hub_snapshot(
         raise _not_fetched(name, "it has none of the files that are needed")
     if cached.name != listing.sha or not all((cached / file).exists() for file in files):
         try:
-            options = {"repo_type": repo_type, "revision": revision, "token": token, "cache_dir": cache_dir}
-            cached = Path(snapshot_download(name, allow_patterns=list(map(glob.escape, files)), **options))
+            patterns = list(map(glob.escape, files))
+            cached = Path(snapshot_download(name, revision=revision, allow_patterns=patterns, **options))
         except Exception as error:
             raise _not_fetched(name, error) from error
         if is_commit and not ref.with_name(constants.DEFAULT_REVISION).exists():
