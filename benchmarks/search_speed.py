@@ -40,7 +40,7 @@ def recall(path: Path, texts: list[str]) -> float:
     index, shares = SearchIndex(path), []
     for text in texts:
         query, shelf = index.model.text_vector(text), index._photos
-        ways = (shelf.best(query, 10, allowed) for allowed in (None, np.ones(len(shelf), bool)))
+        ways = (index._nearest[shelf].best(query, 10, allowed) for allowed in (None, np.ones(len(shelf), bool)))
         coded, exact = ({row.entry["image"] for row in found} for found in ways)
         shares.append(100 * len(coded & exact) / len(exact))
     return statistics.mean(shares)

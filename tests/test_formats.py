@@ -104,3 +104,43 @@ def test_an_index_with_codes_finds_what_exact_search_does(stored):
     assert coded._photos.codes and manifest.pop("codes")
     Path("coded/index.json").write_text(json.dumps(manifest))
     assert len(hits) == 10 and hits == mu.SearchIndex("coded", "model").search("a red circle")
+
+
+@pytest.fixture(params=["v2", "v3"])
+def album(stored, request):
+    """Three photos of May to July with their store, an index with rows, and an index of that store."""
+    shutil.rmtree("store"), shutil.rmtree("index")
+    shutil.copytree(ROOT / "tests/formats" / request.param / "album", ".", dirs_exist_ok=True)
+    return read_json("expected.json")
+
+
+def test_an_album_opens_unchanged(album):
+    def files():
+        return {path: path.stat().st_mtime_ns for path in Path().rglob("*")}
+
+    before = files()
+    for name in ("index", "index-of-store"):
+        hits = mu.SearchIndex(name).search("a red circle")
+        assert {hit["image"]: hit["score"] for hit in hits} == pytest.approx(album, abs=2e-3)
+        assert all(Path(hit["path"]).samefile(f"photos/{hit['image']}") for hit in hits)
+    assert [hit["image"] for hit in mu.SearchIndex("index").search(where=["place=Bern", "width=64"])] == ["1.png"]
+    assert list(mu.RegionStore("store")) == ["0.png", "1.png", "2.png"] and files() == before
+
+
+def test_an_albums_rows_follow_files_that_were_renumbered_before_its_first_update(album, uniter):
+    for old, new in (("0", "x"), ("1", "0"), ("x", "1")):
+        Path(f"photos/{old}.png").rename(f"photos/{new}.png")
+    index = mu.build_index(None, "index", images="photos")
+    assert (index.report["extracted"], index.num_texts) == (0, 2)
+    for where, key in (("place=Bern", "0.png"), ("place=Rome", "1.png"), ("taken=2024-07", "2.png")):
+        assert [hit["image"] for hit in index.search(where=where)] == [key]
+    assert uniter("extract", "photos", "--output-dir", "store")["extracted"] == 0
+    assert sorted(datasets.load_from_disk("store")["taken"]) == [f"2024-0{n}-01T10:00:00" for n in (5, 6, 7)]
+    assert not list(Path().glob("store/photo_sources.json"))
+    Path("photos/2.png").unlink()
+    assert mu.build_index(None, "index-of-store", images="photos").num_photos == 2
+
+
+def test_a_store_without_photos_opens():
+    store = mu.RegionStore(ROOT / "tests/formats/v3/without-photos")
+    assert store.without_photos and (store["1"].objects, store["1"].boxes.tolist()) == (["cat"], [[0, 0, 9, 9]])

@@ -23,7 +23,7 @@ def synthetic_index(source: RegionStore, count: int, path: Path) -> Path:
     """It writes whole shards, since a million photos added one by one would take a quarter of an hour."""
     if (path / MANIFEST).exists():
         return path
-    real, checksums = pa.concat_tables(shard.table.select(SCHEMA.names) for shard in source.shards), {}
+    real, checksums = source.table, {}
     with ShardedFolder(path, "index", MANIFEST) as folder:
         writer = IndexWriter(folder, IndexModel("starter"))
         with ShardedFolder(path / REGIONS, "store", STORE_MANIFEST) as store:
@@ -33,7 +33,7 @@ def synthetic_index(source: RegionStore, count: int, path: Path) -> Path:
                 checksums[shard.path.name] = shard.checksum
                 keys = table["key"].to_pylist()
                 fields = [f'{{"image": "{key}", "fields": {{}}}}' for key in keys]
-                writer.photos.add(folder, {"key": keys, "fingerprint": keys, "fields": fields}, vectors)
+                writer.photos.add(folder, {"key": keys, "fingerprint": keys, "fields": fields}, vectors.numpy())
             manifest = read_manifest(source.path) | {"checksums": checksums}
             store.commit({STORE_MANIFEST: manifest} | dataset_files(checksums, DESCRIPTION), checksums)
         writer.finish()

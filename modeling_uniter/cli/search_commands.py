@@ -1,12 +1,16 @@
 """The commands that make and query search indexes."""
 
 import logging
-from typing import Any
+import os
+import sys
+from functools import partial
+from typing import Any, TextIO
 
+from ..runtime.errors import UserError
 from ..search.gallery import verdict
 from ..search.indexing import build_index
 from ..search.query_files import read_queries
-from ..search.querying import SearchIndex
+from ..search.querying import SearchIndex, paths_of
 from .parser import Parser, Run
 
 logger = logging.getLogger(__name__)
@@ -21,6 +25,7 @@ def index_command(parser: Parser) -> Run:
     parser.add_argument("--split", help="index only the rows and photos of this split of --data")
     parser.add_argument("--shard", metavar="I/N", help="index only this part of --images; --regions unites the parts")
     parser.add_argument("--output-dir", required=True, metavar="INDEX", help="a new index, or one to add to")
+    parser.add_switch("--prune", "forget the photos that are gone, with their rows")
     parser.add_reading_flags()
     return _index
 
@@ -33,34 +38,49 @@ def _index(**options: Any) -> object:
 def search_command(parser: Parser) -> Run:
     """Find the photos that fit a text or look like a photo, or the texts that fit a photo."""
     parser.add_argument("index", metavar="INDEX")
-    query = parser.add_mutually_exclusive_group(required=True)
+    query = parser.add_mutually_exclusive_group()
     query.add_argument("--text")
     query.add_argument("--like", metavar="PHOTO", help="find similar photos: a file, or the key of an indexed photo")
     query.add_argument("--image", metavar="PHOTO", help="find texts for a photo, given likewise")
     query.add_argument("--queries", metavar="FILE", help="many texts: one on each line, or a table's column `text`")
     parser.add_argument("--encoding", metavar="NAME", help="of that file, such as cp1252; default: UTF-8")
-    summary = "search only the rows with this value, or folder=NAME; repeatable"
-    parser.add_argument("--where", action="append", metavar="COLUMN=VALUE", help=summary)
+    summary = "such as tag=dog, 'price<20', taken=2024-06, 'count.dog>=1' or folder=2024; repeatable, and enough alone"
+    parser.add_argument("--where", action="append", metavar="FILTER", help=summary)
     parser.add_argument("--min-match", type=float, metavar="P", help="leave out hits that are less likely to fit")
     parser.add_argument("--top-k", type=int, metavar="K", help="hits to give; default: 10")
     parser.add_argument("--no-rerank", dest="rerank", action="store_false", help="rank by the vectors alone")
     parser.add_argument("--model", help="where the index's model is now, if it has moved")
     parser.add_argument("--html", metavar="FILE", help="also write the hits as a gallery")
-    parser.add_list("--images", "PHOTOS", "its photos, if they are not where they were extracted")
-    return _search
+    parser.add_list("--images", "PHOTOS", "the photos, if they are not where they were extracted")
+    parser.add_switch("--paths", "print only the hits' paths, one on each line")
+    parser.add_argument("--copy-to", metavar="DIR", help="also copy the hits' files there, replacing nothing")
+    return partial(_search, sys.stdout)  # while a command runs, what is printed goes to standard error
 
 
 def _search(
-    index: str, model: str | None = None, queries: str | None = None, encoding: str | None = None, **options: Any
+    output: TextIO,
+    index: str,
+    model: str | None = None,
+    queries: str | None = None,
+    encoding: str | None = None,
+    paths: bool = False,
+    **options: Any,
 ) -> object:
-    if queries is None:
-        hits = SearchIndex(index, model).search(**options)
-        if warning := verdict(hits):
-            logger.warning(warning)
-        return hits
-    texts = read_queries(queries, encoding)
-    found = SearchIndex(index, model).search_many(texts, **options)
-    return [{"text": text, "hits": hits} for text, hits in zip(texts, found, strict=True)]
+    if not (queries or options.keys() & {"text", "like", "image", "where"}):
+        raise UserError("Give --text, --like, --image, --queries or --where.")
+    texts = None if queries is None else read_queries(queries, encoding)
+    opened = SearchIndex(index, model)
+    found = [opened.search(**options)] if texts is None else opened.search_many(texts, **options)
+    if texts is None and (warning := verdict(found[0])) and not opened.why_nothing_passes(options.get("where")):
+        logger.warning(warning)
+    if paths:  # as the system spells them, which need not be UTF-8
+        output.buffer.writelines(
+            os.fsencode(path) + b"\n" for path in paths_of([hit for hits in found for hit in hits])
+        )
+        return output.flush()
+    return (
+        found[0] if texts is None else [{"text": text, "hits": hits} for text, hits in zip(texts, found, strict=True)]
+    )
 
 
 def shortlist_command(parser: Parser) -> Run:

@@ -5,11 +5,11 @@ import re
 import zlib
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +26,7 @@ from ..runtime.processes import gather, on_main, rank_and_count
 from .boxes_table import GivenBoxes, read_boxes, store_boxes
 from .digests import photo_digest
 from .near_duplicates import Traits, traits_of
+from .photo_sources import Sighting
 from .photos import PhotoFile, open_photos
 from .store import MANIFEST, RegionStore, read_manifest
 from .store_writer import StoreWriter
@@ -123,6 +124,7 @@ def extract_photos(
     shard: str | None = None,
     shared: bool = False,
     encoding: str | None = None,
+    spare: RegionStore | None = None,
 ) -> ExtractionReport:
     part, parts = parse_shard(shard or "1/1")
     with open_photos(photos) as listed:
@@ -132,7 +134,7 @@ def extract_photos(
         wanted = {key: file for key, file in wanted.items() if zlib.crc32(key.encode()) % parts == part}
         if not wanted:
             raise UserError(f"None of the {len(listed)} photos falls in shard {shard}. Use fewer shards.")
-        report = fill_store(wanted.items(), len(wanted), output_dir, extractor, given, shared, wanted)
+        report = fill_store(wanted.items(), len(wanted), output_dir, extractor, given, shared, wanted, spare)
     return replace(report, passed_over=listed.passed_over.total(), unreadable_folders=listed.unreadable_folders)
 
 
@@ -153,70 +155,34 @@ def fill_store(
     boxes: Mapping[str, GivenBoxes] | None = None,
     shared: bool = False,
     listed: Mapping[str, PhotoFile] | None = None,
+    spare: RegionStore | None = None,
 ) -> ExtractionReport:
     """With `shared`, every process of a launch calls it with the same photos, and takes its share of them.
 
-    The store notes where the `listed` photos are, and keeps them from being replaced by others of the same name.
+    The store notes where the `listed` photos are, reads them only when they have changed, and keeps them from being
+    replaced by others of the same name. A photo that it or the `spare` store has under any key is not extracted again.
     """
     rank, processes = rank_and_count() if shared else (0, 1)
-    report = ExtractionReport()
-    running: deque[tuple[str, str, str, Future[tuple[Regions, Traits]]]] = deque()
-
-    def skip(key: str, reason: object) -> None:
-        logger.warning("Skipped %s: %s", key, reason)
-        report.reasons[key] = str(reason)
-
-    def store_oldest() -> None:
-        key, fingerprint, photo, future = running.popleft()
-        try:
-            regions, traits = future.result()
-            writer.add(key, regions, fingerprint, boxes is not None, photo, traits)
-            report.extracted += 1
-        except UnreadablePhoto as error:
-            skip(key, error.reason)
-
-    def reuse(key: str, fingerprint: str, photo: str, original: str) -> None:
-        writer.add(key, earlier[original], fingerprint, boxes is not None, photo, earlier.traits(original))
-        report.reused += 1
-
     with (
         _pool(extractor) as (pool, size),  # it ends last, so that a stop saves before it waits for any photo
         StoreWriter(output_dir, extractor.settings, extractor.class_names, processes > 1) as writer,
     ):
-        earlier = writer.committed() if writer.fingerprints else {}
-        stored_as = {fingerprint: key for key, fingerprint in writer.fingerprints.items()}
-        begun_as, copies = dict[str, str](), list[tuple[str, str, str]]()
+        filling, files = _Filling(writer, extractor, pool, spare, boxes is not None), dict[str, Sighting]()
         if listed:
-            report.aliases = on_main(lambda: _admit(listed, writer)) if shared else _admit(listed, writer)
-        share = islice(_each_file_once(photos, report.aliases), rank, None, processes)
-        total = -(-count // processes)
+            admit = partial(_admit_files, listed, writer)
+            filling.report.aliases, files = on_main(admit) if shared else admit()
+        share = islice(_each_file_once(photos, filling.report.aliases), rank, None, processes)
+        total, seen = -(-count // processes), list[tuple[str, Sighting]]()
         for name, key, read in tqdm(share, "Extracting", total, unit="photo", mininterval=1, disable=rank > 0):
-            try:
-                content = read()
-            except OSError as error:
-                skip(key, error)
-                continue
-            given, photo = boxes[name] if boxes else None, photo_digest(content)
-            fingerprint = photo_digest(content, given.corners) if given else photo
-            if writer.fingerprints.get(key) == fingerprint:
-                report.unchanged += 1
-            elif fingerprint in stored_as:
-                reuse(key, fingerprint, photo, stored_as[fingerprint])
-            elif begun_as.setdefault(fingerprint, key) != key:
-                copies.append((key, fingerprint, photo))
-            else:
-                extractor.load(detect=boxes is None)
-                running.append((key, fingerprint, photo, pool.submit(_extract_one, extractor, content, given)))
-            if len(running) > 2 * size:
-                store_oldest()
-        while running:
-            store_oldest()
-        earlier = writer.committed() if copies and report.extracted else {}
-        for key, fingerprint, photo in copies:
-            if (original := begun_as[fingerprint]) in report.reasons:
-                skip(key, report.reasons[original])
-            else:
-                reuse(key, fingerprint, photo, original)
+            file = files.get(name)
+            if (photo := filling.take(key, read, boxes[name] if boxes else None, file)) and file and not file.photo:
+                file = file._replace(photo=photo)
+                seen.append((key, file)) if rank else writer.sources.note(key, file)
+            filling.store_all_but(2 * size)
+        report = filling.finish()
+        others = gather(seen) if processes > 1 else []
+        for key, file in () if rank else chain(*others):  # the main process alone writes where the files are
+            writer.sources.note(key, file)
     if processes > 1:
         report = sum(gather(report), ExtractionReport())
     if not report.extracted + report.unchanged + report.reused:
@@ -224,16 +190,100 @@ def fill_store(
     return report
 
 
-def _admit(listed: Mapping[str, PhotoFile], writer: StoreWriter) -> dict[str, str]:
-    store = cache(lambda: RegionStore(writer.path))
+class _Filling:
+    """Gives each key the regions of its photo, by the least work that will do."""
 
-    def is_same(key: str) -> bool | None:
+    def __init__(
+        self, writer: StoreWriter, extractor: Extractor, pool: Executor, spare: RegionStore | None, annotated: bool
+    ) -> None:
+        self.writer, self.extractor, self.pool, self.annotated = writer, extractor, pool, annotated
+        self.report = ExtractionReport()
+        self._store = writer.committed() if writer.fingerprints else None
+        self._made_of = _made_of(self._store) if self._store else {}
+        self._held = {made_of: (spare, key) for key, made_of in _made_of(spare).items()} if spare else {}
+        if self._store:
+            self._held |= {made_of: (self._store, key) for key, made_of in self._made_of.items()}
+        self._running: deque[tuple[str, str, str, Future[tuple[Regions, Traits]]]] = deque()
+        self._begun_as, self._copies = dict[str, str](), list[tuple[str, str]]()
+
+    def take(self, key: str, read: Callable[[], bytes], given: GivenBoxes | None, file: Sighting | None) -> str | None:
+        """Returns the photo's digest, if it can be read."""
+        content = cache(read)
         try:
-            return store().holds_file(key, photo_digest(listed[key]()))
-        except OSError:  # it will be skipped
+            photo = (file and file.photo) or photo_digest(content())
+            fingerprint = photo_digest(content(), given.corners) if given else photo
+            is_unchanged = self._made_of.get(key) == fingerprint
+            store, stored = (self._store, key) if is_unchanged else self._held.get(fingerprint, (None, key))
+            lacks_traits = file and store and not store.traits(stored).thumbnail  # format 1 kept none
+            traits = traits_of(content()) if lacks_traits else None
+            to_extract = b"" if store else content()
+        except (OSError, UnreadablePhoto) as error:
+            self._skip(key, getattr(error, "reason", error))
             return None
+        if store is not None:
+            if traits:
+                self.writer.add(key, store[stored], fingerprint, self.annotated, photo, traits)
+            elif not is_unchanged:
+                self.writer.copy(store, stored, key)
+            self.report.unchanged += is_unchanged
+            self.report.reused += not is_unchanged
+        elif (original := self._begun_as.setdefault(fingerprint, key)) != key:
+            self._copies.append((key, original))
+        else:
+            self.extractor.load(detect=given is None)
+            work = self.pool.submit(_extract_one, self.extractor, to_extract, given)
+            self._running.append((key, fingerprint, photo, work))
+        return photo
 
-    return writer.sources.admit({key: file.origin for key, file in listed.items()}, writer.fingerprints, is_same)
+    def store_all_but(self, count: int) -> None:
+        while len(self._running) > count:
+            key, fingerprint, photo, future = self._running.popleft()
+            try:
+                regions, traits = future.result()
+            except UnreadablePhoto as error:
+                self._skip(key, error.reason)
+            else:
+                self.writer.add(key, regions, fingerprint, self.annotated, photo, traits)
+                self.report.extracted += 1
+
+    def finish(self) -> ExtractionReport:
+        self.store_all_but(0)
+        store = cache(self.writer.committed)
+        for key, original in self._copies:
+            if original in self.report.reasons:
+                self._skip(key, self.report.reasons[original])
+            else:
+                self.writer.copy(store(), original, key)
+                self.report.reused += 1
+        return self.report
+
+    def _skip(self, key: str, reason: object) -> None:
+        logger.warning("Skipped %s: %s", key, reason)
+        self.report.reasons[key] = str(reason)
+
+
+def _made_of(store: RegionStore) -> dict[str, str]:
+    """For each key, a digest of the photo, and of the boxes if they were given."""
+    fingerprints, annotated = store.fingerprints(), store.catalog["annotated"].to_pylist()
+    pairs = zip(store.photos().items(), annotated, strict=True)
+    return {key: fingerprints[key] if has_boxes else photo for (key, photo), has_boxes in pairs}
+
+
+def _admit_files(listed: Mapping[str, PhotoFile], writer: StoreWriter) -> tuple[dict[str, str], dict[str, Sighting]]:
+    """The aliases, and each file with its digest where that is known."""
+    files = {name: Sighting.of(name, file) for name, file in listed.items()}
+
+    def read_digest(name: str) -> str | None:
+        with suppress(OSError):  # it will be skipped
+            files[name] = files[name]._replace(photo=photo_digest(listed[name]()))
+        return files[name].photo
+
+    aliases = writer.admit(files, read_digest)
+    for name, file in files.items():
+        if file.photo:
+            writer.sources.note(aliases.get(name, name), file)
+        files[name] = file._replace(photo=writer.sources.photo_at(aliases.get(name, name), file))
+    return aliases, files
 
 
 def _each_file_once(

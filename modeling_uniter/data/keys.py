@@ -16,7 +16,7 @@ import pyarrow.compute as pc
 from ..runtime.errors import MISTAKES, UserError
 from .digests import photo_digest
 from .near_duplicates import are_alike, as_thumbnails, traits_of
-from .photo_sources import PhotoSources, is_store_place
+from .photo_sources import PhotoSources
 from .photos import PhotoListing, image_key, photo_file
 from .split_names import split_name
 from .store import RegionSource, RegionStore
@@ -151,8 +151,8 @@ def _origins(known: Holder, keys: list[str]) -> dict[str, str]:
     """The path that each photo was read from, where that is known."""
     if isinstance(known, PhotoListing):
         return {key: known[key].origin for key in keys}
-    places = {key: place for store in _stores(known) for key, place in PhotoSources(store.path).places.items()}
-    return {key: str(places[key] / key) for key in keys if key in places and not is_store_place(places[key])}
+    files = (pair for store in _stores(known) for pair in PhotoSources(store.path).files_of(keys).items())
+    return {key: first.path for key, (first, *_) in files if not first.is_in_store}
 
 
 def _stores(source: RegionSource) -> list[RegionStore]:

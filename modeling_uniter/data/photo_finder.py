@@ -1,27 +1,30 @@
-"""Finding the files of photos that are known by their keys in a store, to show them."""
+"""Finding the files of photos that are known by their keys in a store, to show them or hand them over."""
 
 import os
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from functools import cache
 from pathlib import Path
 
 from ..runtime.errors import MISTAKES
-from .photo_sources import PhotoSources, is_store_place
-from .photos import PhotoReaders, open_photos, photo_file
-from .table_photos import Photos
+from ..runtime.files import PathLike
+from .photo_sources import PhotoSources, Sighting
+from .photos import PhotoFile, open_photos, photo_file, photo_key
 
 
 class PhotoFinder(ExitStack):
-    """It looks in `images`, then where the stores found a photo, then in `other_places`. Archives stay open."""
+    """It looks in `images`, then where the stores saw a photo, then in `other_places`. Archives stay open."""
 
     def __init__(
-        self, sources: Sequence[PhotoSources], images: Photos | None = None, other_places: Sequence[str] = ()
+        self,
+        sources: Sequence[PhotoSources],
+        images: PathLike | Sequence[PathLike] | None = None,
+        other_places: Sequence[str] = (),
     ) -> None:
         super().__init__()
-        self._given: PhotoReaders = self.enter_context(open_photos(images)) if images else {}
-        self._sources, self._other_places = sources, list(map(Path, other_places))
+        self._given: dict[str, PhotoFile] = self.enter_context(open_photos(images)) if images else {}
+        self._sources, self._other_places = sources, other_places
         self._listing, self._sources_of = cache(self._open), cache(PhotoSources)
         self._turn = threading.Lock()  # an archive has one position to read from
 
@@ -29,25 +32,35 @@ class PhotoFinder(ExitStack):
         with self._turn:
             if key in self._given:
                 return self._given[key]()
-            for place in self._places(key):
-                if os.path.isfile(place / key):
-                    return photo_file(place / key)()
-                if place != Path("/") and key in self._listing(place):
-                    return self._listing(place)[key]()
+            for file in self.sightings([key])[key]:
+                if os.path.isfile(file.path):
+                    return photo_file(file.path)()
+                if os.path.isfile(file.source) and photo_key(file.name) in self._listing(file.source):
+                    return self._listing(file.source)[photo_key(file.name)]()
         raise FileNotFoundError(f"{key} is no longer where it was found. Give the photos with --images.")
 
-    def _places(self, key: str) -> Iterator[Path]:
+    def sightings(self, keys: Collection[str]) -> dict[str, list[Sighting]]:
+        """Where each may be, the likeliest first."""
+        found = {key: [Sighting.of(key, self._given[key])] if key in self._given else [] for key in keys}
         for sources in self._sources:
-            place = sources.places.get(key)
-            if place and is_store_place(place):
-                place = self._sources_of(place.parent).places.get(key)
-            if place:
-                yield place
-        if os.path.isabs(key):
-            yield Path("/")
-        yield from self._other_places
+            for key, file in self._followed(sources, keys):
+                found[key].append(file)
+        for key in keys:
+            found[key] += [Sighting(place, key) for place in ([""] if os.path.isabs(key) else self._other_places)]
+        return found
 
-    def _open(self, place: Path) -> PhotoReaders:
-        with suppress(*MISTAKES):  # it has gone, or was a database
-            return self.enter_context(open_photos(place))
+    def _followed(self, sources: PhotoSources, keys: Collection[str]) -> Iterator[tuple[str, Sighting]]:
+        """A photo that was copied from a store is where that store saw it."""
+        in_store: dict[str, list[str]] = {}
+        for key, files in sources.files_of(keys).items():
+            yield from ((key, file) for file in files if not file.is_in_store)
+            for file in filter(lambda file: file.is_in_store, files):
+                in_store.setdefault(file.source, []).append(key)
+        for manifest, its_keys in in_store.items():
+            for key, files in self._sources_of(Path(manifest).parent).files_of(its_keys).items():
+                yield from ((key, file) for file in files if not file.is_in_store)
+
+    def _open(self, archive: str) -> dict[str, PhotoFile]:
+        with suppress(*MISTAKES):  # it is damaged, or was a database
+            return self.enter_context(open_photos(archive))
         return {}

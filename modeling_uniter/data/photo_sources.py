@@ -1,125 +1,231 @@
-"""Where a store's photos came from, which tells an edited photo from a namesake, and a deleted from a moved one."""
+"""Where the files of a store's photos were last seen. A photo is its content, so these are only hints."""
 
+import json
+import logging
 import os
 from collections import defaultdict
-from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
+from typing import Literal, NamedTuple
 
-from ..runtime.errors import UserError
+import pyarrow as pa
+import pyarrow.compute as pc
+from pyarrow import parquet
+
+from ..runtime.errors import MISTAKES, UserError
 from ..runtime.files import read_json
-from ..runtime.identity import places_to_try, relative_place
-from .arrow_files import damaged
-from .photos import image_key
-from .store import MANIFEST
+from ..runtime.identity import file_stamp, places_to_try, relative_place
+from .photos import PhotoFile, is_housekeeping, open_photos, photo_key
 
-SOURCES = "photo_sources.json"
+logger = logging.getLogger(__name__)
 
-Comparison = Callable[[str], bool | None]  # whether a key's new photo is the stored one, or None if that is unknown
+# A file's photo is the one under its key, or one that the store has under another, or new to the store.
+Claim = Literal["same", "renamed", "unknown"]
+
+SOURCES, SOURCES_OF_FORMAT_1 = "photo_sources.parquet", "photo_sources.json"
+_SCHEMA = pa.schema(
+    {"key": pa.string(), "source": pa.int32(), "name": pa.binary(), "stamp": pa.string(), "photo": pa.string()}
+)
+
+
+class Sighting(NamedTuple):
+    """One file of a photo.
+
+    Args:
+        source: The real path of a folder or archive, or the manifest of a store from which the photo was copied.
+        name: The path inside it.
+        stamp: The file's `file_stamp` when it was read.
+        photo: The `photo_digest` that it then had.
+    """
+
+    source: str
+    name: str
+    stamp: str | None = None
+    photo: str | None = None
+
+    @classmethod
+    def of(cls, key: str, file: PhotoFile) -> "Sighting":
+        """A file that a table names by its path belongs to the folder at which that path starts."""
+        source = file.source or os.path.dirname(file.origin.removesuffix(f"/{key}") + "/")
+        source = os.path.dirname(source) if source == file.origin else source
+        return cls(source, file.origin[len(source) :].lstrip("/\\"), file.stamp())
+
+    @property
+    def path(self) -> str:
+        return os.path.join(self.source, self.name)
+
+    @property
+    def is_in_store(self) -> bool:
+        return os.path.basename(self.source) == "manifest.json"
+
+    def is_there(self) -> bool:
+        """A file that may not be looked at is not known to be missing, nor is one inside another."""
+        try:
+            return bool(os.stat(self.path))
+        except (FileNotFoundError, NotADirectoryError):
+            return os.path.isfile(self.source)
+        except OSError:
+            return True
 
 
 class PhotoSources:
-    """`places` has the folder, archive or store in which each key was found. It may lack keys, or be missing."""
+    """`files` has each key's sightings, and may lack keys. Only the first file of a key may change its photo."""
 
     def __init__(self, store: Path) -> None:
-        self.store = store
-        self.places: dict[str, Path] = {}
+        self.store, self._sources, self._table = store, list[str](), _SCHEMA.empty_table()
         try:
-            for source in read_json(store / SOURCES)["sources"] if (store / SOURCES).exists() else []:
-                tried = [Path(name) for name in places_to_try(source["path"], source["relative"], store)]
-                holders = (place for place in tried if _is_there(place, source["keys"]))
-                self.places |= dict.fromkeys(source["keys"], next(holders, tried[0]))
-        except (KeyError, TypeError) as error:
-            raise damaged(store / SOURCES, "it does not list the sources") from error
-        self._saved = self.places.copy()
+            self._table, recorded = _read(store)
+            for number, source in enumerate(recorded):  # beside the store first, since both may have moved
+                tried = places_to_try(source["path"], source["relative"], store)
+                holders = (place for place in tried if len(tried) > 1 and _holds_any(place, self._names_in(number)))
+                self._sources.append(next(holders, tried[0]))
+        except (pa.ArrowException, KeyError, TypeError, *MISTAKES) as error:
+            logger.warning("%s has lost track of its files (%s). Giving it the photos again mends that.", store, error)
+            self._sources, self._table = [], _SCHEMA.empty_table()
+
+    @cached_property
+    def files(self) -> dict[str, list[Sighting]]:
+        return self._sightings(self._table)
+
+    def files_of(self, keys: Collection[str]) -> dict[str, list[Sighting]]:
+        """As they were saved. A search needs few, and does not wait for all `files`."""
+        return self._sightings(self._table.filter(pc.is_in(self._table["key"], pa.array(list(keys), pa.string()))))
 
     def changed_files(self) -> dict[str, object]:
-        if self.places == self._saved:
-            return {}
-        self._saved = self.places.copy()
-        sources = [
-            {"path": str(place), "relative": relative_place(place, self.store), "keys": keys}
-            for place, keys in self.grouped(self.places).items()
+        numbers: dict[str, int] = {}
+        rows = [
+            (key, numbers.setdefault(file.source, len(numbers)), os.fsencode(file.name), file.stamp, file.photo)
+            for key, files in self.files.items()
+            for file in files
         ]
-        return {SOURCES: {"sources": sources}}
+        table = pa.table([[row[column] for row in rows] for column in range(len(_SCHEMA))], _SCHEMA)
+        if table.equals(self._table) and list(numbers) == self._sources:
+            return {}
+        self._table, self._sources = table, list(numbers)
+        sources = [{"path": source, "relative": relative_place(source, self.store)} for source in numbers]
+        table, content = table.replace_schema_metadata({"sources": json.dumps(sources)}), pa.BufferOutputStream()
+        parquet.write_table(table, content, compression="zstd", write_page_checksum=True)
+        return {SOURCES: content.getvalue().to_pybytes()}
 
-    def grouped(self, keys: Iterable[str]) -> dict[Path, list[str]]:
-        groups = defaultdict(list)
-        for key in keys:
-            if key in self.places:
-                groups[self.places[key]].append(key)
-        return groups
+    def admit(
+        self, offered: Mapping[str, Sighting], stored: Container[str], claim: Callable[[str], Claim]
+    ) -> dict[str, str]:
+        """Note the files that are offered under these names, and refuse one that would take another photo's key.
 
-    def admit(self, origins: Mapping[str, str], stored: Container[str], is_same: Comparison) -> dict[str, str]:
-        """Note where photos are, and refuse one that would take another's key. An origin is a photo's whole path.
-
-        Returns the keys of those that are the same file as another key, as happens with a folder and its subfolder.
+        Returns the keys of those that have another already, as happens with a folder and its subfolder.
         """
-        key_of_file = {image_key(f"{place}/{key}"): key for key, place in self.places.items() if key in stored}
-        aliases, contested, as_path = {}, defaultdict(list), cache(Path)
-        for key, origin in origins.items():
-            if not image_key(origin).endswith(f"/{key}"):  # the key is a path of its own, and needs no folder
+        key_at = {file.path: key for key, files in self.files.items() if key in stored for file in files}
+        aliases, contested = {}, defaultdict(list)
+        for name, file in offered.items():
+            if (key := key_at.setdefault(file.path, name)) != name:
+                aliases[name] = key
+            files = self.files.get(key, [])
+            if key not in stored:
+                self.files[key] = [file._replace(stamp=None, photo=None)]
                 continue
-            place = as_path(origin.replace("\\", "/").rsplit("/", key.count("/") + 1)[0])
-            if (known := key_of_file.setdefault(image_key(origin), key)) != key:
-                aliases[key] = known
-            elif key in stored and self.places.get(key) != place:
-                contested[self.places.get(key), place].append(key)
-            else:
-                self.places[key] = place
-        for (earlier, place), keys in contested.items():
-            self._settle(earlier, place, {key: is_same(key) for key in keys})
+            if len(files) > 1:
+                files = self.files[key] = [known for known in files if known.is_there()] or files
+            is_unchanged = any(known[:3] == file[:3] and known.stamp for known in files)
+            if key == name and not is_unchanged and not (files and files[0].path == file.path):
+                contested[files[0].source if files else None, file.source].append(name)
+        for (earlier, source), names in contested.items():
+            self._settle(earlier, source, {name: (offered[name], claim(name)) for name in names})
         return aliases
 
-    def _settle(self, earlier: Path | None, place: Path, sameness: Mapping[str, bool | None]) -> None:
-        """Keys that came from `earlier` are in `place`: it is that folder after a move, or a copy, or another."""
-        same, other = ([key for key in sameness if sameness[key] is verdict] for verdict in (True, False))
-        is_gone = earlier is None or not _is_there(earlier, self._keys_of(earlier))
-        if other and not (is_gone and len(same) >= len(other)):
-            more = f", and likewise for {len(other) - 1:,} more" * (len(other) > 1)
+    def _settle(self, earlier: str | None, source: str, offered: Mapping[str, tuple[Sighting, Claim]]) -> None:
+        """Keys of `earlier` are in `source` too: it is that folder after a move, or a copy of it, or another."""
+        has_moved = earlier is None or not self._is_reachable(earlier) or _is_store(earlier) > _is_store(source)
+        allowed = ("same", "renamed") if has_moved else ("same",)
+        others = [key for key, (_, claim) in offered.items() if claim not in allowed]
+        if others and not (has_moved and 2 * len(others) <= len(offered)):
+            more = f", and likewise for {len(others) - 1:,} more" * (len(others) > 1)
             raise UserError(
-                f"{self.store} has a photo '{other[0]}' from {earlier or 'an earlier run'}, and {place} has another of "
-                f"that name{more}. Give their common parent folder, rename one, or choose a new --output-dir."
+                f"{self.store} has a photo '{others[0]}' from {earlier or 'an earlier run'}, and {source} has another "
+                f"of that name{more}. Give their common parent folder, rename one, or choose a new --output-dir."
             )
-        # A few copies from a drive that is unplugged are not the whole drive after a move.
-        its_keys = list(self._keys_of(earlier))
-        moved = its_keys if is_gone and 2 * len(sameness) > len(its_keys) else []
-        is_own_place = earlier is not None and is_store_place(earlier) and not is_store_place(place)
-        stayed = set() if is_gone or is_own_place else set(same).difference(self.deleted(same))
-        self.places |= dict.fromkeys([*moved, *(key for key in sameness if key not in stayed)], place)
+        its_own = [key for key, files in self.files.items() if files[0].source == earlier] if has_moved else []
+        if 2 * len(offered) > len(its_own):  # the rest moved with them. A few would be copies from an unplugged drive
+            self.files |= {key: [Sighting(source, self.files[key][0].name)] for key in its_own}
+        for key, (file, _) in offered.items():
+            kept = [] if has_moved else [known for known in self.files[key] if known.path != file.path]
+            self.files[key] = [*kept, file._replace(stamp=None, photo=None)]
 
-    def deleted(self, keys: Collection[str]) -> list[str]:
-        """Those that their folder has lost. One that has lost all may be on an unplugged drive, so it loses none."""
+    def photo_at(self, key: str, file: Sighting) -> str | None:
+        """The file's digest, if it has not changed since it was read."""
+        same = (known for known in self.files.get(key, ()) if known.stamp == file.stamp and known.path == file.path)
+        return next((known.photo for known in same if known.stamp), None)
 
-        @cache
-        def names_in(folder: Path) -> dict[str, str] | None:
-            with suppress(OSError):
-                return {image_key(os.fsencode(name).decode(errors="replace")): name for name in os.listdir(folder)}
-            return None
+    def note(self, key: str, file: Sighting) -> None:
+        """The key has this file's photo now, so files that have another are no longer its own."""
+        files = [file if known.path == file.path else known for known in self.files.get(key, ())]
+        self.files[key] = [known for known in files if known.photo in (None, file.photo)] + [file] * (file not in files)
 
-        def lacks(folder: Path, key: str) -> bool:
-            if os.path.lexists(folder / key) or (names := names_in(folder)) is None or key in names:
+    def missing(self, files: Mapping[str, Sequence[Sighting]]) -> tuple[set[str], set[str]]:
+        """The keys whose files are all gone, and those whose files may only be on an unplugged drive."""
+        is_reachable, members = cache(self._is_reachable), cache(_members)
+
+        def is_there(file: Sighting) -> bool:
+            if not file.is_there() or is_housekeeping(file.name):
                 return False
-            first, _, rest = key.partition("/")  # a key may be spelled otherwise than its file
-            return first not in names or lacks(folder / names[first], rest)
+            is_packed = os.path.isfile(file.source) and file.stamp != file_stamp(file.source)
+            return not is_packed or (listed := members(file.source)) is None or photo_key(file.name) in listed
 
-        lost = self.grouped(key for key in keys if key in self.places and lacks(self.places[key], key))
-        reachable = (place for place in lost if names_in(place) and _is_there(place, self._keys_of(place)))
-        return [key for place in reachable for key in lost[place]]
+        own = {key: [file for file in its if not file.is_in_store] for key, its in files.items()}
+        lost = {key: its for key, its in own.items() if its and not any(map(is_there, its))}
+        away = {key for key, its in lost.items() if not all(is_reachable(file.source) for file in its)}
+        return lost.keys() - away, away
 
-    def unreachable(self) -> dict[Path, list[str]]:
-        """The keys of each place that is gone, or holds none of its photos."""
-        return {place: keys for place, keys in self.grouped(self.places).items() if not _is_there(place, keys)}
+    def _is_reachable(self, source: str) -> bool:
+        """A folder that holds none of its photos may be where a drive is mounted."""
+        return source not in self._sources or _holds_any(source, self._names_in(self._sources.index(source)))
 
-    def _keys_of(self, place: Path | None) -> Iterator[str]:
-        return (key for key, its_place in self.places.items() if its_place == place)
+    def _names_in(self, source: int) -> Iterator[str]:
+        for batch in self._table.to_batches(1024):
+            yield from map(os.fsdecode, batch["name"].filter(pc.equal(batch["source"], source)).to_pylist())
+
+    def _sightings(self, table: pa.Table) -> dict[str, list[Sighting]]:
+        files: dict[str, list[Sighting]] = {}
+        for key, source, name, *read in zip(*table.to_pydict().values(), strict=True):
+            files.setdefault(key, []).append(Sighting(self._sources[source], os.fsdecode(name), *read))
+        return files
 
 
-def is_store_place(place: Path) -> bool:
-    """Photos that were copied from a store are noted under its manifest."""
-    return place.name == MANIFEST
+def _is_store(source: str) -> bool:
+    return Sighting(source, "").is_in_store
 
 
-def _is_there(place: Path, keys: Iterable[str]) -> bool:
-    return os.path.isfile(place) or (os.path.isdir(place) and any(os.path.lexists(place / key) for key in keys))
+def _holds_any(source: str, names: Iterable[str]) -> bool:
+    if not os.path.isdir(source):
+        return os.path.isfile(source)
+    return any(os.path.lexists(os.path.join(source, name)) for name in names)
+
+
+def _members(archive: str) -> set[str] | None:
+    with suppress(*MISTAKES), open_photos(archive) as listed:
+        return set(listed)
+    return None
+
+
+def _read(store: Path) -> tuple[pa.Table, list[dict[str, str]]]:
+    if (store / SOURCES).exists():
+        content = pa.BufferReader((store / SOURCES).read_bytes())
+        table = parquet.ParquetFile(content, page_checksum_verification=True).read(_SCHEMA.names)
+        return table.replace_schema_metadata(), json.loads(table.schema.metadata[b"sources"])
+    sources = read_json(store / SOURCES_OF_FORMAT_1)["sources"] if (store / SOURCES_OF_FORMAT_1).exists() else []
+    names_in, rows = cache(_names_by_key), []
+    for number, source in enumerate(sources):
+        folder = places_to_try(source["path"], source["relative"], store)[0]
+        for key in source["keys"]:  # it kept no names, and a key may be spelled otherwise than its file
+            name = ""
+            for part in [] if key.isascii() else key.split("/"):
+                name = os.path.join(name, names_in(os.path.join(folder, name)).get(part, part))
+            rows.append({"key": key, "source": number, "name": os.fsencode(name or key)})
+    return pa.Table.from_pylist(rows, _SCHEMA), sources
+
+
+def _names_by_key(folder: str) -> dict[str, str]:
+    with suppress(OSError):
+        return {photo_key(os.fsencode(name).decode(errors="replace")): name for name in os.listdir(folder)}
+    return {}

@@ -5,24 +5,26 @@ import logging
 import lzma
 import os
 import posixpath
+import re
 import tarfile
 import unicodedata
 import zipfile
 import zlib
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cache, partial
 from itertools import islice
 from pathlib import Path, PurePosixPath
-from typing import IO
+from typing import IO, Self
 
 from PIL import Image
 
 from ..processing.photo import photo_formats
 from ..runtime.errors import UserError
 from ..runtime.files import PathLike
+from ..runtime.identity import file_stamp
 
 logger = logging.getLogger(__name__)
 
@@ -30,6 +32,12 @@ PhotoReaders = Mapping[str, Callable[[], bytes]]
 
 MOST_MEMBERS = 5_000_000
 LARGEST_FILE = 2 << 30
+# Where Synology, QNAP, NetApp, Windows, macOS and Lightroom keep thumbnails, snapshots and what was deleted.
+_HOUSEKEEPING = re.compile(
+    r"(^|[/\\])(@eaDir|[#@]recycle|[#~]snapshot|@Recently-Snapshot|@__thumb|@Transcode|@sharesnap|\$RECYCLE\.BIN"
+    r"|(?-i:RECYCLER)|System Volume Information|__MACOSX|Network Trash Folder|Temporary Items|[^/\\]*\.lrdata)[/\\]",
+    re.IGNORECASE,
+)
 _ARCHIVE_ERRORS = (tarfile.TarError, zipfile.BadZipFile, EOFError, zlib.error, lzma.LZMAError, gzip.BadGzipFile)
 
 
@@ -39,10 +47,18 @@ class PhotoFile:
 
     Args:
         origin: The real path of the folder or archive, then the path inside it. A folder and its subfolder agree on it.
+        source: That folder or archive, unless the photo was named by its own path.
     """
 
     origin: str
     read: Callable[[], bytes]
+    source: str | None = None
+
+    def stamp(self) -> str | None:
+        """An archive's stands for its members'."""
+        return file_stamp(self.origin) or (
+            file_stamp(self.source) if self.source and os.path.isfile(self.source) else None
+        )
 
     def __call__(self) -> bytes:
         return self.read()
@@ -61,6 +77,16 @@ def image_key(name: str) -> str:
     return posixpath.normpath(unicodedata.normalize("NFC", name.replace("\\", "/")))
 
 
+def photo_key(name: str) -> str:
+    """The key of a path inside a folder or archive. A byte that is not UTF-8 is written as in a URL, such as %E4."""
+    text = os.fsencode(name).decode(errors="surrogateescape")
+    return image_key(re.sub("[\udc80-\udcff]", lambda byte: f"%{ord(byte[0]) & 0xFF:X}", text)).lstrip("/")
+
+
+def is_housekeeping(name: str) -> bool:
+    return bool(_HOUSEKEEPING.search(name))
+
+
 def photo_file(path: PathLike) -> PhotoFile:
     """A photo that is named by its own path."""
     file = Path(path).absolute()
@@ -75,8 +101,7 @@ def open_photos(sources: PathLike | Sequence[PathLike]) -> Iterator[PhotoListing
     with ExitStack() as archives:
         for path in paths:
             for name, photo in _list_source(path, archives, photos.unreadable_folders):
-                key = image_key(os.fsencode(name).decode(errors="replace")).lstrip("/")
-                if "/." in f"/{key}":
+                if "/." in f"/{(key := photo_key(name))}" or is_housekeeping(key):
                     continue
                 if (suffix := PurePosixPath(key).suffix.lower()) not in _photo_suffixes():
                     photos.passed_over[suffix] += 1
@@ -104,8 +129,8 @@ def _photo_suffixes() -> set[str]:
 def _list_source(path: Path, archives: ExitStack, unreadable: list[str]) -> Iterator[tuple[str, PhotoFile]]:
     real = path.resolve()
     if path.is_dir():
-        for file in _walk(real, frozenset(), unreadable):
-            yield file.relative_to(real).as_posix(), PhotoFile(str(file), partial(_read_file, file))
+        for file in _walk(real, unreadable):
+            yield file.relative_to(real).as_posix(), PhotoFile(str(file), partial(_read_file, file), str(real))
     elif not path.exists():
         raise FileNotFoundError(f"{path} does not exist. Give a folder of photos, or a tar or zip archive.")
     elif path.suffix and path.suffix.lower() in _photo_suffixes():
@@ -114,16 +139,27 @@ def _list_source(path: Path, archives: ExitStack, unreadable: list[str]) -> Iter
         try:
             members = list(islice(_members(path, archives), MOST_MEMBERS + 1))
         except _ARCHIVE_ERRORS as error:
-            raise UserError(f"{path} is not a folder, a photo, or a complete tar or zip archive.") from error
+            raise UserError(f"{path} is not a folder, a photo, or a complete tar or zip archive ({error}).") from error
         if len(members) > MOST_MEMBERS:
             raise UserError(f"{path} has over {MOST_MEMBERS:,} members. Split it into several archives.")
         for name, read in members:
-            yield name, PhotoFile(os.path.join(real, image_key(name).lstrip("/")), read)
+            yield name, PhotoFile(os.path.join(real, image_key(name).lstrip("/")), read, str(real))
+
+
+class _CheckedHeader(tarfile.TarInfo):
+    """`tarfile` would take a damaged header for the archive's end, and say nothing of the members after it."""
+
+    @classmethod
+    def fromtarfile(cls, tar: tarfile.TarFile) -> Self:  # type: ignore[override]
+        try:
+            return super().fromtarfile(tar)
+        except (tarfile.InvalidHeaderError, tarfile.TruncatedHeaderError) as error:  # type: ignore[attr-defined]
+            raise tarfile.ReadError(f"it is damaged at byte {tar.offset:,}") from error
 
 
 def _members(path: Path, archives: ExitStack) -> Iterator[tuple[str, Callable[[], bytes]]]:
     if tarfile.is_tarfile(path):
-        tar = archives.enter_context(tarfile.open(path))  # noqa: SIM115
+        tar = archives.enter_context(tarfile.open(path, ignore_zeros=True, tarinfo=_CheckedHeader))  # noqa: SIM115
         for member in tar:
             if member.isfile() or member.islnk():
                 yield member.name, partial(_read_member, partial(tar.extractfile, member), member.size)
@@ -142,22 +178,26 @@ def _zip_name(entry: zipfile.ZipInfo) -> str:
         return entry.filename
 
 
-def _walk(folder: Path, ancestors: frozenset[Path], unreadable: list[str]) -> Iterator[Path]:
-    if (real := folder.resolve()) in ancestors:  # a link back to a folder above
-        return
-    try:
-        entries = sorted(folder.iterdir())
-    except OSError as error:
-        if not ancestors:
-            raise
-        logger.warning("Skipped the folder %s: %s.", folder, error.strerror)
-        unreadable.append(str(folder))
-        return
-    for entry in entries:
-        if not os.path.isdir(entry):
+def _walk(top: Path, unreadable: list[str]) -> Iterator[Path]:
+    """Each folder once. Links wait until last, so that a folder that needs none keeps its own name."""
+    visited, waiting = set(), deque([top])
+    while waiting:
+        if (entry := waiting.popleft()) != top and not os.path.isdir(entry):
             yield entry
-        elif not entry.name.startswith("."):
-            yield from _walk(entry, ancestors | {real}, unreadable)
+        elif (real := entry.resolve()) not in visited:
+            visited.add(real)
+            try:
+                inside = sorted(one for one in entry.iterdir() if not one.name.startswith("."))
+            except OSError as error:
+                if entry == top:
+                    raise
+                logger.warning("Skipped the folder %s: %s.", entry, error.strerror)
+                unreadable.append(str(entry))
+                continue
+            inside = [one for one in inside if not is_housekeeping(f"{one.name}/")]
+            links = [one for one in inside if os.path.islink(one) and os.path.isdir(one)]
+            waiting.extendleft(sorted(set(inside).difference(links), reverse=True))
+            waiting.extend(links)
 
 
 def _require_photo_size(size: int) -> None:

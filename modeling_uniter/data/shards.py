@@ -172,7 +172,9 @@ class ShardedFolder:
         self.owned.claim(*listings, *(name for name in earlier if name not in shards))
         for name, content in listings.items():
             (draft := self._drafts / "listing").mkdir(exist_ok=True)
-            (draft / name).write_text(json_text(content), "utf-8")
+            # A path that is not UTF-8 becomes JSON's escapes.
+            encoded = content if isinstance(content, bytes) else json_text(content).encode(errors="backslashreplace")
+            (draft / name).write_bytes(encoded)
             self.owned.install(draft)
         unlisted = set(self.owned.recorded_files()).difference(shards)
         self.owned.remove(name for name in unlisted if name.endswith(".arrow"))

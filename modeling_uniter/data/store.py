@@ -103,6 +103,9 @@ class RegionSource(Mapping[str, Regions]):
         """For each row, that of its photo. It is null or empty where the regions did not come with a file."""
         return pa.chunked_array([pa.nulls(len(self), pa.large_binary())])
 
+    def traits(self, key: str) -> Traits:
+        return Traits()
+
     def origins(self) -> dict[str, str]:
         """For each key, a path that says in which store or database it is."""
         place = Path(self.name).resolve() / MANIFEST
@@ -150,7 +153,7 @@ class RegionStore(RegionSource):
         self.without_photos = bool(manifest.get("without_photos"))
         self.shards = [_open_shard(self.path / name, manifest) for name in shard_names(self.path)]
         tables = [SCHEMA.empty_table(), *(shard.table for shard in self.shards)]
-        self._table = pa.concat_tables(tables, promote_options="default")
+        self.table = pa.concat_tables(tables, promote_options="default")
         self._batches = [(shard, batch) for shard in self.shards for batch in shard.table.to_batches()]
         self._starts = [0, *accumulate(len(batch) for _, batch in self._batches)]
 
@@ -158,12 +161,12 @@ class RegionStore(RegionSource):
         return type(self), (self.path,)  # loader workers map the files again instead of copying them
 
     def read_catalog(self) -> pa.Table:
-        catalog = self._table.select(_DESCRIPTION)
-        return catalog.append_column("has_class_probs", self._table["class_probs"].is_valid())
+        catalog = self.table.select(_DESCRIPTION)
+        return catalog.append_column("has_class_probs", self.table["class_probs"].is_valid())
 
     def _contents(self) -> pa.ChunkedArray:
         """A row's `fingerprint` starts with a digest of what it was made from, and ends with that of its photo."""
-        return pc.utf8_slice_codeunits(self._table["fingerprint"], 0, DIGITS)
+        return pc.utf8_slice_codeunits(self.table["fingerprint"], 0, DIGITS)
 
     def fingerprints(self) -> dict[str, str]:
         """For each key, a value that changes when its photo or its boxes do."""
@@ -173,32 +176,35 @@ class RegionStore(RegionSource):
         return cell_hashes(self._contents())
 
     def photo_digests(self, rows: np.ndarray) -> pa.Array:
-        fingerprints = self._table["fingerprint"].take(rows).combine_chunks()
+        fingerprints = self.table["fingerprint"].take(rows).combine_chunks()
         if self.extractor in _IMPORTED and pc.min(pc.binary_length(fingerprints)).as_py() == DIGITS:
             # An import may have left one fingerprint for a whole database.
             return self.cached_photo_digests(digest([shard.path.name for shard in self.shards], len(self)), rows)
         return pc.utf8_slice_codeunits(fingerprints, -DIGITS)
 
     def thumbnails(self) -> pa.ChunkedArray:
-        return self._table["thumbnail"]
+        return self.table["thumbnail"]
 
     def traits(self, key: str) -> Traits:
-        thumbnail, taken = (self._table[name][self.row_of(key)].as_py() for name in Traits._fields)
+        thumbnail, taken = (self.table[name][self.row_of(key)].as_py() for name in Traits._fields)
         return Traits(thumbnail or b"", taken)
 
     def photo_of(self, key: str) -> str:
         """One of `photo_digests`, for a store that we filled."""
-        return self._table["fingerprint"][self.row_of(key)].as_py()[-DIGITS:]
+        return self.table["fingerprint"][self.row_of(key)].as_py()[-DIGITS:]
 
-    def holds_file(self, key: str, photo: str) -> bool | None:
-        """Whether the key's regions are of the file with this `photo_digest`, or None where the row does not say."""
-        row = self.row_of(key)
-        if (fingerprint := self._table["fingerprint"][row].as_py()).endswith(photo):
-            return True
-        regions = self.read_row(row, False)
-        is_mixed_with_boxes = len(fingerprint) == DIGITS and self.catalog["annotated"][row].as_py()
-        is_of_regions = fingerprint.endswith((stored_digest(regions), copy_digest(regions)))
-        return None if is_mixed_with_boxes or is_of_regions else False
+    def photos(self) -> dict[str, str]:
+        """`photo_of` each key."""
+        return dict(zip(self, pc.utf8_slice_codeunits(self.table["fingerprint"], -DIGITS).to_pylist(), strict=True))
+
+    def is_annotated(self, key: str) -> bool:
+        return self.catalog["annotated"][self.row_of(key)].as_py()
+
+    def knows_file(self, key: str) -> bool:
+        """Whether `photo_of` the key is the digest of a file, and not of regions that came without one."""
+        fingerprint, regions = self.table["fingerprint"][self.row_of(key)].as_py(), self.read(key, False)
+        is_mixed_with_boxes = len(fingerprint) == DIGITS and self.is_annotated(key)
+        return not (is_mixed_with_boxes or fingerprint.endswith((stored_digest(regions), copy_digest(regions))))
 
     def read_row(self, row: int, class_probs: bool = True) -> Regions:
         place = bisect_right(self._starts, row) - 1

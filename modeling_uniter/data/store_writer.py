@@ -1,10 +1,10 @@
 """Writing region stores. A stop loses only the shard in progress."""
 
 import time
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import chain
 from pathlib import Path
 from typing import Self
@@ -18,9 +18,9 @@ from ..runtime.files import PathLike
 from ..runtime.identity import digest
 from ..runtime.processes import on_every_process
 from ..runtime.stopping import stops_deferred, termination_unwinds
-from .digests import regions_digest, stored_digest
+from .digests import DIGITS, regions_digest, stored_digest
 from .near_duplicates import Traits
-from .photo_sources import PhotoSources
+from .photo_sources import SOURCES, SOURCES_OF_FORMAT_1, Claim, PhotoSources, Sighting
 from .shards import FORMAT_VERSION, Manifest, ShardDraft, ShardedFolder
 from .store import ARRAY_TYPES, FORMAT, INFO, MANIFEST, SCHEMA, STATE, RegionStore, read_manifest, shard_names
 
@@ -85,6 +85,18 @@ class StoreWriter:
         """Changes to them are saved with the next shard."""
         return PhotoSources(self.path)
 
+    def admit(self, offered: Mapping[str, Sighting], photo_of: Callable[[str], str | None]) -> dict[str, str]:
+        """As `PhotoSources.admit`. Only the files whose names are contested are asked for their digests."""
+        store = cache(self.committed)
+        held = cache(lambda: set(store().photos().values()))
+
+        def claim(key: str) -> Claim:
+            if (photo := photo_of(key)) in (None, store().photo_of(key)) or not store().knows_file(key):
+                return "same"
+            return "renamed" if photo in held() else "unknown"
+
+        return self.sources.admit(offered, self.fingerprints, claim)
+
     def add(
         self,
         key: str,
@@ -123,7 +135,11 @@ class StoreWriter:
         if draft.file.tell() >= SHARD_BYTES or time.monotonic() >= self._deadline:
             self._commit()
 
-    def committed(self) -> Mapping[str, Regions]:
+    def copy(self, store: RegionStore, key: str, new_key: str) -> None:
+        fingerprint = store.table["fingerprint"][store.row_of(key)].as_py()[:DIGITS]
+        self.add(new_key, store[key], fingerprint, store.is_annotated(key), store.photo_of(key), store.traits(key))
+
+    def committed(self) -> RegionStore:
         """The store with all that was added. Its maps outlive the shards that later additions replace."""
         if self._draft:
             self._commit()
@@ -134,6 +150,7 @@ class StoreWriter:
         self._outdated.update(keys)
         for key in keys:
             del self.fingerprints[key]
+            self.sources.files.pop(key, None)
 
     def _fix_width(self, name: str, width: int, key: str) -> None:
         if self._manifest[name] is None:
@@ -192,9 +209,12 @@ class StoreWriter:
         listings = {MANIFEST: self._manifest | {"checksums": checksums}} | dataset_files(checksums, DESCRIPTION)
         if (self.path / INFO).exists():
             del listings[INFO]
-        if "sources" in vars(self):
-            listings |= self.sources.changed_files()
+        if "sources" in vars(self):  # before the rows, so that no stop leaves a photo whose file is unknown
+            listings = {MANIFEST: listings[MANIFEST]} | self.sources.changed_files() | listings
         self._folder.commit(listings, checksums, earlier)
+        if SOURCES in listings:
+            self._folder.owned.claim(SOURCES_OF_FORMAT_1)
+            self._folder.owned.remove([SOURCES_OF_FORMAT_1])
 
 
 def _packed(regions: Regions) -> dict[str, bytes]:

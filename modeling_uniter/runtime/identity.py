@@ -5,12 +5,15 @@ import json
 import os
 from collections.abc import Mapping
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
-import torch
 import xxhash
 
 from .files import PathLike
+
+if TYPE_CHECKING:
+    import torch
 
 Identity = dict[str, str]  # a short digest of each named part
 
@@ -28,6 +31,15 @@ def file_digest(path: PathLike) -> str:
         return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
 
 
+def file_stamp(path: PathLike) -> str | None:
+    """A shortcut to the content: it changes when the file is edited, or replaced even by one of its size and date."""
+    try:
+        found = os.stat(path)
+    except OSError:
+        return None
+    return f"{found.st_size} {found.st_mtime_ns} {found.st_ctime_ns}"
+
+
 def content_digest(path: PathLike) -> str:
     """Of a file, or of the names and bytes of a folder's files. Hidden ones, such as locks, do not count."""
     if not Path(path).is_dir():
@@ -36,7 +48,7 @@ def content_digest(path: PathLike) -> str:
     return digest([(name, file_digest(files[name])) for name in sorted(files) if "/." not in f"/{name}"])
 
 
-def weights_digest(state: Mapping[str, torch.Tensor]) -> str:
+def weights_digest(state: Mapping[str, "torch.Tensor"]) -> str:
     """Of every tensor's name and values, whichever files and device hold them."""
     return digest([(name, digest(state[name].float().numpy(force=True))) for name in sorted(state)])
 

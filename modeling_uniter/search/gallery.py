@@ -24,7 +24,7 @@ def gallery(hits: Sequence[Hit], read: Callable[[str], bytes], store: RegionStor
 
     def item(rank: int, hit: Mapping[str, Any]) -> str:
         marks = [Mark(found["box"], found["words"], colours[found["words"]]) for found in hit["boxes"]]
-        details = {name: value for name, value in hit.items() if name not in ("score", "match", "boxes")}
+        details = {name: value for name, value in hit.items() if name not in ("score", "match", "boxes", "path")}
         picture = picture_or_reason(read, hit["image"], marks, store.read(hit["image"], False).size)
         button = f'<button type="button" data-like="{escape(hit["image"])}">More like this</button>'
         return card(picture, f"{rank}. Match {hit['match']:.0%}", details, button * has_buttons)

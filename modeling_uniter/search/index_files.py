@@ -1,38 +1,68 @@
 """The files of a search index. docs/formats.md describes them."""
 
 import json
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from functools import cached_property
+import logging
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple, NotRequired, TypedDict
+from typing import NotRequired, TypedDict
 
 import numpy as np
 import pyarrow as pa
-import torch
 
-from ..data.shards import Manifest, Shard, ShardedFolder, read_listing
+from ..data.shards import FORMAT_VERSION, Manifest, Shard, ShardedFolder, read_listing
+from ..data.table_files import plain_name
+from ..runtime.errors import UserError
 from ..runtime.identity import digest
-from ..tasks.ranking import similarities
-from .vector_codes import CodeScanner, coded, is_worth_coding
+
+logger = logging.getLogger(__name__)
 
 FORMAT = "uniter-index"
 MANIFEST, REGIONS, FITTED_MODEL = "index.json", "regions", "model"
+GONE = "gone/regions"  # deep enough that the index is not taken for a folder of two stores
 SHARD_ROWS = 16_384
-CODE_LEADERS = 2048  # scored again by their vectors, with a few more for each row that is wanted
 
 
-class Entry(TypedDict):
-    """What a hit is made of: a table's row, with its other columns as `fields`."""
+class Row(TypedDict):
+    """Of a user's table, with its other columns as `fields`."""
 
-    image: str
     text: NotRequired[str]
     fields: dict[str, object]
 
 
-class Scored(NamedTuple):
-    score: float
-    entry: Entry
-    vector: torch.Tensor
+class Entry(Row):
+    """What a hit is made of. With several rows, `tables` has them all, and the rest is of each one's first."""
+
+    image: str
+    tables: NotRequired[list[list[Row]]]
+    is_copy: NotRequired[bool]  # the tables name another file of the photo
+
+
+def entry_of(image: str, tables: list[list[Row]]) -> Entry:
+    entry: Entry = {"image": image, **joined(rows[0] for rows in tables)}
+    return entry | {"tables": tables} if sum(map(len, tables)) > 1 else entry
+
+
+def tables_of(entry: Entry) -> list[list[Row]]:
+    return entry.get("tables") or [[joined([entry])]]
+
+
+def joined(rows: Iterable[Row]) -> Row:
+    """Rows of different tables as one. Of a column that several have, the first cell that is filled counts."""
+    texts, fields = [], dict[str, object]()
+    for row in rows:
+        texts += [row["text"]] if "text" in row else []
+        fields |= {name: cell for name, cell in row["fields"].items() if is_blank(fields.get(name))}
+    return Row(text=texts[0], fields=fields) if texts else Row(fields=fields)
+
+
+def cells_of(row: Row) -> dict[str, object]:
+    """By the plain names of their columns."""
+    cells = {plain_name(name): cell for name, cell in row["fields"].items()}
+    return cells | {"text": row["text"]} if "text" in row else cells
+
+
+def is_blank(cell: object) -> bool:
+    return cell is None or (isinstance(cell, str) and not cell.strip())
 
 
 def read_manifest(folder: Path) -> Manifest:
@@ -42,19 +72,38 @@ def read_manifest(folder: Path) -> Manifest:
 
 def new_manifest() -> Manifest:
     empty: Manifest = {"probe": {}, "sources": [], "photos": [], "texts": [], "checksums": {}}
-    return {"format": FORMAT, "format_version": 1, "model": ""} | empty
+    return {"format": FORMAT, "format_version": FORMAT_VERSION, "model": ""} | empty
 
 
 class Shelf:
-    """The photos or the texts of an index: memory-mapped shards of `key`, `fingerprint`, `fields` and `vector`."""
+    """The photos or the texts of an index: memory-mapped shards of `key`, `fingerprint`, `fields` and `vector`.
 
-    def __init__(self, folder: Path, kind: str, manifest: Manifest) -> None:
-        def shard(name: str) -> Shard:
-            return Shard(folder / Path(name).name, manifest["checksums"].get(name))
+    With `mend`, it does without the shards that are damaged, so that an update makes their rows again.
+    """
 
-        self.kind, self.shards = kind, list(map(shard, manifest[kind]))
+    def __init__(self, folder: Path, kind: str, manifest: Manifest, mend: bool = False) -> None:
+        self.kind, self._damaged = kind, list[Shard]()
+
+        def opened(name: str) -> Iterator[Shard]:
+            shard = None
+            try:
+                shard = Shard(folder / Path(name).name, manifest["checksums"].get(name))
+                if mend:
+                    shard.check()
+                    shard.release()
+                yield shard
+            except UserError as error:
+                if not mend:
+                    raise UserError(f"{error} `uniter index` makes it again, without extracting.") from error
+                logger.warning("%s is damaged, and is made again.", folder / name)
+                if name in manifest[kind] and shard:
+                    self._damaged.append(shard)
+                elif name in manifest[kind] and not manifest.get("rows"):
+                    logger.warning("This index kept the tables' rows only there. Give them again with --data.")
+
+        self.shards = [shard for name in manifest[kind] for shard in opened(name)]
         codes = manifest.get("codes", {}).get(self.version)
-        self._codes = {self.version: shard(codes)} if codes else {}
+        self._codes = {self.version: next(opened(codes), None)} if codes else {}
 
     def __len__(self) -> int:
         return sum(len(shard.table) for shard in self.shards)
@@ -68,66 +117,35 @@ class Shelf:
         """A large shelf's, unless its shards have changed since they were made."""
         return self._codes.get(self.version)
 
+    @codes.setter
+    def codes(self, shard: Shard) -> None:
+        self._codes = {self.version: shard}
+
     def by_key(self, column: str) -> dict[str, str]:
         parts = (
             zip(shard.table["key"].to_pylist(), shard.table[column].to_pylist(), strict=True) for shard in self.shards
         )
         return {key: cell for part in parts for key, cell in part}
 
-    def entries(self) -> dict[str, Entry]:
-        return {key: json.loads(fields) for key, fields in self.by_key("fields").items()}
+    def each_entry(self, with_damaged: bool = False) -> Iterator[Entry]:
+        """A shard of which only the vectors are damaged still has its entries."""
+        shards = [*self.shards, *self._damaged * with_damaged]
+        return (json.loads(fields) for shard in shards for fields in shard.table["fields"].to_pylist())
 
-    def each_entry(self) -> Iterator[Entry]:
-        return (json.loads(fields) for shard in self.shards for fields in shard.table["fields"].to_pylist())
+    def entries_at(self, rows: np.ndarray) -> list[Entry]:
+        cells = pa.chunked_array([chunk for shard in self.shards for chunk in shard.table["fields"].chunks])
+        return [json.loads(cells[row].as_py()) for row in rows.tolist()]
 
-    def best(
-        self, query: torch.Tensor, count: int, allowed: np.ndarray | None = None, by_distance: bool = False
-    ) -> list[Scored]:
-        """The rows with the highest dot products, best first.
-
-        Args:
-            allowed: A mask of the rows to choose among. They are searched exactly, since codes may lead to none.
-            by_distance: For a query of the shelf's own kind. The score is still the cosine, for unit vectors.
-        """
+    def vectors_at(self, rows: np.ndarray) -> np.ndarray:
+        """The rows must be in the shelf's order."""
         starts = np.cumsum([0, *(len(shard.table) for shard in self.shards)])
-        if self.codes and allowed is None:
-            rows = self._scanner.leaders(query, CODE_LEADERS + 4 * count)
-        else:
-            rows = self._exact_leaders(query, 2 * count + 32, allowed)
         parts = zip(self.shards, starts, np.split(rows, rows.searchsorted(starts[1:-1])), strict=False)
-        vectors = torch.cat([_vectors(shard)[its_rows - start] for shard, start, its_rows in parts]).float()
-        scores = 1 - (vectors - query).square().sum(1) / 2 if by_distance else similarities(query[None], vectors)[0]
-        order = scores.argsort(descending=True, stable=True)[:count].numpy()
-        places = starts.searchsorted(rows[order], "right") - 1
-        cells = (self.shards[p].table["fields"][row - starts[p]] for p, row in zip(places, rows[order], strict=True))
-        return list(map(Scored, scores[order].tolist(), (json.loads(cell.as_py()) for cell in cells), vectors[order]))
+        return np.concatenate([vectors_of(shard)[its_rows - start] for shard, start, its_rows in parts])
 
-    def _exact_leaders(self, query: torch.Tensor, count: int, allowed: np.ndarray | None) -> np.ndarray:
-        """Half precision reads half the memory but rounds the sums, so these must be scored again."""
-        rows = torch.arange(len(self)) if allowed is None else torch.from_numpy(np.flatnonzero(allowed))
-        scores = torch.cat([_vectors(shard) @ query.half() for shard in self.shards]).float()[rows]
-        if len(rows) <= count:
-            return rows.numpy()
-        return rows[scores >= scores.topk(count, sorted=False).values.min()].numpy()
-
-    @cached_property
-    def _scanner(self) -> CodeScanner:
-        assert self.codes is not None
-        for shard in self.shards:  # one at a time, so that they are never all in memory
-            shard.check()
-            shard.release()
-        return CodeScanner(self.codes, _vectors(self.shards[0]).shape[1])
-
-    def encode(self, folder: ShardedFolder) -> None:
-        """Give a large shelf its codes. The manifest must then list them."""
-        if is_worth_coding(len(self)) and not self.codes:
-            table = coded(list(map(_vectors, self.shards)))
-            self._codes = {self.version: folder.write("codes", table.schema, table.to_batches())}
-
-    def add(self, folder: ShardedFolder, columns: Mapping[str, Sequence[str]], vectors: torch.Tensor) -> None:
+    def add(self, folder: ShardedFolder, columns: Mapping[str, Sequence[str]], vectors: np.ndarray) -> None:
         """Write a shard whose rows replace those of the same keys. The manifest must then list the shards."""
         self.remove(folder, columns["key"])
-        packed = pa.FixedSizeListArray.from_arrays(vectors.half().flatten().numpy(), vectors.shape[1])
+        packed = pa.FixedSizeListArray.from_arrays(vectors.astype(np.float16).ravel(), vectors.shape[1])
         table = pa.table({**columns, "vector": packed})
         # Many small additions would otherwise leave many small files for every query to visit.
         alike = (shard for shard in self.shards if shard.table.schema == table.schema)
@@ -141,6 +159,6 @@ class Shelf:
         self.shards = folder.without(self.shards, keys)
 
 
-def _vectors(shard: Shard) -> torch.Tensor:
+def vectors_of(shard: Shard) -> np.ndarray:
     shard.check()
-    return torch.from_dlpack(shard.table["vector"].chunk(0).flatten()).view(len(shard.table), -1)
+    return shard.table["vector"].chunk(0).flatten().to_numpy().reshape(len(shard.table), -1)

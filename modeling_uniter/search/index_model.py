@@ -1,5 +1,6 @@
 """The model of an index, known by what it answers. Unlike a hash of the weights, that holds for its export too."""
 
+import copy
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
@@ -14,7 +15,7 @@ from ..inference.opening import Model, on_device
 from ..model.aligned_scores import MatchScore
 from ..model.inputs import PhotoInputs, TextInputs
 from ..model.shortlist import Reranking, shortlist_of
-from ..processing.extractor_base import Extractor
+from ..processing.extractor_base import Extractor, Settings, same_extractor
 from ..processing.regions import Regions, pad_regions
 from ..runtime.errors import UserError
 from ..runtime.identity import places_to_try
@@ -49,6 +50,16 @@ class IndexModel:
             len(values) == len(stored.get(name, [])) and np.allclose(values, stored[name], 0, PROBE_TOLERANCE)
             for name, values in self.answers.items()
         )
+
+    def go_on_with(self, stored: Settings | None) -> None:
+        """An aligned model reads any regions in its backbone's space, so an index keeps its settings and commits."""
+        if not (stored and self.processor.extractor and self.network.config.is_aligned):
+            return
+        own = {name: value for name, value in self.processor.extractor.items() if value is not None}
+        settings = dict(stored) | (own if same_extractor(stored, own) else {})  # local weights may have moved
+        if settings != own and all(own.get(name) in (None, settings.get(name)) for name in ("name", "backbone")):
+            self.processor = copy.copy(self.processor)  # a server shares it with other indexes
+            self.processor.extractor, self.pair = settings, (self.network, self.processor)
 
     def extractor(self) -> Extractor:
         return self.processor.get_extractor(str(self.network.device))

@@ -4,21 +4,25 @@ import json
 import logging
 import os
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from ..checkpoints.starter import is_starter_name
 from ..data.digests import joined_digest
-from ..data.shards import ShardedFolder
+from ..data.shards import FORMAT_VERSION, Shard, ShardedFolder
 from ..data.store import RegionStore
 from ..runtime.errors import UserError
 from ..runtime.identity import digest, relative_place
 from ..runtime.processes import on_main
 from ..runtime.stopping import stops_deferred
-from .index_files import FITTED_MODEL, MANIFEST, SHARD_ROWS, Entry, Shelf, new_manifest, read_manifest
+from .index_files import FITTED_MODEL, MANIFEST, SHARD_ROWS, Entry, Shelf, new_manifest, read_manifest, vectors_of
 from .index_model import IndexModel
+from .index_rows import Records
+from .vector_codes import coded, is_worth_coding
 
 logger = logging.getLogger(__name__)
 
@@ -29,19 +33,35 @@ class IndexWriter:
     def __init__(self, folder: ShardedFolder, model: IndexModel) -> None:
         self.folder, self.model = folder, model
         self.manifest = read_manifest(folder.path) if (folder.path / MANIFEST).exists() else new_manifest()
-        self.photos, self.texts = (Shelf(folder.path, kind, self.manifest) for kind in ("photos", "texts"))
-        is_begun, is_fitted = bool(len(self.photos)), model.shortlist.is_fitted
+        self.photos, self.texts = (Shelf(folder.path, kind, self.manifest, mend=True) for kind in ("photos", "texts"))
+        is_begun, is_fitted = bool(self.manifest["photos"]), model.shortlist.is_fitted
         could_be_its_model = is_fitted or self.manifest["model"] == FITTED_MODEL
         if is_begun and not (could_be_its_model and model.answers_like(self.manifest["probe"])):
             raise UserError(
                 f"{folder.path} was made with another model than {model.name}. Give that model, or a new --output-dir."
             )
+        self.records = Records.read(folder.path, self.manifest, [self.photos, self.texts])
+        if not is_begun and not model.answers_like(self.manifest["probe"]):
+            self.texts.shards = []  # another model's, from a run that stopped before the photos
         if not is_begun or (is_fitted and self.manifest["model"] != FITTED_MODEL):
             is_path = os.path.exists(model.name) and not is_starter_name(model.name)
             place = os.path.abspath(model.name) if is_path else model.name
             self.manifest |= {"model": place, "model_relative": relative_place(place, folder.path)}
             self.manifest["probe"] = model.answers
-        on_main(self._commit)
+        self._rows: Shard | None = None
+        with suppress(UserError):
+            if name := self.manifest.get("rows"):
+                self._rows = Shard(folder.path / Path(name).name, self.manifest["checksums"].get(name))
+        self.save_records()  # before the store changes, by which format 1's keys tell their photos
+
+    def save_records(self) -> None:
+        def save() -> None:
+            table = self.records.table()
+            if not (self._rows and self._rows.table.equals(table)):
+                self._rows = self.folder.write("rows", table.schema, table.to_batches(SHARD_ROWS))
+            self._commit()
+
+        on_main(save)
 
     def use_shortlist(self, texts: Iterable[Entry], store: RegionStore, has_new_texts: bool) -> None:
         """A model without a shortlist gets one fitted to the index's pairs, and again when a table changes them."""
@@ -53,7 +73,7 @@ class IndexWriter:
             return sorted((entry["image"], entry["text"], contents.get(entry["image"])) for entry in entries)
 
         pairs, fitted = pairs_of(texts), self.folder.path / FITTED_MODEL
-        fitted_to = self.manifest.get("fitted_to", digest(pairs_of(self.texts.entries().values())))
+        fitted_to = self.manifest.get("fitted_to", digest(pairs_of(self.texts.each_entry())))
         if self.manifest["model"] != FITTED_MODEL or not fitted_to or (has_new_texts and fitted_to != digest(pairs)):
             from ..training.shortlisting import fit_shortlist  # it brings Trainer, which takes seconds to import
 
@@ -70,19 +90,31 @@ class IndexWriter:
         """Leave exactly these entries in the index."""
         counts = store.catalog["num_regions"].to_numpy()
 
-        def photo_vectors(keys: list[str]) -> torch.Tensor:
+        def photo_vectors(keys: list[str]) -> np.ndarray:
             rows = [store.row_of(key) for key in keys]
-            return self.model.photo_vectors(lambda place: store.read_row(rows[place]), counts[rows])
+            return self.model.photo_vectors(lambda place: store.read_row(rows[place]), counts[rows]).float().numpy()
 
-        # Texts go first: until the photos are done, a later run can still tell which of them have moved.
-        self._update(self.texts, texts, {}, lambda keys: self.model.text_vectors([texts[key]["text"] for key in keys]))
+        fit, embedded = self.manifest.get("fitted_to", ""), dict[str, tuple[Shard, int]]()
+        for shard in self.texts.shards:  # a text whose photo was renamed, or got other columns, keeps its vector
+            rows = zip(shard.table["fields"].to_pylist(), shard.table["fingerprint"].to_pylist(), strict=True)
+            for row, (fields, fingerprint) in enumerate(rows):
+                if fingerprint == _fingerprint(fields, None, fit):
+                    embedded[json.loads(fields)["text"]] = shard, row
+
+        def text_vectors(keys: list[str]) -> np.ndarray:
+            wanted = [texts[key]["text"] for key in keys]
+            new = list(dict.fromkeys(text for text in wanted if text not in embedded))
+            made = dict(zip(new, self.model.text_vectors(new).float().numpy() if new else (), strict=True))
+            return np.stack([made[t] if t in made else vectors_of(embedded[t][0])[embedded[t][1]] for t in wanted])
+
+        self._update(self.texts, texts, {}, text_vectors)
         self._update(self.photos, photos, store.fingerprints(), photo_vectors)
         self.finish()
 
     def finish(self) -> None:
         self.manifest.pop("refitting", None)
         for shelf in (self.photos, self.texts):
-            on_main(partial(shelf.encode, self.folder))
+            on_main(partial(encode, shelf, self.folder))
         on_main(self._commit)
 
     def _update(
@@ -90,14 +122,14 @@ class IndexWriter:
         shelf: Shelf,
         entries: Mapping[str, Entry],
         contents: Mapping[str, str],
-        embed: Callable[[list[str]], torch.Tensor],
+        embed: Callable[[list[str]], np.ndarray],
     ) -> None:
         fields, fit = {key: json.dumps(entry) for key, entry in entries.items()}, self.manifest.get("fitted_to", "")
-        prints = {key: joined_digest(row.encode(), f"{contents.get(key)}{fit}".encode()) for key, row in fields.items()}
+        prints = {key: _fingerprint(row, contents.get(key), fit) for key, row in fields.items()}
         known = shelf.by_key("fingerprint")
         stale = [key for key in fields if known.get(key) != prints[key]]
 
-        def add(keys: list[str], vectors: torch.Tensor) -> None:
+        def add(keys: list[str], vectors: np.ndarray) -> None:
             rows = {"key": keys, "fingerprint": [prints[key] for key in keys], "fields": [fields[key] for key in keys]}
             shelf.add(self.folder, rows, vectors)
             self._commit()
@@ -113,6 +145,18 @@ class IndexWriter:
         earlier, shelves = [*self.manifest["photos"], *self.manifest["texts"]], (self.photos, self.texts)
         self.manifest |= {shelf.kind: [shard.path.name for shard in shelf.shards] for shelf in shelves}
         self.manifest["codes"] = {shelf.version: shelf.codes.path.name for shelf in shelves if shelf.codes}
-        files = [shard for shelf in shelves for shard in (*shelf.shards, shelf.codes) if shard]
+        self.manifest |= {"format_version": FORMAT_VERSION, "rows": self._rows and self._rows.path.name}
+        files = filter(None, [self._rows, *(shard for shelf in shelves for shard in (*shelf.shards, shelf.codes))])
         self.manifest["checksums"] = {shard.path.name: shard.checksum for shard in files}
         self.folder.commit({MANIFEST: self.manifest}, self.manifest["checksums"], [Path(name).name for name in earlier])
+
+
+def encode(shelf: Shelf, folder: ShardedFolder) -> None:
+    """Give a large shelf its codes. The manifest must then list them."""
+    if is_worth_coding(len(shelf)) and not shelf.codes:
+        table = coded([torch.from_dlpack(vectors_of(shard)) for shard in shelf.shards])
+        shelf.codes = folder.write("codes", table.schema, table.to_batches())
+
+
+def _fingerprint(fields: str, content: str | None, fit: str) -> str:
+    return joined_digest(fields.encode(), f"{content}{fit}".encode())

@@ -17,7 +17,7 @@ KILLS = int(os.environ.get("UNITER_TEST_KILLS", 2))
 
 
 def small_shards():
-    store_writer.BATCH_ROWS, store_writer.SHARD_BYTES = 8, 50_000
+    store_writer.BATCH_ROWS, store_writer.SHARD_BYTES = 8, 80_000
     index_writer.SHARD_ROWS = index_files.SHARD_ROWS = 32
 
 

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import tarfile
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,7 @@ from support import read_json
 from modeling_uniter import RegionStore, load_extractor
 from modeling_uniter.data.extraction import extract_photos
 from modeling_uniter.data.photo_sources import PhotoSources
+from modeling_uniter.data.photos import open_photos
 
 
 @pytest.fixture(autouse=True)
@@ -34,7 +36,7 @@ def greys(store="store"):
 
 
 def as_format_1(store="store"):
-    for name in ("photo_sources.json", ".uniter-outputs"):
+    for name in ("photo_sources.parquet", ".uniter-outputs"):
         Path(store, name).unlink()
     manifest = read_json(Path(store, "manifest.json"))
     del manifest["checksums"]
@@ -114,10 +116,73 @@ def test_other_boxes_refresh_a_photo():
     assert RegionStore("store")["0.png"].boxes.tolist() == [[0, 0, 6, 6]]
 
 
+def listed(source):
+    with open_photos(source) as photos:
+        return list(photos)
+
+
+def test_housekeeping_is_left_out_of_folders_and_archives():
+    for folder in ("@eaDir/a.png", "trip/#recycle", "$Recycle.Bin/S-1", "@Recently-Snapshot", "My Previews.lrdata"):
+        paint(10, folder=f"photos/{folder}")
+    paint(20, folder="photos/recycled")
+    assert listed("photos") == listed(shutil.make_archive("all", "zip", "photos")) == ["recycled/0.png"]
+    assert listed("photos/trip/#recycle") == ["0.png"]
+
+
+def test_a_folder_is_visited_once_and_under_its_own_name():
+    for folder in ("photos/b", "photos/c", "outside"):
+        paint(10, folder=folder)
+    links = {"a": "c", "b/up": "..", "b/other": "../c", "c/other": "../b", "x": "../outside", "y": "../outside"}
+    for link, target in links.items():
+        os.symlink(target, f"photos/{link}")
+    assert listed("photos") == ["b/0.png", "c/0.png", "x/0.png"]
+
+
+def test_names_that_are_not_utf8_stay_apart():
+    for grey, name in ((10, b"b\xe4r.png"), (20, b"b\xf8r.png"), (30, "bär.png".encode())):
+        paint(grey, folder=os.fsdecode(b"\xe9t\xe9"), name=os.fsdecode(name))
+    for source in (os.fsdecode(b"\xe9t\xe9"), shutil.make_archive("all", "tar", os.fsdecode(b"\xe9t\xe9"))):
+        assert extract(source).skipped == [] and greys() == {"b%E4r.png": 10, "b%F8r.png": 20, "bär.png": 30}
+
+
+@pytest.mark.parametrize("damage", [b"x" * 512, bytes(512)])
+def test_a_tar_is_read_to_its_end_or_refused(damage):
+    paint(10, 20, 30)
+    for name, numbers in (("first.tar", (0, 1)), ("second.tar", (2,))):
+        with tarfile.open(name, "w", format=tarfile.GNU_FORMAT) as archive:
+            for number in numbers:
+                archive.add(f"photos/{number}.png", f"{number}.png")
+    whole = Path("first.tar").read_bytes() + Path("second.tar").read_bytes()
+    Path("both.tar").write_bytes(whole)
+    assert listed("both.tar") == ["0.png", "1.png", "2.png"]
+    Path("both.tar").write_bytes(whole[:1024] + damage + whole[1536:])
+    with pytest.raises(ValueError, match=r"both\.tar is not.*damaged at byte"):
+        listed("both.tar")
+
+
+def test_a_store_that_lost_track_of_its_files_finds_them_again(caplog):
+    paint(10, 20)
+    extract("photos")
+    Path("store/photo_sources.parquet").write_bytes(b"damaged")
+    assert extract("photos").unchanged == 2 and "lost track" in caplog.text
+    assert list(PhotoSources(Path("store")).files) == ["0.png", "1.png"]
+
+
+def test_format_1s_keys_find_files_that_are_spelled_otherwise():
+    paint(10, 20, folder="photos/cafe\u0301", name="e\u0301{}.png")
+    extract("photos")
+    as_format_1()
+    source = {"path": "/moved", "relative": "../photos", "keys": list(greys())}
+    Path("store/photo_sources.json").write_text(json.dumps({"sources": [source]}))
+    os.remove("photos/cafe\u0301/e\u03011.png")
+    sources = PhotoSources(Path("store"))
+    assert sources.missing(sources.files) == ({"café/é1.png"}, set())
+
+
 def test_what_counts_as_deleted():
     def deleted():
         sources = PhotoSources(Path("store"))
-        return sorted(sources.deleted(sources.places))
+        return sorted(sources.missing(sources.files)[0])
 
     paint(10, 20, 30)
     paint(40, folder="drive")
@@ -125,7 +190,8 @@ def test_what_counts_as_deleted():
     os.symlink(Path("drive").absolute(), "photos/linked")
     extract("photos")
     os.rename("drive", "unplugged")
-    assert deleted() == []
+    assert deleted() == ["linked/0.png"]
+    os.rename("unplugged", "drive")
     os.remove("photos/1.png")
     os.remove("photos/cafe\u0301/e\u03011.png")
     assert deleted() == ["1.png", "café/é1.png"]

@@ -1,6 +1,8 @@
 """Similar photos, filters, many queries, matches and boxes, and the codes of a large index."""
 
+import datetime
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -8,12 +10,16 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from PIL import ExifTags, Image
 
 import modeling_uniter as mu
 from modeling_uniter.data.shards import ShardedFolder
+from modeling_uniter.processing.extractors import PixelsExtractor
 from modeling_uniter.search import vector_codes
 from modeling_uniter.search.index_files import Shelf, new_manifest
+from modeling_uniter.search.index_writer import encode
 from modeling_uniter.search.query_files import read_queries
+from modeling_uniter.search.querying import Nearest
 
 QUERY = "a red circle"
 COLOURS = ("Red", "blue", "green")
@@ -55,6 +61,91 @@ def test_a_folder_may_be_named_by_its_path_and_a_wrong_filter_is_named(index):
     for where, message in (("color=red", "no column `color`.*main_colour"), ("red", "COLUMN=VALUE")):
         with pytest.raises(ValueError, match=message):
             index.search(QUERY, where=where)
+
+
+TABLE = """image,price,day,tags,person,role,code
+0.png,9.5,2024-05-31 23:59:00,"['cat', 'dog']",Ana,bride,007
+0.png,30,,,Bo,guest,
+1.png,19.90,2024/6/1,cat|bird,Ana,guest,7
+2.png,100,2024-06-30T08:00:00+02:00,[],,,"1,299"
+3.png,n/a,2025-01-01,dog,,,01/02/2024
+"""
+
+
+@pytest.fixture(scope="module")
+def dated(searchable, scenes, tmp_path_factory):
+    """Photo N is 64 (N + 1) wide, was taken in month N + 5, and has N dogs and one that the detector is not sure of."""
+    folder = tmp_path_factory.mktemp("dated")
+    (folder / "photos").mkdir()
+    (folder / "table.csv").write_text(TABLE)
+    for number in range(5):
+        exif = Image.Exif()
+        exif[ExifTags.IFD.Exif] = {36867: f"2024:0{number + 5}:01 10:00:00" if number < 4 else "0000:00:00 00:00"}
+        picture = Image.open(scenes.photos / f"{number:05}.png").resize((64 * (number + 1), 64))
+        picture.save(folder / f"photos/{number}.png", exif=exif)
+
+    def find(self, image, plain=PixelsExtractor.find):
+        dogs, regions = image.width // 64 - 1, plain(self, image)
+        names = ["dog"] * dogs + ["traffic light", "dog", "dog", "dog"][: 4 - dogs]
+        return replace(regions, objects=names, scores=(torch.arange(4) <= dogs).float())
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(PixelsExtractor, "find", find)
+        return mu.build_index(searchable, folder / "index", images=folder / "photos", data=folder / "table.csv")
+
+
+@pytest.mark.parametrize(
+    ("where", "photos"),
+    [
+        ("price<20", "01"),
+        ("price = 19.9", "1"),
+        (["price>10", "price<=20"], "1"),
+        ("price>=100", "2"),
+        ("day=2024-06", "12"),
+        ("day==2024", "012"),
+        ("day<=2024-06", "012"),
+        ("day>2024-06-01", "23"),
+        ({"day": datetime.datetime(2024, 6, 1)}, "1"),
+        ("tags=cat", "01"),
+        ("tags!=cat", "234"),
+        (["tags!=cat", "tags!=dog"], "24"),
+        (["person=Ana", "role=guest"], "1"),
+        ("person!=Bo", "1234"),
+        ("person=", "234"),
+        ("code=007", "0"),
+        ("taken=2024-06", "1"),
+        (["taken>=2024-06-02", "taken<2025"], "23"),
+        (["width>128", "height=64"], "234"),
+        ("count.dog>=3", "34"),
+        ("count.dog=0", "0"),
+        ("count.Traffic light=0", "4"),
+        ("folder!=photos", ""),
+    ],
+)
+def test_filters_compare_numbers_dates_lists_and_what_is_known_of_every_photo(dated, where, photos):
+    assert "".join(hit["image"][0] for hit in dated.search(where=where)) == photos
+    assert "".join(sorted(hit["image"][0] for hit in dated.search(QUERY, where=where))) == photos
+
+
+@pytest.mark.parametrize(
+    ("where", "message"),
+    [
+        ("code>5", "cannot be compared with the cell '1,299'"),
+        ("code=2024-02", "cannot be compared with the cell '01/02/2024'"),
+        ("price<cheap", "needs a number"),
+        ("count.dogs=1", "no column `count.dogs`.*It has: count.dog,"),
+    ],
+)
+def test_a_filter_that_cannot_be_decided_is_refused(dated, where, message):
+    with pytest.raises(ValueError, match=message):
+        dated.search(where=where)
+
+
+def test_a_filter_that_leaves_nothing_names_itself(dated, uniter, caplog):
+    assert uniter("search", dated.path, "--text", QUERY, "--where", "price<20", "--where", "taken=2019") == []
+    assert caplog.messages[-1] == "Nothing passes the filter taken=2019."
+    assert "price>50 and tags=cat together" in dated.why_nothing_passes(["price>50", "tags=cat"])
+    assert "Give --text" in uniter("search", dated.path, fails=True)
 
 
 def test_similar_photos_leave_out_the_photo_itself(index, scenes):
@@ -134,12 +225,12 @@ def test_a_shelf_searches_exactly_under_a_filter_and_after_a_change(tmp_path, mo
     vectors, query, names = torch.randn(4000, 16).half().float(), torch.randn(16), [str(n) for n in range(4000)]
     shelf, order = Shelf(tmp_path, "photos", new_manifest()), (vectors @ query).argsort(descending=True).tolist()
     with ShardedFolder(tmp_path, "index", "index.json") as folder:
-        shelf.add(folder, dict.fromkeys(["key", "fingerprint", "fields"], names), vectors)
-        shelf.encode(folder)
-        assert shelf.codes and [row.entry for row in shelf.best(query, 5)] == order[:5]
-        assert [row.entry for row in shelf.best(query, 5, np.isin(range(4000), order[-3:]))] == order[-3:]
+        shelf.add(folder, dict.fromkeys(["key", "fingerprint", "fields"], names), vectors.numpy())
+        encode(shelf, folder)
+        assert shelf.codes and [row.entry for row in Nearest(shelf).best(query, 5)] == order[:5]
+        assert [row.entry for row in Nearest(shelf).best(query, 5, np.isin(range(4000), order[-3:]))] == order[-3:]
         shelf.remove(folder, [str(order[0])])
-        assert not shelf.codes and [row.entry for row in shelf.best(query, 5)] == order[1:6]
+        assert not shelf.codes and [row.entry for row in Nearest(shelf).best(query, 5)] == order[1:6]
 
 
 def test_a_large_index_stores_its_codes_and_renews_them(index, searchable, scenes, tmp_path, monkeypatch):

@@ -14,6 +14,7 @@ import modeling_uniter as mu
 from modeling_uniter.data.shards import ShardedFolder
 from modeling_uniter.search import index_model
 from modeling_uniter.search.index_files import Shelf, new_manifest
+from modeling_uniter.search.querying import Nearest
 
 QUERY = "a red circle and a blue square"
 
@@ -71,7 +72,7 @@ def test_adding_embeds_only_what_is_new(index, searchable, regions, rows, tmp_pa
     assert (changed.num_photos, changed.num_texts) == (40, 40)
     (hit,) = [hit for hit in changed.search(QUERY, top_k=40) if hit["image"] == rows[0]["image"]]
     assert (hit["text"], hit["table_score"]) == ("green", "mine")
-    assert len(list(tmp_path.glob("*.arrow"))) == 2
+    assert len(list(tmp_path.glob("*.arrow"))) == 3
 
 
 def test_a_stopped_addition_leaves_the_index_whole(index, searchable, scenes, tmp_path, monkeypatch):
@@ -90,9 +91,11 @@ def test_a_shelf_gives_the_best_of_its_latest_rows(tmp_path_factory, additions, 
     with folder:
         for numbers in additions:
             vectors = torch.randn(len(numbers), 8).half().float()
-            shelf.add(folder, dict.fromkeys(["key", "fingerprint", "fields"], tuple(map(str, numbers))), vectors)
+            shelf.add(
+                folder, dict.fromkeys(["key", "fingerprint", "fields"], tuple(map(str, numbers))), vectors.numpy()
+            )
             latest |= dict(zip(numbers, (vectors @ query).tolist(), strict=True))
-    found = shelf.best(query, count)
+    found = Nearest(shelf).best(query, count)
     assert [row.entry for row in found] == sorted(latest, key=latest.get, reverse=True)[:count]
 
 
@@ -112,7 +115,7 @@ def test_another_model_or_a_newer_format_is_refused(index, searchable, regions, 
     assert mu.SearchIndex(index.path, moved).search(QUERY) == index.search(QUERY)
 
     newer = shutil.copytree(index.path, tmp_path / "newer")
-    (newer / "index.json").write_text(json.dumps(read_json(newer / "index.json") | {"format_version": 2}))
+    (newer / "index.json").write_text(json.dumps(read_json(newer / "index.json") | {"format_version": 3}))
     with pytest.raises(ValueError, match="Upgrade"):
         mu.SearchIndex(newer)
 

@@ -2,15 +2,20 @@
 
 import json
 import os
+import random
 import shutil
 import tarfile
 from pathlib import Path
 
 import pytest
-from support import read_json
+from PIL import ExifTags, Image, ImageOps
+from support import hub_model, read_json
 
 import modeling_uniter as mu
+import uniter_command
+from modeling_uniter.data import photos as photo_files
 from modeling_uniter.processing.extractors import PixelsExtractor
+from modeling_uniter.search.index_model import IndexModel
 
 ROWS = [{"image": f"{number}.png", "text": "a red circle", "number": number} for number in range(3)]
 
@@ -34,9 +39,9 @@ def found(index="index", **query):
 
 
 def as_format_1():
-    Path("index/regions/photo_sources.json").unlink()
+    Path("index/regions/photo_sources.parquet").unlink()
     manifest = read_json("index/index.json") | {"sources": [os.path.abspath("photos")]}
-    del manifest["checksums"], manifest["model_relative"]
+    del manifest["checksums"], manifest["model_relative"], manifest["rows"]
     Path("index/index.json").write_text(json.dumps(manifest))
 
 
@@ -151,7 +156,8 @@ def test_a_renamed_project_still_finds_its_model_and_photos(searchable):
     shutil.move("photos", "old")
     hits = mu.build_index("old/model", "old/index", images="old/photos").search("a circle")
     os.rename("old", "new")
-    assert mu.SearchIndex("new/index").search("a circle", html="hits.html") == hits
+    moved = [hit | {"path": os.path.abspath(f"new/photos/{hit['image']}")} for hit in hits]
+    assert mu.SearchIndex("new/index").search("a circle", html="hits.html") == moved
     assert Path("hits.html").read_text().count("<img") == 3
     os.rename("new/model", "model")
     with pytest.raises(FileNotFoundError, match="Give its new place"):
@@ -173,7 +179,10 @@ def test_renamed_photos_are_not_extracted_again_and_keep_their_rows(build, extra
         os.rename(f"photos/{number}.png", f"{folder}/sub/new {number}.png")
     index = build(images=folder)
     assert len(extractions) == 3 and (index.report["moved"], index.report["removed"]) == (3, 0)
-    assert index.search("a circle") == [hit | {"image": f"sub/new {hit['image']}"} for hit in before]
+    assert index.search("a circle") == [
+        hit | {"image": (key := f"sub/new {hit['image']}"), "path": os.path.abspath(f"{folder}/{key}")}
+        for hit in before
+    ]
     assert found(image="sub/new 0.png") == [f"sub/new {number}.png" for number in range(3)]
     assert build(images=folder, data=[ROWS[0] | {"image": "sub/new 0.png"}]).num_texts == 3
 
@@ -205,6 +214,161 @@ def test_indexes_of_shards_unite_and_still_show_their_photos(searchable, build):
     parts = [mu.build_index(searchable, f"parts/{n}", images="photos", shard=f"{n}/2").num_photos for n in (1, 2)]
     hits = build(regions="parts", data=ROWS).search("a circle", html="hits.html")
     assert sum(parts) == len(hits) == Path("hits.html").read_text().count("<img") == 6 > max(parts)
-    build(images="photos")
+    shutil.rmtree("parts")
+    os.rename("photos/0.png", "away.png")
+    assert "0.png" not in found() and build(images="photos").report["extracted"] == 0
+    os.rename("away.png", "photos/back.png")
+    assert cells(build(images="photos"))["back.png"] == 0
+
+
+def cells(index, column="number", **query):
+    return {hit["image"]: hit.get(column) for hit in index.search("a circle", top_k=50, rerank=False, **query)}
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_rows_stay_with_their_photos_whatever_happens_to_the_files(build, scenes, extractions, seed):
+    """Files are moved, copied, swapped, deleted and brought back, in a few steps between updates."""
+    rng, names = random.Random(seed), [f"{folder}{number}.png" for folder in ("", "sub/") for number in range(4)]
+    content = [Path(f"photos/{number}.png").read_bytes() for number in range(3)]
+    content += [Path("others/0.png").read_bytes()]  # it has no rows
+    files = {f"{number}.png": number for number in range(4)}
+    os.mkdir("photos/sub")
+    for step in range(8):
+        for name in names:
+            Path("photos", name).unlink(missing_ok=True)
+            if name in files:
+                Path("photos", name).write_bytes(content[files[name]])
+        index = build(images="photos", data=ROWS if step % 3 == 0 else None)  # the table is never brought up to date
+        hits = index.search("a circle", rerank=False)
+        shown = {key: hit.get("number", 3) for hit in hits for key in (hit["image"], *hit["copies"])}
+        assert shown == files and index.num_texts == len(set(files.values()) - {3})
+        assert set(mu.RegionStore("index/regions")) == files.keys()
+        files = {name: rng.randrange(4) for name in rng.sample(names, rng.randint(1, 5))}
+    assert len(extractions) == 4
+
+
+def save_dated(source, target, day, edit=lambda image: image):
+    exif = Image.Exif()
+    exif[ExifTags.IFD.Exif] = {ExifTags.Base.DateTimeOriginal: f"2024:06:{day:02} 10:00:00"}
+    edit(Image.open(source).copy()).save(target, exif=exif)
+
+
+def test_an_edit_keeps_its_rows_and_a_new_photo_under_an_old_name_gets_none(build):
+    for number in (0, 1):
+        save_dated(f"photos/{number}.png", f"photos/{number}.png", 1 + number)
+    build(images="photos", data=ROWS)
+    shutil.copy("photos/0.png", "photos/backup.png")
+    save_dated("photos/0.png", "photos/0.png", 1, ImageOps.mirror)  # an editor keeps the original beside it
+    save_dated("others/1.png", "photos/1.png", 9)  # the camera has begun to count again
+    os.rename("photos/2.png", "photos/renamed.png")
+    shutil.copy("others/2.png", "photos/2.png")
+    wanted = {"0.png": 0, "backup.png": 0, "1.png": None, "2.png": None, "renamed.png": 2}
+    assert cells(build(images="photos")) == wanted
+    ImageOps.flip(Image.open("photos/renamed.png")).save("photos/renamed.png")
+    assert cells(build(images="photos")) == wanted
+
+
+def test_only_pruning_forgets_and_not_what_was_renamed(build, uniter, extractions):
+    build(images="photos", data=ROWS)
+    os.rename("photos/0.png", "away.png")
+    os.rename("photos/1.png", "photos/renamed.png")
+    report = uniter("index", "--output-dir", "index", "--prune")
+    assert (report["photos"], report["pruned"]) == (1, 1)
+    os.rename("away.png", "photos/0.png")
+    assert cells(build(images="photos")) == {"0.png": None, "renamed.png": 1, "2.png": 2} and len(extractions) == 4
+    os.rename("photos", "unplugged")
+    assert "None of the photos" in uniter("index", "--output-dir", "index", "--prune", fails=True)
+    assert cells(mu.SearchIndex("index"))["2.png"] == 2
+
+
+def test_tables_add_their_columns_and_replace_only_those_that_they_fill(build, monkeypatch):
+    build(images="photos", data=[{"image": "0.png", "text": text, "place": "Oslo"} for text in ("red", "blue")])
+    monkeypatch.delattr(IndexModel, "text_vectors")  # no text is new
+    people = [{"image": "0.png", "person": person, "Place": ""} for person in ("Ana", "Bo")]
+    for table in (people, people, [[{"image": "0.png", "place": "Rome"}], [{"image": "0.png", "stars": 5}]]):
+        index = build(data=table)
+    (hit,) = index.search(where=["person=Bo", "text=blue"])
+    assert [hit[name] for name in ("text", "person", "place", "stars")] == ["blue", "Bo", "Rome", 5]
+    assert sorted((hit["text"], hit["stars"]) for hit in index.search(image="0.png")) == [("blue", 5), ("red", 5)]
+    assert not index.search(where="place=Oslo")
+
+
+def test_copies_keep_their_own_rows_and_share_the_others(build):
+    shutil.copy("photos/0.png", "photos/copy.png")
+    build(images="photos", data=[{"image": "0.png", "number": 1, "place": "Oslo"}])
+    index = build(data=[{"image": "copy.png", "number": 2}])
+    assert [cells(index, "place", where=f"number={n}") for n in (1, 2)] == [{"0.png": "Oslo"}, {"copy.png": "Oslo"}]
     os.remove("photos/0.png")
-    assert "0.png" not in found()
+    assert cells(build(images="photos"), "place", where="number=1") == {"copy.png": "Oslo"}
+
+
+@pytest.mark.parametrize("kind", ["images", "regions"])
+def test_a_row_is_not_given_to_a_namesake(build, kind):
+    shutil.rmtree("others")
+    os.rename("photos", "train")
+    photos = "train" if kind == "images" else mu.extract_regions("train", "store", mu.load_extractor("pixels", cells=2))
+    with pytest.raises(ValueError, match=r"test/0\.png.*is another photo"):
+        build(**{kind: photos}, data=[{"image": "test/0.png", "text": "mine"}])
+
+
+def test_an_index_made_from_another_has_its_rows(build, searchable):
+    build(images="photos", data=ROWS)
+    assert cells(mu.build_index(searchable, "new", regions="index")) == {f"{n}.png": n for n in range(3)}
+
+
+@pytest.mark.parametrize("kind", ["photos", "texts", "rows"])
+@pytest.mark.parametrize("damage", [lambda whole: whole[:100], lambda whole: whole[:-30] + b"x" * 9 + whole[-21:]])
+def test_a_damaged_file_is_made_again_with_its_rows(build, extractions, kind, damage):
+    before = build(images="photos", data=[*ROWS, ROWS[0] | {"text": "blue", "number": 7}]).search("a circle")
+    (path,) = Path("index").glob(f"{kind}-*")
+    content = damage(path.read_bytes())
+    path.unlink()
+    path.write_bytes(content)
+    index = build(images="photos")
+    assert index.search("a circle") == before and cells(index, where="number=7") == {"0.png": 7}
+    assert (index.num_texts, len(extractions)) == (4, 3)
+
+
+def test_an_update_reads_only_the_files_that_have_changed(build, monkeypatch):
+    shutil.make_archive("packed", "zip", ".", "others")
+    options = {"images": ["photos", "packed.zip"], "data": [{"image": f"photos/{n}.png", "number": n} for n in (0, 1)]}
+    build(**options)
+    read = []
+    for name in ("_read_file", "_read_member"):
+        plain = getattr(photo_files, name)
+        monkeypatch.setattr(photo_files, name, lambda *args, plain=plain: read.append(args[0]) or plain(*args))
+    assert len(cells(build(**options))) == 6 and not read
+    before = os.stat("photos/1.png")
+    ImageOps.mirror(Image.open("photos/1.png")).save("photos/1.png")
+    os.utime("photos/1.png", ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert build(**options).report["extracted"] == 1 and [path.name for path in read] == ["1.png"]
+
+
+def test_hits_are_files_to_list_and_to_copy(build, capfdbinary):
+    shutil.move("others", os.fsdecode(b"photos/\xe9t\xe9"))
+    Image.new("RGB", (64, 64), "red").save("red.png")
+    with tarfile.open("packed.tar", "w") as archive:
+        archive.add("red.png")
+    index = build(images=["photos", "packed.tar"])
+    paths = {hit["image"]: hit["path"] for hit in index.search("a circle")}
+    assert paths.pop("red.png") is None and os.fsencode(paths["%E9t%E9/0.png"]).endswith(b"/photos/\xe9t\xe9/0.png")
+    capfdbinary.readouterr()
+    uniter_command.main(["search", "index", "--where", "width=64", "--paths"])
+    assert capfdbinary.readouterr().out.splitlines() == [os.fsencode(paths[key]) for key in sorted(paths)]
+    os.mkdir("out")
+    Path("out/0.png").write_bytes(b"mine")
+    for _ in range(2):
+        index.search("a circle", copy_to="out")
+    wanted = [b"mine", *(Path(path).read_bytes() for path in ["red.png", *paths.values()])]
+    assert sorted(path.read_bytes() for path in Path("out").iterdir()) == sorted(wanted)
+    assert Path("out/0.png").read_bytes() == b"mine" and Path("out/0 (3).png").exists()
+    os.replace("photos/1.png", "photos/0.png")  # and the index has not been told
+    assert index.search(where="image=0.png", copy_to="new", paths=True) == [] and not os.listdir("new")
+
+
+def test_an_index_goes_on_with_its_own_extractor_when_the_starters_is_another():
+    list(map(hub_model, ("google/siglip2-base-patch16-224", "facebook/detr-resnet-50")))
+    store = mu.extract_regions("photos/0.png", "store", mu.load_extractor("aligned", detector_size=96, cells=1))
+    mu.build_index(output_dir="index", regions=store)
+    index = mu.build_index(output_dir="index", images="photos/1.png")
+    assert index.store.extractor == store.extractor and index.search(like="photos/2.png")[0]["image"] in index.store
