@@ -17,6 +17,7 @@ from .table_files import (
     open_sheets,
     plain_name,
     read_cells,
+    read_workbook,
 )
 from .text_files import unpacked
 
@@ -29,7 +30,8 @@ GRIDS = (".csv", ".tsv", *WORKBOOKS)
 def read_list(path: PathLike, headers: Sequence[str], encoding: str | None = None, of_names: bool = True) -> list[str]:
     """The cells under the first of `headers` that the file has, or else those of its only column.
 
-    Only JSON can hold an empty item. Unless the list is `of_names`, plain text has no header, and every sheet counts.
+    Only JSON can hold an empty item. Unless the list is `of_names`, plain text has no header,
+    a spreadsheet needs one, and every sheet counts.
     """
     if not Path(path).is_file():
         raise FileNotFoundError(f"There is no file {path}.")
@@ -50,6 +52,13 @@ def read_list(path: PathLike, headers: Sequence[str], encoding: str | None = Non
         first_rows = (row for sheet in open_sheets(path, headers, encoding).values() for _, row in sheet.rows(headers))
         if any(plain_name(name) in headers for name in next(first_rows, ())):
             return _column(path, headers, encoding, most_sheets)
+        if len(read_workbook(path)) > 1:
+            raise UserError(f"{path} has several sheets. Give the column to take the header `{headers[0]}`.")
+    if suffix in GRIDS and rows and (not of_names or _may_be_title(rows)):
+        raise UserError(
+            f"{path}, row {rows[0][0]}: '{rows[0][1][0]:.80}' could be a title, or an item. Give the column to take "
+            f"the header `{headers[0]}`."
+        )
     if rows and len(rows[0][1]) == 2 and not rows[0][1][0]:  # as pandas saves a column
         rows = [(number, row[1:]) for number, row in rows[1:]]
     for mark in "\t;" if suffix in GRIDS else "\t":
@@ -73,6 +82,13 @@ def _header(rows: Rows, headers: Sequence[str], path: PathLike, is_grid: bool) -
                     f"row, or save the items alone as .txt."
                 )
     return None
+
+
+def _may_be_title(rows: Rows) -> bool:
+    """A comment, the header of a column of numbers, or a few words above an empty row."""
+    first = rows[0][1][0]
+    is_set_off = len(rows) > 1 and " " in first and rows[1][0] > rows[0][0] + 1
+    return is_set_off or first.startswith(("# ", "```")) or plain_name(first) in ("id", "index")
 
 
 def in_index_order(numbered: Mapping[object, object]) -> list[object] | None:

@@ -92,9 +92,13 @@ def read_cells(path: PathLike, encoding: str | None = None) -> Iterator[tuple[in
     with unpacked(path) as (suffix, _):
         delimiter = {".csv": ",", ".tsv": "\t"}.get(suffix)
     if suffix in WORKBOOKS:
-        return enumerate((list(map(str, cells)) for cells in next(iter(_read_workbook(path).values()), [])), 1)
+        return enumerate((list(map(str, cells)) for cells in next(iter(read_workbook(path).values()), [])), 1)
     if delimiter:
-        return delimited_rows(path, delimiter, encoding)
+        lines = [line for _, line in text_lines(path, encoding) if line.strip()] or [""]
+        # Where Excel separates by semicolons, it leaves the comma of "red, white" unquoted.
+        if "," not in lines[0] and not any(re.search(",(?! )", line) for line in lines):
+            delimiter = "\t"
+        return delimited_rows(path, delimiter, encoding, skip=int(lines[0].lower().startswith("sep=")))
     return ((number, [line]) for number, line in text_lines(path, encoding))
 
 
@@ -140,7 +144,7 @@ def _under_header(rows: Iterator[tuple[int, Sequence[Any]]], path: Path, expecte
             yield number, dict.fromkeys(header) | dict(zip(header, cells, strict=False))
 
 
-def _read_workbook(path: PathLike) -> dict[str, Grid]:
+def read_workbook(path: PathLike) -> dict[str, Grid]:
     def as_typed(cell: object) -> object:
         if isinstance(cell, datetime.date | datetime.time | datetime.timedelta):
             return str(cell)
@@ -158,7 +162,7 @@ def _workbook_sheets(path: Path, expected: Names) -> dict[str, Sheet]:
     def records(grid: Grid, expected: Names) -> NumberedRows:
         return _under_header(islice(enumerate(grid, 1), -_best_header(grid, expected)[2], None), path, expected)
 
-    grids = _read_workbook(path)
+    grids = read_workbook(path)
     tables = {name: grid for name, grid in grids.items() if _best_header(grid, expected)[0]}
     if len(tables) < 2:
         tables = {"": next(iter((tables or grids).values()), [])}

@@ -109,7 +109,9 @@ def class_names(labels: Labels, encoding: str | None = None) -> list[str]:
         if is_file or (len(items) == 1 and (os.path.isfile(str(item)) or len(separated(str(item))) < 2)):
             if not is_file and not os.path.isfile(str(item)):
                 raise UserError(f"There is no file {item}, and one label is too few. Give two or more.")
-            return read_list(str(item), LABEL_HEADERS, encoding)
+            if not (names := read_list(str(item), LABEL_HEADERS, encoding)):
+                raise UserError(f"{item} holds no labels. Put one on each line.")
+            return names
         return separated(str(item)) if len(items) == 1 else [str(item)]
 
     return [name for item in items for name in names_in(item)]

@@ -47,6 +47,8 @@ def labelled(labels):
         ("a.json", json.dumps([{"id": place, "Answer": answer} for place, answer in enumerate(ANSWERS)])),
         ("a.jsonl", "\n".join(map(json.dumps, ANSWERS))),
         ("a.csv", 'My answers\nanswer\nred\ncafé\n2\n"red, white"\n'),
+        ("a.csv", "answer\nred\ncafé\n2\nred, white\n"),
+        ("a.csv", 'sep=,\nred\ncafé\n2\n"red, white"\n'),
         ("a.json.gz", json.dumps(ANSWERS)),
     ],
 )
@@ -86,7 +88,9 @@ def test_labels_as_names_or_files(tmp_path):
     for mistyped in ("lables.txt", "my, lables.csv", "lists/lables", ["cat", "lables.json"]):
         with pytest.raises((mu.UserError, FileNotFoundError), match=r"no file .*lables"):
             class_names(mistyped)
-    for text, cause in (("box\nlabel\ntag\n", "row 2: `label` could be"), ("cat;1\ndog;2\n", "several columns")):
+    causes = {"box\nlabel\ntag\n": "row 2: `label` could be", "cat;1\ndog;2\n": "several columns"}
+    causes |= {"My pets\n\ncat\ndog\n": "could be a title", "label\n": "no labels"}
+    for text, cause in causes.items():
         (file := tmp_path / "labels.csv").write_text(text)
         with pytest.raises(mu.UserError, match=cause):
             class_names(file)
