@@ -140,7 +140,7 @@ def _terms_of(base: str | None) -> tuple[str, str]:
             licence = (yaml.safe_load(card.parts.get("license:", "")) or {}).get("license")
             own = card.parts[LICENCE_SECTION] if LICENCE_SECTION in card.own_fingerprints() else ""
             is_whole = isinstance(licence, str) and licence != "other"  # which needs a name and a link
-            return licence if is_whole else UNKNOWN, _OUR_TERMS.sub("", own).strip()
+            return str(licence) if is_whole else UNKNOWN, _OUR_TERMS.sub("", own).strip()
     return KNOWN_LICENCES.get(str(base), UNKNOWN), ""
 
 

@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 from ..runtime.errors import UserError
 from ..runtime.files import PathLike
@@ -91,7 +92,7 @@ def _may_be_title(rows: Rows) -> bool:
     return is_set_off or first.startswith(("# ", "```")) or plain_name(first) in ("id", "index")
 
 
-def in_index_order(numbered: Mapping[object, object]) -> list[object] | None:
+def in_index_order(numbered: Mapping[Any, object]) -> list[object] | None:
     """The names of a map from name to index or from index to name, if that has each index from 0 once."""
     indices = list(map(str, range(len(numbered))))
     by_value = {str(value): key for key, value in numbered.items()}
@@ -108,6 +109,7 @@ def _column(path: PathLike, headers: Sequence[str], encoding: str | None, most_s
     if tables and len(tables) < len(rows):
         number = next(number for number, row in rows if not isinstance(row, Mapping))
         raise UserError(f'{path}, row {number} has no columns. Write it as {{"{header or headers[0]}": …}}.')
+    cells: Sequence[tuple[int, object]]
     if not tables:
         cells = rows
     elif len(rows) == 1 and (items := in_index_order(rows[0][1])) and not (header and len(items) == 1):
