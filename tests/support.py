@@ -2,14 +2,16 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
 import torch
 
-from modeling_uniter import Regions, RegionStore, UniterConfig
+from modeling_uniter import Regions, RegionStore, UniterConfig, UniterTrainer
 from modeling_uniter.data.store_writer import StoreWriter
 from modeling_uniter.processing.model_names import model_folder
 
@@ -54,6 +56,22 @@ def run_python(*arguments, **options):
     done = subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, text=True, **options)
     assert done.returncode == 0, done.stderr[-3000:]
     return done.stdout
+
+
+@contextmanager
+def interrupted_after(updates):
+    """Ctrl-C comes during the next update of the training inside."""
+    plain = UniterTrainer.training_step
+
+    def interrupted(trainer, *arguments):
+        if trainer.state.global_step == updates:
+            signal.raise_signal(signal.SIGINT)
+        return plain(trainer, *arguments)
+
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs ignore it
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(UniterTrainer, "training_step", interrupted)
+        yield
 
 
 def tiny_config(**changes):

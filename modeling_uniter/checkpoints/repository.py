@@ -143,7 +143,7 @@ class Repository:
                 yield
             except httpx.HTTPError as error:
                 status = error.response.status_code if isinstance(error, HfHubHTTPError) else None
-                raise OSError(f"{failure}: {str(error).strip()}\n{self._advice(status)}".strip()) from error
+                raise OSError(f"{failure}: {str(error).strip()}\n{self._advice(status)}") from error
 
     def _advice(self, status: int | None) -> str:
         if status in (401, 403):
@@ -155,4 +155,4 @@ class Repository:
             )
         if status == 402:
             return "The account's plan does not cover this. See its billing settings."
-        return "Push again to go on." if status in (None, 408, 409, 412, 429) or (status or 0) >= 500 else ""
+        return "Push again to go on."

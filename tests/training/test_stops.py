@@ -9,7 +9,7 @@ from functools import partial
 
 import pytest
 from child_processes import Command, flags, limit_file_size
-from support import read_json, read_lines, write_lines
+from support import interrupted_after, read_json, read_lines, write_lines
 
 import modeling_uniter as mu
 from modeling_uniter.runtime.files import sole_writer
@@ -131,21 +131,12 @@ def test_a_damaged_state_is_passed_over_and_written_again(train, tmp_path):
     assert (tmp_path / "checkpoint-4" / "optimizer.pt").stat().st_size > 100
 
 
-def test_resuming_keeps_the_best_weights_and_adapters(train, tmp_path, monkeypatch):
+def test_resuming_keeps_the_best_weights_and_adapters(train, tmp_path):
     options = {"validation_fraction": 0.05, "eval_steps": 2, "max_steps": 8, "lora": True}
     options |= {"metric_for_best_model": "loss", "greater_is_better": True}  # so the best is an early one
     whole = train("vqa", tmp_path / "whole", **options)
     assert whole["best_step"] < 5
-    plain = mu.UniterTrainer.training_step
-
-    def interrupted(trainer, *arguments):
-        if trainer.state.global_step == 4:
-            signal.raise_signal(signal.SIGINT)
-        return plain(trainer, *arguments)
-
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs ignore it
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(mu.UniterTrainer, "training_step", interrupted)
+    with interrupted_after(4):
         train("vqa", tmp_path / "broken", **options)
     assert (tmp_path / "broken" / "checkpoint-5").exists()
     with pytest.raises(ValueError, match="is unfinished"):

@@ -2,13 +2,12 @@
 
 import multiprocessing
 import random
-import signal
 import zlib
 
 import pytest
 import torch
 from safetensors.torch import load_file
-from support import FEATURES, aligned_model, detected_store, read_json, read_lines
+from support import FEATURES, aligned_model, detected_store, interrupted_after, read_json, read_lines
 from torch.testing import assert_close
 from transformers import AutoTokenizer
 
@@ -129,16 +128,7 @@ def accuracy(folder, run, store):
 
 @pytest.mark.parametrize("lora", [False, True])
 def test_a_run_that_only_does_harm_ends_with_its_start_also_when_resumed(lora, doomed, train, scenes, tmp_path, caplog):
-    plain = mu.UniterTrainer.training_step
-
-    def interrupted(trainer, *arguments):
-        if trainer.state.global_step == 4:
-            signal.raise_signal(signal.SIGINT)
-        return plain(trainer, *arguments)
-
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs ignore it
-    with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(mu.UniterTrainer, "training_step", interrupted)
+    with interrupted_after(4):
         train("vqa", tmp_path, **doomed, lora=lora)
     result = train("vqa", tmp_path, **doomed, lora=lora)
     assert (result["best_step"], result["accuracy"], accuracy(tmp_path, doomed, scenes.store)) == (0, 100, 100)
