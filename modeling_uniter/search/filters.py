@@ -33,7 +33,10 @@ _DATE = re.compile(
     r"(\d{4})(?:[-/:](1[0-2]|0?[1-9])(?:[-/:]([0-3]?\d)"
     r"(?:[t ](\d\d?)(?::(\d\d)(?::(\d\d)(?:\.\d+)?)?)? ?(?:z|utc|[-+]\d\d:?\d\d)?)?)?)?"
 )
-_OTHER_DATE = re.compile(r"\d\d?[-/.]\d\d?[-/.]\d{2,4}\b")
+_OTHER_DATE = re.compile(  # with the year last, with a month's name, or as a spreadsheet's count of days
+    r"\d\d?[-/.]\d\d?[-/.]\d{2,4}\b|\d{5}(\.\d+)?$"
+    r"|(\d+\W+)?(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]{0,6}\W+\d"
+)
 _START_OF_YEAR = (0, 1, 1, 0, 0, 0)
 
 

@@ -16,6 +16,7 @@ import modeling_uniter as mu
 from modeling_uniter.data.shards import ShardedFolder
 from modeling_uniter.processing.extractors import PixelsExtractor
 from modeling_uniter.search import vector_codes
+from modeling_uniter.search.filters import Condition, Value
 from modeling_uniter.search.index_files import Shelf, new_manifest
 from modeling_uniter.search.index_writer import encode
 from modeling_uniter.search.query_files import read_queries
@@ -139,6 +140,12 @@ def test_filters_compare_numbers_dates_lists_and_what_is_known_of_every_photo(da
 def test_a_filter_that_cannot_be_decided_is_refused(dated, where, message):
     with pytest.raises(ValueError, match=message):
         dated.search(where=where)
+
+
+@pytest.mark.parametrize("cell", ["1 June 2024", "Jun 1, 2024", "01-Jun-24", "45444", "1.6.2024"])
+def test_a_date_in_another_spelling_is_not_passed_over(cell):
+    with pytest.raises(ValueError, match="dates as 2024-06-30"):
+        Condition("day", "=", (Value.of("2024-06"),), "day=2024-06").holds(Value.of(cell))
 
 
 def test_a_filter_that_leaves_nothing_names_itself(dated, uniter, caplog):
