@@ -13,9 +13,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import torch
-from huggingface_hub import hf_hub_download, snapshot_download
 
 from ..processing.extractor_base import Settings
+from ..processing.model_names import hub_snapshot
 from ..processing.regions import Regions
 from ..runtime.errors import UserError
 from ..runtime.files import PathLike, read_json
@@ -237,12 +237,13 @@ def _is_repository(name: str) -> bool:
 
 
 def _download(name: str) -> Path:
+    def wanted(files: list[str]) -> list[str]:  # and not gigabytes of some other dataset
+        return [file for file in files if MANIFEST in files and re.fullmatch(r"[^/]*\.json|regions-.*\.arrow", file)]
+
     try:
-        hf_hub_download(name, MANIFEST, repo_type="dataset")  # before gigabytes of some other dataset
-        return Path(snapshot_download(name, repo_type="dataset", allow_patterns=["*.json", "regions-*.arrow"]))
-    except Exception as error:  # network and Hub errors share no base class
-        reason = str(error).strip().partition("\n")[0]
-        raise FileNotFoundError(f"{name} is not a region store, here or on the Hub ({reason}).") from error
+        return hub_snapshot(name, wanted, repo_type="dataset")
+    except FileNotFoundError as error:
+        raise FileNotFoundError(f"{name} is not a region store. {error}") from error
 
 
 def read_manifest(folder: Path) -> Manifest:

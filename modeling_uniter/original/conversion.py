@@ -3,6 +3,7 @@
 from transformers import AddedToken, AutoTokenizer
 
 from ..model.uniter_model import UniterPreTrainedModel
+from ..processing.model_names import TOKENIZER, model_folder
 from ..processing.processing_uniter import UniterProcessor
 from ..processing.vocabulary import CASED_WORDS, require_own_tokenizer
 from ..runtime.errors import UserError, refusals_as_mistakes
@@ -24,7 +25,7 @@ def open_original(
         raise UserError(f"{files.name} is part of a checkpoint of ours. Name its folder, which must have config.json.")
     model, report = build_original(files, config, answers)
     with refusals_as_mistakes(f"The tokenizer {tokenizer}"):
-        words = AutoTokenizer.from_pretrained(tokenizer, trust_remote_code=False)
+        words = AutoTokenizer.from_pretrained(model_folder(str(tokenizer), needs=TOKENIZER), trust_remote_code=False)
     if (model.config.vocab_size, words.vocab_size) == (UNCASED_WORDS, CASED_WORDS):
         raise UserError(f"{files.name} is uncased. Convert it with --tokenizer google-bert/bert-base-uncased.")
     require_own_tokenizer(words, files.name, model.config.vocab_size)

@@ -7,7 +7,7 @@ import pytest
 from huggingface_hub import constants
 from loopback_hub import serving_this_process, sha
 from PIL import Image
-from support import ROOT, hub_model, shared
+from support import ROOT, hub_model, random_regions, shared
 from synthetic_backbones import SAVERS
 from torch.testing import assert_close
 from transformers import AutoModelForVisualQuestionAnswering, AutoProcessor, pipeline
@@ -53,6 +53,15 @@ def test_a_users_checkpoint_is_fresh_while_the_hub_answers_and_cached_when_not(h
         assert_close(OPENERS[route]("me/vqa").state_dict(), expected)
         assert len(asked(hub)) <= 2
         assert mu.UniterProcessor.from_pretrained("me/vqa").extractor["name"] == "pixels" and len(asked(hub)) <= 2
+
+
+def test_a_users_store_is_fresh_while_the_hub_answers_and_cached_when_not(hub):
+    for count in (1, 2):
+        mu.save_regions({f"{count}.jpg": random_regions(seed=count)}, "own")
+        mu.push_to_hub("own", "me/store")
+        assert len(mu.RegionStore("me/store")) == count
+    hub.outage, hub.requests = "unavailable", []
+    assert len(mu.RegionStore("me/store")) == 2 and len(asked(hub)) == 1
 
 
 def test_a_hub_that_stays_silent_is_waited_for_once(hub, monkeypatch):
