@@ -91,11 +91,12 @@ def explain_command(parser: Parser) -> Run:
     parser.add_argument("--head", type=int, metavar="N", help="the same for a head")
     parser.add_list("--regions", "STORE", "take the photo's regions from here")
     parser.add_argument("--weights", help="the bottom-up detector: a Hub name or a file")
+    parser.add_device_flag()
     return _explain
 
 
-def _explain(model: str, image: str, text: str, weights: str | None = None, **options: Any) -> object:
-    found = explain(_model(model, None, weights), image, text, **options)
+def _explain(model: str, image: str, text: str, **options: Any) -> object:
+    found = explain(_model(model, None, options), image, text, **options)
     words = [
         {"word": word, "region": found.region_names[best], "box": [round(edge) for edge in found.boxes[best].tolist()]}
         for word, best in zip(found.words, found.best_regions(), strict=True)
@@ -115,6 +116,7 @@ def _add_shared_flags(parser: Parser, default_split: str) -> None:
     parser.add_argument("--max-regions", type=int, metavar="N", help="use only each photo's first N detected regions")
     parser.add_switch("--bf16", "compute in bfloat16: faster on hardware that has it")
     parser.add_argument("--weights", help="the bottom-up detector: a Hub name or a file")
+    parser.add_device_flag()
     parser.add_reading_flags(list_cells=True)
     parser.add_region_flags()
     parser.add_selection_flags()
@@ -126,12 +128,12 @@ def _opened(options: Options) -> Options:
     selected = options.keys() & STORE_FLAGS if selection else ()  # or the checkpoint's selection holds
     stores = {name: open_regions(options[name], selection) for name in selected}
     task = task_for(options.pop("task", None), options.get("labels"))
-    model = _model(options["model"], task, options.pop("weights", None))
+    model = _model(options["model"], task, options)
     return options | stores | {"model": model}
 
 
-def _model(name: str, task: str | None, weights: str | None) -> Model:
-    model, processor = on_device(name, task)
-    if weights:
+def _model(name: str, task: str | None, options: Options) -> Model:
+    model, processor = on_device(name, task, options.get("device"))
+    if weights := options.pop("weights", None):
         processor.use_weights(weights)
     return model, processor

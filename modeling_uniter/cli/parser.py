@@ -87,6 +87,9 @@ class Parser(argparse.ArgumentParser):
     def add_list(self, name: str, metavar: str, help: str | None = None, **options: Any) -> None:
         self.add_argument(name, action="extend", nargs="+", metavar=metavar, help=help, **options)
 
+    def add_device_flag(self) -> None:
+        self.add_argument("--device", help="such as cpu, cuda:1 or mps; default: cuda where there is one, else cpu")
+
     def add_reading_flags(self, list_cells: bool = False) -> None:
         summary = "read a column under another name, such as text=caption or text=title+brand; repeatable"
         self.add_argument("--column", dest="columns", action=NameMapping, metavar="OURS=YOURS", help=summary)

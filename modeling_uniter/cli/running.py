@@ -13,6 +13,7 @@ import torch
 from accelerate import PartialState
 from PIL import Image
 
+from ..processing.devices import choose_device
 from ..runtime.files import FULL_DISK_ADVICE
 from ..runtime.processes import is_main
 from ..runtime.provenance import arguments
@@ -31,8 +32,9 @@ def run_command(name: str, declare: Callable[[Parser], Run], argv: Sequence[str]
     options = parser.given(argv)
     Image.MAX_IMAGE_PIXELS = MOST_PIXELS // 2  # Pillow warns at this, and refuses at twice this
     warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
+    named = choose_device(options["device"]).type if "device" in options else None  # refused before any work
     if joins:
-        PartialState(cpu=bool(options.get("use_cpu")) or _only_cpus_can_join())
+        PartialState(cpu=named in ("cpu", "mps") or bool(options.get("use_cpu")) or _only_cpus_can_join())
     noted = arguments.set([name, *argv])
     try:
         with termination_unwinds(), redirect_stdout(sys.stderr):  # libraries print; standard output is for the result

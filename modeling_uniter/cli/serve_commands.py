@@ -12,4 +12,5 @@ def serve_command(parser: Parser) -> Run:
     summary = f"what visitors must give; {TOKEN_VARIABLE} keeps it out of the list of processes"
     parser.add_argument("--token", "--password", metavar="SECRET", help=summary)
     parser.add_list("--allow-host", "NAME", "other names that the server goes by", dest="allowed_hosts")
+    parser.add_device_flag()
     return run_server

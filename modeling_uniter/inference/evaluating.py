@@ -10,6 +10,7 @@ from ..data.columns import Column, as_list, parse_text
 from ..data.examples import Examples
 from ..data.table_photos import Photos
 from ..data.tables import Table, TableSource, as_tables
+from ..processing.devices import Device
 from ..runtime.errors import UserError
 from ..runtime.files import PathLike
 from ..runtime.processes import on_main
@@ -46,6 +47,7 @@ def evaluate_model(
     batch_tokens: int = EVALUATION_TOKENS,
     max_regions: int | None = None,
     bf16: bool = False,
+    device: Device = None,
     **settings: object,
 ) -> Metrics:
     """The task's metrics. If some photos cannot be read, their rows are left out and `skipped` names them.
@@ -67,6 +69,8 @@ def evaluate_model(
         batch_tokens: The padded tokens in a batch.
         max_regions: Use only each photo's first, most confident, detected regions.
         bf16: Compute matrix products in bfloat16, which is faster only on hardware that has it.
+        device: Such as "cpu", "cuda:1" or "mps". By default a CUDA device if there is one, else the CPU; a model that
+            is loaded already stays where it is.
         settings: The task's settings that shape batches, such as pre-training's `objectives`, and retrieval's
             `all_pairs=True`, which scores every pair jointly even if the checkpoint has a shortlist.
     """
@@ -75,8 +79,8 @@ def evaluate_model(
     if against_regions and against is None:
         raise UserError("--against-regions goes with --against.")
     page = None if html is None else page_file(html, "evaluate", [data])
-    job = TableJob(model, task, labels, template, encoding, **settings)
-    rival = None if against is None else TableJob(against, job.task.name, labels, template, encoding, **settings)
+    job = TableJob(model, task, labels, template, encoding, device, **settings)
+    rival = against and TableJob(against, job.task.name, labels, template, encoding, device, **settings)
     tables = as_tables(data, split, columns, "evaluation", encoding, list_separator)
     rows = job.read(tables)
     if group_by is not None:

@@ -16,6 +16,7 @@ from PIL import Image
 from ..data.keys import find_key
 from ..data.training_inputs import TrainingInputs
 from ..model.transport import word_region_alignment
+from ..processing.devices import Device
 from ..processing.photo import Photo, Size, read_photo
 from ..processing.regions import Regions
 from ..processing.text_layout import cut_text
@@ -136,6 +137,7 @@ def explain(
     boxes: object = None,
     layer: int | None = None,
     head: int | None = None,
+    device: Device = None,
 ) -> Explanation:
     """The transport plan and the attention between a text's words and a photo's regions, for any task's checkpoint.
 
@@ -148,6 +150,7 @@ def explain(
         boxes: Pixel boxes to describe instead of detected ones.
         layer: The layer whose attention to show first, counted from 1; by default the mean over all.
         head: The same for a head.
+        device: As for `evaluate_model`.
     """
     if output is not None:
         _output(output, [image])
@@ -156,7 +159,7 @@ def explain(
     if regions is not None and boxes is not None:
         raise UserError("Give `regions` or `boxes`, not both: the features of stored regions are already fixed.")
     photo, text = read_photo(image), unicodedata.normalize("NFC", cut_text(text))
-    network, processor = on_device(model, None)
+    network, processor = on_device(model, None, device)
     if not isinstance(encoder := getattr(network, "uniter", None), torch.nn.Module):
         raise UserError("Explaining needs a task's checkpoint. An export keeps neither states nor attention.")
     config = network.config

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 import torch
@@ -40,7 +40,11 @@ class Graphs:
     """An export's graphs, each opened when it is first run."""
 
     def __init__(self, folder: Path) -> None:
-        self.folder, self.session = folder, cache(lambda graph: _open_session(folder / graph))
+        self.folder, self.device = folder, torch.device("cpu")
+        self._open = cache(_open_session)
+
+    def session(self, graph: str) -> "InferenceSession":
+        return self._open(self.folder / graph, self.device)
 
     def run(self, graph: str, inputs: Batch) -> torch.Tensor:
         session = self.session(graph)
@@ -51,7 +55,8 @@ class Graphs:
         feed = {node.name: inputs[node.name].numpy(force=True) for node in session.get_inputs()}
         feeds = _each_example(session, feed) if session.get_providers() == [CPU] else [feed]
         with ThreadPoolExecutor(torch.get_num_threads()) as pool:  # one example is too small for many cores
-            return torch.from_numpy(np.concatenate(list(pool.map(lambda part: session.run(None, part)[0], feeds))))
+            outputs = np.concatenate(list(pool.map(lambda part: session.run(None, part)[0], feeds)))
+        return torch.from_numpy(outputs).to(self.device)
 
 
 def _each_example(session: "InferenceSession", feed: Feed) -> Iterator[Feed]:
@@ -80,7 +85,7 @@ class OnnxShortlist:
 
 class OnnxModel(nn.Module):
     objectives = ("itm",)  # of a pre-trained model
-    device, dtype = torch.device("cpu"), torch.float32  # of the tensors that it takes and gives
+    dtype = torch.float32  # of the tensors that it takes and gives
     input_modalities = ("image", "text")
 
     def __init__(self, folder: Path, config: UniterConfig, task: str) -> None:
@@ -91,6 +96,16 @@ class OnnxModel(nn.Module):
         self.shortlist = OnnxShortlist(self.graphs, config)
         # A head that is borrowed zero-shot is the exported head's last output.
         self._is_borrowed = get_task(task).model_class is not get_task(str(config.task)).model_class
+
+    @property
+    def device(self) -> torch.device:
+        return self.graphs.device
+
+    def to(self, target: torch.device | torch.dtype) -> Self:  # type: ignore[override]
+        """It keeps the precision that it was made in."""
+        if not isinstance(target, torch.dtype):
+            self.graphs.device = torch.device(target)
+        return self
 
     def forward(self, objective: object = "itm", **inputs: torch.Tensor) -> UniterClassifierOutput:
         if objective not in self.objectives:
@@ -115,12 +130,13 @@ class OnnxModel(nn.Module):
         raise UserError(f"An export cannot be saved again. Copy {self.name_or_path}, or use `uniter push`.")
 
 
-def _open_session(path: Path) -> "InferenceSession":
+def _open_session(path: Path, device: torch.device) -> "InferenceSession":
     runtime = extra_module("onnxruntime", "onnx")
     options = runtime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # the extractor needs the cores too
-    providers = [name for name in (GPU, CPU) if name in runtime.get_available_providers()]
+    has_gpu = device.type == "cuda" and GPU in runtime.get_available_providers()
+    providers = [(GPU, {"device_id": device.index or 0}), CPU] if has_gpu else [CPU]
     try:
         return runtime.InferenceSession(path, options, providers)
     except Exception as error:  # its errors share no other base class

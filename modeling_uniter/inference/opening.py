@@ -8,6 +8,7 @@ from ..checkpoints.hub_files import is_export, local_folder
 from ..checkpoints.loading import load_model
 from ..checkpoints.starter import located
 from ..model.uniter_model import UniterPreTrainedModel
+from ..processing.devices import Device, choose_device
 from ..processing.processing_uniter import UniterProcessor
 from ..runtime.errors import UserError
 from ..runtime.files import PathLike
@@ -22,10 +23,17 @@ def open_model(model: PathLike, task: str | None) -> tuple[Network, UniterProces
     return load_export(folder, task) if is_export(folder) else load_model(model, task)
 
 
-def on_device(model: Model, task: str | None) -> tuple[Network, UniterProcessor]:
+def on_device(model: Model, task: str | None, device: Device = None) -> tuple[Network, UniterProcessor]:
+    """A model that is loaded already stays where it is, unless a device is named. Its text tower runs beside it."""
     if isinstance(model, str | os.PathLike):
-        network, processor = open_model(model, task)
-        return network.to(PartialState().device), processor
-    if task not in (None, model[0].task):
-        raise UserError(f"This model is loaded for {model[0].task}. Use `load_model(checkpoint, task='{task}')`.")
-    return model
+        if choose_device(device).type == "cuda" and "LOCAL_RANK" in os.environ:
+            PartialState()  # joins the launch, which gives this process its GPU
+        model, device = open_model(model, task), choose_device(device)
+    network, processor = model
+    if task not in (None, network.task):
+        raise UserError(f"This model is loaded for {network.task}. Use `load_model(checkpoint, task='{task}')`.")
+    if device is not None:
+        network.to(choose_device(device))
+    if processor.aligned and processor.extractor:
+        processor.get_extractor(network.device)
+    return network, processor

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Self
 import torch
 from transformers import Pipeline, pipelines
 
+from ..processing.devices import Device, choose_device
 from ..processing.plugins import plugin_names
 from ..processing.processing_uniter import HUB_OPTIONS, UniterProcessor
 from ..runtime.errors import UserError
@@ -70,6 +71,7 @@ class UniterPipeline(Pipeline):
         model: "Network | _NamedModel",
         task: str,
         processor: UniterProcessor | PathLike | None = None,
+        device: Device = None,
         **options: object,
     ) -> None:
         from .answering import Answering
@@ -85,10 +87,12 @@ class UniterPipeline(Pipeline):
             raise UserError("Give the model's UniterProcessor as `processor`.")
         if isinstance(processor, str | os.PathLike):
             processor = UniterProcessor.from_pretrained(processor, trust_remote_code=False)
-        model, processor = on_device((model.eval(), processor), entry)
+        if not isinstance(device, int):  # a number means what it does to Transformers
+            is_placed = device is None and model.device.type != "cpu"
+            model.to(device := model.device if is_placed else choose_device(device))
         options.pop("local_files_only", None)
-        super().__init__(model, processor=processor, task=task, **options)
-        self._answering = Answering(self.model, processor, fills_masks=task == FILL_MASK)
+        super().__init__(model.eval(), processor=processor, task=task, device=device, **options)
+        self._answering = Answering(*on_device((self.model, processor), entry), fills_masks=task == FILL_MASK)
 
     def _sanitize_parameters(self, **options: object) -> "tuple[Row, Row, Row]":
         if unknown := sorted(options.keys() - DEFAULTS.keys()):

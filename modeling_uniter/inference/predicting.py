@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 from ..data.examples import Examples
 from ..data.table_photos import Photos, rows_showing
 from ..data.tables import TableSource, as_tables
+from ..processing.devices import Device
 from ..runtime.errors import UserError
 from ..runtime.files import PathLike
 from ..runtime.outputs import OwnedFile
@@ -46,6 +47,7 @@ def predict(
     batch_tokens: int = EVALUATION_TOKENS,
     max_regions: int | None = None,
     bf16: bool = False,
+    device: Device = None,
 ) -> list[Record]:
     """One record for each example, in order, with its row's columns. One whose photo cannot be read has an `error`.
 
@@ -57,12 +59,12 @@ def predict(
             or `.parquet`.
         logits: Add each example's `logits`: by label where the task has labels, and otherwise as a list.
         keep: False returns only each record's `id` and any `error`, so that `output` may be larger than memory.
-        batch_tokens, max_regions, bf16: As for `evaluate_model`.
+        batch_tokens, max_regions, bf16, device: As for `evaluate_model`.
     """
     if images and regions:
         raise UserError("Give --regions or --images, not both.")
     file = None if output is None else OwnedFile(output, "predict", [data])
-    job, kept = TableJob(model, task, labels, template, encoding), list[Record]()
+    job, kept = TableJob(model, task, labels, template, encoding, device), list[Record]()
     is_submission = file is not None and _is_submission(job.task, file)
     if logits and is_submission:
         raise UserError(f"{output} would be the task's submission, which has no logits. Name a .jsonl file.")

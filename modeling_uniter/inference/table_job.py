@@ -17,6 +17,7 @@ from ..data.table_files import FILE_ENDINGS
 from ..data.table_photos import Photos, extract_named, with_stored_regions, without_photos
 from ..data.tables import Table
 from ..data.training_inputs import TrainingInputs
+from ..processing.devices import Device
 from ..runtime.errors import UserError
 from ..runtime.files import PathLike
 from ..runtime.processes import gather
@@ -45,12 +46,13 @@ class TableJob:
         labels: Labels | None = None,
         template: str | None = None,
         encoding: str | None = None,
+        device: Device = None,
         **settings: object,
     ) -> None:
         if template is not None and labels is None:
             raise UserError("--template goes with --labels.")
         zero_shot = None if labels is None else ZeroShot(class_names(labels, encoding), template or TEMPLATE)
-        self.network, self.processor = on_device(model, task_for(task, labels))
+        self.network, self.processor = on_device(model, task_for(task, labels), device)
         self.task, self.fed = zero_shot or get_task(str(self.network.task)), TrainingInputs.of(self.network.config)
         self.collator = get_collator(self.task.name, self.processor, self.network.config, **settings)
         if zero_shot:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any
 
+from ..processing.devices import Device
 from ..runtime.errors import UserError, refusals_as_mistakes
 from ..runtime.extras import extra_module
 from ..runtime.files import PathLike
@@ -30,11 +31,12 @@ def run_server(
     port: int = 7860,
     token: str | None = None,
     allowed_hosts: Collection[str] = (),
+    device: Device = None,
 ) -> None:
     """Serve a page and an HTTP interface, until Ctrl-C.
 
     Args:
-        sources, allowed_hosts: As for `create_app`.
+        sources, allowed_hosts, device: As for `create_app`.
         host: The address to listen on. One that other machines can reach needs a token.
         port: 0 takes any that is free.
         token: By default the environment's `UNITER_TOKEN`.
@@ -49,13 +51,17 @@ def run_server(
     with listener:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         own_names = [] if is_loopback(host) else [host, socket.gethostname()]
-        app = create_app(sources, token=token, allowed_hosts=[*allowed_hosts, *own_names])
+        app = create_app(sources, token=token, allowed_hosts=[*allowed_hosts, *own_names], device=device)
         logger.info("Open http://%s:%d in a browser.", f"[{host}]" if ":" in host else host, listener.getsockname()[1])
         uvicorn.Server(uvicorn.Config(app, log_level="warning", server_header=False)).run([listener])
 
 
 def create_app(
-    sources: PathLike | Sequence[PathLike] = (), *, token: str | None = None, allowed_hosts: Collection[str] = ()
+    sources: PathLike | Sequence[PathLike] = (),
+    *,
+    token: str | None = None,
+    allowed_hosts: Collection[str] = (),
+    device: Device = None,
 ) -> "FastAPI":
     """The page and the HTTP interface as an ASGI application, with its models loaded.
 
@@ -63,6 +69,7 @@ def create_app(
         sources: Indexes and models. By default the starter, which also comes with any index that it made.
         token: What a request must then give, as a bearer token or as the password of any user.
         allowed_hosts: The names that the server goes by, besides `localhost`.
+        device: As for `evaluate_model`.
     """
     os.environ["GRADIO_ANALYTICS_ENABLED"] = "False"
     extra_module("gradio", "serve")
@@ -74,7 +81,7 @@ def create_app(
 
     # One thread does all the work: requests then get the answers that they would get alone, and memory stays flat.
     worker = ThreadPoolExecutor(1)
-    service = Service([sources] if isinstance(sources, str | os.PathLike) else sources)
+    service = Service([sources] if isinstance(sources, str | os.PathLike) else sources, device)
     worker.submit(service.load_extractors).result()
     app = fastapi.FastAPI(openapi_url=None)
 

@@ -11,6 +11,7 @@ from ..data.store import STATE
 from ..inference.answering import Answering
 from ..inference.opening import Model, on_device
 from ..inference.recent_photos import RecentPhotos
+from ..processing.devices import Device, choose_device
 from ..processing.regions import Regions
 from ..runtime.errors import MISTAKES, UserError
 from ..runtime.files import PathLike
@@ -28,17 +29,22 @@ ROW_FIELDS = ("text", "choices", "rationales")
 class LiveIndex:
     """It opens the folder again after an update, and goes on with what it has while one is unfinished."""
 
-    def __init__(self, path: PathLike, model: Model | None) -> None:
-        self.path, self._opened_at = Path(path), _version(Path(path))
-        self.index = SearchIndex(path, model)
+    def __init__(self, path: PathLike, model: Model | None, device: Device) -> None:
+        self.path, self.device, self._opened_at = Path(path), device, _version(Path(path))
+        self.index = self._open(model)
         self.finder = self.index.photo_finder()
+
+    def _open(self, model: Model | None) -> SearchIndex:
+        index = SearchIndex(self.path, model)
+        on_device(index.model.pair, None, self.device)
+        return index
 
     def current(self) -> SearchIndex:
         with suppress(*MISTAKES):
             if (version := _version(self.path)) != self._opened_at:
                 model = self.index.model
                 is_same = model.answers_like(read_manifest(self.path)["probe"])
-                self.index, self._opened_at = SearchIndex(self.path, model.pair if is_same else None), version
+                self.index, self._opened_at = self._open(model.pair if is_same else None), version
                 self.finder.close()
                 self.finder = self.index.photo_finder()
         return self.index
@@ -51,7 +57,8 @@ def _version(index: Path) -> list[tuple[int, int]]:
 class Service:
     """`models` and `indexes` go by the last part of their paths, which is all that a client gets to know of them."""
 
-    def __init__(self, sources: Sequence[PathLike] = ()) -> None:
+    def __init__(self, sources: Sequence[PathLike] = (), device: Device = None) -> None:
+        self.device = choose_device(device)
         self.models, self.indexes = dict[str, Answering](), dict[str, LiveIndex]()
         self._recent = RecentPhotos()
         indexes = [source for source in sources if Path(source, MANIFEST).is_file()]
@@ -61,7 +68,7 @@ class Service:
             if (own := read_manifest(Path(source))["model"]) == STARTER:
                 self._add_starter()
             known = self.models[f"{STARTER}-retrieval"] if own == STARTER else None
-            live = LiveIndex(source, (known.model, known.processor) if known else None)
+            live = LiveIndex(source, (known.model, known.processor) if known else None, self.device)
             self.indexes[_new_name(source, self.indexes)] = live
             if not known:
                 self._add(source, live.index.model.pair, None)
@@ -72,7 +79,7 @@ class Service:
                 self._add(f"{STARTER}-{task}", STARTER, task)
 
     def _add(self, name: PathLike, model: Model, task: str | None) -> None:
-        self.models[_new_name(name, self.models)] = Answering(*on_device(model, task), recent=self._recent)
+        self.models[_new_name(name, self.models)] = Answering(*on_device(model, task, self.device), recent=self._recent)
 
     def load_extractors(self) -> None:
         """Now, so that the first visitor does not wait for them."""
