@@ -65,7 +65,9 @@ def test_remote_code_file_names_are_unique():
 
 def test_searching_and_predicting_load_no_training_library():
     code = "import sys, modeling_uniter.cli.search_commands, modeling_uniter.cli.inference_commands\n"
-    code += "print({'datasets', 'evaluate', 'peft', 'ot', 'lmdb', 'gradio', 'faiss'} & sys.modules.keys())"
+    code += "import modeling_uniter.inference.pipeline_inputs\n"
+    unneeded = {"datasets", "evaluate", "peft", "ot", "lmdb", "gradio", "faiss", "sklearn", "matplotlib"}
+    code += f"print({unneeded} & sys.modules.keys())"
     assert run_python("-c", code).strip() == "set()"
 
 

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import torch
@@ -14,6 +14,7 @@ from ..processing.extractor_base import without_places
 from ..processing.processing_uniter import UniterProcessor
 from ..runtime.identity import digest, weights_digest
 from ..tasks.registry import get_task
+from .quiet import reading
 
 State = dict[str, torch.Tensor]
 ModelClass = type[UniterPreTrainedModel]
@@ -31,6 +32,7 @@ class Checkpoint:
     state: State
     processor: UniterProcessor
     bases: tuple[str, ...] = ()  # what an adapter was merged into
+    read_as: UniterPreTrainedModel | None = field(default=None, init=False, repr=False)  # it shares `state`'s tensors
 
     @property
     def sources(self) -> tuple[str, ...]:
@@ -46,10 +48,26 @@ class Checkpoint:
             )
         state = {name: value for name, value in self.state.items() if same_labels or name.startswith(LABEL_FREE)}
         model.new_weights = transfer_weights(state, model)
+        self.identify(model)
+        return model
+
+    def ready(self, model_class: ModelClass) -> UniterPreTrainedModel:
+        """A model that takes over the tensors: none is drawn, copied or hashed. Only `build` mends an encoder."""
+        if (model := self.read_as) is None or type(model) is not model_class:
+            options = {"state_dict": self.state, "dtype": torch.float32, "ignore_mismatched_sizes": True}
+            with reading(self.name):
+                model = model_class.from_pretrained(None, config=self.config, **options)
+        is_whole = not any(name.startswith((ENCODER, SENTENCES)) for name in model.new_weights)
+        if not is_whole or model.config.type_vocab_size != self.config.type_vocab_size:
+            return self.build(model_class, self.config)
+        model.name_or_path = self.name
+        return model
+
+    def identify(self, model: UniterPreTrainedModel) -> None:
+        """Note what a run or an adapter records of the model that it starts from, or learns from."""
         model.name_or_path, model.start_sources = self.name, self.sources
         model.start_digest, model.start_sampled_digest = self.digest(), self.sampled_digest()
         model.start_weights_digest = self.weights_digest
-        return model
 
     def whole(self) -> UniterPreTrainedModel:
         """The model that the weights were saved from."""

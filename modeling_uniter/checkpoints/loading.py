@@ -51,17 +51,23 @@ def load_model(model: PathLike, task: str | None = None) -> tuple[UniterPreTrain
         model: A folder, a Hub name, `starter`, or a checkpoint file of the original's.
         task: Another task that the checkpoint does without training: `retrieval` for a pre-trained one.
     """
+    loaded, checkpoint = load_to_run(model, task)
+    checkpoint.identify(loaded)
+    return loaded, checkpoint.processor
+
+
+def load_to_run(model: PathLike, task: str | None) -> tuple[UniterPreTrainedModel, Checkpoint]:
     checkpoint = read_checkpoint(located(model, task))
     trained_for = checkpoint.config.task
     entry = task_to_run(model, trained_for, task)
     checkpoint.config.task = entry.name
-    loaded = checkpoint.build(entry.model_class, checkpoint.config)
+    loaded = checkpoint.ready(entry.model_class)
     lacking = [name for name in loaded.new_weights if entry.name == trained_for or name.startswith(ENCODER)]
     if not is_original(model):  # the original's files lack weights that their task never uses
         require_none_lacking(model, lacking)
     if loaded.new_weights and entry.name != trained_for:
         logger.info("Zero-shot: %s is derived from the pre-training heads.", summarise_weights(loaded.new_weights))
-    return loaded.eval(), checkpoint.processor
+    return loaded.eval(), checkpoint
 
 
 def require_none_lacking(model: PathLike, weights: Sequence[str]) -> None:
@@ -108,14 +114,14 @@ def read_checkpoint(
             checkpoint = read_text_model(name, folder, config, words_from)
     if tokenizer is not None:
         checkpoint = with_tokenizer(checkpoint, tokenizer)
-    if broken := [key for key, value in checkpoint.state.items() if not value.isfinite().all()]:
+    if broken := [key for key, value in checkpoint.state.items() if not value.sum().isfinite()]:
         raise UserError(
             f"{name} has NaN or infinite weights in {summarise_weights(broken)}: its training diverged, or the file "
             f"is damaged. Use an earlier checkpoint, or copy it again."
         )
     words = checkpoint.processor.tokenizer
     if words.vocab_size <= checkpoint.config.vocab_size < len(words):  # added tokens get new rows
-        checkpoint.config.vocab_size = len(words)
+        checkpoint.config.vocab_size, checkpoint.read_as = len(words), None
     return checkpoint
 
 
@@ -155,7 +161,9 @@ def _read_own(name: str, folder: str) -> Checkpoint:
         raise UserError(f"{CONFIG} of {name} does not fit the weights of {summarise_weights(misfits)}. Restore it.")
     model.config.task, prefix = (task.name, "") if task else (None, ENCODER)
     state = {prefix + key: value for key, value in model.state_dict().items() if key not in info["missing_keys"]}
-    return Checkpoint(name, model.config, state, processor)
+    checkpoint = Checkpoint(name, model.config, state, processor)
+    checkpoint.read_as = model
+    return checkpoint
 
 
 def _saved_task(config: UniterConfig) -> Task | None:

@@ -1,6 +1,5 @@
 """The commands that run a trained model."""
 
-from pathlib import Path
 from typing import Any
 
 from ..inference.evaluating import evaluate_model
@@ -10,15 +9,12 @@ from ..inference.predicting import predict
 from ..inference.records import without_inputs
 from ..inference.table_job import task_for
 from ..original.region_records import SELECTION_OPTIONS, Selection
-from ..processing.photo import load_photo
-from ..runtime.errors import UserError
 from ..runtime.options import Options
-from ..tasks.registry import TASKS, get_task
+from ..tasks.registry import TASKS
 from ..training.inputs import open_regions
 from .parser import Parser, Run
 
 STORE_FLAGS = {"regions", "extra_regions", "against_regions"}
-ROW_FLAGS = ("text", "choices", "rationales")
 
 
 def evaluate_command(parser: Parser) -> Run:
@@ -36,49 +32,24 @@ def evaluate_command(parser: Parser) -> Run:
 
 
 def predict_command(parser: Parser) -> Run:
-    """Predict for a table, or for one photo and sentence."""
+    """Predict for a table, for one photo, or for every photo of --images: folders, archives or indexes."""
     _add_shared_flags(parser, "every row of a table, and a dataset's test split")
-    source = parser.add_mutually_exclusive_group(required=True)
-    source.add_argument("--data", action="extend", nargs="+", metavar="TABLE")
-    summary = "a photo (two for nlvr2), or its key in --regions"
-    source.add_argument("--image", action="extend", nargs="+", metavar="PHOTO", help=summary)
-    parser.add_argument("--text", help="the sentence that goes with --image")
-    parser.add_list("--choices", "TEXT", "with --image: the answers to choose from")
-    parser.add_list("--rationales", "TEXT", "with --image: the rationales to choose from")
+    parser.add_list("--data", "TABLE")
+    parser.add_list("--image", "PHOTO", "a photo (two for nlvr2), or its key in --regions")
+    parser.add_argument("--text", help="the sentence for --image, or for every photo")
+    parser.add_list("--choices", "TEXT", "with --text: the answers to choose from")
+    parser.add_list("--rationales", "TEXT", "with --text: the rationales to choose from")
     summary = "the records as .jsonl, .csv or .parquet; or the task's submission format"
     parser.add_argument("--output", metavar="FILE", help=summary)
     parser.add_switch("--logits", "add every label's logit to each record")
     return _predict
 
 
-def _predict(image: list[str] | None = None, **options: Any) -> object:
-    row = {name: options.pop(name) for name in ROW_FLAGS if name in options}
-    if image is None and row:
-        raise UserError("--text, --choices and --rationales go with --image, not with --data.")
-    options = _opened(options)
-    if image is not None:
-        photos = image if options.keys() & {"regions", "images"} else list(map(_readable_photo, image))
-        row |= {"image": photos[0]} if len(photos) == 1 else {"images": photos}
-        _require_flags(row, "classification" if "labels" in options else options["model"][0].task)
-        options["data"] = [row]
-    records = predict(**options, keep="output" not in options)
-    if image is not None and "error" in records[0]:
-        raise UserError(records[0]["error"])
+def _predict(**options: Any) -> object:
+    records = predict(**_opened(options), keep="output" not in options)
     if "output" in options:
         return {"output": options["output"], "predictions": len(records)}
-    return records if image is None else without_inputs(records[0])
-
-
-def _readable_photo(path: str) -> bytes:
-    load_photo(path)  # fails here, by its name, if it is no picture
-    return Path(path).read_bytes()
-
-
-def _require_flags(row: Options, task: str) -> None:
-    flags = {"image": "one --image", "images": "two photos after --image"} | {name: f"--{name}" for name in ROW_FLAGS}
-    for column in get_task(task).columns:
-        if column.required and column.name not in row:
-            raise UserError(f"A {task} model needs {flags.get(column.name, f'--data with `{column.name}`')}.")
+    return without_inputs(records[0]) if "image" in options else records
 
 
 def explain_command(parser: Parser) -> Run:

@@ -132,7 +132,7 @@ def _is_same(file: Path, key: str, known: Holder, is_of_file: bool) -> bool | No
         content = photo_file(file)()
         if isinstance(known, PhotoListing):
             return content == (own := known[key]()) or _look_alike(content, traits_of(own).thumbnail)
-        if not (store := next((store for store in _stores(known) if key in store), None)):
+        if not (store := next((store for store in stores_in(known) if key in store), None)):
             return None
         if store.photo_of(key) == photo_digest(content):
             return True
@@ -151,13 +151,13 @@ def _origins(known: Holder, keys: list[str]) -> dict[str, str]:
     """The path that each photo was read from, where that is known."""
     if isinstance(known, PhotoListing):
         return {key: known[key].origin for key in keys}
-    files = (pair for store in _stores(known) for pair in PhotoSources(store.path).files_of(keys).items())
+    files = (pair for store in stores_in(known) for pair in PhotoSources(store.path).files_of(keys).items())
     return {key: first.path for key, (first, *_) in files if not first.is_in_store}
 
 
-def _stores(source: RegionSource) -> list[RegionStore]:
+def stores_in(source: RegionSource) -> list[RegionStore]:
     parts = [source.source] if hasattr(source, "source") else getattr(source, "sources", ())
-    return [source] if isinstance(source, RegionStore) else [store for part in parts for store in _stores(part)]
+    return [source] if isinstance(source, RegionStore) else [store for part in parts for store in stores_in(part)]
 
 
 def _entries(folder: Path) -> list[str]:

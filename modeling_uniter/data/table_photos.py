@@ -1,11 +1,12 @@
-"""The photos that a table names or holds, found and extracted."""
+"""The photos that a table names or holds, or that an album has, found and extracted."""
 
 import filecmp
 import logging
 import os
-from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -14,18 +15,25 @@ import pyarrow.compute as pc
 
 from ..processing.extractor_base import Extractor
 from ..runtime.errors import UserError
-from ..runtime.files import PathLike
+from ..runtime.files import PathLike, read_json
+from ..runtime.identity import file_stamp
 from .columns import Column, is_embedded
+from .combined import DictionarySource
+from .digests import photo_digest
 from .examples import Examples
 from .extraction import ExtractionReport, fill_store
-from .keys import AMBIGUOUS, match_places, missing_photo, require_own_photos
+from .keys import AMBIGUOUS, match_places, missing_photo, require_own_photos, stores_in
+from .photo_finder import PhotoFinder
+from .photo_sources import PhotoSources, Sighting
 from .photos import PhotoFile, PhotoListing, image_key, open_photos, photo_file
-from .store import RegionSource
+from .store import MANIFEST, RegionSource, RegionStore
 from .tables import Table
 
 logger = logging.getLogger(__name__)
 
 Photos = PathLike | Sequence[PathLike]
+
+INDEX_MANIFEST, INDEX_REGIONS = "index.json", "regions"
 
 
 @dataclass
@@ -90,7 +98,7 @@ def named_photos(
 def with_stored_regions(examples: Examples, regions: RegionSource | None, extra: RegionSource | None) -> Examples:
     """`Examples.with_regions`, for rows that still have the names which their table gave."""
     tied = examples.with_regions(regions, extra)
-    if regions is not None:
+    if regions is not None and not isinstance(regions, DictionarySource):  # which knows no files
         places = np.empty(len(examples.keys), np.int32)
         places[examples.photos] = tied.photos
         keys, folders = tied.keys.take(places), _folders_of(examples)
@@ -129,7 +137,7 @@ def _missing(examples: Examples, keys: list[str | None], known: list[str], image
 
 
 def _name_of(images: Photos) -> str:
-    return str(images) if isinstance(images, str | os.PathLike) else " + ".join(map(str, images))
+    return " + ".join(map(str, places_of(images)))
 
 
 def extract_named(
@@ -168,3 +176,46 @@ def without_photos(examples: Examples, skipped: Collection[str]) -> Examples:
         raise UserError(f"{examples.where(0)} and on: none of these photos can be read.")
     logger.warning("Left out %d examples whose photos cannot be read.", unreadable.sum())
     return examples.select(np.flatnonzero(~unreadable))
+
+
+def places_of(images: Photos) -> list[PathLike]:
+    return [images] if isinstance(images, str | os.PathLike) else list(images)
+
+
+def is_index(place: PathLike) -> bool:
+    return Path(place, INDEX_MANIFEST).is_file() and Path(place, INDEX_REGIONS, MANIFEST).is_file()
+
+
+def stored_photos(source: RegionSource, size: int) -> Iterator[dict[str, str | None]]:
+    """Every key with its photo's path, in parts. A store outlives its photos, but an index does not."""
+    if sum(map(len, stores := stores_in(source))) < len(source):
+        keys = iter(source)
+        yield from iter(lambda: dict.fromkeys(islice(keys, size)), {})
+        return
+    for store in stores:
+        index, sources, lost = store.path.parent, PhotoSources(store.path), 0
+        is_indexed = store.path.name == INDEX_REGIONS and is_index(index)
+        finder = PhotoFinder(
+            [sources], None, read_json(index / INDEX_MANIFEST).get("sources", ()) if is_indexed else ()
+        )
+        pending = iter(store)
+        while part := list(islice(pending, size)):
+            gone, files = sources.missing(sources.files_of(part))[0] if is_indexed else (), finder.sightings(part)
+            lost += len(gone)
+            if paths := {key: path_of(store, key, files[key]) for key in part if key not in gone}:
+                yield paths
+            for shard in store.shards:
+                shard.release()
+        if lost:
+            logger.warning("Left out %d photos that are gone since %s was brought up to date.", lost, index)
+
+
+def path_of(store: RegionStore, key: str, files: Iterable[Sighting]) -> str | None:
+    """A file that has got another content since it was read is not this photo's."""
+    photo = store.photo_of(key)
+    for file in filter(lambda file: os.path.isfile(file.path), files):
+        is_unchanged = file.photo == photo and file.stamp == file_stamp(file.path)
+        with suppress(OSError):
+            if is_unchanged or photo_digest(photo_file(file.path)()) == photo or not store.knows_file(key):
+                return file.path
+    return None

@@ -1,12 +1,17 @@
-"""A pipeline's work on one batch of rows, through its task's columns, collator and ranking."""
+"""The one route from photo and text to answer, for `predict`, `evaluate`, the pipelines and the server.
+
+A photo becomes regions, rows become a task's examples, and its collator and model answer them.
+"""
 
 import os
+import threading
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+from cachetools import LRUCache
 
 from ..data.combined import DictionarySource
 from ..data.examples import Examples
@@ -15,24 +20,46 @@ from ..data.store import RegionSource
 from ..data.table_files import NumberedTable
 from ..data.tables import Table
 from ..data.training_inputs import TrainingInputs
+from ..processing.devices import Device
+from ..processing.extractor_base import Extractor
 from ..processing.nesting import listed
-from ..processing.photo import decoded_text
-from ..processing.processing_uniter import UniterProcessor
+from ..processing.photo import decoded_text, held_bytes, read_photo
 from ..processing.regions import Regions
 from ..runtime.errors import UserError
+from ..runtime.identity import digest
 from ..tasks.registry import get_collator, get_task
 from ..tasks.running import EVALUATION_TOKENS, forward
+from ..tasks.settings import Settings
 from ..tasks.task import Record, best_first
 from ..tasks.vectors import match_logits
 from ..tasks.zero_shot import ZeroShot
-from ..training.inputs import RegionsLike, open_as_trained
-from .opening import Network
+from .opening import Model, on_device
 from .pipeline_inputs import Row
-from .recent_photos import RecentPhotos
 from .records import without_inputs
 
 CANDIDATES = "candidate_labels"
 OPTIONAL_COLUMNS = ("text", "objects")
+ROW_FIELDS = ("text", "choices", "rationales")
+KEPT_PHOTOS = 512
+
+_recent, _turn = LRUCache[object, Regions](KEPT_PHOTOS), threading.Lock()
+
+
+def recent_regions(extractor: Extractor, photo: object, name: object = None, boxes: object = None) -> Regions:
+    """The latest photos are known by their content, to every model that has such an extractor."""
+    if (encoded := photo.read_bytes() if isinstance(photo, Path) else held_bytes(photo)) is not None:
+        photo, content = encoded, np.frombuffer(encoded, np.uint8)
+    else:
+        content = np.asarray((photo := read_photo(photo, name)).image)
+    given = None if boxes is None else np.asarray(boxes, object).tolist()
+    key = type(extractor), digest(content, content.shape, given, extractor.settings, extractor)
+    with _turn:
+        found = _recent.get(key)
+    if found is None:
+        found = extractor(read_photo(photo, name), boxes)
+        with _turn:
+            _recent[key] = found
+    return found
 
 
 @dataclass
@@ -44,37 +71,35 @@ class Batch:
 
 
 class Answering:
+    """A model on its device, with the task and the collator that feed it as it was trained.
+
+    Attributes:
+        fields: What an example that is given by hand may hold, and how deeply each value nests.
+        needed: What it must hold.
+    """
+
     def __init__(
-        self,
-        model: Network,
-        processor: UniterProcessor,
-        fills_masks: bool = False,
-        recent: RecentPhotos | None = None,
+        self, model: Model, task: str | None = None, device: Device = None, settings: Settings | None = None
     ) -> None:
-        self.model, self.processor, self.fills_masks = model, processor, fills_masks
-        self.task = get_task(str(model.task))
-        self.collator = get_collator(self.task.name, processor, model.config)
-        self.fed = TrainingInputs.of(model.config)
-        self.fed.require_extra_regions(given=False)
-        self._recent = recent or RecentPhotos()
+        self.network, self.processor = self.pair = on_device(model, task, device)
+        self.task, self.fed = get_task(str(self.network.task)), TrainingInputs.of(self.network.config)
+        self.collator = get_collator(self.task.name, self.processor, self.network.config, **settings or {})
         columns = {column.name: column for column in self.task.columns}
         self.paired = "images" in columns
-        self.needed = [
-            "image",
-            *(name for name in columns if columns[name].required and name not in ("image", "images")),
-        ]
+        required = (name for name in columns if columns[name].required and name not in ("image", "images"))
+        self.needed = ["image", *required]
         taken = [name for name in (*self.needed[1:], *OPTIONAL_COLUMNS, *self.task.input_targets) if name in columns]
         self.fields = {"image": int(self.paired)} | {name: _nesting(columns[name].type) for name in taken}
         if not self.paired:
             self.fields["boxes"] = 2
-        if self.task.matches and not fills_masks:
+        if self.task.matches:
             self.fields[CANDIDATES] = 1
         self.renamed = {theirs: ours for ours, theirs in self.fed.columns.items() if ours in taken}
 
-    def open_store(self, regions: RegionsLike) -> RegionSource | None:
-        return open_as_trained(regions, self.fed)
+    def extractor(self) -> Extractor:
+        return self.processor.get_extractor(self.network.device)
 
-    def read(self, rows: Mapping[int, Row], store: RegionSource | None) -> Batch:
+    def batch(self, rows: Mapping[int, Row], store: RegionSource | None) -> Batch:
         batch = Batch({}, {})
         for number, row in rows.items():
             if absent := [name for name in self.needed if name not in row and CANDIDATES not in row]:
@@ -105,18 +130,19 @@ class Answering:
             return store[find_key(photo, store, store.name)]
         path = photo if is_name else photo.get("path") if isinstance(photo, Mapping) else getattr(photo, "filename", "")
         photo, name = Path(str(photo)) if is_name else photo, name.capitalize() + (f": {path}" if path else "")
-        found = self._recent.regions(self.processor, self.model.device, photo, name, boxes)
+        found = recent_regions(self.extractor(), photo, name, boxes)
         return found.first(self.fed.max_regions or len(found)) if boxes is None else found
 
     def record(self, row: Row, zero_shot: ZeroShot | None = None) -> Record:
         """What `uniter predict` prints for one example."""
-        batch = self.read({1: row | {"text": "-"} if zero_shot else row}, None)
+        batch = self.batch({1: row | {"text": "-"} if zero_shot else row}, None)
         examples = self._examples(list(batch.rows.items()), batch)
         return without_inputs(
-            (zero_shot or self.task).predict(self.model, self.collator, examples, EVALUATION_TOKENS)[0]
+            (zero_shot or self.task).predict(self.network, self.collator, examples, EVALUATION_TOKENS)[0]
         )
 
-    def answer(self, batch: Batch, top_k: int | None, hypothesis_template: str) -> list[object]:
+    def answer(self, batch: Batch, top_k: int | None, hypothesis_template: str, fills_masks: bool) -> list[object]:
+        """A pipeline's results."""
         results: dict[int, object] = {
             number: self._classify(number, row, batch, hypothesis_template)[:top_k]
             for number, row in batch.rows.items()
@@ -124,7 +150,7 @@ class Answering:
         }
         if rest := [(number, row) for number, row in batch.rows.items() if number not in results]:
             examples = self._examples(rest, batch)
-            ranked = self._fill(examples, top_k) if self.fills_masks else self._rank(examples, top_k)
+            ranked = self._fill(examples, top_k) if fills_masks else self._rank(examples, top_k)
             results |= dict(zip(dict(rest), ranked, strict=True))
         return [results[number] for number in batch.rows]
 
@@ -136,8 +162,8 @@ class Answering:
         return examples
 
     def _rank(self, examples: Examples, top_k: int | None) -> list[list[Record]]:
-        logits = forward(self.model, self.collator.inputs(examples, np.arange(len(examples)))).logits.float().cpu()
-        return [self.task.ranked(row, examples, index, self.model.config, top_k) for index, row in enumerate(logits)]
+        logits = forward(self.network, self.collator.inputs(examples, np.arange(len(examples)))).logits.float().cpu()
+        return [self.task.ranked(row, examples, index, self.network.config, top_k) for index, row in enumerate(logits)]
 
     def _classify(self, number: int, row: Row, batch: Batch, template: str) -> list[Record]:
         """Zero-shot: each label's sentence against the photo, by the score that search would rank them with."""
@@ -146,7 +172,7 @@ class Answering:
         if not labels or "{}" not in template:
             raise UserError(f"Give at least one of `{CANDIDATES}`, and a `hypothesis_template` that holds {{}}.")
         pairs = [(number, {"image": row["image"], "text": template.replace("{}", str(label))}) for label in labels]
-        scores = match_logits(self.model, self.collator, self._examples(pairs, batch))
+        scores = match_logits(self.network, self.collator, self._examples(pairs, batch))
         return [{"label": labels[place], "score": score} for place, score in best_first(scores.softmax(0), None)]
 
     def _fill(self, examples: Examples, top_k: int | None) -> list[object]:
@@ -156,7 +182,7 @@ class Answering:
         if not masks.any(1).all():
             number = examples.values("row")[int(masks.any(1).int().argmin())]
             raise UserError(f"Example {number}: the text has no {tokenizer.mask_token} to fill.")
-        shares = forward(self.model, inputs | {"objective": "mlm"}).logits.float().softmax(1).cpu()
+        shares = forward(self.network, inputs | {"objective": "mlm"}).logits.float().softmax(1).cpu()
         results: list[list[list[Record]]] = [[] for _ in range(len(examples))]
         for (index, place), row in zip(masks.nonzero().tolist(), shares[:, : len(tokenizer)], strict=True):
             ids = inputs["input_ids"][index, : int(inputs["attention_mask"][index].sum())].tolist()

@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from ..data.columns import Column, as_list, parse_text
 from ..data.examples import Examples
-from ..data.table_photos import Photos
+from ..data.table_photos import Photos, is_index, places_of
 from ..data.tables import Table, TableSource, as_tables
 from ..processing.devices import Device
 from ..runtime.errors import UserError
@@ -17,7 +17,6 @@ from ..runtime.processes import on_main
 from ..tasks.running import EVALUATION_TOKENS
 from ..tasks.task import Metrics
 from ..training.inputs import RegionsLike
-from .mistakes_page import write_mistakes
 from .opening import Model
 from .pages import page_file
 from .table_job import Labels, TableJob
@@ -55,7 +54,8 @@ def evaluate_model(
     Args:
         model: A checkpoint, an adapter, an ONNX export, or the pair that `load_model` returns.
         data, regions, extra_regions, columns, encoding, list_separator: As for `load_examples`.
-        images: Folders or archives of photos to extract, in place of `regions`. With both, they are only for `html`.
+        images: Folders or archives of photos to extract, or indexes, in place of `regions`. With both, they are only
+            for `html`.
         task: By default the checkpoint's own; `retrieval` scores a pre-trained checkpoint zero-shot.
         labels: Class names, or a file of them. A model that matches texts to photos then classifies by them alone.
         template: The sentence that each of them is put into; by default "a photo of {}".
@@ -74,6 +74,8 @@ def evaluate_model(
         settings: The task's settings that shape batches, such as pre-training's `objectives`, and retrieval's
             `all_pairs=True`, which scores every pair jointly even if the checkpoint has a shortlist.
     """
+    if not regions and images and all(map(is_index, places_of(images))):
+        regions, images = images, None
     if images and regions and html is None:
         raise UserError("Give --regions or --images, not both.")
     if against_regions and against is None:
@@ -116,6 +118,8 @@ def evaluate_model(
         if job.skipped:
             metrics["skipped"] = list(job.skipped)
         if page:
+            from .mistakes_page import write_mistakes  # it needs scikit-learn too
+
             name = os.fspath(model) if isinstance(model, str | os.PathLike) else job.network.name_or_path
             on_main(lambda: write_mistakes(page, name, metrics, judged, shown(examples), job, images))
     return metrics

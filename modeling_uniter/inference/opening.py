@@ -5,7 +5,7 @@ import os
 from accelerate import PartialState
 
 from ..checkpoints.hub_files import is_export, local_folder
-from ..checkpoints.loading import load_model
+from ..checkpoints.loading import load_to_run
 from ..checkpoints.starter import located
 from ..model.uniter_model import UniterPreTrainedModel
 from ..processing.devices import Device, choose_device
@@ -20,7 +20,10 @@ Model = PathLike | tuple[Network, UniterProcessor]
 
 def open_model(model: PathLike, task: str | None) -> tuple[Network, UniterProcessor]:
     folder = local_folder(model := located(model, task))
-    return load_export(folder, task) if is_export(folder) else load_model(model, task)
+    if is_export(folder):
+        return load_export(folder, task)
+    network, checkpoint = load_to_run(model, task)
+    return network, checkpoint.processor
 
 
 def on_device(model: Model, task: str | None, device: Device = None) -> tuple[Network, UniterProcessor]:

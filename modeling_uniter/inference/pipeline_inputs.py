@@ -1,13 +1,12 @@
 """The many ways to call a pipeline, as one stream of rows."""
 
 import math
+import sys
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sized
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import count, islice
 from typing import TypeGuard
-
-from datasets import DatasetDict, IterableDatasetDict
 
 from ..data.tables import joined_text
 from ..processing.nesting import is_encoded, is_row
@@ -35,7 +34,8 @@ def read_call(
     """
     if (regions := arguments.pop("regions", None)) is not None:
         arguments["images" if "image" in arguments else "image"] = regions
-    if isinstance(first, DatasetDict | IterableDatasetDict):
+    datasets = sys.modules.get("datasets")  # it takes a second to import, and whoever has a dataset has done so
+    if datasets and isinstance(first, datasets.DatasetDict | datasets.IterableDatasetDict):
         raise UserError(f"Give one split of this dataset: {', '.join(map(str, first))}.")
     has_rows = _holds_rows(first)
     given = [("image", None if has_rows else first), ("text", text), *arguments.items()]

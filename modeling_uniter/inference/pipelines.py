@@ -74,8 +74,7 @@ class UniterPipeline(Pipeline):
         device: Device = None,
         **options: object,
     ) -> None:
-        from .answering import Answering
-        from .opening import on_device
+        from .answering import CANDIDATES, Answering
 
         entry, own = BORROWED_TASKS.get(task, task.removeprefix(PREFIX)), None
         if isinstance(model, _NamedModel):
@@ -92,7 +91,10 @@ class UniterPipeline(Pipeline):
             model.to(device := model.device if is_placed else choose_device(device))
         options.pop("local_files_only", None)
         super().__init__(model.eval(), processor=processor, task=task, device=device, **options)
-        self._answering = Answering(*on_device((self.model, processor), entry), fills_masks=task == FILL_MASK)
+        self._answering = Answering((self.model, processor), entry)
+        self._answering.fed.require_extra_regions(given=False)
+        if task == FILL_MASK:
+            del self._answering.fields[CANDIDATES]
 
     def _sanitize_parameters(self, **options: object) -> "tuple[Row, Row, Row]":
         if unknown := sorted(options.keys() - DEFAULTS.keys()):
@@ -105,6 +107,7 @@ class UniterPipeline(Pipeline):
         self, image: object = None, text: object = None, *, batch_size: int | None = None, **arguments: object
     ) -> object:
         """One example gives its result, lists give a list, and a dataset or generator gives an iterator."""
+        from ..training.inputs import open_as_trained
         from .pipeline_inputs import read_call
 
         given = {name: arguments.pop(name) for name in DEFAULTS if name in arguments}
@@ -114,7 +117,7 @@ class UniterPipeline(Pipeline):
             raise UserError(f"`batch_size` must be at least 1, not {size}.")
         regions, store = arguments.get("regions"), None
         if isinstance(regions, str | os.PathLike | Mapping):
-            store, arguments["regions"] = self._answering.open_store(regions), None
+            store, arguments["regions"] = open_as_trained(regions, self._answering.fed), None
         call = read_call(self._answering.fields, self._answering.renamed, image, text, arguments)
 
         def results() -> Iterator[object]:
@@ -125,10 +128,10 @@ class UniterPipeline(Pipeline):
         return call.gather(results())
 
     def preprocess(self, rows: "Mapping[int, Row]", store: "RegionSource | None" = None) -> "Batch":
-        return self._answering.read(rows, store)
+        return self._answering.batch(rows, store)
 
     def _forward(self, batch: "Batch", top_k: int | None, hypothesis_template: str) -> list[object]:
-        return self._answering.answer(batch, top_k, hypothesis_template)
+        return self._answering.answer(batch, top_k, hypothesis_template, self.task == FILL_MASK)
 
     def postprocess(self, results: list[object]) -> list[object]:
         return results

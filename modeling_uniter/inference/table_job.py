@@ -1,35 +1,43 @@
 """One model and one table: the rows read as in training, and tied to the regions of their photos."""
 
+import logging
 import os
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
-from functools import partial
+from itertools import chain
 from pathlib import Path
 
 import torch
 
 from ..data.columns import separated
 from ..data.examples import Examples
+from ..data.extraction import fill_store
 from ..data.list_files import read_list
+from ..data.store import RegionSource
 from ..data.table_files import FILE_ENDINGS
-from ..data.table_photos import Photos, extract_named, with_stored_regions, without_photos
+from ..data.table_photos import Photos, named_photos, with_stored_regions, without_photos
 from ..data.tables import Table
-from ..data.training_inputs import TrainingInputs
 from ..processing.devices import Device
+from ..processing.photo import UnreadablePhoto, read_photo
+from ..processing.regions import Regions
 from ..runtime.errors import UserError
 from ..runtime.files import PathLike
-from ..runtime.processes import gather
-from ..tasks.registry import get_collator, get_task
+from ..runtime.processes import gather, rank_and_count
 from ..tasks.task import label_names
 from ..tasks.zero_shot import TEMPLATE, ZeroShot
 from ..training.inputs import RegionsLike, open_as_trained, with_databases
+from .answering import Answering, recent_regions
 from .onnx_model import OnnxModel
-from .opening import Model, on_device
+from .opening import Model
+
+logger = logging.getLogger(__name__)
 
 Labels = PathLike | Sequence[str]
+Readers = Iterable[tuple[str, Callable[[], bytes]]]
 
+FEW_PHOTOS = 8
 LABEL_HEADERS = ("label", "labels", "class", "classes", "class_name", "class_names", "category", "categories")
 
 
@@ -38,7 +46,7 @@ def task_for(task: str | None, labels: Labels | None) -> str | None:
     return task if labels is None else ZeroShot.name
 
 
-class TableJob:
+class TableJob(Answering):
     def __init__(
         self,
         model: Model,
@@ -52,13 +60,11 @@ class TableJob:
         if template is not None and labels is None:
             raise UserError("--template goes with --labels.")
         zero_shot = None if labels is None else ZeroShot(class_names(labels, encoding), template or TEMPLATE)
-        self.network, self.processor = on_device(model, task_for(task, labels), device)
-        self.task, self.fed = zero_shot or get_task(str(self.network.task)), TrainingInputs.of(self.network.config)
-        self.collator = get_collator(self.task.name, self.processor, self.network.config, **settings)
+        super().__init__(model, task_for(task, labels), device, settings)
         if zero_shot:
-            self.fed = replace(self.fed, columns={}, text="none")
+            self.task, self.fed = zero_shot, replace(self.fed, columns={}, text="none")
         self.tables: list[Table] = []
-        self.skipped: Mapping[str, str] = {}  # why photos cannot be read
+        self.skipped: dict[str, str] = {}  # why photos cannot be read
 
     def read(self, tables: Sequence[Table]) -> Examples:
         columns = self.task.columns
@@ -84,17 +90,51 @@ class TableJob:
         max_regions: int | None,
     ) -> Iterator[tuple[Examples, Examples]]:
         """Every row, and those that can be answered with their regions as in training."""
-        source, extra = (open_as_trained(named, self.fed, max_regions) for named in (regions, extra_regions))
-        self.fed.require_extra_regions(extra is not None)
+        source, extra = self.stores(regions, extra_regions, max_regions)
         if source is not None:
             yield rows, with_stored_regions(rows, source, extra)
             return
-        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
-            store, is_shared = _common_folder(Path(scratch))
-            extractor = partial(self.processor.get_extractor, self.network.device)
-            (rows,), report = extract_named([rows], self.tables, self.task.columns, images, store, extractor, is_shared)
-            source, self.skipped = open_as_trained(store, self.fed, max_regions), report.reasons
-            yield rows, without_photos(rows, self.skipped).with_regions(source, extra)
+        with named_photos([rows], self.tables, self.task.columns, images) as photos:
+            (rows,) = photos.parts
+            with self.extracted(photos, len(rows.keys), max_regions) as source:
+                yield rows, without_photos(rows, self.skipped).with_regions(source, extra)
+
+    def stores(
+        self, regions: RegionsLike, extra_regions: RegionsLike, max_regions: int | None
+    ) -> tuple[RegionSource | None, RegionSource | None]:
+        source, extra = (open_as_trained(named, self.fed, max_regions) for named in (regions, extra_regions))
+        self.fed.require_extra_regions(extra is not None)
+        return source, extra
+
+    @contextmanager
+    def extracted(self, photos: Readers, count: int, max_regions: int | None) -> Iterator[RegionSource | None]:
+        """The regions of those that can be read, if any. Many are extracted on every core, and wait on disk."""
+        self.skipped, pending, found = {}, iter(photos), dict[str, Regions]()
+        for key, read in pending:
+            try:
+                content = read()
+            except OSError as error:
+                self._skip(key, error)
+                continue
+            try:
+                if count <= FEW_PHOTOS and rank_and_count()[1] == 1:
+                    found[key] = recent_regions(self.extractor(), content)
+                    continue
+                read_photo(content)  # a store needs one that can be read
+            except UnreadablePhoto as error:
+                self._skip(key, error.reason)
+                continue
+            with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+                store, is_shared = _common_folder(Path(scratch))
+                rest, count = chain([(key, content.__bytes__)], pending), count - len(self.skipped)
+                self.skipped |= fill_store(rest, count, store, self.extractor(), shared=is_shared).reasons
+                yield open_as_trained(store, self.fed, max_regions)
+            return
+        yield open_as_trained(found or None, self.fed, max_regions)
+
+    def _skip(self, key: str, reason: object) -> None:
+        logger.warning("Skipped %s: %s", key, reason)
+        self.skipped[key] = str(reason)
 
     def precision(self, bf16: bool) -> AbstractContextManager[object]:
         if bf16 and isinstance(self.network, OnnxModel):

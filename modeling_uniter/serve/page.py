@@ -37,7 +37,7 @@ def mount_page(app: FastAPI, service: Service) -> None:
                 tabs.predict(name, model)
         if matcher := next((name for name, model in readers.items() if model.task.matches), None):
             tabs.classify_by_names(matcher)
-        explaining = [name for name, model in readers.items() if hasattr(model.model, "uniter") and not model.paired]
+        explaining = [name for name, model in readers.items() if hasattr(model.network, "uniter") and not model.paired]
         if explaining:
             tabs.explain(matcher if matcher in explaining else explaining[0])
         if not tabs.titles:

@@ -8,9 +8,8 @@ from typing import TypeVar
 
 from ..checkpoints.starter import STARTER, STARTER_TASKS, is_starter_name
 from ..data.store import STATE
-from ..inference.answering import Answering
+from ..inference.answering import ROW_FIELDS, Answering, recent_regions
 from ..inference.opening import Model, on_device
-from ..inference.recent_photos import RecentPhotos
 from ..processing.devices import Device, choose_device
 from ..processing.regions import Regions
 from ..runtime.errors import MISTAKES, UserError
@@ -23,7 +22,6 @@ from ..tasks.zero_shot import TEMPLATE, ZeroShot
 from .requests import Predict, Refusal, Search
 
 T = TypeVar("T")
-ROW_FIELDS = ("text", "choices", "rationales")
 
 
 class LiveIndex:
@@ -60,7 +58,6 @@ class Service:
     def __init__(self, sources: Sequence[PathLike] = (), device: Device = None) -> None:
         self.device = choose_device(device)
         self.models, self.indexes = dict[str, Answering](), dict[str, LiveIndex]()
-        self._recent = RecentPhotos()
         indexes = [source for source in sources if Path(source, MANIFEST).is_file()]
         for source in [source for source in sources if source not in indexes] or [STARTER] * (not indexes):
             self._add_starter() if is_starter_name(source) else self._add(source, source, None)
@@ -68,7 +65,7 @@ class Service:
             if (own := read_manifest(Path(source))["model"]) == STARTER:
                 self._add_starter()
             known = self.models[f"{STARTER}-retrieval"] if own == STARTER else None
-            live = LiveIndex(source, (known.model, known.processor) if known else None, self.device)
+            live = LiveIndex(source, known.pair if known else None, self.device)
             self.indexes[_new_name(source, self.indexes)] = live
             if not known:
                 self._add(source, live.index.model.pair, None)
@@ -79,13 +76,14 @@ class Service:
                 self._add(f"{STARTER}-{task}", STARTER, task)
 
     def _add(self, name: PathLike, model: Model, task: str | None) -> None:
-        self.models[_new_name(name, self.models)] = Answering(*on_device(model, task, self.device), recent=self._recent)
+        self.models[_new_name(name, self.models)] = added = Answering(model, task, self.device)
+        added.fed.require_extra_regions(given=False)
 
     def load_extractors(self) -> None:
         """Now, so that the first visitor does not wait for them."""
         for model in self.models.values():
             if model.processor.extractor is not None:
-                model.processor.get_extractor(model.model.device).load(detect=True)
+                model.extractor().load(detect=True)
             if model.processor.aligned:
                 model.processor.text_features(["a photo"])
 
@@ -112,8 +110,7 @@ class Service:
         return index.search(request.text, image, like=key or like_photo, **options)
 
     def _regions_of(self, photo: bytes | None, index: SearchIndex) -> Regions | None:
-        network, processor = index.model.pair
-        return None if photo is None else self._recent.regions(processor, network.device, photo, "The photo")
+        return None if photo is None else recent_regions(index.model.extractor(), photo, "The photo")
 
     def able_to(self, task: str | None, by_labels: bool = False) -> Iterator[tuple[str, Answering]]:
         return (

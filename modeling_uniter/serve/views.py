@@ -39,7 +39,7 @@ def explain_view(service: Service, request: Predict) -> str:
         raise Refusal(422, "Give a photo as `image`, and a sentence as `text`.")
     model = service.model_for(request)
     regions = model.regions(request.image, "the photo")
-    found = explain((model.model, model.processor), request.image, request.text, regions=regions)
+    found = explain(model.pair, request.image, request.text, regions=regions)
     return f'<iframe sandbox="allow-scripts" title="Words and regions" srcdoc="{escape(found._page())}"></iframe>'
 
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import chain, islice
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, TextIO
 
 import pyarrow as pa
 from pyarrow import parquet
@@ -39,7 +39,7 @@ def write_records(records: Iterable[Row], path: Path) -> None:
             (_write_parquet if suffix == ".parquet" else _write_delimited)(again, path)
     else:
         items = (textwrap.indent(json_text(record).rstrip(), "  ") for record in records)
-        with path.open("w", encoding="utf-8", newline="") as stream:
+        with _text_file(path) as stream:
             stream.writelines(chain("[", (f"{',' * bool(n)}\n{item}" for n, item in enumerate(items)), ["\n]\n"]))
 
 
@@ -59,8 +59,13 @@ def as_number(identifier: object) -> object:
     return int(text) if text.isascii() and text.isdigit() and str(int(text)) == text else identifier
 
 
+def _text_file(path: Path) -> TextIO:
+    """A photo's path need not be UTF-8. JSON reads such an escape back as it was."""
+    return path.open("w", encoding="utf-8", errors="backslashreplace", newline="")
+
+
 def _write_lines(lines: Iterable[str], path: Path) -> None:
-    with path.open("w", encoding="utf-8", newline="") as stream:
+    with _text_file(path) as stream:
         stream.writelines(f"{line}\n" for line in lines)
 
 
@@ -95,13 +100,14 @@ def _common_type(earlier: pa.DataType | None, cells: list[object]) -> pa.DataTyp
     try:
         schemas = [pa.schema({"cell": kind}) for kind in (earlier, pa.array(cells).type)]
         kind = pa.unify_schemas(schemas, promote_options="permissive").field(0).type
-    except (pa.ArrowException, OverflowError):
+    except (pa.ArrowException, OverflowError, UnicodeError):
         return None
     return None if "struct<>" in str(kind) else kind  # Parquet has no empty structs
 
 
 def _as_text(cell: object) -> str | None:
-    return cell if isinstance(cell, str | None) else json.dumps(cell, ensure_ascii=False)
+    text = cell if isinstance(cell, str | None) else json.dumps(cell, ensure_ascii=False)
+    return text and text.encode(errors="backslashreplace").decode()
 
 
 def _flattened(record: Row) -> dict[str, object]:

@@ -18,9 +18,10 @@ from transformers import (
 
 import modeling_uniter as mu
 from modeling_uniter.checkpoints.loading import read_checkpoint
+from modeling_uniter.inference.opening import open_model
 from modeling_uniter.model.inputs import TextInputs
 from modeling_uniter.runtime.errors import UserError
-from modeling_uniter.tasks.registry import TASKS
+from modeling_uniter.tasks.registry import TASKS, get_task
 
 
 @pytest.fixture(autouse=True)
@@ -252,3 +253,17 @@ def test_a_prompt_tuned_adapter_is_left_to_peft():
         mu.load_model("tuned")
     opened = PeftModel.from_pretrained(AutoModelForVisualQuestionAnswering.from_pretrained("vqa"), "tuned")
     assert_close(logits(opened), logits(adapter))
+
+
+@pytest.mark.parametrize("task", [None, "retrieval", "foils"])
+def test_a_model_to_run_is_neither_drawn_nor_hashed(searchable, monkeypatch, task):
+    checkpoint = read_checkpoint(searchable)
+    checkpoint.config.task = task or checkpoint.config.task
+    built = checkpoint.build(get_task(checkpoint.config.task).model_class, checkpoint.config)
+    assert mu.load_model(searchable, task)[0].start_digest == built.start_digest
+    for name in ("build", "identify"):
+        monkeypatch.setattr(type(checkpoint), name, None)
+    model = open_model(searchable, task)[0]
+    torch.testing.assert_close(model.state_dict(), built.state_dict(), atol=0, rtol=0)
+    assert (model.task, model.name_or_path, model.training) == (built.task, built.name_or_path, False)
+    assert [one.requires_grad for one in model.parameters()] == [one.requires_grad for one in built.parameters()]

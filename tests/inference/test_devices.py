@@ -64,7 +64,7 @@ def test_every_command_obeys_the_flag(machine, uniter, pretrained, scenes, tmp_p
     expected = [uniter(*command) for command in commands]
     machine(gpus=1)
     assert [uniter(*command, "--device", "cpu") for command in commands] == expected
-    assert {model.model.device.type for model in Service([pretrained], "cpu").models.values()} == {"cpu"}
+    assert {model.network.device.type for model in Service([pretrained], "cpu").models.values()} == {"cpu"}
 
 
 def test_the_text_tower_runs_beside_its_model(machine, pretrained, monkeypatch):

@@ -14,6 +14,7 @@ from transformers import pipeline
 from transformers.pipelines.pt_utils import KeyDataset
 
 import modeling_uniter as mu
+from modeling_uniter.inference import answering
 from modeling_uniter.inference.pipeline_inputs import read_call
 from modeling_uniter.processing.extractors import PixelsExtractor
 from modeling_uniter.tasks.registry import TASKS
@@ -138,18 +139,22 @@ def test_a_damaged_photo_among_many_is_named(ask, scenes, tmp_path, place):
             list(ask(photos, "what"))
 
 
-def test_a_photo_is_extracted_once_until_it_changes(ask, scenes, tmp_path, monkeypatch):
+def test_a_photo_is_extracted_once_until_it_changes(ask, pretrained, scenes, tmp_path, monkeypatch):
+    answering._recent.clear()
     found, find = [], PixelsExtractor.find
     monkeypatch.setattr(PixelsExtractor, "find", lambda self, image: found.append(image) or find(self, image))
     path = tmp_path / "photo.png"
     path.write_bytes((scenes.photos / "00001.png").read_bytes())
     before = ask(path, QUESTIONS * 10)[0]
     ask(path, QUESTIONS[1])
+    mu.predict(pretrained, image=path, text="a circle")
+    mu.predict(pretrained, [{"image": str(path), "text": "a circle"}])
     assert len(found) == 1
     ask([{"image": Image.open(path), "question": question} for question in QUESTIONS])
     assert len(found) == 2
     path.write_bytes((scenes.photos / "00002.png").read_bytes())
     assert ask(path, QUESTIONS[0]) != before and len(found) == 3
+    assert len(answering.recent_regions(mu.load_extractor("pixels", cells=3), path)) == 9
 
 
 @pytest.mark.parametrize("name", ["uniter-pretrain", "uniter-retrieval"])

@@ -14,6 +14,7 @@ import uvicorn
 from playwright.sync_api import expect
 
 import modeling_uniter as mu
+from modeling_uniter.inference import answering
 from modeling_uniter.processing.extractors import PixelsExtractor
 from modeling_uniter.serve import guard, requests, service
 
@@ -82,6 +83,7 @@ def test_each_route_returns_what_its_command_prints(served, folder, photo, unite
 
 
 def test_an_upload_is_extracted_once_for_every_route(served, scenes, monkeypatch):
+    answering._recent.clear()
     found, find = [], PixelsExtractor.find
     monkeypatch.setattr(PixelsExtractor, "find", lambda self, image: found.append(image) or find(self, image))
     photo = base64.b64encode((scenes.photos / "00031.png").read_bytes()).decode()
