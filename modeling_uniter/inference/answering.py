@@ -3,9 +3,11 @@
 A photo becomes regions, rows become a task's examples, and its collator and model answer them.
 """
 
+import math
 import os
 import threading
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -28,11 +30,10 @@ from ..processing.regions import Regions
 from ..runtime.errors import UserError
 from ..runtime.identity import digest
 from ..tasks.registry import get_collator, get_task
-from ..tasks.running import EVALUATION_TOKENS, forward
+from ..tasks.running import EVALUATION_TOKENS, alone, forward
 from ..tasks.settings import Settings
 from ..tasks.task import Record, best_first
-from ..tasks.vectors import match_logits
-from ..tasks.zero_shot import ZeroShot
+from ..tasks.zero_shot import ZeroShot, label_logits
 from .opening import Model, on_device
 from .pipeline_inputs import Row
 from .records import without_inputs
@@ -143,11 +144,13 @@ class Answering:
 
     def answer(self, batch: Batch, top_k: int | None, hypothesis_template: str, fills_masks: bool) -> list[object]:
         """A pipeline's results."""
-        results: dict[int, object] = {
-            number: self._classify(number, row, batch, hypothesis_template)[:top_k]
-            for number, row in batch.rows.items()
-            if CANDIDATES in row
-        }
+        results, by_labels = dict[int, object](), defaultdict[tuple[object, ...], list[int]](list)
+        for number, row in batch.rows.items():
+            if (given := row.get(CANDIDATES)) is not None:
+                labels = [label.strip() for label in given.split(",")] if isinstance(given, str) else listed(given)
+                by_labels[tuple(labels)].append(number)
+        for names, numbers in by_labels.items():
+            results |= zip(numbers, self._classify(numbers, names, batch, hypothesis_template, top_k), strict=True)
         if rest := [(number, row) for number, row in batch.rows.items() if number not in results]:
             examples = self._examples(rest, batch)
             ranked = self._fill(examples, top_k) if fills_masks else self._rank(examples, top_k)
@@ -165,15 +168,22 @@ class Answering:
         logits = forward(self.network, self.collator.inputs(examples, np.arange(len(examples)))).logits.float().cpu()
         return [self.task.ranked(row, examples, index, self.network.config, top_k) for index, row in enumerate(logits)]
 
-    def _classify(self, number: int, row: Row, batch: Batch, template: str) -> list[Record]:
-        """Zero-shot: each label's sentence against the photo, by the score that search would rank them with."""
-        given = row[CANDIDATES]
-        labels = [label.strip() for label in given.split(",")] if isinstance(given, str) else listed(given)
+    def _classify(
+        self, numbers: list[int], labels: Sequence[object], batch: Batch, template: str, top_k: int | None
+    ) -> list[list[Record]]:
         if not labels or "{}" not in template:
             raise UserError(f"Give at least one of `{CANDIDATES}`, and a `hypothesis_template` that holds {{}}.")
-        pairs = [(number, {"image": row["image"], "text": template.replace("{}", str(label))}) for label in labels]
-        scores = match_logits(self.network, self.collator, self._examples(pairs, batch))
-        return [{"label": labels[place], "score": score} for place, score in best_first(scores.softmax(0), None)]
+        sentences = [template.replace("{}", str(label)) for label in labels]
+        rows = [(number, {"image": batch.rows[number]["image"], "text": template}) for number in numbers]
+        with alone():  # under a launcher, each process's pipeline has photos of its own
+            logits, joint = label_logits(self.network, self.collator, self._examples(rows, batch), sentences)
+        return [
+            [
+                {"label": labels[place], "score": score, "match": None if math.isnan(its[place]) else its[place]}
+                for place, score in best_first(shares, top_k)
+            ]
+            for shares, its in zip(logits.softmax(1), joint.sigmoid().tolist(), strict=True)
+        ]
 
     def _fill(self, examples: Examples, top_k: int | None) -> list[object]:
         tokenizer = self.processor.tokenizer

@@ -29,6 +29,7 @@ from ..runtime.processes import is_main, on_main
 from ..tasks.prediction_files import RECORD_SUFFIXES, write_records
 from ..tasks.running import EVALUATION_TOKENS
 from ..tasks.task import Record, Task
+from ..tasks.zero_shot import ZeroShot
 from ..training.inputs import RegionsLike, open_as_trained
 from .answering import ROW_FIELDS, recent_regions
 from .opening import Model
@@ -40,6 +41,7 @@ logger = logging.getLogger(__name__)
 Answer = Callable[[Examples], Iterator[Record]]
 
 ROWS_AT_ONCE, PHOTOS_AT_ONCE = 8192, 1024
+SHARES_AT_ONCE = 1 << 21  # a record has one for each of `labels`
 
 
 def predict(
@@ -107,10 +109,10 @@ def predict(
 
     def answer(examples: Examples) -> Iterator[Record]:
         job.task.check(job.collator, examples, targets=False)
-        for start in range(0, len(examples), ROWS_AT_ONCE):
-            part = examples
-            if len(examples) > ROWS_AT_ONCE:
-                part = examples.select(np.arange(start, min(start + ROWS_AT_ONCE, len(examples))))
+        size = min(ROWS_AT_ONCE, SHARES_AT_ONCE // (len(job.task.names) if isinstance(job.task, ZeroShot) else 1))
+        for start in range(0, len(examples), size):
+            rows = np.arange(start, min(start + size, len(examples)))
+            part = examples if len(examples) <= size else examples.select(rows)
             with job.precision(bf16):
                 found = job.task.predict(job.network, job.collator, part, batch_tokens, *[True] * logits)
             yield from found

@@ -1,6 +1,8 @@
 """Running a model over batches without gradients, on one process or several."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from itertools import chain
 from typing import Any, TypeVar
 
@@ -17,6 +19,18 @@ Inputs = dict[str, Any]
 
 EVALUATION_TOKENS = 4096
 
+_is_alone = ContextVar("is_alone", default=False)
+
+
+@contextmanager
+def alone() -> Iterator[None]:
+    """For batches that the other processes of a launch do not have."""
+    before = _is_alone.set(True)
+    try:
+        yield
+    finally:
+        _is_alone.reset(before)
+
 
 def run_batches(model: Network, batches: Sequence[T], work: Callable[[T], R]) -> list[R]:
     """`work` of every batch, in order."""
@@ -28,7 +42,7 @@ def run_batches(model: Network, batches: Sequence[T], work: Callable[[T], R]) ->
 
 def reduce_batches(model: Network, batches: Sequence[T], work: Callable[[T], R], join: Callable[[Iterable[R]], R]) -> R:
     """`work` of every batch, joined as it comes. Processes share the batches, and each gets the whole result."""
-    rank, processes = rank_and_count()
+    rank, processes = (0, 1) if _is_alone.get() else rank_and_count()
     own, was_training = batches[rank::processes], model.training
     model.eval()
     try:
@@ -37,7 +51,7 @@ def reduce_batches(model: Network, batches: Sequence[T], work: Callable[[T], R],
             joined = [join(map(work, progress))] if own else []
     finally:
         model.train(was_training)
-    return join(chain.from_iterable(gather(joined)))
+    return join(chain.from_iterable(gather(joined)) if processes > 1 else joined)
 
 
 def forward(model: Network, inputs: Mapping[str, object]) -> ModelOutput:
