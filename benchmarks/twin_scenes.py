@@ -13,8 +13,8 @@ from itertools import combinations, permutations, product
 from pathlib import Path
 
 from modeling_uniter import extract_regions, load_extractor
-from modeling_uniter.inference.demo import save_tiny_bert
 from modeling_uniter.sentences.scenes import COLOURS, FORMS, PLACES, Scene, Shape, paint
+from modeling_uniter.training.demo import save_tiny_bert
 
 HELD_OUT_GROUPS = {"val": 40, "tuning": 30}
 TRAINING_PAINTINGS = 4

@@ -62,7 +62,7 @@ _LAZY_MODULES = {
     "checkpoints.adapters": ["add_lora"],
     "training.arguments": ["UniterTrainingArguments"],
     "checkpoints.converting": ["convert_checkpoint"],
-    "training.inputs": ["load_examples"],
+    "inference.inputs": ["load_examples"],
     "checkpoints.loading": ["load_model"],
     "checkpoints.publishing": ["push_to_hub"],
     "training.run": ["train_model"],

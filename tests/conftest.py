@@ -15,7 +15,7 @@ from transformers import AutoTokenizer
 
 import uniter_command
 from modeling_uniter import UniterProcessor, draw_scenes, extract_regions, load_extractor, train_model
-from modeling_uniter.inference.demo import RECIPE, save_tiny_bert
+from modeling_uniter.training.demo import RECIPE, save_tiny_bert
 
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
 LOCAL = ("file:", "data:", "blob:", "http://127.0.0.1:")

@@ -10,8 +10,9 @@ from transformers import Trainer
 from modeling_uniter import UniterTrainer
 
 PACKAGE = ROOT / "modeling_uniter"
-LAYERS = ["cli", "serve", "ablation", "probing", "search", "inference", "training", "fitting", "checkpoints"]
+LAYERS = ["cli", "serve", "ablation", "probing", "training", "fitting", "search", "inference", "checkpoints"]
 LAYERS += ["original", "tasks", "sentences", "data", "runtime"]
+UPWARDS = ("index_writer.py", "training.shortlisting")  # a model that has no shortlist gets one trained for its index
 TRAVELLING = {"model": {"torch", "transformers", "huggingface_hub"}}
 TRAVELLING["processing"] = TRAVELLING["model"] | {"numpy", "PIL", "pillow_heif", "safetensors", "torchvision"}
 
@@ -29,7 +30,9 @@ def test_imports_point_one_way():
         layer = path.parent.name
         below = [*LAYERS[LAYERS.index(layer) + 1 :], *TRAVELLING] if layer in LAYERS else []
         for level, module in imports(path):
-            assert level != 2 or module.split(".")[0] in below, f"{path} imports {module}"
+            assert level != 2 or module.split(".")[0] in below or (path.name, module) == UPWARDS, (
+                f"{path} imports {module}"
+            )
             assert not module.startswith("modeling_uniter"), f"{path} imports {module}"
 
 
@@ -65,8 +68,9 @@ def test_remote_code_file_names_are_unique():
 
 def test_searching_and_predicting_load_no_training_library():
     code = "import sys, modeling_uniter.cli.search_commands, modeling_uniter.cli.inference_commands\n"
-    code += "import modeling_uniter.inference.pipeline_inputs\n"
+    code += "import modeling_uniter.serve.service\n"
     unneeded = {"datasets", "evaluate", "peft", "ot", "lmdb", "gradio", "faiss", "sklearn", "matplotlib"}
+    unneeded |= {"modeling_uniter.training", "modeling_uniter.fitting"}
     code += f"print({unneeded} & sys.modules.keys())"
     assert run_python("-c", code).strip() == "set()"
 

@@ -9,12 +9,12 @@ from transformers import AutoModelForMaskedLM, AutoTokenizer, DataCollatorForLan
 
 from ..data.store_writer import save_regions
 from ..data.text_files import json_lines
-from ..inference.demo import save_tiny_bert
 from ..processing.extractors import load_extractor
 from ..processing.regions import Regions
 from ..runtime.outputs import OwnedFolder
 from ..sentences.scenes import FORMS, draw_scenes
 from ..training.arguments import UniterTrainingArguments
+from ..training.demo import save_tiny_bert
 
 STUDY = "study.yaml"
 SCENES, TEXT_STEPS = 1000, 300

@@ -7,9 +7,9 @@ from typing import Any
 from ..data.extraction import extract_photos, extract_regions, extractor_for
 from ..data.overlap import remove_overlap
 from ..data.store import RegionStore
+from ..inference.inputs import open_regions
 from ..original.importing import import_original
 from ..sentences.describing import describe_regions
-from ..training.inputs import open_regions
 from .parser import Parser, Run, pop_extractor_settings
 
 

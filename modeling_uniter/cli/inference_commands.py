@@ -4,6 +4,7 @@ from typing import Any
 
 from ..inference.evaluating import evaluate_model
 from ..inference.explanation import explain
+from ..inference.inputs import open_regions
 from ..inference.opening import Model, on_device
 from ..inference.predicting import predict
 from ..inference.records import without_inputs
@@ -11,7 +12,6 @@ from ..inference.table_job import task_for
 from ..original.region_records import SELECTION_OPTIONS, Selection
 from ..runtime.options import Options
 from ..tasks.registry import TASKS
-from ..training.inputs import open_regions
 from .parser import Parser, Run
 
 STORE_FLAGS = {"regions", "extra_regions", "against_regions"}

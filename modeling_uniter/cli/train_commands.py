@@ -6,12 +6,12 @@ from contextlib import suppress
 from pathlib import Path
 
 from ..data.extraction import extractor_for
-from ..inference.demo import STEPS, run_demo
 from ..runtime.errors import UserError
 from ..runtime.options import Options
 from ..tasks.registry import TASKS
 from ..tasks.settings import COMMON_SETTINGS
 from ..training.arguments import UniterTrainingArguments
+from ..training.demo import STEPS, run_demo
 from ..training.run import train_model
 from .parser import NameMapping, Parser, Run, flag, pop_extractor_settings
 

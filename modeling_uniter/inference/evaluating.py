@@ -16,7 +16,7 @@ from ..runtime.files import PathLike
 from ..runtime.processes import on_main
 from ..tasks.running import EVALUATION_TOKENS
 from ..tasks.task import Metrics
-from ..training.inputs import RegionsLike
+from .inputs import RegionsLike
 from .opening import Model
 from .pages import page_file
 from .table_job import Labels, TableJob

@@ -24,7 +24,7 @@ from ..runtime.errors import UserError
 from ..runtime.files import PathLike
 from ..runtime.outputs import OwnedFile
 from ..tasks.running import forward
-from ..training.inputs import RegionsLike, open_as_trained
+from .inputs import RegionsLike, open_as_trained
 from .opening import Model, on_device
 from .pages import data_url
 from .words import typed_words, word_classes

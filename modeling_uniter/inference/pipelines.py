@@ -107,7 +107,7 @@ class UniterPipeline(Pipeline):
         self, image: object = None, text: object = None, *, batch_size: int | None = None, **arguments: object
     ) -> object:
         """One example gives its result, lists give a list, and a dataset or generator gives an iterator."""
-        from ..training.inputs import open_as_trained
+        from .inputs import open_as_trained
         from .pipeline_inputs import read_call
 
         given = {name: arguments.pop(name) for name in DEFAULTS if name in arguments}

@@ -30,8 +30,8 @@ from ..tasks.prediction_files import RECORD_SUFFIXES, write_records
 from ..tasks.running import EVALUATION_TOKENS
 from ..tasks.task import Record, Task
 from ..tasks.zero_shot import ZeroShot
-from ..training.inputs import RegionsLike, open_as_trained
 from .answering import ROW_FIELDS, recent_regions
+from .inputs import RegionsLike, open_as_trained
 from .opening import Model
 from .records import carrying, input_rows
 from .table_job import Labels, TableJob

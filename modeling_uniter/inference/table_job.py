@@ -27,8 +27,8 @@ from ..runtime.files import PathLike
 from ..runtime.processes import gather, rank_and_count
 from ..tasks.task import label_names
 from ..tasks.zero_shot import TEMPLATE, ZeroShot
-from ..training.inputs import RegionsLike, open_as_trained, with_databases
 from .answering import Answering, recent_regions
+from .inputs import RegionsLike, open_as_trained, with_databases
 from .onnx_model import OnnxModel
 from .opening import Model
 

@@ -12,10 +12,10 @@ from ..data.store import RegionStore
 from ..data.store import read_manifest as read_store_manifest
 from ..data.table_photos import Photos
 from ..data.tables import TableSource, as_tables
+from ..inference.inputs import RegionsLike, open_regions
 from ..runtime.errors import UserError
 from ..runtime.files import PathLike
 from ..runtime.processes import on_main
-from ..training.inputs import RegionsLike, open_regions
 from .index_files import FITTED_MODEL, MANIFEST, REGIONS, read_manifest
 from .index_model import IndexModel, find_model
 from .index_photos import IndexPhotos, index_of, parts_of

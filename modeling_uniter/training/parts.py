@@ -10,12 +10,12 @@ from ..data.splits import SplitPlan
 from ..data.store import RegionSource
 from ..data.table_photos import Photos, extract_named, with_stored_regions, without_photos
 from ..data.training_inputs import TrainingInputs, for_training
+from ..inference.inputs import Answers, RegionsLike, is_selected, open_regions, read_examples, with_databases
 from ..original.region_records import Selection
 from ..processing.extractor_base import Extractor
 from ..runtime.errors import UserError
 from ..runtime.identity import digest
 from ..tasks.registry import get_task
-from .inputs import Answers, RegionsLike, is_selected, open_regions, read_examples, with_databases
 
 
 @dataclass

@@ -11,6 +11,7 @@ from ..data.extraction import extract_regions
 from ..data.splits import SplitPlan
 from ..data.table_photos import Photos
 from ..data.tables import TableSource
+from ..inference.inputs import RegionsLike, open_regions
 from ..processing.extractor_base import Extractor
 from ..runtime.errors import UserError
 from ..runtime.files import PathLike
@@ -18,7 +19,6 @@ from ..runtime.processes import on_main
 from ..sentences.describing import describe_regions
 from ..tasks.pretrain import PreTraining
 from .finishing import Result
-from .inputs import RegionsLike, open_regions
 from .plan import RunPlan
 from .preparing import Run
 from .seeds import checked_seeds, train_each_seed

@@ -12,6 +12,7 @@ from ..checkpoints.loading import read_checkpoint
 from ..data.tables import TableSource, as_tables
 from ..fitting.fitters import Fitting
 from ..fitting.starting import build_fitted
+from ..inference.inputs import RegionsLike, load_examples
 from ..processing.extractor_base import require_same_extractor
 from ..runtime.errors import UserError
 from ..runtime.files import PathLike
@@ -19,7 +20,6 @@ from ..runtime.processes import on_main
 from ..tasks.matching import MatchingCollator
 from ..tasks.registry import get_task
 from .checkpoint_folder import checkpoint_folder, install_model, require_room
-from .inputs import RegionsLike, load_examples
 from .run_record import data_name
 
 SETTINGS = {"linear_steps": 200}

@@ -9,9 +9,9 @@ from ..checkpoints.loading import read_checkpoint
 from ..checkpoints.starter import TEXT_MODEL, located, shared_space, suits_starter
 from ..data.extraction import extractor_for
 from ..fitting.starting import FITTED_SETTINGS
+from ..inference.inputs import RegionsLike, open_regions
 from ..processing.extractor_base import Extractor, Settings, require_same_extractor
 from ..runtime.errors import UserError
-from .inputs import RegionsLike, open_regions
 from .plan import RunPlan
 
 

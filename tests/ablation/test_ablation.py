@@ -12,10 +12,10 @@ from modeling_uniter.ablation import scene_study
 from modeling_uniter.ablation.report import adopt_report, summarise, write_report
 from modeling_uniter.ablation.rows import FINDINGS, ROWS
 from modeling_uniter.ablation.study import Study
-from modeling_uniter.inference.demo import save_tiny_bert
 from modeling_uniter.runtime.errors import UserError
 from modeling_uniter.runtime.outputs import RECORD, OwnedFolder
 from modeling_uniter.tasks.objectives import OBJECTIVES
+from modeling_uniter.training.demo import save_tiny_bert
 
 
 @pytest.fixture

@@ -9,15 +9,15 @@ from transformers import BertConfig, BertForMaskedLM, BertTokenizer
 
 from ..checkpoints.hub_files import CONFIG
 from ..data.extraction import extract_regions
+from ..inference.evaluating import evaluate_model
 from ..processing.extractors import load_extractor
 from ..runtime.errors import UserError
 from ..runtime.files import PathLike
 from ..runtime.outputs import OwnedFolder
 from ..sentences.scenes import VALIDATION_SHARE, draw_scenes
 from ..tasks.ranking import RANKS
-from ..training.checkpoint_folder import checkpoint_folder, holds_weights, require_room
-from ..training.run import train_model
-from .evaluating import evaluate_model
+from .checkpoint_folder import checkpoint_folder, holds_weights, require_room
+from .run import train_model
 
 logger = logging.getLogger(__name__)
 
