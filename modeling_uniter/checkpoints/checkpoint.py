@@ -54,9 +54,10 @@ class Checkpoint:
     def ready(self, model_class: ModelClass) -> UniterPreTrainedModel:
         """A model that takes over the tensors: none is drawn, copied or hashed. Only `build` mends an encoder."""
         if (model := self.read_as) is None or type(model) is not model_class:
-            options = {"state_dict": self.state, "dtype": torch.float32, "ignore_mismatched_sizes": True}
             with reading(self.name):
-                model = model_class.from_pretrained(None, config=self.config, **options)
+                model = model_class.from_pretrained(
+                    None, config=self.config, state_dict=self.state, dtype=torch.float32, ignore_mismatched_sizes=True
+                )
         is_whole = not any(name.startswith((ENCODER, SENTENCES)) for name in model.new_weights)
         if not is_whole or model.config.type_vocab_size != self.config.type_vocab_size:
             return self.build(model_class, self.config)

@@ -132,7 +132,7 @@ def predict(
                 names = photos if regions or images else [_name_of(*pair) for pair in enumerate(photos, 1)]
                 data = _by_hand(job, asked, [os.fspath(name) if isinstance(name, Path) else name for name in names])
                 if not (regions or images):
-                    regions = {name: _regions_of(job, photo) for name, photo in zip(names, photos, strict=True)}
+                    regions = {str(name): _regions_of(job, photo) for name, photo in zip(names, photos, strict=True)}
             tables = as_tables(data, split, columns, "test", encoding, list_separator)
             rows = _numbered(job.read([table.whole() for table in tables]))
             rows, examples = stack.enter_context(job.tied(rows, regions, extra_regions, images, max_regions))

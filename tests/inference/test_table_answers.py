@@ -93,6 +93,15 @@ def test_the_processes_of_a_launch_divide_the_photos(fed, scenes, tmp_path):
     for record, alone in zip(records, mu.predict(model, ROWS, regions=scenes.store), strict=True):
         assert record["probabilities"] == pytest.approx(alone["probabilities"], abs=1e-5)
     assert " 2/2 " in main.output("err")
+    (album := tmp_path / "album").mkdir()
+    for row in ROWS:
+        shutil.copy(scenes.photos / row["image"], album)
+    (album / "0.png").write_bytes(b"<html>")
+    main, other = launch(["predict", tmp_path / "model", "--images", album, "--text", "red"], tmp_path / "log")
+    (damaged, *records), _ = json.loads(main.succeed()), other.succeed()
+    assert "error" in damaged
+    for record, alone in zip(records, mu.predict(model, images=album, text="red")[1:], strict=True):
+        assert record["probabilities"] == pytest.approx(alone["probabilities"], abs=1e-5)
 
 
 def test_evaluation_scores_the_validation_rows_and_prediction_answers_all(fed, scenes):
