@@ -1,4 +1,5 @@
 import gc
+import inspect
 import json
 import os
 import shutil
@@ -15,6 +16,7 @@ from transformers import AutoTokenizer
 
 import uniter_command
 from modeling_uniter import UniterProcessor, draw_scenes, extract_regions, load_extractor, train_model
+from modeling_uniter.processing import graphs
 from modeling_uniter.training.demo import RECIPE, save_tiny_bert
 
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
@@ -36,8 +38,15 @@ def _seeded():
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _own_table_cache(tmp_path_factory):
-    huggingface_hub.constants.HF_ASSETS_CACHE = os.environ["HF_ASSETS_CACHE"] = str(tmp_path_factory.mktemp("assets"))
+def _own_assets_cache(tmp_path_factory):
+    """Only the real models' graphs are shared, among all workers and runs, as their weights are."""
+    kept, assets = graphs.graphs_folder(), tmp_path_factory.mktemp("assets")
+    huggingface_hub.constants.HF_ASSETS_CACHE = os.environ["HF_ASSETS_CACHE"] = str(assets)
+    inspect.getmodule(huggingface_hub.cached_assets_path).HF_ASSETS_CACHE = str(assets)  # it keeps a copy
+    kept.mkdir(parents=True, exist_ok=True)
+    graphs.graphs_folder().parent.mkdir()
+    graphs.graphs_folder().symlink_to(kept)  # for child processes
+    graphs.graphs_folder = lambda: kept  # for tests that empty the assets cache
 
 
 @pytest.fixture(scope="session")

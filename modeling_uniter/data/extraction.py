@@ -306,7 +306,8 @@ def _extract_one(extractor: Extractor, content: bytes, given: GivenBoxes | None)
 def _pool(extractor: Extractor) -> Iterator[tuple[ThreadPoolExecutor, int]]:
     """One photo on each core, which keeps cores busier than splitting one photo among them."""
     threads = torch.get_num_threads()
-    size = {"cpu": threads, "mps": 1}.get(torch.device(extractor.device).type, GPU_THREADS)  # MPS crashes on two
+    for_gpu = max(GPU_THREADS, 3 * extractor.gpu_batch)  # a batch in each of two networks, and one being decoded
+    size = {"cpu": threads, "mps": 1}.get(torch.device(extractor.device).type, for_gpu)  # MPS crashes on two
     torch.set_num_threads(1)
     pool = ThreadPoolExecutor(size)
     try:

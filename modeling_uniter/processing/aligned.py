@@ -16,8 +16,9 @@ from .detector import Detector, detector_classes, is_panorama
 from .dual_encoder import ImageTower, image_tower, quietly, text_tower
 from .errors import UserError
 from .extractor_base import CELLS_HELP, REVISION_HELP, Extractor, Settings, setting
+from .graphs import runs_graphs
 from .model_names import BackboneName, model_folder
-from .precision import has_fast_bfloat16
+from .precision import PHOTOS_AT_ONCE, has_fast_bfloat16
 from .regions import Regions
 
 SAME_THING_IOU = 0.7  # of two boxes of one class, which would be counted twice
@@ -35,6 +36,7 @@ class AlignedExtractor(Extractor):
 
     name = "aligned"
     reads_text = True
+    gpu_batch = PHOTOS_AT_ONCE
     backbone: str = setting("google/siglip2-base-patch16-224", "SigLIP or fixed-size SigLIP 2 model")
     backbone_revision: str | None = setting(None, REVISION_HELP)
     detector: str = setting("facebook/detr-resnet-50", "Transformers object detector")
@@ -69,13 +71,13 @@ class AlignedExtractor(Extractor):
 
     @cached_property
     def image_tower(self) -> ImageTower:
-        return image_tower(self.backbone, self.backbone_revision, self.device)
+        return image_tower(self.backbone, self.backbone_revision, self.device, runs_graphs(self.device, self.runtime))
 
     @cached_property
     def detector_model(self) -> Detector:
-        is_halved = has_fast_bfloat16(self.device)
+        how = self.device, has_fast_bfloat16(self.device), runs_graphs(self.device, self.runtime)
         with quietly():
-            return shared_detector(self.detector, self.detector_revision, self.detector_size, self.device, is_halved)
+            return shared_detector(self.detector, self.detector_revision, self.detector_size, *how)
 
     @cached_property
     def width(self) -> int:
@@ -90,10 +92,11 @@ class AlignedExtractor(Extractor):
         _ = self.image_tower, self.detector_model  # the detector names given boxes too
 
     def text_vectors(self, texts: Sequence[str]) -> torch.Tensor:
-        if not any(is_given := [bool(text.strip()) for text in texts]):  # photos alone need no text tower
+        if not any(text.strip() for text in texts):  # photos alone need no text tower
             return torch.zeros(len(texts), self.width)
         device = self.device if torch.utils.data.get_worker_info() is None else "cpu"  # a forked worker has no GPU
-        return text_tower(self.backbone, self.backbone_revision, device)(texts) * torch.tensor(is_given)[:, None]
+        tower = text_tower(self.backbone, self.backbone_revision, device, runs_graphs(device, self.runtime))
+        return torch.from_numpy(tower(texts))
 
     def find(self, image: Image.Image) -> Regions:
         boxes, probs = self.detector_model(image)
@@ -109,7 +112,7 @@ class AlignedExtractor(Extractor):
         background = torch.eye(1, probs.shape[1])
         regions.class_probs = torch.cat([background, probs[kept], background.expand(len(cells), -1)])
         regions.scores = torch.cat([torch.ones(1), scores[kept], torch.zeros(len(cells))])
-        names = self.detector_model.model.config.id2label
+        names = self.detector_model.config.id2label
         regions.objects = ["whole photo", *(names[index] for index in classes[kept].tolist()), *["cell"] * len(cells)]
         return regions
 

@@ -1,7 +1,9 @@
 """A Transformers object detector as boxes with class probabilities."""
 
 import math
+from functools import partial
 from itertools import pairwise
+from pathlib import Path
 
 import torch
 from PIL import Image
@@ -10,15 +12,20 @@ from torch.nn.utils.fusion import fuse_conv_bn_weights
 from torchvision.ops import box_convert, box_iou
 from transformers import AutoConfig, AutoImageProcessor, AutoModelForObjectDetection
 
-from .model_names import CONFIG, PREPROCESSOR, model_folder
+from .graph_making import export, fuse_attention, is_plain_resnet, quantise, run_graph, sample_photos, undisturbed
+from .graphs import Unfit, cached_graph
+from .model_names import CONFIG, PREPROCESSOR, exact_revision, model_folder
 from .photo import Size
-from .precision import halve_products, products_in
+from .precision import Batches, halve_products, products_in
 
 LONG_SIDE_RATIO = 5 / 3  # DETR's own 1333 / 800
 SMALLEST_SIDE = 32
+REDUCING_GAP = 2  # a large photo is first averaged in blocks, which is far quicker, to at least twice what is needed
 PANORAMA_RATIO, MOST_PARTS = 2.5, 16  # a photo that is longer than this is looked at in parts
 OVERLAP = 1 / 3  # of a part, with the next
 LIKELY, SAME_THING_IOU = 0.25, 0.5  # for joining what two parts have found
+CALIBRATING_SIDE = 480
+MOST_CHANGE = 0.05  # that 8 bits may make, on average, to a query's probabilities or to its box, in shares of the photo
 Found = tuple[torch.Tensor, torch.Tensor]
 
 
@@ -35,18 +42,44 @@ def parts_of(size: Size, ratio: float, overlap: float) -> list[tuple[int, int, i
     return [(start, 0, end, short) if size[0] == long else (0, start, short, end) for start, end in spans]
 
 
-class Detector:
-    """Runs one photo at a time: padding a batch would make a photo's boxes depend on its neighbours."""
-
-    def __init__(self, name: str, revision: str | None, short_side: int, device: str, is_halved: bool = False) -> None:
-        self.short_side, self.device, self.is_halved = short_side, device, is_halved
-        folder, options = model_folder(name, revision, (CONFIG, PREPROCESSOR), True), {"trust_remote_code": False}
-        self.preprocessing = AutoImageProcessor.from_pretrained(folder, **options)
+class DetectorNetwork(nn.Module):
+    def __init__(self, name: str, revision: str | None) -> None:
+        super().__init__()
+        folder, options = model_folder(name, revision, weights=True), {"trust_remote_code": False}
         self.model = AutoModelForObjectDetection.from_pretrained(folder, dtype=torch.float32, **options).eval()
         fold_frozen_norms(self.model)
-        self.model.to(device, memory_format=torch.channels_last)
-        if is_halved:
-            halve_products(self.model)
+
+    def forward(self, pixels: torch.Tensor) -> torch.Tensor:
+        """Each query's centre, width and height, and then its logits."""
+        output = self.model(pixel_values=pixels)
+        return torch.cat([output.pred_boxes, output.logits], 2).float()
+
+
+class Detector:
+    """Photos are never padded to one size, which would make a photo's boxes depend on its neighbours."""
+
+    def __init__(
+        self,
+        name: str,
+        revision: str | None,
+        short_side: int,
+        device: str,
+        is_halved: bool = False,
+        as_graph: bool = False,
+    ) -> None:
+        self.short_side, self.device, self.is_halved, self.graph = short_side, device, is_halved, None
+        folder = model_folder(name, revision, (CONFIG, PREPROCESSOR))
+        self.preprocessing = AutoImageProcessor.from_pretrained(folder, trust_remote_code=False)
+        self.config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        if as_graph and self.config.model_type == "detr":
+            key = "detector", exact_revision(name, revision)
+            self.graph = cached_graph(key, partial(self._make_graph, name, revision), torch.get_num_threads)
+        if self.graph is None:
+            self.network = DetectorNetwork(name, revision)
+            self.network.model.to(device, memory_format=torch.channels_last)
+            self.batches = Batches(self._run, device)
+            if is_halved:
+                halve_products(self.network)
 
     def __call__(self, image: Image.Image) -> Found:
         """Every query's pixel box (Q,4) and class probabilities (Q,C; background first)."""
@@ -57,36 +90,55 @@ class Detector:
 
     def detect(self, image: Image.Image) -> Found:
         pixels, seen = self.pixels(image)
-        with products_in(self.device, self.is_halved):
-            output = self.model(pixel_values=pixels)
-        logits = output.logits[0].float().cpu()
-        if logits.shape[1] > self.model.config.num_labels:  # softmax, with "no object" last
+        output = run_graph(self.graph, {"pixels": pixels})[0] if self.graph else self.batches(pixels[0])
+        logits = output[:, 4:]
+        if logits.shape[1] > self.config.num_labels:  # softmax, with "no object" last
             probs = logits.softmax(1).roll(1, dims=1)
         else:  # one sigmoid for each class
             objects = logits.sigmoid()
             probs = nn.functional.normalize(torch.cat([1 - objects.amax(1, keepdim=True), objects], 1), p=1)
-        corners = box_convert(output.pred_boxes[0].float().cpu(), "cxcywh", "xyxy")
+        corners = box_convert(output[:, :4], "cxcywh", "xyxy")
         padded = torch.tensor(pixels.shape[:1:-1] * 2) / torch.tensor(seen * 2)  # boxes are shares of all that it saw
         return (corners * padded).clamp(0, 1) * corners.new_tensor(image.size * 2), probs
 
-    def pixels(self, image: Image.Image) -> tuple[torch.Tensor, Size]:
+    def pixels(self, image: Image.Image, short_side: int | None = None) -> tuple[torch.Tensor, Size]:
         """The model's input, and the size that the photo has in its top left corner. The rest is padding."""
         fixed = self.preprocessing.size
         canvas = getattr(self.preprocessing, "do_pad", False) and getattr(self.preprocessing, "pad_size", None)
         if is_fixed := fixed.get("height") is not None:
             seen = fixed["width"], fixed["height"]
         else:
-            image = self.resized(image, (canvas["width"], canvas["height"]) if canvas else None)
+            image = self.resized(image, (canvas["width"], canvas["height"]) if canvas else None, short_side)
             seen = image.size
-        pixels = self.preprocessing(images=image, do_resize=is_fixed, return_tensors="pt")["pixel_values"]
-        return pixels.to(self.device, memory_format=torch.channels_last), seen
+        options = {"do_resize": is_fixed, "do_pad": bool(canvas), "return_tensors": "pt"}
+        return self.preprocessing(images=image, **options)["pixel_values"], seen
 
-    def resized(self, image: Image.Image, canvas: Size | None) -> Image.Image:
-        scale = self.short_side * min(1 / min(image.size), LONG_SIDE_RATIO / max(image.size))
+    def resized(self, image: Image.Image, canvas: Size | None = None, short_side: int | None = None) -> Image.Image:
+        scale = (short_side or self.short_side) * min(1 / min(image.size), LONG_SIDE_RATIO / max(image.size))
         if canvas:
             scale = min(canvas[0] / image.width, canvas[1] / image.height)
         width, height = (max(SMALLEST_SIDE, round(side * scale)) for side in image.size)
-        return image.resize((width, height), Image.Resampling.BILINEAR)
+        return image.resize((width, height), Image.Resampling.BILINEAR, reducing_gap=REDUCING_GAP)
+
+    def _run(self, pixels: torch.Tensor) -> torch.Tensor:
+        with products_in(self.device, self.is_halved):
+            return self.network(pixels.to(self.device, memory_format=torch.channels_last)).cpu()
+
+    @undisturbed()
+    def _make_graph(self, name: str, revision: str | None, folder: Path) -> None:
+        calibrating, checking = ([self.pixels(one, CALIBRATING_SIDE)[0] for one in part] for part in sample_photos())
+        network = DetectorNetwork(name, revision)
+        detr = network.model.model
+        if not is_plain_resnet(resnet := detr.backbone.model):
+            raise Unfit("its backbone is no plain ResNet of timm's")
+        expected = torch.cat(list(map(network, checking)))
+        quantise([detr.encoder, detr.decoder], lambda: list(map(network, calibrating)), resnet=resnet)
+        fuse_attention(detr.encoder)
+        graph = export(network, {"pixels": calibrating[0]}, folder, {"pixels": [2, 3]})
+        found = torch.cat([run_graph(graph, {"pixels": pixels}) for pixels in checking])
+        classes = (found[..., 4:].softmax(2) - expected[..., 4:].softmax(2)).abs().sum(2).mean() / 2
+        if not (change := classes.maximum((found - expected)[..., :4].abs().mean())) <= MOST_CHANGE:
+            raise Unfit(f"8 bits change its boxes or their probabilities by {change:.0%}")
 
 
 def stitched(parts: list[Found], windows: torch.Tensor) -> Found:

@@ -11,6 +11,7 @@ import torch
 from PIL import Image
 
 from .errors import UserError
+from .graphs import chosen_runtime
 from .model_names import BackboneName, is_by_content, pinned
 from .photo import read_photo
 from .regions import Regions, checked_boxes
@@ -19,6 +20,7 @@ Settings = Mapping[str, object]
 Value = TypeVar("Value")
 
 REVISION = "_revision"
+NO_SETTINGS = ("device", "runtime")
 REVISION_HELP, CELLS_HELP = (
     "its Hub revision; by default a pinned one, or else the newest",
     "cells along each side of the photo",
@@ -58,14 +60,18 @@ class Extractor:
 
     Args:
         device: Where it runs. This is no setting.
+        runtime: What runs it, as for `load_extractor`. Nor is this.
     """
 
     name: ClassVar[str]
     reads_text: ClassVar[bool] = False  # it has `text_vectors`
+    gpu_batch: ClassVar[int] = 1  # how many threads' photos a GPU takes at once
     _: KW_ONLY
     device: str = "cpu"
+    runtime: str | None = None
 
     def __post_init__(self) -> None:
+        chosen_runtime(self.runtime)
         for name, described in self.described_settings().items():
             if (value := getattr(self, name)) is None and described.default is None:
                 continue
@@ -90,7 +96,7 @@ class Extractor:
                 _without_none(hints[one.name]), one.default, one.metadata.get("help", ""), one.metadata.get("least")
             )
             for one in fields(cls)
-            if one.init and one.name != "device"
+            if one.init and one.name not in NO_SETTINGS
         }
 
     @classmethod
@@ -99,7 +105,8 @@ class Extractor:
 
     @property
     def settings(self) -> dict[str, object]:
-        return {"name": self.name} | {one.name: getattr(self, one.name) for one in fields(self) if one.name != "device"}
+        names = [one.name for one in fields(self) if one.name not in NO_SETTINGS]
+        return {"name": self.name} | {name: getattr(self, name) for name in names}
 
     @property
     def class_names(self) -> list[str] | None:

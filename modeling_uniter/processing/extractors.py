@@ -15,6 +15,7 @@ from .detector import Detector, detector_classes
 from .errors import UserError
 from .extractor_base import CELLS_HELP, REVISION_HELP, Extractor, Settings, setting
 from .plugins import Registry
+from .precision import PHOTOS_AT_ONCE
 from .regions import Regions
 
 Kind = TypeVar("Kind", bound=type[Extractor])
@@ -87,6 +88,7 @@ class DetrExtractor(BackboneExtractor):
     """The whole photo, then a detector's boxes above `threshold`, most confident first."""
 
     name = "detr"
+    gpu_batch = PHOTOS_AT_ONCE
     detector: str = setting("facebook/detr-resnet-50", "Transformers object detector")
     detector_revision: str | None = setting(None, REVISION_HELP)
     detector_size: int = setting(320, "short side of the photo that the detector sees", least=1)
@@ -119,7 +121,7 @@ class DetrExtractor(BackboneExtractor):
         regions = self.with_whole_photo(image, boxes[kept])
         regions.class_probs = torch.cat([probs[kept].mean(0, keepdim=True), probs[kept]])
         regions.scores = torch.cat([torch.ones(1), scores[kept]])
-        names = self.detector_model.model.config.id2label
+        names = self.detector_model.config.id2label
         regions.objects = ["whole photo", *(names[index] for index in probs[kept, 1:].argmax(1).tolist())]
         return regions
 
@@ -150,13 +152,14 @@ def extractor_class(name: str | None, settings: Settings) -> type[Extractor]:
 
 
 def load_extractor(
-    name: str | None = None, *, device: str | torch.device | None = None, **settings: object
+    name: str | None = None, *, device: str | torch.device | None = None, runtime: str | None = None, **settings: object
 ) -> Extractor:
     """An extractor: call it with a photo to get `Regions`.
 
     Args:
         name: `aligned` (the default), `detr`, `bottom-up`, `grid`, `pixels`, or one that was registered.
         device: By default a GPU where there is one.
+        runtime: "torch" keeps `aligned` on PyTorch, where "auto" gives it faster graphs. By default the process's.
         settings: The extractor's own, such as `backbone` or `cells`.
     """
     kind = extractor_class(name, settings)
@@ -165,4 +168,4 @@ def load_extractor(
         torch.empty(0, device=device)
     except (RuntimeError, AssertionError) as error:
         raise UserError(f"The device '{device}' is not available here. Use 'cpu'.") from error
-    return kind(device=str(device), **settings)
+    return kind(device=str(device), runtime=runtime, **settings)

@@ -84,6 +84,13 @@ def content_revision(path: Path) -> str:
     return BY_CONTENT + whole.hexdigest()[:24]
 
 
+def exact_revision(name: str, revision: str | None) -> str:
+    """What tells these weights from all others, which the name of a branch does not."""
+    if is_by_content(revision):
+        return str(revision)
+    return content_revision(Path(name)) if os.path.exists(name) else model_folder(name, revision).name
+
+
 def pinned(setting: str, text: str, revision: str | None) -> tuple[str, str | None]:
     """A name and a revision that find the same weights later, from any directory."""
     name = BackboneName.parse(text)

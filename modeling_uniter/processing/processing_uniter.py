@@ -2,7 +2,6 @@
 
 import copy
 import os
-import unicodedata
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -22,7 +21,6 @@ from .model_names import CONFIG, TOKENIZER, after_move, is_by_content, model_fol
 from .nesting import depth, is_row, is_several, listed
 from .padding import COLUMNS, Row, pad_rows
 from .regions import Regions, pad_regions
-from .text_layout import cut_text
 from .text_rows import TextRows
 from .vocabulary import require_own_tokenizer, vocabulary_digest
 
@@ -58,6 +56,7 @@ class UniterProcessor(ProcessorMixin):
         extractor = load_extractor(extractor) if isinstance(extractor, str) else extractor
         self._loaded = self._given = extractor if isinstance(extractor, Extractor) else None
         self._device: str | torch.device | None = None
+        self._runtime: str | None = None
         settings = extractor.settings if isinstance(extractor, Extractor) else extractor
         self.extractor, self.aligned = None if settings is None else dict(settings), aligned
 
@@ -89,25 +88,29 @@ class UniterProcessor(ProcessorMixin):
 
     def text_features(self, texts: Sequence[str]) -> torch.Tensor:
         """N,D: sentences in the space of the regions. An empty one is all zeros."""
-        return self.get_extractor().text_vectors([unicodedata.normalize("NFC", cut_text(text)) for text in texts])
+        return self.get_extractor().text_vectors(texts)
 
-    def get_extractor(self, device: str | torch.device | None = None) -> Extractor:
+    def get_extractor(self, device: str | torch.device | None = None, runtime: str | None = None) -> Extractor:
         """The extractor itself, loaded on first use.
 
         Args:
             device: Where it runs from here on. At first that is a GPU where there is one.
+            runtime: What runs it from here on, as for `load_extractor`.
         """
         if self.extractor is None:
             raise UserError("This checkpoint records no extractor, so it cannot read photos. Give it regions instead.")
-        self._device = device = device or self._device
+        device, runtime = device or self._device, runtime or self._runtime
         if self._loaded is None or not same_extractor(self.extractor, self._loaded.settings):
             stated = {name: value for name, value in self.extractor.items() if value is not None}
             for name, value in stated.items():
                 if is_by_content(revision := stated.get(name + REVISION)):
                     stated[name] = after_move(str(value), str(revision), Path(self.tokenizer.name_or_path))
-            self._loaded = load_extractor(str(stated.pop("name")), device=device, **stated)
+            self._loaded = load_extractor(str(stated.pop("name")), device=device, runtime=runtime, **stated)
         elif device is not None and torch.device(device) != torch.device(self._loaded.device):
             self._loaded = replace(self._loaded, device=str(device))
+        if runtime not in (None, self._loaded.runtime):
+            self._loaded = replace(self._loaded, runtime=runtime)
+        self._device, self._runtime = device, runtime
         return self._loaded
 
     def use_weights(self, weights: str) -> None:

@@ -124,7 +124,7 @@ def detr():
 def cups(detector, image):
     with torch.no_grad():
         boxes, probs = detector(image)
-    return boxes[probs[:, detector.model.config.label2id["cup"] + 1] > 0.7]
+    return boxes[probs[:, detector.config.label2id["cup"] + 1] > 0.7]
 
 
 @pytest.mark.parametrize(
