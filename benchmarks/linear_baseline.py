@@ -15,7 +15,7 @@ from torch.nn import functional
 from transformers import AutoModel, AutoTokenizer
 
 from modeling_uniter import Regions, load_examples
-from modeling_uniter.tasks.ranking import recalls
+from modeling_uniter.tasks.recall import recalls
 
 SENTENCE_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 STEPS, BATCH, TEMPERATURE, DROPOUT, CLASS_WEIGHT = 600, 512, 0.05, 0.5, 6

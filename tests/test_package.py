@@ -69,7 +69,7 @@ def test_remote_code_file_names_are_unique():
 def test_searching_and_predicting_load_no_training_library():
     code = "import sys, modeling_uniter.cli.search_commands, modeling_uniter.cli.inference_commands\n"
     code += "import modeling_uniter.serve.service\n"
-    unneeded = {"datasets", "evaluate", "peft", "ot", "lmdb", "gradio", "faiss", "sklearn", "matplotlib"}
+    unneeded = {"datasets", "evaluate", "peft", "ot", "lmdb", "gradio", "sklearn", "matplotlib"}
     unneeded |= {"modeling_uniter.training", "modeling_uniter.fitting"}
     code += f"print({unneeded} & sys.modules.keys())"
     assert run_python("-c", code).strip() == "set()"

@@ -26,14 +26,17 @@ def synthetic_index(source: RegionStore, count: int, path: Path) -> Path:
     real, checksums = source.table, {}
     with ShardedFolder(path, "index", MANIFEST) as folder:
         writer = IndexWriter(folder, IndexModel("starter"))
+        things = writer.model.kept_of(source.read_row, real["num_regions"].to_numpy())["things"]
         with ShardedFolder(path / REGIONS, "store", STORE_MANIFEST) as store:
             for start in range(0, count, SHARD_ROWS):
-                table, vectors = _entries(real, np.arange(start, min(start + SHARD_ROWS, count)), source.feature_size)
+                numbers = np.arange(start, min(start + SHARD_ROWS, count))
+                table, vectors = _entries(real, numbers, source.feature_size)
                 shard = store.write("regions", SCHEMA, table.to_batches())
                 checksums[shard.path.name] = shard.checksum
                 keys = table["key"].to_pylist()
                 fields = [f'{{"image": "{key}", "fields": {{}}}}' for key in keys]
-                writer.photos.add(folder, {"key": keys, "fingerprint": keys, "fields": fields}, vectors.numpy())
+                arrays = {"vector": vectors.numpy(), "things": things[numbers % len(real)]}
+                writer.photos.add(folder, {"key": keys, "fingerprint": keys, "fields": fields}, arrays)
             manifest = read_manifest(source.path) | {"checksums": checksums}
             store.commit({STORE_MANIFEST: manifest} | dataset_files(checksums, DESCRIPTION), checksums)
         writer.finish()

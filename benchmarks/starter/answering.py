@@ -10,11 +10,12 @@ import torch
 from PIL import Image
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
-from modeling_uniter import evaluate_model
+from modeling_uniter import evaluate_model, predict
 from modeling_uniter.processing.precision import has_fast_bfloat16
 from modeling_uniter.tasks.scoring import answer_accuracy
 
 from .data import Data, Line, Row
+from .pointing import present_and_absent
 
 RIVAL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 PROMPT = "{}\nGive a very brief answer."
@@ -31,6 +32,18 @@ def vqa(data: Data) -> Iterator[Line]:
         "starter", rows, regions=data.store("coco", rows), task="vqa", columns=columns, list_separator="none"
     )
     yield Line("VQA", len(rows), ours["accuracy"], "SmolVLM-256M, without image splitting", theirs)
+
+
+def presence(data: Data) -> Iterator[Line]:
+    for title, store, present, absent in present_and_absent(data):
+        for test, rows, question, answer in (
+            ("Yes to a present thing", present, "Is there a {}?", "yes"),
+            ("No to an absent one", absent, "Is there a {}?", "no"),
+            ("0 of an absent one", absent, "How many {}s are there?", "0"),
+        ):
+            asked = [{"image": row["image"], "text": question.format(row["name"])} for row in rows]
+            right = [record["answer"] == answer for record in predict("starter", asked, regions=store, task="vqa")]
+            yield Line(f"{test}, {title}", len(rows), 100 * float(np.mean(right)))
 
 
 @torch.no_grad()

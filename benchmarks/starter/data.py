@@ -21,8 +21,8 @@ class Line(NamedTuple):
     test: str
     rows: int
     ours: float
-    rival: str
-    theirs: float
+    rival: str = ""
+    theirs: float | None = None
 
 
 class Data:
@@ -48,6 +48,16 @@ class Data:
             row | {"image": photo["file_name"], "split": photo["split"]} if photo else row for row, photo in photos
         )
         return [row for row in known if row["split"] == split]
+
+    def boxes(self, split: str) -> list[Row]:
+        """COCO's, in the pixels of the stored photos."""
+
+        def scaled(row: Row) -> Row:
+            photo = self.coco[row["image_id"]]
+            scales = torch.tensor([photo[side] / photo[f"original_{side}"] for side in ("width", "height")] * 2)
+            return row | {"boxes": (torch.tensor(row["boxes_xyxy"]) * scales).tolist()}
+
+        return list(map(scaled, self.rows("coco/boxes.jsonl", split)))
 
     def photos(self, corpus: str, rows: Sequence[Row]) -> list[Path]:
         folder, names = self.work / "photos" / corpus, {row["image"] for row in rows}

@@ -7,9 +7,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from PIL import Image, ImageOps
 
-from modeling_uniter import RegionStore, build_index, evaluate_model, load_model, predict
-from modeling_uniter.inference.opening import Model
-from modeling_uniter.search.ordering import ALIGNED_DEPTH
+from modeling_uniter import RegionStore, build_index, evaluate_model, predict
 
 from .data import SIGLIP, Data, Line, Row
 
@@ -59,14 +57,11 @@ def retrieval(data: Data) -> Iterator[Line]:
 
 def statements(data: Data) -> Iterator[Line]:
     rows = data.rows("coco/statements.jsonl")
-    store, bare = data.store("coco", rows), load_model("starter", "foils")
-    for weight in bare[0].get_submodule("rank_output").parameters():
-        weight.detach().zero_()
+    store = data.store("coco", rows)
     for kind in ("place", "number"):
         own = [row for row in rows if row["kind"] == kind]
         yield _foils(data, f"Statements of {kind}", own, store)
         yield _foils(data, "The same in unseen wordings", [reworded(row, turn) for turn, row in enumerate(own)], store)
-        yield _foils(data, "The first, without the Transformer", own, store, bare)
 
 
 def reworded(row: Row, turn: int) -> Row:
@@ -96,7 +91,7 @@ def mirror_images(data: Data) -> Iterator[Line]:
 
     def is_above(row: Row, rerank: bool) -> bool:
         """A photo that is not among the hits loses."""
-        hits = [hit["image"] for hit in index.search(row["caption"], top_k=ALIGNED_DEPTH, rerank=rerank)]
+        hits = [hit["image"] for hit in index.search(row["caption"], top_k=128, rerank=rerank)]
         return (
             next((hit for hit in hits if hit in (row["image"], row["image"].replace(".jpg", ".png"))), "")
             == row["image"]
@@ -123,7 +118,7 @@ def peoples_foils(data: Data) -> Iterator[Line]:
     yield Line("VSR, cut at the median of its `train` rows", len(rows), float(ours), SIGLIP, float(theirs))
 
 
-def _foils(data: Data, test: str, rows: Sequence[Row], store: RegionStore, model: Model = "starter") -> Line:
-    ours = evaluate_model(model, rows, regions=store, task="foils", columns={"text": "caption", "foil": "negative"})
+def _foils(data: Data, test: str, rows: Sequence[Row], store: RegionStore) -> Line:
+    ours = evaluate_model("starter", rows, regions=store, task="foils", columns={"text": "caption", "foil": "negative"})
     theirs = data.cosines(store, rows, "caption") > data.cosines(store, rows, "negative")
     return Line(test, len(rows), ours["accuracy"], SIGLIP, 100 * float(theirs.float().mean()))

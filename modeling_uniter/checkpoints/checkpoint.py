@@ -48,6 +48,7 @@ class Checkpoint:
             )
         state = {name: value for name, value in self.state.items() if same_labels or name.startswith(LABEL_FREE)}
         model.new_weights = transfer_weights(state, model)
+        model.start_classes = {name: value for name, value in state.items() if ".grounding.classes." in name}
         self.identify(model)
         return model
 

@@ -16,6 +16,7 @@ from .checkpoint import Checkpoint
 logger = logging.getLogger(__name__)
 
 ROLES = ("cls_token", "sep_token", "pad_token", "mask_token", "unk_token")
+VOCABULARY_ROWS = "uniter.grounding.vocabulary.rows"
 BY_WORD = (
     "word_embeddings.weight",
     "cls.predictions.bias",
@@ -44,7 +45,14 @@ def with_tokenizer(start: Checkpoint, name: str) -> Checkpoint:
 
     state = {key: rebuilt(value) if key.endswith(BY_WORD) else value for key, value in start.state.items()}
     config.update({"vocab_size": len(sources), "pad_token_id": new.pad_token_id, "mask_token_id": new.mask_token_id})
-    processor = UniterProcessor(new, start.processor.extractor, aligned=start.processor.aligned)
+    if config.is_grounded:
+        rows = state[VOCABULARY_ROWS]
+        state[VOCABULARY_ROWS] = torch.tensor(
+            [int(rows[old[0]]) if len(old) == 1 and old[0] < len(rows) else 0 for old in sources]
+        )
+        config.entries["grounding"]["tokens"] = len(sources)
+    own = start.processor
+    processor = UniterProcessor(new, own.extractor, aligned=own.aligned, preferred=own.preferred)
     return replace(start, config=config, state=state, processor=processor)
 
 

@@ -42,6 +42,10 @@ def describe_command(parser: Parser) -> Run:
     parser.add_list("--regions", "STORE", "region stores; they unite")
     parser.add_list("--images", "PHOTOS", "folders or archives to extract into DIR/regions first")
     parser.add_argument("--output-dir", required=True, metavar="DIR")
+    parser.add_argument("--annotated", metavar="STORE", help="the same photos' boxes as people drew and named them")
+    parser.add_list("--captions", "TABLE", "people's captions; they add the two tables that make a starter")
+    parser.add_list("--texts", "TABLE", "more sentences to learn to read, such as questions")
+    parser.add_argument("--max-photos", type=int, metavar="N", help="describe only so many, drawn at random")
     parser.add_argument("--seed", type=int, metavar="N", help="another gives other facts and wordings; default: 0")
     parser.add_extractor_flags()
     return _describe

@@ -29,7 +29,12 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 Indices = Sequence[int] | np.ndarray
 
-LATER_COLUMNS = ("foil", "twin")  # format 1 lacked them, and knows its runs by digests without them
+LATER_COLUMNS = (
+    "foil",
+    "twin",
+    "is_true",
+    "claims",
+)  # format 1 lacked them, and knows its runs by digests without them
 
 
 class Example(UserDict[str, Any]):

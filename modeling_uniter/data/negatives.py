@@ -1,6 +1,7 @@
 """Drawing wrong photos and wrong captions."""
 
 from collections.abc import Callable
+from functools import cached_property
 
 import numpy as np
 
@@ -40,6 +41,16 @@ class Negatives:
         hard = nearest[found, (place * nearest.shape[1]).astype(int)]
         is_hard = (chance < hard_rate) & (photos[found] == self.photo_of_row[rows])
         return np.where(is_hard & ~self.is_true(rows, hard), hard, drawn)
+
+    def rivals(self, rows: np.ndarray, seeds: np.ndarray, count: int) -> np.ndarray:
+        """For each row, `count` that have its caption, drawn without repeats as far as there are enough."""
+        order, captions = self._by_caption
+        first, end = (captions.searchsorted(self.caption_of_row[rows], side)[:, None] for side in ("left", "right"))
+        return order[first + ((uniform(seeds, 3, 1) + np.arange(count) / count) % 1 * (end - first)).astype(int)]
+
+    @cached_property
+    def _by_caption(self) -> tuple[np.ndarray, np.ndarray]:
+        return (order := self.caption_of_row.argsort(kind="stable")), self.caption_of_row[order]
 
     def wrong_captions(self, rows: np.ndarray, seeds: np.ndarray) -> np.ndarray:
         """For each row, a uniformly drawn row whose caption does not belong to its photo, or NONE."""

@@ -10,7 +10,7 @@ from ..model.linear_path import LinearPath
 from ..model.shortlist import UNWEIGHED, Reranking, Shortlist
 from ..model.uniter_model import UniterPreTrainedModel
 from ..tasks.collator import Collator
-from ..tasks.ranking import Shortlists, recalls, similarities
+from ..tasks.recall import Shortlists, recalls, similarities
 from ..tasks.vectors import embed_photos, embed_texts, score_jointly
 from .fitter import Figures
 from .minimising import sample

@@ -15,7 +15,7 @@ from ..checkpoints.loading import read_checkpoint
 from ..checkpoints.starter import STARTER, TEXT_MODEL, located, shared_space, suits_starter
 from ..data.examples import Examples
 from ..data.training_inputs import TrainingInputs
-from ..model.binding import reads_aligned_inputs
+from ..model.binding import takes_aligned_inputs
 from ..model.configuration_uniter import UNNAMED_LABELS, UniterConfig
 from ..model.transfer import REGION_PROJECTION, summarise_weights
 from ..model.uniter_model import UniterPreTrainedModel
@@ -57,7 +57,8 @@ def start_model(
     """
     corpora = [examples] if isinstance(examples, Examples) else list(examples)
     if model is None:
-        is_suited = suits_starter(corpora[0].regions.extractor) and not any(map(settings.get, FITTED_SETTINGS))
+        is_suited = corpora[0].regions.without_photos or suits_starter(corpora[0].regions.extractor)
+        is_suited = is_suited and not any(map(settings.get, (*FITTED_SETTINGS, "grounding")))
         model = STARTER if is_suited else TEXT_MODEL
     with torch.random.fork_rng(devices=[]):  # so that a seed gives the new weights that it gives the command
         start = model if isinstance(model, Checkpoint) else read_checkpoint(located(model, corpora[0].task))
@@ -86,13 +87,14 @@ def prepare_model(
     settings = checked_settings(task, settings)
     task.require_targets(rows)
     source, processor = first.regions, copy.deepcopy(start.processor)
-    if start.config.is_aligned:
+    if start.config.is_aligned or settings.get("grounding"):
         if fitted := next(filter(settings.get, FITTED_SETTINGS), None):
             raise UserError(f"`{fitted}` is for models that do not descend from the starter. Leave it out.")
-        processor.extractor = shared_space(processor.extractor)
-        processor.aligned = reads_aligned_inputs(task.model_class, start.config)
-    require_same_extractor(processor.extractor, source.extractor, start.name, source.name)
-    stated = {name: value for name, value in (source.extractor or {}).items() if value is not None}
+        processor.extractor = processor.extractor if source.without_photos else shared_space(processor.extractor)
+        processor.aligned = takes_aligned_inputs(task.model_class)
+    found = None if source.without_photos else source.extractor
+    require_same_extractor(processor.extractor, found, start.name, source.name)
+    stated = {name: value for name, value in (found or {}).items() if value is not None}
     processor.extractor = (processor.extractor or {}) | stated or None
 
     config = copy.deepcopy(start.config)

@@ -27,7 +27,7 @@ from ..tasks.running import forward
 from .inputs import RegionsLike, open_as_trained
 from .opening import Model, on_device
 from .pages import data_url
-from .words import typed_words, word_classes
+from .words import typed_words, word_regions
 
 LARGEST_PHOTO = (1024, 1024)
 MOST_TOKENS, MOST_REGIONS = 128, 256
@@ -203,7 +203,7 @@ def explain(
         head,
     )
     if config.is_aligned and found.class_probs is not None:
-        explanation.naming = word_classes(encoder, ids, pieces) @ found.class_probs[:, 1:].float().T
+        explanation.naming = word_regions(encoder, inputs, pieces)[0]
     if output is not None:
         explanation.save(output)
     return explanation

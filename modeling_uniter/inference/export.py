@@ -14,7 +14,7 @@ from ..checkpoints.hub_files import CONFIG, GRAPH, GRAPHS
 from ..checkpoints.loading import load_model
 from ..checkpoints.starter import located
 from ..model.answer_matcher import AnswerMatcher
-from ..model.binding import reads_aligned_inputs
+from ..model.binding import takes_aligned_inputs
 from ..model.embeddings import POSITION_SIZE
 from ..model.inputs import PhotoInputs, TextInputs
 from ..model.shortlist import Shortlist, shortlist_of
@@ -111,7 +111,7 @@ def sample_inputs(model: UniterPreTrainedModel, sizes: dict[str | None, int]) ->
         "region_positions": torch.rand(*regions, POSITION_SIZE, generator=generator),
         "region_mask": mask(regions),
     }
-    if reads_aligned_inputs(type(model), model.config):
+    if model.config.is_aligned and takes_aligned_inputs(type(model)):
         sentences = torch.randn(*words[:-1], model.config.region_feature_size, generator=generator)
         classes = torch.randn(*regions, len(model.config.entries["aligned"]["classes"]), generator=generator)
         inputs |= {

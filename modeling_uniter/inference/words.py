@@ -6,6 +6,9 @@ import torch
 from transformers import PreTrainedTokenizerBase
 
 from ..model.binding import Binding
+from ..model.grounding import Grounding
+from ..model.inputs import PhotoInputs, TextInputs
+from ..tasks.running import Inputs, on_device
 
 
 class Words(NamedTuple):
@@ -21,6 +24,19 @@ def typed_words(text: str, tokenizer: PreTrainedTokenizerBase, most_tokens: int)
     pieces = torch.tensor([[float(owner == number) for owner in owners] for number in numbers]).view(-1, len(owners))
     typed = [text[slice(*encoded.word_to_chars(number))].strip() for number in numbers]
     return Words(typed, pieces, torch.tensor([encoded["input_ids"]]))
+
+
+@torch.no_grad()
+def word_regions(encoder: Any, inputs: Inputs, pieces: torch.Tensor) -> torch.Tensor:
+    """B,W,K for a descendant of the starter: the probability that each region is a thing that each word names."""
+    text, photo = TextInputs.of(inputs := on_device(encoder, inputs)), PhotoInputs.of(inputs)
+    if encoder.config.is_grounded:
+        found = Grounding.on(encoder).find(Grounding.on(encoder).read(text, encoder), photo)
+        named = found.claims.tokens.mT @ found.members
+    else:
+        names = Binding.on(encoder).names(encoder.get_input_embeddings()(text.input_ids), text.real())
+        named = names @ Binding.on(encoder).scene(text, photo).classes.mT
+    return (pieces[..., None] * named[:, None].float().cpu()).amax(2)
 
 
 @torch.no_grad()

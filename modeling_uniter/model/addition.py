@@ -1,7 +1,7 @@
 """What every addition to the paper's model is: a module that `mounting` puts on a head, by an entry of the config."""
 
 from collections.abc import Collection
-from typing import ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import torch
 from torch import nn
@@ -20,6 +20,8 @@ class Pair(NamedTuple):
     photo: PhotoInputs
     words: Embedded | None = None
     regions: Embedded | None = None
+    found: Any = None  # what an addition on the encoder leaves for those on the head
+    pooled: torch.Tensor | None = None
 
 
 class Addition(nn.Module):
@@ -27,6 +29,8 @@ class Addition(nn.Module):
     entry: ClassVar[str]  # its key in `config.additions`
     tasks: ClassVar[tuple[str, ...]]  # of the heads that it goes on
     is_frozen: ClassVar[bool] = True  # it is fitted before training, and no loss reaches it afterwards
+    frozen_parts: ClassVar[tuple[str, ...]] = ()  # or only these are
+    is_fed = True  # the head around it passes on the inputs that the paper's model lacks
 
     def __init__(self, config: UniterConfig) -> None:
         super().__init__()
@@ -49,4 +53,10 @@ class Addition(nn.Module):
 
     def amend(self, logits: torch.Tensor, pair: Pair, model: nn.Module) -> torch.Tensor:
         """The head's logits, with this addition's say."""
+        return logits
+
+    def amend_words(
+        self, logits: torch.Tensor, states: torch.Tensor, rows: torch.Tensor, pair: Pair, model: nn.Module
+    ) -> torch.Tensor:
+        """The same for masked words, each with its last state and its row of the batch."""
         return logits

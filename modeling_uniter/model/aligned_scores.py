@@ -1,5 +1,7 @@
 """The dual encoder's own say in a head's logits. The Transformer's head adds what that cannot see."""
 
+from collections.abc import Collection
+
 import torch
 from torch import nn
 from torch.nn import functional
@@ -26,6 +28,14 @@ class AlignedScore(Addition):
     entry = "aligned"
 
 
+class FirstScore(AlignedScore):
+    """Of the first starter."""
+
+    @classmethod
+    def suits(cls, config: UniterConfig, tasks: Collection[str]) -> bool:
+        return super().suits(config, tasks) and not config.is_grounded
+
+
 class Hubness(nn.Module):
     """How close a vector is to the crowd of the other kind, which is summed up in a few centres.
 
@@ -41,7 +51,7 @@ class Hubness(nn.Module):
         return self.share * HUB_TEMPERATURE * functional.pad(closeness, (0, 1)).logsumexp(1, keepdim=True)
 
 
-class MatchScore(AlignedScore):
+class MatchScore(FirstScore):
     """The cosine with the whole photo and the best region. A hub, which would top many queries, gets less."""
 
     name, tasks = "match_score", MATCHING_TASKS
@@ -67,7 +77,7 @@ class MatchScore(AlignedScore):
         return functional.pad(logits[:, -1:] + self(pair.text, pair.photo).to(logits.dtype), (logits.shape[1] - 1, 0))
 
 
-class PointingScore(AlignedScore):
+class PointingScore(FirstScore):
     name, tasks = "pointing_score", ("referring",)
 
     def __init__(self, config: UniterConfig) -> None:
@@ -91,7 +101,7 @@ class AnswerVectors(AlignedScore):
         self.priors = nn.Parameter(torch.zeros(config.num_labels))
 
 
-class AnswerScore(AlignedScore):
+class AnswerScore(FirstScore):
     """Each answer's vector against the whole photo, the regions that fit the question best, and the question.
 
     The question decides how much each counts, and what kind of answer it wants. So answers share what is learnt.

@@ -4,6 +4,7 @@ A small Transformer does not find this binding by itself, and without it learns 
 """
 
 import inspect
+from collections.abc import Collection
 
 import torch
 from torch import nn
@@ -23,11 +24,9 @@ NAMING_SHARPNESS, NAMING_COSINE = 30.0, 0.65
 USUAL_COSINE, COSINE_SPREAD = 0.08, 0.025
 
 
-def reads_aligned_inputs(head: type[nn.Module], config: UniterConfig) -> bool:
-    """A user's own head need not take them."""
-    return (
-        config.is_aligned and {"text_features", "region_classes"} <= inspect.signature(head.forward).parameters.keys()
-    )
+def takes_aligned_inputs(head: type[nn.Module]) -> bool:
+    """A user's own head need not."""
+    return {"text_features", "region_classes"} <= inspect.signature(head.forward).parameters.keys()
 
 
 def require_aligned_inputs(text: TextInputs, photo: PhotoInputs) -> None:
@@ -68,7 +67,10 @@ class EvidenceInput(nn.Module):
 
 class Binding(Addition):
     name, entry, tasks, is_frozen = "binding", "aligned", (ENCODER,), False
-    is_fed = True  # the head around it passes on the dual encoder's inputs
+
+    @classmethod
+    def suits(cls, config: UniterConfig, tasks: Collection[str]) -> bool:
+        return super().suits(config, tasks) and not config.is_grounded
 
     def __init__(self, config: UniterConfig) -> None:
         super().__init__(config)

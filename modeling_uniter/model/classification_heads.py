@@ -65,8 +65,7 @@ class UniterForVisualQuestionAnswering(UniterPreTrainedModel):
             region_features, region_positions, region_mask, region_type_ids, masked_regions, region_classes
         )
         self.require_inputs(text, photo)
-        pair = self.uniter.join(Pair(text, photo, *self.uniter.embed(text, photo)))
-        encoded = self.uniter.encode(pair.words, pair.regions, False, output_attentions, output_hidden_states)
+        encoded, pair = self.encode_pair(text, photo, output_attentions, output_hidden_states)
         logits = self.amend(self.vqa_output(encoded.pooler_output), pair)
         loss = None if labels is None else sigmoid_loss(logits, labels, self.config)
         return UniterClassifierOutput(loss, logits, encoded.hidden_states, encoded.attentions)

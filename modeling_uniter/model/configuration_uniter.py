@@ -6,7 +6,7 @@ from typing import Any, Self, TypedDict
 from huggingface_hub.dataclasses import strict
 from transformers import PreTrainedConfig
 
-CHECKPOINT_FORMAT_VERSION = 2
+CHECKPOINT_FORMAT_VERSION = 3
 REASONING_HEADS = ("triplet", "pair", "pair-biattn")
 REFERRING_LOSSES = ("cls", "rank")
 MATCHING_TASKS = ("pretrain", "vcr-pretrain", "retrieval")
@@ -38,10 +38,16 @@ class AlignedEntry(TypedDict):
     classes: list[str]  # the detector's, background first
 
 
+class GroundingEntry(TypedDict):
+    words: int  # that have a vector of the dual encoder's
+    tokens: int  # of the vocabulary that they were chosen from
+
+
 class Additions(TypedDict, total=False):
     """What a model has that the paper's lacks."""
 
     aligned: AlignedEntry
+    grounding: GroundingEntry
     linear_path: LinearPathEntry
     score_weights: ScoreWeightsEntry
     matcher: MatcherEntry
@@ -164,6 +170,11 @@ class UniterConfig(PreTrainedConfig):
     def is_aligned(self) -> bool:
         """It descends from the starter, and reads a dual encoder's vectors."""
         return "aligned" in self.entries
+
+    @property
+    def is_grounded(self) -> bool:
+        """It reads a sentence's claims, which the first starter and its descendants do not."""
+        return "grounding" in self.entries
 
     @property
     def labels(self) -> tuple[str, ...]:

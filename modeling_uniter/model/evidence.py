@@ -33,8 +33,12 @@ class Scene(NamedTuple):
 
     @property
     def prominence(self) -> torch.Tensor:
-        """People speak of large things."""
-        return (2 * (self.places[..., 4] + 1.2)).sigmoid()
+        return prominence_of(self.places)
+
+
+def prominence_of(places: torch.Tensor) -> torch.Tensor:
+    """People speak of large things."""
+    return (2 * (places[..., 4] + 1.2)).sigmoid()
 
 
 def places_of(positions: torch.Tensor) -> torch.Tensor:
@@ -52,22 +56,22 @@ def evidence(names: torch.Tensor, scene: Scene) -> tuple[torch.Tensor, torch.Ten
     before, after = _nearest_other_names(names, strength)
     own = torch.cat([place, found, strength[..., None]], 2)
     earlier, later = before @ own, after @ own
-    offsets = [_word_offsets(*pair) for pair in ((earlier, later), (own, later), (own, earlier))]
+    between = [_word_offsets(*pair) for pair in ((earlier, later), (own, later), (own, earlier))]
     # Before any name, as in "left of the dog is a cat", a word relates the second thing to the first.
-    offsets[0] = offsets[0] + (1 - earlier[..., 6:]) * (1 - own[..., 6:]) * _word_offsets(after @ later, later)
+    between[0] = between[0] + (1 - earlier[..., 6:]) * (1 - own[..., 6:]) * _word_offsets(after @ later, later)
     best_fit = scene.fit.masked_fill(~scene.seen, WORST_FIT).amax(1, keepdim=True).clamp(min=WORST_FIT)
     whole = [scene.whole_fit, best_fit - scene.whole_fit, scene.confidence.sum(1, keepdim=True).log1p()]
     whole = [values[:, None].expand_as(found) for values in whole]
-    words = torch.cat([thing, before @ thing, after @ thing, *offsets, *whole, strength[..., None] * (1 - found)], 2)
+    words = torch.cat([thing, before @ thing, after @ thing, *between, *whole, strength[..., None] * (1 - found)], 2)
 
     first = _first(strength[:, None])
     second = first @ after
     landmark = (second @ place).expand_as(scene.places), second @ found
     roles = torch.cat([named.amax(1, keepdim=True), first @ named, second @ named], 1).mT
-    return words, _region_evidence(scene, roles, _offsets(scene.places, 1, *landmark), best_fit)
+    return words, _region_evidence(scene, roles, offsets(scene.places, 1, *landmark), best_fit)
 
 
-def _region_evidence(scene: Scene, roles: torch.Tensor, offsets: torch.Tensor, best_fit: torch.Tensor) -> torch.Tensor:
+def _region_evidence(scene: Scene, roles: torch.Tensor, gaps: torch.Tensor, best_fit: torch.Tensor) -> torch.Tensor:
     others = 1 - torch.eye(scene.seen.shape[1], device=roles.device)
     alike = (scene.classes @ scene.classes.mT + roles[:, :, None, 1] * roles[:, None, :, 1]).clamp(max=1)
     rivals = [likeness * others * scene.prominence[:, None] for likeness in (alike, scene.confidence[:, None])]
@@ -75,8 +79,9 @@ def _region_evidence(scene: Scene, roles: torch.Tensor, offsets: torch.Tensor, b
     fits = [scene.fit, scene.fit - scene.whole_fit, scene.fit - best_fit]
     own = torch.stack([scene.confidence, odds.clamp(min=0), scene.classes.amax(2), scene.prominence, *fits], 2)
     off_centre = scene.places[..., :2].abs()
-    parts = [own, scene.places, off_centre, off_centre.sum(2, keepdim=True), roles, offsets]
-    return torch.cat([*parts, *(_ranks(weights, scene) for weights in rivals)], 2)
+    parts = [own, scene.places, off_centre, off_centre.sum(2, keepdim=True), roles, gaps]
+    measures = torch.cat([scene.places[..., :2], scene.places[..., 4:], scene.fit[..., None] / 2], 2)
+    return torch.cat([*parts, *(ranks(weights, measures) for weights in rivals)], 2)
 
 
 def _shares(weights: torch.Tensor) -> torch.Tensor:
@@ -113,13 +118,13 @@ def _nearest_other_names(names: torch.Tensor, strength: torch.Tensor) -> tuple[t
 
 def _word_offsets(one: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
     """Each has a place, whether it is found, and whether it is named. One that the detector missed is in the middle."""
-    found = _offsets(one[..., :5], one[..., 5:6], other[..., :5], other[..., 5:6])
+    found = offsets(one[..., :5], one[..., 5:6], other[..., :5], other[..., 5:6])
     is_guessed = (one[..., 6:] * other[..., 6:] - found[..., -1:]).clamp(min=0)
-    guessed = _offsets(one[..., :5], is_guessed, other[..., :5], torch.ones_like(is_guessed))
+    guessed = offsets(one[..., :5], is_guessed, other[..., :5], torch.ones_like(is_guessed))
     return found + functional.pad(guessed[..., :4], (0, OFFSET_SIZE - 4)) / 2
 
 
-def _offsets(
+def offsets(
     place: torch.Tensor, is_found: torch.Tensor | float, other: torch.Tensor, other_is_found: torch.Tensor
 ) -> torch.Tensor:
     gap = place - other
@@ -129,9 +134,8 @@ def _offsets(
     return functional.pad(torch.cat(parts, 2), (0, 1), value=1) * is_found * other_is_found
 
 
-def _ranks(rivals: torch.Tensor, scene: Scene) -> torch.Tensor:
-    """Across, down, by size and by fit: how many rivals are ahead and behind, and the lead over their mean."""
-    measures = torch.cat([scene.places[..., :2], scene.places[..., 4:], scene.fit[..., None] / 2], 2)
+def ranks(rivals: torch.Tensor, measures: torch.Tensor) -> torch.Tensor:
+    """By each of four measures: how many rivals are ahead and behind, and the lead over their mean."""
     leads = measures[:, :, None] - measures[:, None]
     ahead = (rivals[..., None] * (-15 * leads).sigmoid()).sum(2)
     count = rivals.sum(2, keepdim=True)

@@ -10,11 +10,11 @@ from transformers import initialization
 from transformers.activations import ACT2FN
 from transformers.utils import add_end_docstrings, can_return_tuple
 
-from .addition import Pair
 from .configuration_uniter import UNNAMED_LABELS, UniterConfig
 from .inputs import SHARED_ARGUMENTS, PhotoInputs, TextInputs
 from .layers import two_layer_head, without_autocast
 from .losses import CONTRASTIVE_TEMPERATURE, IGNORED, contrastive_loss, direction, mean_or_zero, softmax_loss
+from .mounting import mounted
 from .transport import word_region_alignment
 from .uniter_model import Batch, HeadOutput, UniterModel, UniterPreTrainedModel
 
@@ -183,7 +183,7 @@ class UniterForPreTraining(UniterPreTrainedModel):
         else:
             raise ValueError(f"There is no objective '{objective}'. Choose from {', '.join(OBJECTIVES)}.")
         if output.loss is not None:
-            heads = (self.cls, self.feat_regress, self.region_classifier, self.itm_output)
+            heads = (self.cls, self.feat_regress, self.region_classifier, self.itm_output, *mounted(self))
             output.loss = self.with_idle(output.loss, *heads)
         return output
 
@@ -195,9 +195,9 @@ class UniterForPreTraining(UniterPreTrainedModel):
         self.require_inputs(text, photo)
         has_both = text.slots is not None and photo.region_features is not None
         aligns = labels is not None and has_both and self.config.wra_weight != 0
-        encoded = self.run_encoder(text, photo, *asked, wanted_states=aligns)
+        encoded, pair = self.encode_pair(text, photo, *asked, wanted_states=aligns)
         with without_autocast(encoded.pooler_output):
-            logits = self.amend(self.itm_output(encoded.pooler_output), Pair(text, photo))
+            logits = self.amend(self.itm_output(encoded.pooler_output), pair)
         loss, distance = None if labels is None else softmax_loss(logits, labels, self.config), None
         if loss is not None and labels is not None and aligns:
             states = (encoded.text_hidden_state, encoded.region_hidden_state)
@@ -225,8 +225,10 @@ class UniterForPreTraining(UniterPreTrainedModel):
         else:
             raise ValueError("The objective 'mlm' needs `input_ids`, and `labels` of the same shape.")
         regions = 0 if photo.region_features is None else photo.region_features.shape[1]
-        encoded = self.run_encoder(text, photo, *asked, wanted_states=functional.pad(chosen, (0, regions)))
-        logits = self.cls["predictions"](encoded.text_hidden_state[chosen])
+        encoded, pair = self.encode_pair(text, photo, *asked, wanted_states=functional.pad(chosen, (0, regions)))
+        logits = self.cls["predictions"](states := encoded.text_hidden_state[chosen])
+        for addition in mounted(self):
+            logits = addition.amend_words(logits, states, chosen.nonzero()[:, 0], pair, self)
         loss = None if labels is None else self._class_loss(logits, labels[chosen])
         return UniterPreTrainingOutput(loss, logits, None, encoded.hidden_states, encoded.attentions)
 

@@ -5,7 +5,6 @@ from torch import nn
 from torch.nn import functional
 from transformers.utils import add_end_docstrings, can_return_tuple
 
-from .addition import Pair
 from .configuration_uniter import UNNAMED_LABELS, UniterConfig
 from .inputs import SHARED_ARGUMENTS, PhotoInputs, TextInputs
 from .layers import two_layer_head
@@ -67,10 +66,10 @@ class UniterForReferringExpression(UniterPreTrainedModel):
         )
         self.require_inputs(text, photo)
         real = photo.real()[:, None]
-        encoded = self.run_encoder(text, photo, output_attentions, output_hidden_states, wanted_states=True)
+        encoded, pair = self.encode_pair(text, photo, output_attentions, output_hidden_states, wanted_states=True)
         # On a slice, PyTorch picks its kernel by whether the weights are frozen, and the last bits would differ.
         scores = self.re_output(encoded.region_hidden_state.contiguous()).mT
-        scores = self.amend(scores, Pair(text, photo)).masked_fill(~real, PADDING_SCORE)
+        scores = self.amend(scores, pair).masked_fill(~real, PADDING_SCORE)
         logits, loss = scores[:, 0] if scores.shape[1] == 1 else scores, None
         if labels is not None:
             targets = labels.long().view(len(scores), -1).expand(scores.shape[:2]).flatten()

@@ -82,13 +82,12 @@ class UniterForImageTextRetrieval(UniterPreTrainedModel):
             every_logit = self._score_without_dropout(text, photo, len(labels))
             kept = self.hardest_rows(every_logit, labels)
             text, photo, labels = text.map(lambda rows: rows[kept]), photo.map(lambda rows: rows[kept]), labels[kept]
-        encoded = self.run_encoder(text, photo, output_attentions, output_hidden_states)
-        logits = self._logits(encoded, Pair(text, photo))
+        logits = self.logits_of(*(both := self.encode_pair(text, photo, output_attentions, output_hidden_states)))
         loss = None if labels is None else self.with_idle(self._loss(logits, labels), self.itm_output)
         logits = logits if every_logit is None else every_logit
-        return UniterClassifierOutput(loss, logits, encoded.hidden_states, encoded.attentions)
+        return UniterClassifierOutput(loss, logits, both[0].hidden_states, both[0].attentions)
 
-    def _logits(self, encoded: UniterModelOutput, pair: Pair) -> torch.Tensor:
+    def logits_of(self, encoded: UniterModelOutput, pair: Pair) -> torch.Tensor:
         assert encoded.pooler_output is not None
         with without_autocast(encoded.pooler_output):
             logits = self.rank_output(encoded.pooler_output)
@@ -118,7 +117,7 @@ class UniterForImageTextRetrieval(UniterPreTrainedModel):
         count = len(texts.words.real)
         repeated = photo.photo.map(lambda values: values.expand(count, *values.shape[1:]))
         pair = self.uniter.join(texts._replace(photo=repeated, regions=photo.regions.repeat(count)))
-        return self._logits(self.uniter.encode(pair.words, pair.regions, False), pair)[:, -1]
+        return self.logits_of(self.uniter.encode(pair.words, pair.regions, False), pair)[:, -1]
 
     def hardest_rows(self, logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
         """For each group, the row of its true pair and then those of its best-scoring wrong pairs."""
@@ -133,8 +132,7 @@ class UniterForImageTextRetrieval(UniterPreTrainedModel):
         self.eval()
         try:
             parts = (itemgetter(slice(start, start + MINING_ROWS)) for start in range(0, count, MINING_ROWS))
-            pairs = (Pair(text.map(part), photo.map(part)) for part in parts)
-            return torch.cat([self._logits(self.run_encoder(pair.text, pair.photo), pair) for pair in pairs])
+            return torch.cat([self.logits_of(*self.encode_pair(text.map(part), photo.map(part))) for part in parts])
         finally:
             self.train()
             torch.clear_autocast_cache()  # weights cast without gradient must not be reused by the training pass

@@ -1,6 +1,7 @@
 """Filling a model from weights that were saved for another head, or for smaller tables."""
 
 from collections.abc import Iterable, Mapping
+from itertools import chain
 
 import torch
 
@@ -16,7 +17,8 @@ _ANSWER_TABLES = ("vqa_output.3.weight", "vqa_output.3.bias", "answer_vectors.ve
 def transfer_weights(state: Mapping[str, torch.Tensor], model: UniterPreTrainedModel) -> list[str]:
     """Copy what fits. Returns the names of the parameters that are new, in whole or in their last rows."""
     new = []
-    for name, parameter in model.named_parameters():  # a tied weight comes once, under its name in the encoder
+    # A tied weight comes once, under its name in the encoder.
+    for name, parameter in chain(model.named_parameters(), model.named_buffers()):
         stored = state.get(name)
         if stored is None and name.startswith(SENTENCES):  # a copy of the encoder as the checkpoint has it
             source = model.uniter.get_parameter(name.removeprefix(SENTENCES))

@@ -14,7 +14,7 @@ from transformers.utils import ModelOutput, add_end_docstrings, can_return_tuple
 
 from .adapting import save_in_full
 from .addition import ENCODER, Pair
-from .binding import Binding, reads_aligned_inputs
+from .binding import takes_aligned_inputs
 from .configuration_uniter import UniterConfig
 from .embeddings import REGION_TYPE, UniterImageEmbeddings, UniterTextEmbeddings
 from .encoder import UniterEncoder, UniterPooler
@@ -131,8 +131,8 @@ class UniterPreTrainedModel(PreTrainedModel):
 
     def post_init(self) -> None:
         mount(self, self.config, (ENCODER,) if isinstance(self, UniterModel) else self.tasks)
-        if Binding.is_on(self.base_model):
-            Binding.on(self.base_model).is_fed = reads_aligned_inputs(type(self), self.config)
+        for addition in mounted(self.base_model):
+            addition.is_fed = takes_aligned_inputs(type(self))
         super().post_init()
 
     def _init_weights(self, module: nn.Module) -> None:
@@ -189,6 +189,19 @@ class UniterPreTrainedModel(PreTrainedModel):
         """The encoder's output: by default, only `pooler_output`."""
         asked = {"output_attentions": output_attentions, "output_hidden_states": output_hidden_states}
         return self.uniter(**text._asdict(), **photo._asdict(), **asked, wanted_states=wanted_states, return_dict=True)
+
+    def encode_pair(
+        self,
+        text: TextInputs,
+        photo: PhotoInputs,
+        output_attentions: bool | None = None,
+        output_hidden_states: bool | None = None,
+        wanted_states: torch.Tensor | bool = False,
+    ) -> tuple[Any, Pair]:
+        """The same, and what `amend` takes."""
+        pair = self.uniter.join(Pair(text, photo, *self.uniter.embed(text, photo)))
+        encoded = self.uniter.encode(pair.words, pair.regions, wanted_states, output_attentions, output_hidden_states)
+        return encoded, pair._replace(pooled=encoded.pooler_output)
 
     def amend(self, logits: torch.Tensor, pair: Pair) -> torch.Tensor:
         """A head's logits, after whatever is mounted on it has had its say."""

@@ -41,10 +41,10 @@ class AlignedExtractor(Extractor):
     backbone_revision: str | None = setting(None, REVISION_HELP)
     detector: str = setting("facebook/detr-resnet-50", "Transformers object detector")
     detector_revision: str | None = setting(None, REVISION_HELP)
-    detector_size: int = setting(320, "short side of the photo that the detector sees", least=1)
-    threshold: float = setting(0.5, "confidence that a box must exceed")
-    min_boxes: int = setting(0, "fewest detected boxes", least=0)
-    max_boxes: int = setting(20, "most detected boxes", least=1)
+    detector_size: int = setting(480, "short side of the photo that the detector sees", least=1)
+    threshold: float = setting(0.3, "confidence that a box must exceed")
+    min_boxes: int = setting(4, "fewest detected boxes", least=0)
+    max_boxes: int = setting(40, "most detected boxes", least=1)
     cells: int = setting(2, CELLS_HELP, least=1)
 
     def __post_init__(self) -> None:

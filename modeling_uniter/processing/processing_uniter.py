@@ -27,6 +27,8 @@ from .vocabulary import require_own_tokenizer, vocabulary_digest
 logger = logging.get_logger(__name__)
 
 BERT_POSITIONS = 512
+# What the first starter, and what the stock Trainer made of it, learnt with and did not state.
+FIRST_SETTINGS = {"aligned": {"detector_size": 320, "threshold": 0.5, "min_boxes": 0, "max_boxes": 20}}
 HUB_OPTIONS = ("subfolder", "revision", "token", "cache_dir", "local_files_only")
 UNSUPPORTED_OPTIONS = {"text_pair", "text_target", "text_pair_target", "stride", "return_overflowing_tokens"}
 
@@ -40,6 +42,7 @@ class UniterProcessor(ProcessorMixin):
             accepted, and photos are not.
         vocabulary: The digest that a saved processor keeps of its tokenizer. Another tokenizer is then refused.
         aligned: The model reads `text_features`, from the extractor's text tower, and `region_classes`.
+        preferred: Settings that it extracts with where `extractor` leaves them open, and that it does not insist on.
     """
 
     _auto_class = "AutoProcessor"
@@ -50,6 +53,7 @@ class UniterProcessor(ProcessorMixin):
         extractor: str | Settings | Extractor | None = None,
         vocabulary: str | None = None,
         aligned: bool = False,
+        preferred: Settings | None = None,
     ) -> None:
         super().__init__(tokenizer)
         require_own_tokenizer(tokenizer, tokenizer.name_or_path or "this processor", digest=vocabulary)
@@ -59,6 +63,7 @@ class UniterProcessor(ProcessorMixin):
         self._runtime: str | None = None
         settings = extractor.settings if isinstance(extractor, Extractor) else extractor
         self.extractor, self.aligned = None if settings is None else dict(settings), aligned
+        self.preferred = dict(preferred or {})
 
     @classmethod
     def from_pretrained(cls, pretrained_model_name_or_path: str | os.PathLike[str], **options: object) -> Self:
@@ -102,6 +107,7 @@ class UniterProcessor(ProcessorMixin):
         device, runtime = device or self._device, runtime or self._runtime
         if self._loaded is None or not same_extractor(self.extractor, self._loaded.settings):
             stated = {name: value for name, value in self.extractor.items() if value is not None}
+            stated = {**(self.preferred or FIRST_SETTINGS.get(str(stated["name"]), {})), **stated}
             for name, value in stated.items():
                 if is_by_content(revision := stated.get(name + REVISION)):
                     stated[name] = after_move(str(value), str(revision), Path(self.tokenizer.name_or_path))

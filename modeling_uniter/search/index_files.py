@@ -3,16 +3,18 @@
 import json
 import logging
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
-from typing import NotRequired, TypedDict
+from typing import Literal, NotRequired, TypedDict
 
+import numkong
 import numpy as np
 import pyarrow as pa
 
 from ..data.shards import FORMAT_VERSION, Manifest, Shard, ShardedFolder, read_listing
 from ..data.table_files import plain_name
 from ..runtime.errors import UserError
-from ..runtime.identity import digest
+from ..tasks.ranking import Things
 
 logger = logging.getLogger(__name__)
 
@@ -20,6 +22,7 @@ FORMAT = "uniter-index"
 MANIFEST, REGIONS, FITTED_MODEL = "index.json", "regions", "model"
 GONE = "gone/regions"  # deep enough that the index is not taken for a folder of two stores
 SHARD_ROWS = 16_384
+KEPT_MAPPED = 200_000  # rows. The pages of a larger shelf would fill the process
 
 
 class Row(TypedDict):
@@ -102,24 +105,9 @@ class Shelf:
                     logger.warning("This index kept the tables' rows only there. Give them again with --data.")
 
         self.shards = [shard for name in manifest[kind] for shard in opened(name)]
-        codes = manifest.get("codes", {}).get(self.version)
-        self._codes = {self.version: next(opened(codes), None)} if codes else {}
 
     def __len__(self) -> int:
         return sum(len(shard.table) for shard in self.shards)
-
-    @property
-    def version(self) -> str:
-        return digest([shard.path.name for shard in self.shards])
-
-    @property
-    def codes(self) -> Shard | None:
-        """A large shelf's, unless its shards have changed since they were made."""
-        return self._codes.get(self.version)
-
-    @codes.setter
-    def codes(self, shard: Shard) -> None:
-        self._codes = {self.version: shard}
 
     def by_key(self, column: str) -> dict[str, str]:
         parts = (
@@ -137,16 +125,37 @@ class Shelf:
         return [json.loads(cells[row].as_py()) for row in rows.tolist()]
 
     def vectors_at(self, rows: np.ndarray) -> np.ndarray:
-        """The rows must be in the shelf's order."""
         starts = np.cumsum([0, *(len(shard.table) for shard in self.shards)])
-        parts = zip(self.shards, starts, np.split(rows, rows.searchsorted(starts[1:-1])), strict=False)
-        return np.concatenate([vectors_of(shard)[its_rows - start] for shard, start, its_rows in parts])
+        owners = starts.searchsorted(rows, "right") - 1
+        return np.stack(
+            [vectors_of(self.shards[own])[row - starts[own]] for own, row in zip(owners, rows, strict=True)]
+        )
 
-    def add(self, folder: ShardedFolder, columns: Mapping[str, Sequence[str]], vectors: np.ndarray) -> None:
+    def compare(self, vectors: np.ndarray, metric: Literal["dot", "sqeuclidean"] = "dot") -> np.ndarray:
+        """Q,N for Q,D vectors. NumKong reads half precision as it lies, at the speed of memory."""
+        wanted, parts = vectors.astype(np.float16), []
+        for shard in self.shards:
+            parts.append(np.asarray(numkong.cdist(vectors_of(shard), wanted, metric=metric, out_dtype="float32")))
+            if len(self) > KEPT_MAPPED:
+                shard.release()
+        return np.ascontiguousarray(np.concatenate(parts).T)
+
+    @cached_property
+    def things(self) -> Things | None:
+        """Only a descendant of the starter keeps them."""
+        are_kept = all("things" in shard.table.column_names for shard in self.shards)
+        return Things([vectors_of(shard, "things") for shard in self.shards]) if are_kept else None
+
+    def add(
+        self, folder: ShardedFolder, columns: Mapping[str, Sequence[str]], arrays: Mapping[str, np.ndarray]
+    ) -> None:
         """Write a shard whose rows replace those of the same keys. The manifest must then list the shards."""
         self.remove(folder, columns["key"])
-        packed = pa.FixedSizeListArray.from_arrays(vectors.astype(np.float16).ravel(), vectors.shape[1])
-        table = pa.table({**columns, "vector": packed})
+        packed = {
+            name: pa.FixedSizeListArray.from_arrays(values.astype(np.float16).ravel(), values.shape[1])
+            for name, values in arrays.items()
+        }
+        table = pa.table({**columns, **packed})
         # Many small additions would otherwise leave many small files for every query to visit.
         alike = (shard for shard in self.shards if shard.table.schema == table.schema)
         if small := next((shard for shard in alike if len(shard.table) + len(table) <= SHARD_ROWS), None):
@@ -159,6 +168,6 @@ class Shelf:
         self.shards = folder.without(self.shards, keys)
 
 
-def vectors_of(shard: Shard) -> np.ndarray:
+def vectors_of(shard: Shard, column: str = "vector") -> np.ndarray:
     shard.check()
-    return shard.table["vector"].chunk(0).flatten().to_numpy().reshape(len(shard.table), -1)
+    return shard.table[column].chunk(0).flatten().to_numpy().reshape(len(shard.table), -1)

@@ -2,23 +2,26 @@
 
 import copy
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import re
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from ..checkpoints.starter import located
+from ..checkpoints.starter import located, versioned
 from ..data.shards import Manifest
 from ..inference.opening import Model, on_device
-from ..model.aligned_scores import MatchScore
-from ..model.inputs import PhotoInputs, TextInputs
+from ..model.inputs import PhotoInputs
 from ..model.shortlist import Reranking, shortlist_of
+from ..processing.devices import Device
 from ..processing.extractor_base import Extractor, Settings, same_extractor
 from ..processing.regions import Regions, pad_regions
 from ..runtime.errors import UserError
-from ..runtime.identity import places_to_try
+from ..runtime.identity import places_to_try, weights_digest
+from ..tasks.ranking import Arrays
+from ..tasks.ranking_steps import TorchSteps, has_steps, kept_things
 from ..tasks.running import Inputs
 from ..tasks.running import on_device as inputs_on_device
 from ..tasks.vectors import embed_regions, in_order, joint_scores
@@ -26,22 +29,17 @@ from .index_files import FITTED_MODEL
 
 Answers = Mapping[str, list[float]]
 
+PERCEIVING = r"grounding\.(perception|classes)\."
 PROBE_TOLERANCE = 2e-3  # above what another processor or GPU changes
 
 
-class Pair(NamedTuple):
-    text: str
-    vector: torch.Tensor  # the text's in the shortlist, which spares an aligned model its text tower
-    photo: Regions
-
-
 class IndexModel:
-    def __init__(self, model: Model) -> None:
-        self.network, self.processor = self.pair = on_device(model, "retrieval")
+    def __init__(self, model: Model, device: Device = None) -> None:
+        self.network, self.processor = self.pair = on_device(model, "retrieval", device)
         self.name = str(model) if isinstance(model, str | os.PathLike) else "The model"
         self.shortlist = shortlist_of(self.network.eval())
         self.reranking = Reranking.of(self.network.config)
-        self.tells_dual_scores = MatchScore.is_on(self.network)  # an export's graph does not
+        self.steps = TorchSteps(self.network) if has_steps(self.network) else None
         self.answers = self._probe()
 
     def answers_like(self, stored: Answers) -> bool:
@@ -70,31 +68,44 @@ class IndexModel:
 
         return self._finite(in_order(self.network, np.array([len(text) // 4 + 2 for text in texts]), work))
 
-    def photo_vectors(self, read: Callable[[int], Regions], lengths: np.ndarray) -> torch.Tensor:
-        def work(part: np.ndarray) -> torch.Tensor:
-            return embed_regions(self.network, list(map(read, part)))
+    def kept_of(self, read: Callable[[int], Regions], lengths: np.ndarray) -> Arrays:
+        """Each photo's `vector`, and for a descendant of the starter its `things`."""
 
-        return self._finite(in_order(self.network, lengths, work))
+        def embed(inputs: Inputs) -> torch.Tensor:
+            things = [kept_things(self.network, PhotoInputs.of(inputs))] if self.steps else []
+            return torch.cat([self.shortlist.photo_vectors(inputs).float(), *things], 1)
+
+        kept = in_order(self.network, lengths, lambda part: embed_regions(self.network, list(map(read, part)), embed))
+        width = self.network.config.region_feature_size if self.steps else kept.shape[1]
+        vectors, things = np.split(self._finite(kept).numpy(), [width], 1)
+        return {"vector": vectors} | ({"things": things} if self.steps else {})
+
+    @cached_property
+    def perception(self) -> str:
+        """Changes whenever `things` would."""
+        if not self.steps:
+            return ""
+        return weights_digest({k: v for k, v in self.network.state_dict().items() if re.search(PERCEIVING, k)})
 
     @torch.no_grad()
-    def text_vector(self, text: str) -> torch.Tensor:
-        return self._finite(self.shortlist.text_vectors(self.inputs(text))[0])
+    def text_vector(self, text: str) -> np.ndarray:
+        return self._finite(self.shortlist.text_vectors(self.inputs(text))[0]).float().numpy()
 
     @torch.no_grad()
-    def photo_vector(self, photo: Regions) -> torch.Tensor:
-        return self._finite(embed_regions(self.network, [photo])[0])
+    def photo_vector(self, photo: Regions) -> np.ndarray:
+        return self._finite(embed_regions(self.network, [photo])[0]).float().numpy()
+
+    def tokens(self, text: str) -> tuple[np.ndarray, np.ndarray]:
+        """The ids, and where each starts and ends in the text."""
+        limit = self.network.config.max_position_embeddings
+        encoded = self.processor.tokenizer(text, truncation=True, max_length=limit, return_offsets_mapping=True)
+        return np.array(encoded["input_ids"]), np.array(encoded["offset_mapping"])
 
     @torch.no_grad()
-    def joint_scores(self, pairs: Iterable[Pair]) -> torch.Tensor:
-        texts, vectors, photos = zip(*pairs, strict=True)
-        return self._finite(joint_scores(self.network, self.inputs(list(texts), list(photos), torch.stack(vectors))))
-
-    @torch.no_grad()
-    def dual_scores(self, pairs: Iterable[Pair]) -> torch.Tensor:
-        """The joint scores without the Transformer's part."""
-        _, vectors, photos = zip(*pairs, strict=True)
-        inputs = inputs_on_device(self.network, {"text_features": torch.stack(vectors), **pad_regions(photos)})
-        return self._finite(MatchScore.on(self.network)(TextInputs.of(inputs), PhotoInputs.of(inputs))[:, 0])
+    def joint_scores(self, texts: list[str], vectors: np.ndarray, photos: list[Regions]) -> torch.Tensor:
+        """`vectors` are the texts' own, which spare an aligned model its text tower."""
+        inputs = self.inputs(texts, photos, torch.from_numpy(vectors).float())
+        return self._finite(joint_scores(self.network, inputs))
 
     def inputs(
         self, texts: str | list[str], photos: list[Regions] | None = None, vectors: torch.Tensor | None = None
@@ -119,24 +130,24 @@ class IndexModel:
             return {"aligned": [1.0]}
         answers = {"joint": joint_scores(self.network, text | pad_regions([photo]))}
         if self.shortlist.is_fitted:
-            answers |= {"text": self.shortlist.text_vectors(text)[0], "photo": self.photo_vector(photo)}
+            answers |= {"text": self.shortlist.text_vectors(text)[0], "photo": embed_regions(self.network, [photo])[0]}
         return {name: self._finite(values).tolist() for name, values in answers.items()}
 
 
-def find_model(folder: Path, manifest: Manifest, given: Model | None) -> IndexModel:
+def find_model(folder: Path, manifest: Manifest, given: Model | None, device: Device = None) -> IndexModel:
     """The model that made the index: the one given or, failing that, the one at its place."""
-    is_fitted, own = manifest["model"] == FITTED_MODEL, manifest["model"]
+    is_fitted, own = manifest["model"] == FITTED_MODEL, versioned(manifest["model"], 1)
     places = [str(folder / own)] if is_fitted else places_to_try(own, manifest.get("model_relative"), folder)
     candidates = [place for place in places if os.path.exists(place) or not os.path.isabs(own)]
     candidates = candidates or [str(place) for place in map(located, places) if os.path.exists(place)]
     if given is None and not candidates:
         raise FileNotFoundError(f"{folder} was made with {own}, which is gone. Give its new place with --model.")
-    for model in map(IndexModel, candidates if given is None else [given]):
+    for model in (IndexModel(one, device) for one in (candidates if given is None else [given])):
         if model.answers_like(manifest["probe"]):
             if model.shortlist.is_fitted:
                 return model
             if is_fitted and given is not None:
-                return find_model(folder, manifest, None)
+                return find_model(folder, manifest, None, device)
     raise UserError(
         f"{folder} was made with another model, so this one's queries would mean nothing in it. Give the model "
         f"that was at {places[-1]} with --model, or index the photos again in a new folder."

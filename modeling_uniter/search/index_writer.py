@@ -9,9 +9,8 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-import torch
 
-from ..checkpoints.starter import is_starter_name
+from ..checkpoints.starter import is_starter_name, versioned
 from ..data.digests import joined_digest
 from ..data.shards import FORMAT_VERSION, Shard, ShardedFolder
 from ..data.store import RegionStore
@@ -19,10 +18,10 @@ from ..runtime.errors import UserError
 from ..runtime.identity import digest, relative_place
 from ..runtime.processes import on_main
 from ..runtime.stopping import stops_deferred
+from ..tasks.ranking import Arrays
 from .index_files import FITTED_MODEL, MANIFEST, SHARD_ROWS, Entry, Shelf, new_manifest, read_manifest, vectors_of
 from .index_model import IndexModel
 from .index_rows import Records
-from .vector_codes import coded, is_worth_coding
 
 logger = logging.getLogger(__name__)
 
@@ -45,7 +44,7 @@ class IndexWriter:
             self.texts.shards = []  # another model's, from a run that stopped before the photos
         if not is_begun or (is_fitted and self.manifest["model"] != FITTED_MODEL):
             is_path = os.path.exists(model.name) and not is_starter_name(model.name)
-            place = os.path.abspath(model.name) if is_path else model.name
+            place = os.path.abspath(model.name) if is_path else versioned(model.name)
             self.manifest |= {"model": place, "model_relative": relative_place(place, folder.path)}
             self.manifest["probe"] = model.answers
         self._rows: Shard | None = None
@@ -90,9 +89,9 @@ class IndexWriter:
         """Leave exactly these entries in the index."""
         counts = store.catalog["num_regions"].to_numpy()
 
-        def photo_vectors(keys: list[str]) -> np.ndarray:
+        def photo_arrays(keys: list[str]) -> Arrays:
             rows = [store.row_of(key) for key in keys]
-            return self.model.photo_vectors(lambda place: store.read_row(rows[place]), counts[rows]).float().numpy()
+            return self.model.kept_of(lambda place: store.read_row(rows[place]), counts[rows])
 
         fit, embedded = self.manifest.get("fitted_to", ""), dict[str, tuple[Shard, int]]()
         for shard in self.texts.shards:  # a text whose photo was renamed, or got other columns, keeps its vector
@@ -101,20 +100,20 @@ class IndexWriter:
                 if fingerprint == _fingerprint(fields, None, fit):
                     embedded[json.loads(fields)["text"]] = shard, row
 
-        def text_vectors(keys: list[str]) -> np.ndarray:
+        def text_arrays(keys: list[str]) -> Arrays:
             wanted = [texts[key]["text"] for key in keys]
             new = list(dict.fromkeys(text for text in wanted if text not in embedded))
             made = dict(zip(new, self.model.text_vectors(new).float().numpy() if new else (), strict=True))
-            return np.stack([made[t] if t in made else vectors_of(embedded[t][0])[embedded[t][1]] for t in wanted])
+            vectors = [made[t] if t in made else vectors_of(embedded[t][0])[embedded[t][1]] for t in wanted]
+            return {"vector": np.stack(vectors)}
 
-        self._update(self.texts, texts, {}, text_vectors)
-        self._update(self.photos, photos, store.fingerprints(), photo_vectors)
+        self._update(self.texts, texts, {}, text_arrays)
+        contents = {key: content + self.model.perception for key, content in store.fingerprints().items()}
+        self._update(self.photos, photos, contents, photo_arrays)
         self.finish()
 
     def finish(self) -> None:
         self.manifest.pop("refitting", None)
-        for shelf in (self.photos, self.texts):
-            on_main(partial(encode, shelf, self.folder))
         on_main(self._commit)
 
     def _update(
@@ -122,16 +121,16 @@ class IndexWriter:
         shelf: Shelf,
         entries: Mapping[str, Entry],
         contents: Mapping[str, str],
-        embed: Callable[[list[str]], np.ndarray],
+        embed: Callable[[list[str]], Arrays],
     ) -> None:
         fields, fit = {key: json.dumps(entry) for key, entry in entries.items()}, self.manifest.get("fitted_to", "")
         prints = {key: _fingerprint(row, contents.get(key), fit) for key, row in fields.items()}
         known = shelf.by_key("fingerprint")
         stale = [key for key in fields if known.get(key) != prints[key]]
 
-        def add(keys: list[str], vectors: np.ndarray) -> None:
+        def add(keys: list[str], arrays: Arrays) -> None:
             rows = {"key": keys, "fingerprint": [prints[key] for key in keys], "fields": [fields[key] for key in keys]}
-            shelf.add(self.folder, rows, vectors)
+            shelf.add(self.folder, rows, arrays)
             self._commit()
 
         logger.info("Embedding %d %s; %d are unchanged.", len(stale), shelf.kind, len(fields) - len(stale))
@@ -144,18 +143,11 @@ class IndexWriter:
     def _commit(self) -> None:
         earlier, shelves = [*self.manifest["photos"], *self.manifest["texts"]], (self.photos, self.texts)
         self.manifest |= {shelf.kind: [shard.path.name for shard in shelf.shards] for shelf in shelves}
-        self.manifest["codes"] = {shelf.version: shelf.codes.path.name for shelf in shelves if shelf.codes}
+        earlier += self.manifest.pop("codes", {}).values()
         self.manifest |= {"format_version": FORMAT_VERSION, "rows": self._rows and self._rows.path.name}
-        files = filter(None, [self._rows, *(shard for shelf in shelves for shard in (*shelf.shards, shelf.codes))])
+        files = filter(None, [self._rows, *(shard for shelf in shelves for shard in shelf.shards)])
         self.manifest["checksums"] = {shard.path.name: shard.checksum for shard in files}
         self.folder.commit({MANIFEST: self.manifest}, self.manifest["checksums"], [Path(name).name for name in earlier])
-
-
-def encode(shelf: Shelf, folder: ShardedFolder) -> None:
-    """Give a large shelf its codes. The manifest must then list them."""
-    if is_worth_coding(len(shelf)) and not shelf.codes:
-        table = coded([torch.from_dlpack(vectors_of(shard)) for shard in shelf.shards])
-        shelf.codes = folder.write("codes", table.schema, table.to_batches())
 
 
 def _fingerprint(fields: str, content: str | None, fit: str) -> str:

@@ -13,6 +13,8 @@ from ..data.store import read_manifest as read_store_manifest
 from ..data.table_photos import Photos
 from ..data.tables import TableSource, as_tables
 from ..inference.inputs import RegionsLike, open_regions
+from ..processing.devices import Device
+from ..processing.graphs import use_runtime
 from ..runtime.errors import UserError
 from ..runtime.files import PathLike
 from ..runtime.processes import on_main
@@ -38,6 +40,8 @@ def build_index(
     encoding: str | None = None,
     shard: str | None = None,
     prune: bool = False,
+    device: Device = None,
+    runtime: str | None = None,
 ) -> SearchIndex:
     """Make an index, or bring one up to date. Only what is new or changed is read and embedded.
 
@@ -56,7 +60,10 @@ def build_index(
         encoding: That of the tables, if it is not UTF-8.
         shard: Such as "3/64": one of 64 parts of `images`, for an index of its own. `regions` then unites them.
         prune: Forget the photos that are gone or cannot be reached, with their rows.
+        device: Such as "cpu", "cuda:1" or "mps". By default CUDA, where there is one.
+        runtime: "torch" keeps the towers and the detector on PyTorch, in this process.
     """
+    use_runtime(runtime)
     if output_dir is None:
         raise UserError("Give the index's folder as `output_dir`.")
     if images and regions:
@@ -70,9 +77,9 @@ def build_index(
     given = None if data is None else Given.read(as_tables(data, split, columns, None, encoding))
     source, has_texts = open_regions(_stores_of(regions)), given is not None and given.has_texts
     if model is None and (folder.path / MANIFEST).exists():
-        start = find_model(folder.path, read_manifest(folder.path), None)
+        start = find_model(folder.path, read_manifest(folder.path), None, device)
     else:
-        start = IndexModel(model or STARTER)
+        start = IndexModel(model or STARTER, device)
     if not (start.shortlist.is_fitted or has_texts or (folder.path / FITTED_MODEL / "config.json").exists()):
         raise UserError(f"{model} has no shortlist. Give --data, a table of `image` and `text` to fit one to.")
     if (folder.path / REGIONS / STORE_MANIFEST).exists():

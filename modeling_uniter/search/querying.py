@@ -2,21 +2,24 @@
 
 import logging
 import os
+import unicodedata
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext, suppress
-from functools import cache, cached_property
+from functools import cached_property
 from html import escape
 from itertools import count as numbers_from
-from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple, TypedDict, Unpack
 
 import numpy as np
-import torch
+import pyarrow as pa
+import pyarrow.compute as pc
 
+from ..data.columns import TEXT
 from ..data.digests import photo_digest
 from ..data.keys import find_key
+from ..data.list_files import read_list
 from ..data.photo_finder import PhotoFinder
 from ..data.photo_sources import PhotoSources, Sighting
 from ..data.photos import photo_file, photo_key
@@ -25,28 +28,33 @@ from ..data.table_photos import Photos
 from ..inference.opening import Model
 from ..inference.pages import page_file, picture, picture_or_reason, write_page
 from ..inference.records import carrying
+from ..processing.devices import Device
+from ..processing.graphs import use_runtime
 from ..processing.photo import decoded_text, read_photo
 from ..processing.regions import Regions
+from ..processing.text_vectors import READ_CHARACTERS
 from ..runtime.errors import MISTAKES, UserError
 from ..runtime.files import PathLike
 from ..runtime.identity import file_stamp
-from ..tasks.ranking import similarities
+from ..tasks.ranking import POOL, Query, highest, log_odds, pool_size, sigmoid
+from ..tasks.ranking_steps import photo_arrays
 from .filters import Filters, Selection, Where
-from .gallery import Hit, gallery
-from .index_files import REGIONS, Entry, Shelf, joined, read_manifest, vectors_of
-from .index_model import Pair, find_model
-from .matches import likeness_match
-from .ordering import Ordered, order, shortlist_length
-from .pointing import Found, point
-from .query_files import read_queries
-from .vector_codes import CodeScanner
+from .gallery import EVEN_MATCH, Found, Hit, gallery
+from .index_files import REGIONS, Entry, Shelf, joined, read_manifest
+from .index_model import find_model
+from .other_models import Pairs, depth_of, judged, point
 
 logger = logging.getLogger(__name__)
 
 MOST_HITS = 1000
-CODE_LEADERS = 2048  # scored again by their vectors, with a few more for each row that is wanted
+POINTED_AT_ONCE = 32
+LIKENESS_ODDS = (13.06, -10.89)  # of a cosine and 1: that a caption of one photo fits the other
+SURE_BOX = 0.7  # where DETR's counts are most often those that people drew
 NO_FILE = "have no file of their own that is as it was indexed"
-RELEASED_EVERY = 2  # queries of a large index, whose pages would otherwise fill the process
+RELEASED_FROM, RELEASED_EVERY = (
+    50_000,
+    2,
+)  # photos and queries of a large index, whose pages would otherwise fill the process
 
 
 class IndexedKey(str):
@@ -54,71 +62,41 @@ class IndexedKey(str):
 
 
 class Options(TypedDict, total=False):
-    top_k: int
+    top_k: int | None
     rerank: bool
     where: Where | None
-    min_match: float
+    min_match: float | None
     copy_to: PathLike | None
     paths: bool
 
 
-class Scored(NamedTuple):
-    score: float
-    row: int
-    entry: Entry
-    vector: torch.Tensor
+class Asked(NamedTuple):
+    top_k: int | None  # None for all that reach `least`
+    least: float
+    rerank: bool
+    allowed: Selection | None
+    but: str | None  # the key of the query's own photo
+
+    def among(self, shelf: Shelf) -> int:
+        return int(self.allowed.entries.sum()) if self.allowed else len(shelf)
+
+    def best(self, values: np.ndarray, count: int) -> np.ndarray:
+        """The rows that pass the filters and have the highest values, in that order."""
+        if not self.allowed:
+            return highest(values, count)
+        rows = np.flatnonzero(self.allowed.entries)
+        return rows[highest(values[rows], count)]
 
 
-class Nearest:
-    """Finds a shelf's vectors that are nearest to a query."""
+class Judged(NamedTuple):
+    """Rows of a shelf, best first."""
 
-    def __init__(self, shelf: Shelf) -> None:
-        self.shelf = shelf
-
-    def best(
-        self, query: torch.Tensor, count: int, allowed: np.ndarray | None = None, by_distance: bool = False
-    ) -> list[Scored]:
-        """The rows with the highest dot products, best first.
-
-        Args:
-            allowed: A mask of the rows to choose among. They are searched exactly, since codes may lead to none.
-            by_distance: For a query of the shelf's own kind. The score is still the cosine, for unit vectors.
-        """
-        if self.shelf.codes and allowed is None:
-            rows = self._scanner.leaders(query, CODE_LEADERS + 4 * count)
-        else:
-            rows = self._exact_leaders(query, 2 * count + 32, allowed)
-        vectors = torch.from_numpy(self.shelf.vectors_at(rows)).float()
-        scores = 1 - (vectors - query).square().sum(1) / 2 if by_distance else similarities(query[None], vectors)[0]
-        order = scores.argsort(descending=True, stable=True)[:count].numpy()
-        entries = self.shelf.entries_at(rows[order])
-        return list(map(Scored, scores[order].tolist(), rows[order].tolist(), entries, vectors[order]))
-
-    def _exact_leaders(self, query: torch.Tensor, count: int, allowed: np.ndarray | None) -> np.ndarray:
-        """Half precision reads half the memory but rounds the sums, so these must be scored again."""
-        rows = torch.arange(len(self.shelf)) if allowed is None else torch.from_numpy(np.flatnonzero(allowed))
-        scores = torch.cat([torch.from_dlpack(vectors_of(shard)) @ query.half() for shard in self.shelf.shards])
-        scores = scores.float()[rows]
-        if len(rows) <= count:
-            return rows.numpy()
-        return rows[scores >= scores.topk(count, sorted=False).values.min()].numpy()
-
-    @cached_property
-    def _scanner(self) -> CodeScanner:
-        assert self.shelf.codes is not None
-        for shard in self.shelf.shards:  # one at a time, so that they are never all in memory
-            shard.check()
-            shard.release()
-        return CodeScanner(self.shelf.codes, vectors_of(self.shelf.shards[0]).shape[1])
+    rows: np.ndarray
+    scores: np.ndarray
+    matches: np.ndarray
 
 
-class Candidates(NamedTuple):
-    """Best first. `copies` has, for each, the keys of the other files with the same content."""
-
-    scores: torch.Tensor
-    entries: list[Entry]
-    vectors: list[torch.Tensor]
-    copies: list[list[str]]
+Judge = Callable[[int], Judged]  # gives so many rows, or all that there are
 
 
 class SearchIndex:
@@ -127,19 +105,23 @@ class SearchIndex:
     Args:
         path: The folder.
         model: Where that model is now, if it has moved, or the pair that `load_model` returns. Any other is refused.
+        device, runtime: As for `build_index`.
     """
 
-    def __init__(self, path: PathLike, model: Model | None = None) -> None:
+    def __init__(
+        self, path: PathLike, model: Model | None = None, *, device: Device = None, runtime: str | None = None
+    ) -> None:
+        use_runtime(runtime)
         self.path, self._manifest = Path(path), read_manifest(Path(path))
         self._photos, self._texts = (Shelf(self.path, kind, self._manifest) for kind in ("photos", "texts"))
         if not len(self._photos) or self._manifest.get("refitting"):
             raise UserError(f"{path} is unfinished: its photos are not embedded yet. Run `uniter index` again.")
-        self.store, self.model = RegionStore(self.path / REGIONS), find_model(self.path, self._manifest, model)
+        self.store, self.model = RegionStore(self.path / REGIONS), find_model(self.path, self._manifest, model, device)
         self.model.go_on_with(self.store.extractor)
-        shelves, threshold = (self._photos, self._texts), (self.store.extractor or {}).get("threshold", 0)
-        known = self.store.table, self.store.class_names or [], float(str(threshold)), lambda: self._sources
-        self._filters = {shelf: Filters(shelf, *known) for shelf in shelves}
-        self._nearest = {shelf: Nearest(shelf) for shelf in shelves}
+        settings = self.store.extractor or {}
+        sure = max(float(str(settings.get("threshold", 0))), SURE_BOX * (settings.get("name") == "aligned"))
+        known = self.store.table, self.store.class_names or [], sure, lambda: self._sources
+        self._filters = {shelf: Filters(shelf, *known) for shelf in (self._photos, self._texts)}
         self._asked, self._known_gone = numbers_from(1), set[str]()
         self.report: dict[str, object] = {}  # what `build_index` extracted, removed and left out
 
@@ -157,10 +139,10 @@ class SearchIndex:
         image: object = None,
         *,
         like: object = None,
-        top_k: int = 10,
+        top_k: int | None = 10,
         rerank: bool = True,
         where: Where | None = None,
-        min_match: float = 0.0,
+        min_match: float | None = None,
         html: PathLike | None = None,
         images: Photos | None = None,
         copy_to: PathLike | None = None,
@@ -174,8 +156,8 @@ class SearchIndex:
         Args:
             text: A sentence.
             image: A photo, its `Regions`, or the key of an indexed photo, to find texts for.
-            like: The same, to find similar photos for. It is not among its own hits.
-            top_k: The number of hits.
+            like: The same, to find similar photos for. It is not among its own hits. It may come with a `text`.
+            top_k: The number of hits, or None for all that reach `min_match`, which is then 0.5 by default.
             rerank: Let the joint model re-rank the shortlist, where the checkpoint gives it any weight.
             where: Filters, such as `["taken=2024-06", "count.dog>=1"]` or `{"colour": ["red", "blue"]}`.
             min_match: Leave out hits whose `match`, the probability that they fit, is lower.
@@ -184,9 +166,12 @@ class SearchIndex:
             copy_to: A folder to copy the hits' files to. Nothing in it is replaced.
             paths: Return only the paths of the hits that have one.
         """
-        if sum(query is not None for query in (text, image, like)) not in ((0, 1) if where else (1,)):
+        if image is not None and (text is not None or like is not None):
+            raise UserError("A photo finds texts by itself. To find photos by a photo and words, give it as `like`.")
+        if text is None and image is None and like is None and not where:
             raise UserError("Give either one sentence as the text, or one photo, or only filters.")
-        _check(text, top_k, min_match)
+        least = (EVEN_MATCH if top_k is None else 0.0) if min_match is None else min_match
+        _check(text, top_k, least)
         if image is not None and not self.num_texts:
             raise UserError(
                 f"{self.path} has no texts for a photo to find. Add a table with `uniter index --data`, or find "
@@ -195,19 +180,18 @@ class SearchIndex:
         file = None if html is None else page_file(html, "search")
         allowed = self._filters[self._photos if image is None else self._texts].select(where)
         key, photo = self._key_or_photo(like if image is None else image)
+        asked = Asked(top_k, least, rerank, allowed, None if like is None else key or self._key_of_file(like))
         if allowed and allowed.complaint:
             logger.warning(allowed.complaint)
             hits = []
-        elif text is not None:
-            hits = self._photos_for(text, top_k, rerank, allowed, min_match)
-        elif allowed and key is None and photo is None:
-            hits = self._photos_passing(top_k, allowed)
+        elif key is None and photo is None:
+            hits = self._photos_passing(asked) if text is None else self._photos_for(text, None, asked)
         else:
             regions = self._regions_of(photo) if key is None else self.store[key]
             if like is None:
-                hits = self._texts_for(regions, top_k, rerank, allowed, min_match)
+                hits = self._texts_for(regions, asked)
             else:
-                hits = self._photos_like(regions, key or self._key_of_file(like), top_k, allowed, min_match)
+                hits = self._photos_like(regions, asked) if text is None else self._photos_for(text, regions, asked)
         with self.photo_finder(images) if images or file or copy_to else nullcontext(self._finder) as finder:
             sightings = finder.sightings({hit["image"] for hit in hits})
             for hit in hits:
@@ -219,9 +203,13 @@ class SearchIndex:
                 shown = shown if photo is None or isinstance(photo, Regions) else picture(photo, "The query")
                 title = "Photos" if like is None else "Photos like this one"
                 title = text or (title if image is None else "Texts that fit this photo")
-                write_page(file, title, shown + gallery(hits, finder.read, self.store))
-        if self._photos.codes and not next(self._asked) % RELEASED_EVERY:
-            for shard in (*self.store.shards, *self._photos.shards):
+                write_page(
+                    file,
+                    title,
+                    shown + gallery(hits, finder.read, self.store, by_likeness=like is not None and not text),
+                )
+        if len(self._photos) > RELEASED_FROM and not next(self._asked) % RELEASED_EVERY:
+            for shard in self.store.shards:
                 shard.release()
         return paths_of(hits) if paths else hits
 
@@ -258,45 +246,114 @@ class SearchIndex:
     def photo_finder(self, images: Photos | None = None) -> PhotoFinder:
         return PhotoFinder([self._sources], images, self._manifest["sources"])
 
-    def _photos_for(self, text: str, top_k: int, rerank: bool, allowed: Selection | None, least: float) -> list[Hit]:
-        length, vector = shortlist_length(self.model, top_k, rerank), self.model.text_vector(text)
-        if not (found := self._shortlist(self._photos, vector, length, allowed)).entries:
-            return []
-        pair_at = cache(lambda place: Pair(text, vector, self.store[found.entries[place]["image"]]))
-        best = order(self.model, found.scores, pair_at, top_k, rerank).cut(least, top_k)
-        boxes = point(self.model, text, vector, [pair_at(place).photo for place, _, _ in best])
-        return [_hit(found, *hit, its) for hit, its in zip(best, boxes, strict=True)]
+    def _photos_for(self, text: str, like: Regions | None, asked: Asked) -> list[Hit]:
+        """Beside a photo, those that the text is likely true of come first, the most alike leading."""
+        text = unicodedata.normalize("NFC", text[:READ_CHARACTERS])
+        vector, likeness = self.model.text_vector(text), None if like is None else self._likeness(like)
+        ids, spans = self.model.tokens(text)
+        query = self.model.steps and Query(self.model.steps, ids, vector)
+        if query and asked.rerank:
+            first = query.estimates(self._photos.compare, self._photos.things)
+        else:
+            first = self._photos.compare(vector[None])[0]
 
-    def _texts_for(
-        self, photo: Regions, top_k: int, rerank: bool, allowed: Selection | None, least: float
-    ) -> list[Hit]:
-        length = shortlist_length(self.model, top_k, rerank)
-        if not (found := self._shortlist(self._texts, self.model.photo_vector(photo), length, allowed)).entries:
-            return []
-        pairs = [Pair(entry["text"], one, photo) for entry, one in zip(found.entries, found.vectors, strict=True)]
-        ordered = order(self.model, found.scores, pairs.__getitem__, top_k, rerank)
-        return [_hit(found, *hit, []) for hit in ordered.cut(least, top_k)]
+        def judge(count: int) -> Judged:
+            if not query:
+                size = depth_of(self.model, count, asked.rerank)
+            else:
+                size = pool_size(asked.among(self._photos), count) if asked.rerank else count
+            if likeness is None:
+                return judge_pool(asked.best(first, size), count, asked.least)
+            hopes = likeness + (np.minimum(first, 0) / 20 if query and asked.rerank else first)
+            rows, _, matches = judge_pool(asked.best(hopes, max(size, POOL)), None, asked.least)
+            order = np.lexsort((-likeness[rows], -np.minimum(matches, EVEN_MATCH)))[:count]
+            return Judged(rows[order], likeness[rows[order]], matches[order])
 
-    def _photos_like(
-        self, photo: Regions, own_key: str | None, top_k: int, allowed: Selection | None, least: float
-    ) -> list[Hit]:
-        found = self._shortlist(self._photos, self.model.photo_vector(photo), top_k, allowed, own_key or "")
-        is_aligned = self.model.network.config.is_aligned
-        matches = likeness_match(found.scores) if is_aligned else found.scores.clamp(0, 1)
-        ordered = Ordered(list(range(len(matches))), found.scores.tolist(), matches.tolist())
-        return [_hit(found, *hit, []) for hit in ordered.cut(least, top_k)]
+        def judge_pool(rows: np.ndarray, count: int | None, least: float) -> Judged:
+            rows, stored = self._stored(
+                rows[np.argsort(-first[rows], kind="stable")] if not query or not asked.rerank else np.sort(rows)
+            )
 
-    def _photos_passing(self, top_k: int, allowed: Selection) -> list[Hit]:
-        keys, photo_of, rows_of = list(self._photos.by_key("key")), self.store.photos(), defaultdict(list)
-        for row in sorted(np.flatnonzero(allowed.entries).tolist(), key=keys.__getitem__):
+            def read(places: np.ndarray) -> list[Regions]:
+                return [self.store.read_row(row) for row in stored[places].tolist()]
+
+            def pairs(places: np.ndarray) -> tuple[list[str], np.ndarray, list[Regions]]:
+                return [text] * len(places), np.tile(vector, (len(places), 1)), read(places)
+
+            if not (query and asked.rerank):
+                return self._judged_jointly(rows, first[rows], pairs, asked)
+            bounds = query.bounds(photos := lambda places: photo_arrays(read(places)), self._sizes[stored])
+            places, scores = query.best(photos, bounds, count, log_odds(least))
+            return Judged(rows[places], scores, sigmoid(scores))
+
+        hits = self._hits(self._photos, judge, asked)
+        for start in range(0, len(hits), POINTED_AT_ONCE):
+            photos = [self.store[hit["image"]] for hit in hits[start : start + POINTED_AT_ONCE]]
+            found = _members(query, text, spans, photos) if query else point(self.model, text, vector, photos)
+            for hit, boxes in zip(hits[start:], found, strict=False):
+                hit["boxes"] = boxes
+        return hits
+
+    def _texts_for(self, photo: Regions, asked: Asked) -> list[Hit]:
+        similarities = self._texts.compare(self.model.photo_vector(photo)[None])[0]
+
+        def judge(count: int) -> Judged:
+            rows = asked.best(similarities, depth_of(self.model, count, asked.rerank))
+
+            def pairs(places: np.ndarray) -> tuple[list[str], np.ndarray, list[Regions]]:
+                texts = [entry["text"] for entry in self._texts.entries_at(rows[places])]
+                return texts, self._texts.vectors_at(rows[places]), [photo] * len(places)
+
+            return self._judged_jointly(rows, similarities[rows], pairs, asked)
+
+        return self._hits(self._texts, judge, asked)
+
+    def _judged_jointly(self, rows: np.ndarray, similarities: np.ndarray, pairs: Pairs, asked: Asked) -> Judged:
+        if not len(rows):
+            return Judged(rows, similarities, similarities)
+        places, scores, matches = judged(self.model, similarities, pairs, asked.rerank)
+        return Judged(*(values[matches >= asked.least] for values in (rows[places], scores, matches)))
+
+    def _likeness(self, photo: Regions) -> np.ndarray:
+        """The cosine, for vectors of unit length."""
+        return 1 - self._photos.compare(self.model.photo_vector(photo)[None], "sqeuclidean")[0] / 2
+
+    def _photos_like(self, photo: Regions, asked: Asked) -> list[Hit]:
+        likeness, (slope, bias) = self._likeness(photo), LIKENESS_ODDS
+        matches = sigmoid(slope * likeness + bias) if self.model.network.config.is_aligned else likeness.clip(0, 1)
+
+        def judge(count: int) -> Judged:
+            rows = asked.best(likeness, count)
+            return Judged(*(values[matches[rows] >= asked.least] for values in (rows, likeness[rows], matches[rows])))
+
+        return self._hits(self._photos, judge, asked)
+
+    def _photos_passing(self, asked: Asked) -> list[Hit]:
+        """A photo's copies are neighbours, so that none is cut off."""
+        assert asked.allowed is not None
+        keys, photo_of, rows_of = self._keys.to_pylist(), self.store.photos(), defaultdict(list)
+        for row in sorted(np.flatnonzero(asked.allowed.entries).tolist(), key=keys.__getitem__):
             rows_of[photo_of.get(keys[row])].append(row)
-        waiting, groups = iter(rows_of.values()), list[list[Scored]]()
-        while len(groups) != top_k and (rows := [row for its in islice(waiting, MOST_HITS) for row in its]):
-            entries = zip(rows, self._photos.entries_at(np.array(rows)), strict=True)
-            found = [Scored(0.0, row, entry, torch.empty(0)) for row, entry in entries]
-            groups = [*groups, *self._present(self._photos, found)][:top_k]
-        candidates = _candidates(groups, allowed)
-        return [_hit(candidates, place, 0.0, 1.0, []) for place in range(len(candidates.entries))]
+        rows = np.concatenate(list(rows_of.values()))
+        everything = Judged(rows, np.zeros(len(rows)), np.ones(len(rows)))
+        return self._hits(self._photos, lambda count: Judged(*(values[:count] for values in everything)), asked)
+
+    @cached_property
+    def _keys(self) -> pa.ChunkedArray:
+        return pa.chunked_array([chunk for shard in self._photos.shards for chunk in shard.table["key"].chunks])
+
+    @cached_property
+    def _sizes(self) -> np.ndarray:
+        return self.store.table["num_regions"].to_numpy()
+
+    @cached_property
+    def _store_rows(self) -> np.ndarray:
+        return pc.index_in(self._keys, self.store.table["key"].combine_chunks()).fill_null(-1).to_numpy()
+
+    def _stored(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Those that have regions, which a stopped update may have taken, and their rows in the store."""
+        rows = rows[self._store_rows[rows] >= 0]
+        return rows, self._store_rows[rows]
 
     @cached_property
     def _finder(self) -> PhotoFinder:
@@ -307,29 +364,42 @@ class SearchIndex:
     def _sources(self) -> PhotoSources:
         return PhotoSources(self.path / REGIONS)
 
-    def _shortlist(
-        self, shelf: Shelf, query: torch.Tensor, count: int, allowed: Selection | None, like: str | None = None
-    ) -> Candidates:
-        """`like` says that the query is a photo of the shelf's own kind, and names it if it is indexed."""
-        depth = count + 2  # one more than is wanted shows that the last has all its copies
+    def _hits(self, shelf: Shelf, judge: Judge, asked: Asked) -> list[Hit]:
+        depth = asked.top_k + 2 if asked.top_k else len(shelf) + 1  # one more shows that the last has all its copies
         while True:
-            found = self._nearest[shelf].best(query, depth, allowed and allowed.entries, by_distance=like is not None)
-            groups = self._present(shelf, [row for row in found if row.entry["image"] != like])
-            if len(groups) > count or len(found) < depth:
-                return _candidates(groups[:count], allowed)
+            rows, scores, matches = judge(depth)
+            entries = shelf.entries_at(rows := rows[:depth])
+            groups = self._present(shelf, entries, asked.but)
+            if len(rows) < depth or len(groups) > (asked.top_k or 0):
+                break
             depth *= 2
 
-    def _present(self, shelf: Shelf, found: Sequence[Scored]) -> list[list[Scored]]:
-        """Those whose files have not gone since the last update, with a photo's copies together."""
-        keys = {row.entry["image"] for row in found}
+        def precedence(place: int) -> tuple[bool, int, str]:
+            """Among copies, one that a table names stands for all, and then the one with the plainest name."""
+            entry = entries[place]
+            return entry.get("is_copy", not (entry["fields"] or "text" in entry)), len(entry["image"]), entry["image"]
+
+        def hit(places: list[int]) -> Hit:
+            shown, *copies = sorted(places, key=precedence)
+            entry = entries[shown]
+            row = asked.allowed.shown(rows[shown], entry) if asked.allowed else joined([entry])
+            own: Hit = {"image": entry["image"]} | ({"text": row["text"]} if "text" in row else {})
+            own |= {"path": None, "score": float(scores[places[0]]), "match": float(matches[places[0]]), "boxes": []}
+            return carrying(own | {"copies": [entries[place]["image"] for place in copies]}, row["fields"])
+
+        return list(map(hit, groups[: asked.top_k]))
+
+    def _present(self, shelf: Shelf, entries: Sequence[Entry], but: str | None) -> list[list[int]]:
+        """The places of those whose files have not gone since the last update, with a photo's copies together."""
+        keys = {entry["image"] for entry in entries}
         gone = {key for key in keys if key not in self.store} | self._sources.missing(self._sources.files_of(keys))[0]
         if gone - self._known_gone:
             logger.warning("Left out %d deleted or moved photos. `uniter index` follows those that moved.", len(gone))
             self._known_gone |= gone
         groups = defaultdict(list)
-        for row in found:
-            if (key := row.entry["image"]) not in gone:
-                groups[self.store.photo_of(key) if shelf is self._photos else row.row].append(row)
+        for place, entry in enumerate(entries):
+            if (key := entry["image"]) not in gone and key != but:
+                groups[self.store.photo_of(key) if shelf is self._photos else place].append(place)
         return list(groups.values())
 
     def _path_of(self, key: str, files: Sequence[Sighting]) -> str | None:
@@ -385,11 +455,11 @@ class SearchIndex:
         return regions
 
 
-def _check(text: object, top_k: int, min_match: float) -> None:
+def _check(text: object, top_k: int | None, min_match: float) -> None:
     if text is not None and not (isinstance(text, str) and text.strip()):
         raise UserError("Give either one sentence as the text, or one photo.")
-    if not 1 <= top_k <= MOST_HITS:
-        raise UserError(f"The number of hits must be between 1 and {MOST_HITS}, not {top_k}.")
+    if top_k is not None and not 1 <= top_k <= MOST_HITS:
+        raise UserError(f"The number of hits must be between 1 and {MOST_HITS}, not {top_k}. --all has no limit.")
     if not 0 <= min_match <= 1:
         raise UserError(f"The least match is a probability between 0 and 1, such as 0.5, not {min_match}.")
 
@@ -418,24 +488,22 @@ def _write_new(wanted: Path, content: bytes) -> Path | None:
     return path
 
 
-def _candidates(groups: Sequence[Sequence[Scored]], allowed: Selection | None) -> Candidates:
-    """Among copies, one that a table names stands for all, and then the one with the plainest name."""
+def _members(query: Query, text: str, spans: np.ndarray, photos: Sequence[Regions]) -> list[list[Found]]:
+    """Each box that is likely one of the things asked for, with the words that name it."""
+    places = (spans[tokens > 0] for tokens in query.claims["tokens"])
+    words = [text[own.min() : own.max()] if len(own) else "" for own in places]
 
-    def precedence(row: Scored) -> tuple[bool, int, str]:
-        entry = row.entry
-        return entry.get("is_copy", not (entry["fields"] or "text" in entry)), len(entry["image"]), entry["image"]
+    def found(photo: Regions, members: np.ndarray) -> Iterator[Found]:
+        for region in np.flatnonzero(members.max(0) > EVEN_MATCH):
+            box = [round(edge, 1) for edge in photo.boxes[region].tolist()]
+            yield {"box": box, "words": words[members[:, region].argmax()]}
 
-    def shown(row: Scored) -> Entry:
-        return {"image": row.entry["image"], **(allowed.shown(row.row, row.entry) if allowed else joined([row.entry]))}
-
-    members = [sorted(group, key=precedence) for group in groups]
-    copies = [[row.entry["image"] for row in rows[1:]] for rows in members]
-    scores, vectors = torch.tensor([group[0].score for group in groups]), [group[0].vector for group in groups]
-    return Candidates(scores, [shown(rows[0]) for rows in members], vectors, copies)
+    return [list(found(*own)) for own in zip(photos, query.members(photo_arrays(photos)), strict=True)]
 
 
-def _hit(found: Candidates, place: int, score: float, match: float, boxes: Sequence[Found]) -> Hit:
-    entry = found.entries[place]
-    own = {name: value for name, value in entry.items() if name != "fields"}
-    own |= {"path": None, "score": score, "match": match, "boxes": boxes, "copies": found.copies[place]}
-    return carrying(own, entry["fields"])
+def read_queries(path: PathLike, encoding: str | None = None) -> list[str]:
+    """One on each line of plain text, or those in a table's column `text` or `query`."""
+    written = read_list(path, (TEXT.name, "query", "queries", *TEXT.aliases), encoding, of_names=False)
+    if not (queries := [" ".join(query.split()) for query in written if query]):
+        raise UserError(f"{path} holds no queries. Put one on each line.")
+    return queries

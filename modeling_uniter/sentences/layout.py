@@ -19,6 +19,8 @@ TextVectors = Callable[[Sequence[str]], torch.Tensor]
 
 SURE, POSSIBLE = 0.85, 0.3  # between these confidences, a class is neither counted nor said to be absent
 PERSON = "person"
+CLEAR_LEAD = 0.08  # of the photo's side, between centres
+OPPOSITE = {"left": "right", "right": "left", "top": "bottom", "bottom": "top"}
 CLEAR_COSINE = 0.006  # the lead that a colour or a kind of person needs over the next
 SMALLEST_DESCRIBED = 0.02  # of the photo; a smaller box's vector is mostly of its surroundings
 
@@ -47,12 +49,25 @@ class Thing:
         return max(max(self.box[axis] - other.box[axis + 2], other.box[axis] - self.box[axis + 2]) for axis in (0, 1))
 
 
+def toward(side: str, thing: Thing) -> float:
+    """How far it is from the middle of the photo in that direction."""
+    return {"left": 0.5 - thing.x, "right": thing.x - 0.5, "top": 0.5 - thing.y, "bottom": thing.y - 0.5}[side]
+
+
+def leads(side: str, these: Sequence[Thing], those: Sequence[Thing]) -> bool:
+    return min(toward(side, one) for one in these) - max(toward(side, one) for one in those) > CLEAR_LEAD
+
+
 @dataclass(frozen=True)
 class Layout:
     things: tuple[Thing, ...]
     classes: tuple[str, ...]  # all that the detector knows
     doubtful: frozenset[str] = frozenset()
     scene: str = "scene"
+    expected: tuple[str, ...] = ()  # what other photos have beside its things
+    # From captions, which tell of things without boxes: the words that they can tell of, and those that they agree on.
+    words: frozenset[str] = frozenset()
+    mentioned: frozenset[str] = frozenset()
 
     @cached_property
     def groups(self) -> dict[str, list[Thing]]:
@@ -67,6 +82,11 @@ class Layout:
     def absent(self) -> list[str]:
         there = {thing.name for thing in self.things} | self.doubtful
         return [name for name in self.classes if name not in there]
+
+    def things_called(self, name: str) -> list[Thing] | None:
+        """All of them, or None where there may be others."""
+        is_known = name not in self.doubtful and (name in self.classes or name in self.words)
+        return self.groups.get(name, []) if is_known else None
 
     def mirrored(self) -> Self:
         flipped = (replace(one, box=(1 - one.box[2], one.box[1], 1 - one.box[0], one.box[3])) for one in self.things)
@@ -114,6 +134,12 @@ def layout_of(regions: Regions, names: Sequence[str | None], text_vectors: TextV
         if text_vectors is None
         else _with_looks(layout, functional.normalize(regions.features.float()), text_vectors)
     )
+
+
+def annotated_layout(regions: Regions, classes: tuple[str, ...]) -> Layout:
+    """Of boxes that people drew and named. They are taken to be all there are."""
+    named = zip(plain_names(["", *(regions.objects or ())])[1:], regions.positions[:, :4].tolist(), strict=True)
+    return Layout(tuple(Thing(name, tuple(box), place) for place, (name, box) in enumerate(named) if name), classes)
 
 
 def _with_looks(layout: Layout, looks: torch.Tensor, text_vectors: TextVectors) -> Layout:

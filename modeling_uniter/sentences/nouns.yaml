@@ -1,10 +1,10 @@
 # Other words for a detector's classes, with any irregular plural after a slash. A class that is not here keeps its name.
 synonyms:
-  person: [person/people, person/people, person/persons, human, individual]
+  person: [person/people, person/people, person/people, person/persons, human, individual, someone/people, somebody/folks,
+    human being]
   man: [man/men, man/men, guy, guy, dude, gentleman/gentlemen]
   woman: [woman/women, woman/women, lady]
   child: [child/children, kid]
-  bicycle: [bike]
   car: [automobile, auto]
   motorcycle: [motorbike]
   airplane: [plane, aeroplane, aircraft/aircraft]
@@ -16,15 +16,15 @@ synonyms:
   dog: [doggy]
   sheep: [sheep/sheep]
   backpack: [rucksack]
-  handbag: [purse, bag]
+  handbag: [purse]
   tie: [necktie]
   suitcase: [piece of luggage/pieces of luggage]
-  skis: [ski, pair of skis/pairs of skis]
+  skis: [skis/skis, ski, pair of skis/pairs of skis]
   sports ball: [ball, ball]
   baseball bat: [bat]
   baseball glove: [glove, mitt]
   tennis racket: [racket, racquet]
-  wine glass: [glass, wineglass]
+  wine glass: [wineglass]
   cup: [mug]
   knife: [knife/knives]
   broccoli: [piece of broccoli/pieces of broccoli]
@@ -33,7 +33,7 @@ synonyms:
   couch: [sofa]
   potted plant: [plant, houseplant]
   dining table: [table, table]
-  tv: [television, screen]
+  tv: [television]
   laptop: [laptop computer, notebook computer]
   mouse: [mouse/mice, computer mouse/computer mice]
   remote: [remote control]
@@ -43,8 +43,90 @@ synonyms:
   scissors: [scissors/scissors, pair of scissors/pairs of scissors]
   teddy bear: [teddy, stuffed bear]
   hair drier: [hair dryer]
+# Words for only some things of a class. The dual encoder tells whether a box is one of those.
+narrower:
+  person: [man/men, woman/women, child/children, boy, girl, baby, toddler, teenager, teen, adult, male, female, player, skier,
+    snowboarder, surfer, skateboarder, skater, rider, cyclist, biker, bicyclist, motorcyclist, batter, catcher, pitcher,
+    umpire, hitter, goalie, athlete, jockey, chef, cook, worker, officer, cop, policeman/policemen, soldier, student,
+    passenger, pedestrian, tourist, spectator, customer, shopper, driver, friend, mom, mother, dad, father, grandma, grandpa,
+    bride, groom, blonde, blond, brunette, businessman/businessmen, fellow, gal, bro, chick, infant, youngster,
+    lad, son, daughter, waiter, coach, referee, ump, cowboy]
+  bicycle: [bike, cycle, mountain bike]
+  car: [suv, sedan, taxi, cab, van, minivan, jeep, hatchback, limo]
+  motorcycle: [scooter, moped, bike, cycle, dirt bike, motor bike, motor cycle]
+  airplane: [jet, airliner, jetliner, biplane, air plane]
+  bus: [minibus, double decker, school bus]
+  train: [locomotive, tram, trolley, streetcar]
+  truck: [pickup, pickup truck, van, firetruck, fire truck, semi, trailer]
+  boat: [ship, sailboat, canoe, kayak, yacht, ferry, vessel, raft]
+  traffic light: [stop light, street signal]
+  bird: [duck, pigeon, seagull, gull, parrot, goose/geese, swan, owl, hen, eagle, ostrich, penguin]
+  cat: [kitten, feline]
+  dog: [puppy, pup, canine, hound, poodle, terrier, pug, doggie]
+  horse: [pony, foal, stallion, mare]
+  sheep: [lamb, ram, goat, ewe]
+  cow: [bull, calf/calves, cattle/cattle, ox/oxen]
+  bear: [cub, grizzly, polar bear]
+  backpack: [bag, back pack, knapsack]
+  umbrella: [parasol]
+  handbag: [tote, bag]
+  suitcase: [luggage/luggage, baggage/baggage, bag, suit case]
+  frisbee: [disc, flying disc]
+  snowboard: [board, snow board]
+  skateboard: [board, skate board]
+  surfboard: [board, surf board]
+  sports ball: [tennis ball, soccer ball, football]
+  bottle: [jar, water bottle, wine bottle, jug]
+  wine glass: [glass, goblet, drink]
+  cup: [glass, drink, coffee cup, teacup, coffee, beer]
+  bowl: [dish, container]
+  sandwich: [burger, hamburger, sub, panini]
+  orange: [tangerine]
+  hot dog: [sausage]
+  pizza: [slice, pie]
+  donut: [pastry, bagel]
+  cake: [cupcake, dessert, pastry, muffin]
+  chair: [seat, stool, armchair, recliner]
+  couch: [loveseat, futon]
+  bed: [mattress, bunk]
+  dining table: [dinner table]
+  toilet: [urinal, commode]
+  tv: [monitor, screen, display, computer]
+  laptop: [computer, macbook, lap top, screen]
+  remote: [controller, wiimote]
+  cell phone: [smartphone, iphone, mobile, telephone]
+  sink: [basin]
+  refrigerator: [freezer]
+  book: [novel, magazine]
+  vase: [pot, urn]
+  teddy bear: [bear, stuffed animal, toy, plush, doll]
+  toothbrush: [tooth brush]
+# Words for several classes at once.
+broader:
+  animal: [bird, cat, dog, horse, sheep, cow, elephant, bear, zebra, giraffe]
+  pet: [cat, dog]
+  vehicle: [car, motorcycle, bus, truck]
+  fruit: [banana, apple, orange]
+  vegetable: [broccoli, carrot]
+  veggie: [broccoli, carrot]
+  food: [banana, apple, sandwich, orange, broccoli, carrot, hot dog, pizza, donut, cake]
+  utensil: [fork, knife, spoon]
+  appliance: [microwave, oven, toaster, refrigerator]
 # What the dual encoder chooses among.
 people: [man, woman, child]
 colours: [red, orange, yellow, green, blue, purple, pink, brown, black, white, gray]
 scenes: [street, kitchen, living room, bedroom, bathroom, office, restaurant, shop, park, field, beach, forest,
   ski slope, stadium, tennis court, skate park, airport, station, harbor, farm, zoo, garden, parking lot, room]
+# These too can be empty, of people.
+places: [bench, chair, couch, bed, road, sidewalk, classroom, hallway, platform, playground, square, pool, court, train, bus, boat]
+# Words that are nouns by their place in a sentence, and name no thing.
+abstract: [top, bottom, side, front, back, middle, center, centre, edge, corner, end, left, right, group, couple, pair, bunch, herd,
+  flock, crowd, lot, lots, set, row, line, pile, piece, pieces, number, variety, assortment, collection, kind, kinds, type, types, picture,
+  pictures, photo, photos, photograph, image, images, view, scene, shot, close, closeup, background, foreground, distance, way, day, time,
+  them, him, it, one, ones, other, others, thing, things, items, area, part, half, black, white, red, blue, green, yellow, brown, pink, gray,
+  grey, purple, dark, stand, walk, cut, play, can, look, rest, camera, color, colour, family]
+# Words that join nouns, and those that lead to one.
+joining: [of, in, on, at, with, and, or, to, from, by, for, near, next, is, are, was, were, be, being, been, has, have, had, that, while, as,
+  into, onto, over, under, behind, beside, above, below, through, across, along, around, inside, outside, up, down, "off", out, there, who,
+  which, very, against, between, toward, towards, atop, beneath, underneath, this, these, those, each, do, does, what, how, where, but]
+leading: [a, an, the, some, his, her, their, its, two, three, four, several, many]

@@ -1,28 +1,134 @@
-# Each rule lists its wordings. `[a|b]` is a choice, and `{name}` is a slot or another rule.
-
+# Each rule lists its wordings. `[a|b]` is a choice, and `{name}` is a slot or another rule. `{more}` marks a wording that says
+# more than boxes can show.
+#
+# A statement is made of parts, each a noun phrase (`{part}_claim`) or a clause (`{part}_clause`), in a frame.
 framed:
   - "{claim}"
   - "{claim}"
   - "{claim}"
   - "{claim}"
-  - "[a|the|] [photo|picture|image|shot|snapshot|photograph|view|scene] [of|of|with|showing|that shows|featuring|containing|that has] {claim}"
-  - "[photos|pictures|images|shots] [of|with|showing] {claim}"
-  - "[find|show me|show|search for|looking for|I see|I can see|you can see|we see|here we have|I want|get me|give me] {claim}"
-  - "[this|the] [photo|picture|image|scene] [shows|has|contains|features|depicts|includes] {claim}"
+  - "{claim}"
+  - "{claim}"
+  - "[a|the||any|one] {photo} {showing} {claim}"
+  - "[all|any|my|the|||our|those] {photos} {showing_many} {claim}"
+  - "{request} {claim} [|||please|for me]"
+  - "{request} [a|the|any] {photo} {showing} {claim}"
+  - "{request} [all|all the|my|the||every one of the] {photos} {showing_many} {claim}"
+  - "{witness} {claim} [|{in_photo}]"
+  - "[this|the|it is a|this is a|that] {photo} {shows} {claim}"
+  - "[it|which|that|one that|something that] {shows} {claim}"
+  - "[which|what] {photos} [have|show|contain|include|feature] {claim}[|?]"
+  - "[it|the photo|the picture|they] [must|should|has to|needs to|ought to] [have|show|contain|include] {claim}"
   - "{claim} {in_photo}"
-  - "{claim} [in|at] [a|the] {scene}"
-  - "[a|] {scene} with {claim}"
-  - "there {is} {claim} [|{in_photo}]"
+  - "{claim} [photo|photos|pictures|pic|pics|images]"
+  - "{in_photo}[,|:|] {claim}"
+  - "[there {is}|there {is}|there's|here {is}|this is|that's|it's|there appears to be|there must be] {claim} [|{in_photo}]"
+  - "[with|containing|showing|has|contains|featuring|including|subject:|contents:|wanted:|query:|must have] {claim}"
+photo: ["[photo|picture|image]", "[photo|picture|image]", "[shot|snapshot|photograph|view|scene|pic|frame|still|capture|composition]"]
+photos: ["[photos|pictures|images]", "[photos|pictures|images]", "[shots|snapshots|photographs|pics|scenes|frames|files|ones|examples]"]
+showing: ["[of|of|with|with|showing]", "[featuring|containing|depicting|including|picturing|displaying|having|capturing]", "[that|which] {shows}", "[in which|where] [there {is}|you see|we find|one can see]"]
+showing_many: ["[of|of|with|with|showing]", "[featuring|containing|depicting|including|having]", "[that|which] [have|show|contain|include|feature]", "[in which|where] [there {is}|you can see|I see]"]
+shows: ["[shows|has|contains]", "[features|depicts|includes|displays|captures|presents|holds|reveals|portrays|consists of|is of|has got]"]
+request: ["[find|show me|show|search for|looking for|get me|give me]", "[I want|I need|I'd like|I am looking for|I'm after|please find|can you find|could you show me|fetch|list|locate|pull up|bring up|retrieve|select|pick out|let me see|where is|do I have|dig up|return|filter for]"]
+witness: ["[I|we|you|one] [see|can see|notice|spot|find|observe|can make out|can spot|get|will see|should see|can find]", "[here we have|we have|we've got|the camera caught|I shot|I took|I snapped|look,|note|behold]"]
 in_photo:
-  - "in [the|this] [photo|picture|image|scene|shot|frame]"
-  - "[here|in view|visible|in sight|pictured|shown|on show]"
-where: ["{clause}", "{clause}", "{clause}", "{clause}", "[a|] [photo|picture|image|scene] [where|in which] {clause}", "{in_photo}, {clause}"]
-the: [a, a, a, the, the, "", "[one|some|this|that|a]"]
-stands: [is, is, is, "[sits|stands|lies|appears|rests|stays|waits]", "[is|can be] [seen|found|located|placed|positioned|situated|shown]", "is [standing|sitting|lying|parked]"]
-standing: ["", "", "", "", "", "[standing|sitting|lying|placed|located|positioned|seen|just|directly|somewhere|right|over|resting|parked]", "[that|which] is"]
-frame: ["the [photo|picture|image|frame|scene|shot|pic]"]
+  - "in [the|this|the same|one] {photo}"
+  - "[here|in view|visible|in sight|pictured|shown|on show|present|in it|on camera|in frame|in shot|on screen|on display|to be seen|anywhere|somewhere]"
+  - "[anywhere|somewhere|visible|present|appearing|seen] in {frame}"
+where: ["{claim}", "{claim}", "{claim}", "{claim}", "{claim}", "[a|the|] {photo} [where|in which] {claim}", "[|all|{request}] {photos} [where|in which|such that] {claim}", "{in_photo}, {claim}", "[note that|I think|it seems|clearly|make sure|I remember that|it looks like] {claim}"]
+and: ["and", "and", "and", "and", ",", ",", "with", "[plus|as well as|along with|together with|&|+|and also|;|, and|, plus|accompanied by|in addition to|and at the same time|, also|but also|and then|, as well as]"]
+then: ["and", ",", "[but|, but|;|.|, and|while|yet|, however|, although|-|whereas|:]"]
+only: ["", "", "[only|just|only|just|merely|nothing but|but|simply|except]"]
+the: [a, a, a, a, a, the, the, "", "", "[some|this|that|my|any|a]"]
+stands: ["{is}", "{is}", "{is}", "{is}", "[sits|stands|lies|appears|rests|stays|waits|shows up|features|falls|ends up|remains]", "[{is}|can be|was|has been|should be|must be] [seen|found|located|placed|positioned|situated|shown|pictured|spotted|visible|set|put|framed|caught|captured]"]
+standing: ["", "", "", "", "", "", "[standing|sitting|placed|located|positioned|seen|just|directly|somewhere|over|situated|appearing|visible|shown|set|slightly|a bit|way|clearly]", "[that|which|who] {stands}", "", "[flying|walking|running|sleeping|eating|playing|swimming|jumping|smiling|hanging|grazing|posing|driving] {more}"]
+frame: ["the {photo}"]
+noticed: ["{is} [visible|shown|pictured|present|there|here|included|depicted|around|featured|captured]", "[can|may|should] be [seen|spotted|found|clearly seen|made out|observed|noticed]", "[appears|appear|shows up|show up|features|exists|made the shot]"]
 
-# One thing is to one `side` of another. `other` is the opposite side.
+# So many things. `a` and `plural` are the noun, `things` and `is` agree with the number `n`, and `m` is a second number.
+any_of: ["{the} {a}", "{the} {a}", "{the} {a}", "{the} {a}", "{the} {a}", "{the} {a}", "{the} {a}", "{plural}", "{plural}", "[at least one {a}|one or more {plural}|any {plural}|the {plural}|any number of {plural}|some kind of {a}|a {a} or two]"]
+exactly:
+  - "{n} {things}"
+  - "{n} {things}"
+  - "{n} {things}"
+  - "{n} {things}"
+  - "[exactly|just|only|precisely|exactly] {n} {things}"
+  - "[a total of|a count of|in all|in total|the|these|a grand total of|no more and no less than|no more or fewer than|a tally of] {n} {things}"
+  - "{n} {things} [in total|in all|all told|together|total|only|exactly|, no more|precisely|, no more and no less|overall|and no more|(exactly)]"
+  - "{n} [different|separate|individual|distinct|visible] {things}"
+  - "[{plural}: {n}|{a} x {n}|{n} x {a}|{a} count {n}|{plural} = {n}|{plural} ({n})|{plural} numbering {n}|number of {plural}: {n}|{plural} totalling {n}]"
+exactly_1: ["[a single|a lone|one single|a solitary|just one|only one|exactly one|a sole|one lone|single|one and only one|only a single|the only] {a}", "[a|one] {a} [alone|on its own|by itself|all alone|by themselves|and no other|solo]", "{exactly}", "{exactly}", "{exactly}"]
+exactly_2: ["[a pair of|a couple of|a duo of|both|a pair of|pair of|twin] {plural}", "{exactly}", "{exactly}", "{exactly}", "{exactly}"]
+exactly_3: ["[a trio of|a group of three|a set of three|a threesome of] {plural}", "{exactly_n}", "{exactly}", "{exactly}", "{exactly}"]
+exactly_n: ["[a|] [group|set|row|line|collection|bunch|team|party] of {n} {plural}", "{exactly}", "{exactly}", "{exactly}", "{exactly}", "{exactly}"]
+# Here `m` is the number just outside the bound.
+at_least:
+  - "at least {n} {things}"
+  - "at least {n} {things}"
+  - "{n} or more {plural}"
+  - "more than {m} {others}"
+  - "[over|above|upwards of|in excess of|greater than|>|beyond] {m} {others}"
+  - "[no fewer than|no less than|not less than|not fewer than|a minimum of|minimum|min|>=|at minimum|at the very least|never fewer than] {n} {things}"
+  - "{n} {things} [or more|at least|and up|and more|at minimum|minimum|or over|, maybe more|, if not more|as a minimum|or even more|at the least|upwards]"
+  - "[{n}+|{n} plus|{n} and more] {plural}"
+at_most:
+  - "at most {n} {things}"
+  - "at most {n} {things}"
+  - "{n} or [fewer|less] {plural}"
+  - "[fewer|less] than {m} {others}"
+  - "[under|below|<|not as much as] {m} {others}"
+  - "[no more than|not more than|up to|a maximum of|maximum|max|<=|not over|never more than] {n} {things}"
+  - "{n} {things} [or fewer|or less|at most|at the most|maximum|max|tops|or under|, maybe fewer|at best]"
+between: ["[between {n} and|from {n} to|{n} to|{n} -] {m} {others}"]
+one_or_next: ["{n} or {m} {others}", "{n} or {m} {others}", "{between}"]
+some: ["[some|multiple|more than one of the|various|a number of] {plural}"]
+several: ["[several|a few|a group of|group of|a bunch of|a handful of|a set of|a row of|a collection of|a cluster of] {plural}"]
+crowd: ["[many|lots of|a lot of|a crowd of|numerous|plenty of|loads of|a large group of|a herd of|a flock of|tons of|dozens of|countless|a great many|full of] {plural}"]
+few: ["[only a few|just a few|not many|very few] {plural}"]
+thing_claim: ["{counted}"]
+thing_clause: ["{counted} {noticed} [|{in_photo}]", "{counted} {is} {in_photo}", "there {is} {counted} [|{in_photo}]", "{witness} {counted}"]
+count_clause: ["the [number|count|total|amount|quantity|tally] of {plural} [|{in_photo}] [is|equals|comes to|amounts to|is exactly|adds up to] {n}", "[I|we|you can] count {n} {things}", "[the|] {plural} [number|total|add up to|come to|amount to|make] [||a total of|exactly|just] {n}", "{thing_clause}", "{thing_clause}", "{thing_clause}"]
+either: ["{the} {a} or {the} {b}", "{plural} or {other_plural}", "either {the} {a} or {the} {b}", "{a} [/|and/or|or else] {b}"]
+more_claim: ["more {plural} than {other_plural}", "[fewer|less] {other_plural} than {plural}"]
+more_clause: ["there are {more_claim}", "[the|] {plural} outnumber [the|] {other_plural}"]
+
+# What is not there. `none` is a noun or several, and `nones` their plurals. `lacking` follows another part.
+absent_claim:
+  - "no {nones}"
+  - "no {nones}"
+  - "no {none}"
+  - "without [|any] {nones}"
+  - "[zero|0|not any|absolutely no|definitely no|free of|none of the|devoid of|the absence of|an absence of|a lack of|anything but|anything without|nothing with|anything except|everything but|excluding|not] {nones}"
+  - "[not a single|not one|without a|not a|never a|not even one|no sign of a|no trace of a|without a single|nothing like a] {none}"
+  - "[no {nones}|no {none}|not one {none}] [at all|whatsoever|{in_photo}|{in_photo}|allowed|around|please|in the way|nearby]"
+  - "{none}[-| ]free"
+absent_clause:
+  - "there [are no|aren't any|are not any|are zero|must be no|should be no|can't be any|were no] {nones} [|{in_photo}]"
+  - "there [is no|isn't a|is not a|isn't any|is not one|is not a single|'s no|must not be a] {none} [|{in_photo}]"
+  - "no {nones} [are visible|are present|can be seen|can be found|appear|are around|are there|show up|exist]"
+  - "[the|this|a] {photo} [does not|doesn't|must not|should not|won't] [show|have|contain|include|feature] [any {nones}|a {none}]"
+  - "[the|this|a] {photo} [has no|lacks|shows no|contains no|is empty of|is free of|is without|excludes|omits|leaves out] {nones}"
+  - "[I|we|you] [see no|don't see any|can't see any|cannot find any|do not want|don't want any|want no|won't find] {nones}"
+  - "[|the|all] {nones} [are absent|are missing|are nowhere to be seen|are not there|are not visible|aren't present|are excluded|are gone|do not appear|are out of the picture|are not allowed|absent|missing|excluded]"
+  - "[the|a|any] {none} [is absent|is missing|is nowhere to be seen|is not there|is not visible|isn't in it|does not appear|is nowhere in sight|is left out]"
+  - "[exclude|leave out|skip|avoid|omit|ignore those with|drop those with|filter out] {nones}"
+lacking:
+  - "[with no|without|without any|but no|and no|, no|with no|without] {nones} [|||{in_photo}]"
+  - "[with no|without|without any|but no|and no|, no|with no|without] {nones} [|||at all|around|nearby|in it]"
+  - "[without a|but not a|with no|but without a|and no|but no|no|without|not] {none} [|||{in_photo}]"
+  - "[with zero|free of|with not any|free from|devoid of|empty of|lacking|lacking any|excluding|except|minus|sans|but not|not|and not|but without|and without|and zero|but never|yet no|though no|w/o|clear of|missing|that has no|that lacks|having no|in the absence of|away from any|but none of the|and absolutely no|where there are no|containing no|showing no|, not|unaccompanied by] {nones}"
+  - "[without a single|minus the|and not one|but not a single|and not a|with not a|lacking a|missing a|and never a|, not a|but no sign of a|with no trace of a|rather than a|instead of a|that doesn't have a] {none}"
+  - "{then} {absent_clause}"
+  - "{then} {absent_claim}"
+nor: ["or", "or", "[nor|, nor|or any|and no|, no|, or]"]
+# `nobody` and `empty` are words that stand for the people who are not there.
+nobody_claim: ["{nobody} [|{in_photo}|around|there|about|at all]"]
+nobody_clause: ["{nobody} [is|can be seen|appears] [|{in_photo}|around|there]", "there is {nobody} [|{in_photo}|around|there]"]
+nobody_lacking: ["[with|and|but|,] {nobody} [|{in_photo}|around|in it|on it|there|nearby]", "without {anybody} [|{in_photo}|around|in it|there]", "{then} {nobody_clause}"]
+empty_claim: ["[a|the|] {empty} {a}", "[a|the|] {empty} {a}", "{empty} {plural}", "[a|the] {a} [that is|,|is] {empty}"]
+crowd_claim: ["[a|the||a big|a large|a huge] {crowd}"]
+
+# One thing, `these`, is to one `side` of another, `those`. `other` is the opposite side.
 side_of:
   - "to the {side} of"
   - "to the {side} of"
@@ -30,163 +136,107 @@ side_of:
   - "{side} of"
   - "[on|to|at] the {side} [side|hand side] of"
   - "[on|to] the {side}-hand side of"
-  - "[at|towards|toward|off to] the {side} of"
-  - "[further|farther|more to the] {side} than"
-  - "[{side} from|to the {side} from|{side} to|{side}ward of]"
+  - "[at|towards|toward|off to|over to|away to|out to] the {side} of"
+  - "[further|farther|more to the|further to the|more] {side} than"
+  - "[{side} from|to the {side} from|{side} to|{side}ward of|immediately {side} of|to {side} of|on {side} of]"
 across_claim:
-  - "{the} {a} {standing} {side_of} {the} {b}"
-  - "{the} {a} {standing} {side_of} {the} {b}"
-  - "{the} {a} {standing} {side_of} {the} {b}"
-  - "{the} {b} [with|that has|having|and] {the} {a} {standing} [to|on|at] its {other_way}"
-  - "{the} {b} [with|and] {the} {a} [to the|on the|] {side} of it"
-  - "{the} {a} [on the|to the|at|at the|] {side}[,| and|, and| with|;] {the} {b} [on the|to the|at|at the|] {other}"
-  - "{the} {b} [on the|to the|at|] {other}[,| and| with|;] {the} {a} [on the|to the|at|] {side}"
+  - "{these} {standing} {side_of} {those}"
+  - "{these} {standing} {side_of} {those}"
+  - "{these} {standing} {side_of} {those}"
+  - "{these} {standing} {side_of} {those}"
+  - "{these} [on the|to the|at|at the|] {side}[,| and|, and| with|;] {those} [on the|to the|at|at the|] {other}"
+  - "{those} [on the|to the|at|] {other}[,| and| with|;] {these} [on the|to the|at|] {side}"
+  - "{these} {standing} [to|on|at] {those}'s {other_way}"
+  - "{these} [next to|beside|by|near] {those}[,|] [on|to] [its|the|their] {other_way}"
+  - "{across_turned}"
   - "{across_turned}"
   - "{across_turned}"
   - "{across_turned}"
 # The other thing comes first. These are harder to learn, and so are drawn more often than people write them.
 across_turned:
-  - "{the} {b} [with|and|that has|having|plus|, with] {the} {a} [to|on|at|off to] [its|its|his|her|their] {other_way}"
-  - "{the} {b}[,| and|, and| with|;] [to|on|at] [its|their] {other_way}[|,] {the} {a}"
-  - "{the} {b}[,| and|, and| with|;] {side_of} [it|that|them|this][|,] {the} {a}"
-  - "{the} {b} [with|and|that has] {the} {a} {side_of} [it|them|that]"
-comes: [is, there is, there is, "[there's|we see|you can see|I see|we have|one finds|there sits]", "[sits|stands|lies|appears|comes]", ":", ","]
+  - "{those} [with|and|that has|having|plus|, with|which has|accompanied by|joined by] {these} {standing} [to|on|at|off to|towards] {its} {other_way}"
+  - "{those}[,| and|, and| with|;|.] [to|on|at|off to] {its} {other_way}[|,| is| there is] {these}"
+  - "{those}[,| and|, and| with|;] {side_of} [it|that|them|this|which|him|her][|,| is] {these}"
+  - "{those} [with|and|that has|,] {these} {standing} {side_of} [it|them|that|him|her]"
+  - "{those} [to|on|at] whose {other_way} {comes} {these}"
+  - "{side_of} {those}[,|:|] {these}"
+its: ["[its|its|its|his|her|their]"]
+comes: [is, there is, there is, "[there's|we see|you can see|I see|we have|one finds|there sits|you have|there are|are|we find|you get]", "[sits|stands|lies|appears|comes|waits|rests]", ":", ","]
 other_way: ["{side}", "{side}", "{side} [side|hand side]"]
 across_clause:
-  - "{the} {a} {stands} {side_of} {the} {b}"
-  - "{the} {a} {stands} {side_of} {the} {b}"
-  - &sideways_first "{side_of} {the} {b} {comes} {the} {a}"
-  - *sideways_first
-  - *sideways_first
-  - *sideways_first
-  - *sideways_first
-  - *sideways_first
-  - *sideways_first
-  - "[just|directly|somewhere|over|a little] {side_of} {the} {b} {comes} {the} {a}"
-  - "{the} {b} has {the} {a} [to|on|at] its {other_way}"
-  - "{the} {b} [has|has got|keeps] {the} {a} {standing} [to|on|at] its {other_way}"
+  - "{these} {stands} {side_of} {those}"
+  - "{these} {stands} {side_of} {those}"
+  - "{these} {stands} {side_of} {those}"
+  - "{side_of} {those} {comes} {these}"
+  - "{side_of} {those} {comes} {these}"
+  - "{side_of} {those} {comes} {these}"
+  - "[just|directly|somewhere|over|a little|go|glance|move|right there] {side_of} {those} [{comes}|and {comes}] {these}"
+  - "{those} [has|has got|keeps|have] {these} {standing} [to|on|at] {its} {other_way}"
   - "[there is|there's|here is] {across_turned}"
-  - "{the} {a} {stands} [on|to|at] the {b}'s {other_way}"
-  - "{the} {a} is on the {side}[,| and| while| whereas|, but] {the} {b} [is|] on the {other}"
-  - "[on the|to the|at|] {side}[| is|:|,] {the} {a}[,| and|;] [on the|to the|at|] {other}[| is|:|,] {the} {b}"
-  - "[compared to|compared with|relative to|seen from|next to|beside] {the} {b}, {the} {a} is [on the|to the|further|more to the] {side}"
-  - "{the} {a} is [on the|to the|] {side} [relative to|compared to|with respect to] {the} {b}"
-  - "from {side} to {other}[:|,] {the} {a}[,| and|, then| and then] {the} {b}"
-
+  - "{these} {stands} [on|to|at] {those}'s {other_way}"
+  - "[on|to|at] {those}'s {other_way} {comes} {these}"
+  - "{these} is on the {side}[,| and| while| whereas|, but] {those} [is|] on the {other}"
+  - "{those} is on the {other}[,| and| while| whereas|, but] {these} [is|] on the {side}"
+  - "[on the|to the|at|] {side}[| is|:|,] {these}[,| and|;] [on the|to the|at|] {other}[| is|:|,] {those}"
+  - "[on the|to the|at|] {other}[| is|:|,] {those}[,| and|;] [on the|to the|at|] {side}[| is|:|,] {these}"
+  - "[compared to|compared with|relative to|seen from|next to|beside|starting from|from] {those}, {these} {stands} [on the|to the|further|more to the] {side}"
+  - "{these} {stands} [on the|to the|] {side} [relative to|compared to|with respect to|in relation to] {those}"
+  - "[from|going|reading] {side} to {other}[:|,] {these}[,| and|, then| and then| followed by] {those}"
+  - "{these} and {those}, [|with] the [first|former] [on the|to the] {side}"
+  - "{those} and {these}, [|with] the [second|latter] [on the|to the] {side}"
 # `side` is one of the words under `higher` or `lower`.
-higher: [above, above, above, over, higher than, on top of, "[higher up than|further up than|up above|high above|atop|overhead of|north of]"]
-lower: [below, below, under, beneath, underneath, lower than, "[lower down than|further down than|down below|at the foot of|south of]"]
+higher: [above, above, above, above, "over {more}", higher than, "[higher up than|further up than|up above|high above|overhead of|north of|up from|upward of]"]
+lower: [below, below, below, below, "[under|under|beneath|underneath] {more}", lower than, "[lower down than|further down than|down below|far below|south of|down from|downward of]"]
 upright_claim:
-  - "{the} {a} {standing} {side} {the} {b}"
-  - "{the} {a} {standing} {side} {the} {b}"
-  - "{the} {a} {standing} {side} {the} {b}"
-  - "{the} {b} [with|that has|and] {the} {a} {standing} {side} [it|it|them|that]"
-  - "{the} {b}[,| and|, and| with|;] {side} [it|that|them][|,] {the} {a}"
-  - "{the} {a} [at the|on the|near the|] {end}[,| and| with] {the} {b} [at the|on the|near the|] {other_end}"
+  - "{these} {standing} {side} {those}"
+  - "{these} {standing} {side} {those}"
+  - "{these} {standing} {side} {those}"
+  - "{those} [with|that has|and|having|,] {these} {standing} {side} [it|it|them|that|him|her]"
+  - "{those}[,| and|, and| with|;] {side} [it|that|them|which][|,| is] {these}"
+  - "{these} [at the|on the|near the|] {end}[,| and| with] {those} [at the|on the|near the|] {other_end}"
+  - "{those} [at the|on the|near the|] {other_end}[,| and| with] {these} [at the|on the|near the|] {end}"
 upright_clause:
-  - "{the} {a} {stands} {side} {the} {b}"
-  - "{the} {a} {stands} {side} {the} {b} [|{in_photo}]"
-  - "{side} {the} {b} {comes} {the} {a}"
-  - "[just|directly|somewhere|] {side} {the} {b} {comes} {the} {a}"
-  - "[there is|there's] {the} {b}[,| and|, and] {side} it [|is|there is] {the} {a}"
-  - "{the} {b} has {the} {a} {side} it"
-  - "{the} {a} is [{height}|nearer the {end}|closer to the {end}] [|in {frame}] than {the} {b}"
-
-near: [next to, near, beside, close to, by, "[alongside|right next to|adjacent to|at the side of|touching|together with]"]
-far: [far from, far away from, away from, "[a long way from|apart from|at a distance from|nowhere near]"]
-distance_claim: ["{the} {a} {standing} {side} {the} {b}"]
-distance_clause: ["{the} {a} {stands} {side} {the} {b}"]
+  - "{these} {stands} {side} {those}"
+  - "{these} {stands} {side} {those} [|{in_photo}]"
+  - "{side} {those} {comes} {these}"
+  - "[just|directly|somewhere|glance|] {side} {those} [{comes}|and {comes}] {these}"
+  - "[there is|there's] {those}[,| and|, and] {side} it [|is|there is] {these}"
+  - "{those} has {these} {side} it"
+  - "{these} is [{height}|nearer the {end}|closer to the {end}] [|in {frame}] than {those}"
+near: [next to, near, beside, close to, by, "[alongside|right next to|adjacent to|at the side of|touching]"]
+# Boxes do not show these, so they leave both things merely present.
+link: ["{near}", "[on|in|at|on|in|on top of|behind|in front of|inside|inside of|outside|around|across|against|into|from|far from|between|off]", "[holding|riding|wearing|carrying|eating|using|watching|playing with|sitting on|lying on|standing in|looking at|pulling|chasing|made of|covered in|filled with|left on|left in|right by|right next to|right in front of]"]
 
 # A part of the photo.
 at_left: &at_side
   - "on the {side}"
   - "on the {side}"
-  - "[to|at|in|towards|toward|over on|off to] the {side}"
-  - "[on|at|in|to] the {side} [side|half|part|hand side] [|of {frame}]"
-  - "[on|at|to] the {side} of {frame}"
+  - "on the {side}"
+  - "[to|at|in|towards|toward|over on|off to|over to|along|near|way to|out to] the {side}"
+  - "[on|at|in|to|within|towards] the {side} [side|half|part|hand side|edge|portion|section|area|third] [|of {frame}]"
+  - "[on|at|to] the [|far|very] {side} of {frame}"
   - "[on|at|] {side} [|side]"
+  - "[{side} of center|{side} of the middle|on the {side}-hand side|on my {side}|on the viewer's {side}|at frame {side}|({side})|, {side} side]"
 at_right: *at_side
 at_top: &at_end
   - "[at|on|near|towards|in] the {side} [|of {frame}]"
-  - "in the [{half}|{side}] [half|part|portion] [|of {frame}]"
+  - "[at|on|near|towards|in] the {side} [|of {frame}]"
+  - "in the [{half}|{side}] [half|part|portion|section|area] [|of {frame}]"
   - "[at|on|] {side}"
   - "[{way} {low}|{low} {way}|{height} {way}] [|in {frame}]"
 at_bottom: *at_end
 at_middle: ["in the [middle|center|centre] [|of {frame}]", "[at the|in|at|] [middle|center|centre]", "[centered|centred|dead center|mid frame]"]
 at_corner: ["[in|at|on] the [{end}|{half}] {side} [|corner] [|of {frame}]", "[{end}|{half}] {side} [|corner]", "{side} {end} [|corner]"]
-spot_claim: ["{the} {a} {standing} {spot}"]
-spot_clause: ["{the} {a} {stands} {spot}", "{spot}[|,] [is|there is|we see|stands] {the} {a}"]
-spots_claim: ["{n} {things} {standing} {spot}"]
-spots_clause: ["{n} {things} are {spot}", "{spot}[|,] there are {n} {things}"]
-
-# `things` and `is` agree with `n`.
-count_claim:
-  - "{n} {things}"
-  - "{n} {things}"
-  - "{n} {things}"
-  - "[exactly|just|only|precisely|a total of|a count of|in all] {n} {things}"
-  - "{n} {things} [in total|in all|altogether|together|total|only|exactly|, no more]"
-  - "{many}"
-  - "{many}"
-  - "{n} {things} [standing|sitting|lying|seen] [together|around|outside|nearby|side by side|there|in a row]"
-  - "{n} [different|separate|individual|distinct|visible] {things}"
-count_clause:
-  - "{n} {things} {noticed} [|{in_photo}]"
-  - "{n} {things} {is} {in_photo}"
-  - "the [number|count|total|amount] of {plural} [|{in_photo}] [is|equals|comes to] {n}"
-  - "[I|we|you can] count {n} {things}"
-  - "{plural}[:|,| x| =] {n}"
-  - "there {is} [exactly|only|just|] {n} {things}"
-noticed: ["{is} [visible|shown|pictured|present]", "can be [seen|counted|spotted|clearly seen]"]
-many_1: ["[a single|a lone|one single|a solitary|just one|only one|exactly one|a sole|one lone|a lonely] {a}", "a {a} [alone|on its own|by itself|all alone]"]
-many_2: ["[a pair of|a couple of|a duo of|both|a pair of] {plural}"]
-many_3: ["[a trio of|a group of three|a set of three] {plural}"]
-many_n: ["a [group|set|row|line|collection|bunch] of {n} {plural}"]
-several: ["[several|some|multiple|a few|a number of|more than one of the|a group of|various|a bunch of] {plural}"]
-crowd: ["[many|lots of|a lot of|a crowd of|numerous|plenty of|loads of|a large group of|a herd of] {plural}"]
-few: ["[few|only a few|one or two|just a few|not many] {plural}"]
-amount_claim: ["{amount}"]
-amount_clause: ["{amount} [can be seen|{in_photo}]"]
-bound_claim: ["{bound} {n} {things}"]
-bound_clause: ["there {is} {bound} {n} {things} [|{in_photo}]"]
-over: [more than, over]
-under: [fewer than, less than, under]
-counts_claim: ["{n} {things} [and|with|plus|,|and] {m} {others}", "{m} {others} [and|with] {n} {things}"]
-counts_clause: ["there {is} {n} {things} and {m} {others}"]
-more_claim: ["{more} {plural} than {other_plural}"]
-more_clause: ["there are {more} {plural} than {other_plural}"]
+spot_claim: ["{these} {standing} {spot}", "{these} {standing} {spot}", "{these} {standing} {spot}", "{spot}[,|:|] {these}", "{these} {standing} {spot}", "[{word} {these}|{these} {word}]"]
+spot_clause: ["{these} {stands} {spot}", "{these} {stands} {spot}", "{spot}[|,] {comes} {these}", "the {word} [side|half|part] [|of {frame}] {shows} {these}"]
+clear_claim: ["{absent} {spot}", "{spot}[,|:|] {absent}"]
 
 larger: [bigger, larger]
 smaller: [smaller, tinier]
 large: [big, large, huge, "[giant|close-up]"]
 small: [small, tiny, little, "[distant|faraway]"]
-larger_claim: ["{the} {a} [|that is|that looks] {side} than {the} {b}"]
-larger_clause: ["{the} {a} [is|looks|appears|seems] [|much] {side} than {the} {b}"]
-size_claim: ["a {side} {a}"]
-size_clause: ["the {a} [is|looks|appears] {side}"]
-
 coloured: ["{colour} {a}", "{colour} {a}", "{colour}[-| ][colored|coloured] {a}", "{a} [in|that is|painted] {colour}"]
 dressed: ["{a} [in|wearing|dressed in] {colour}", "{a} [in|wearing|with] [a|the|] {colour} [shirt|top|outfit]", "{a} in {colour} clothes"]
-colour_claim: ["{the} {described}"]
-colour_clause: ["[there is|I see|we can see] a {described}"]
-
-presence_claim: ["a {a}", "a {a}", "a {a} [and|with|as well as|along with|plus] a {b}", "a {b} [and|with|together with] a {a}", "both a {a} and a {b}"]
-presence_clause: ["a {a} [can be seen|is visible|is present] [|{in_photo}]", "there is at least one {a} [|{in_photo}]"]
-lacking: ["[with no|without|without any|but no|and no|with zero|free of|with not any] {plural}", "[without a|but not a|without a single|with no|minus the|but without a|and not one] {a}"]
-absence_claim:
-  - "[no|not a single|not one] {a}"
-  - "a {b} {lacking}"
-  - "a {b} {lacking}"
-absence_clause:
-  - "[no|zero|without] {plural}"
-  - "[a|an empty|] {scene} {lacking}"
-  - "[a|] {scene} {lacking} [|in it|in sight|around|anywhere]"
-  - "[a|] [photo|picture|image|scene] {lacking}"
-  - "there [are no|aren't any|are not any] {plural} [|{in_photo}]"
-  - "there [is no|isn't a|is not a] {a} [|{in_photo}]"
-  - "no {plural} [are visible|are present|can be seen|can be found]"
-  - "[the|this] [photo|picture|{scene}] [does not|doesn't] [show|have|contain|include] [any {plural}|a {a}]"
-  - "[the|this] [photo|picture|{scene}] [has no|lacks|shows no|contains no|is empty of] {plural}"
 
 # Referring phrases. `word` goes before a noun or alone, and `spot` after it.
 phrase:
@@ -243,6 +293,8 @@ ask_presence:
   - "[do|can] you see [a {a}|any {plural}]"
   - "does [the|this] [photo|picture|image] [show|have|contain] a {a}"
   - "is a {a} [visible|shown|present|{in_photo}]"
+  - "[is there|is there|do you see] any {a} [|{in_photo}]"
+  - "[any|are|are any] {plural} [visible|here|{in_photo}]"
 ask_side: ["[which|what] side [|of {frame}] is the {a} [on|]", "on [which|what] side is the {a}", "is the {a} on the [left or right|left or the right|right or left]"]
 ask_relation: ["is the {a} {side} the {b}", "is there a {a} {side} [a|the] {b}"]
 ask_neighbour: ["what is [|there|that] {side} the {b}", "[what|which] [object|thing] is {side} the {b}"]

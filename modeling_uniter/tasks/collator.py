@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import reduce
+from functools import cached_property, reduce
 from typing import ClassVar, Self
 
 import numpy as np
@@ -21,8 +21,10 @@ from ..processing.processing_uniter import UniterProcessor
 from ..processing.regions import Regions, pad_regions
 from ..processing.text_layout import TextRow, join_segments, pad_text
 from ..runtime.errors import UserError
+from ..sentences.layout import plain_names
 from .plain_rows import Row, TableTask, examples_of
 from .running import Inputs, Network
+from .twins import as_detected
 
 logger = logging.getLogger(__name__)
 
@@ -50,6 +52,7 @@ class Collator:
     task: ClassVar[type[TableTask]]  # set by the task that names this class
     # The (text column, ids column) of each segment of the model's text.
     segments: ClassVar[tuple[tuple[str, str], ...]] = (("text", "input_ids"),)
+    points_at_regions: ClassVar[bool] = False  # a label is a region's place, so none may be left out
 
     def __call__(self, rows: Sequence[Row]) -> Inputs:
         if not isinstance(rows[0], Example):
@@ -85,6 +88,10 @@ class Collator:
         """Whether these objectives teach the encoder to embed texts and photos on their own."""
         return False
 
+    def thawed(self, mix: Mapping[str, float]) -> list[str]:
+        """The frozen modules that these objectives train."""
+        return []
+
     def needs_labels(self, objective: str) -> bool:
         """Whether the labels say which tokens the logits are for, so that they depend on the vocabulary."""
         return False
@@ -94,7 +101,10 @@ class Collator:
 
     def collate(self, examples: Examples, batch: Batch, objective: str) -> Inputs:
         """A training batch. Whatever is random in it follows from `batch.seeds`."""
-        return self.inputs(examples, batch.indices) | {"labels": self.labels(examples, batch.indices)}
+        inputs = self.inputs(examples, batch.indices)
+        if inputs["region_mask"].ndim == 2 and self.lack_pixels(examples, batch.indices).any():
+            inputs |= self.photo_inputs(examples, examples.photos[batch.indices, 0], batch.seeds)
+        return inputs | {"labels": self.labels(examples, batch.indices)}
 
     def inputs(self, examples: Examples, indices: np.ndarray) -> Inputs:
         """A batch to predict on."""
@@ -146,16 +156,45 @@ class Collator:
         cells = zip(
             examples.values(self.segments[0][0], indices), cells_at(self.tokens(examples), indices), strict=True
         )
-        return self.processor.text_features([text or self.processor.tokenizer.decode(ids) for text, ids in cells])
+        texts = [text or self.processor.tokenizer.decode(ids) for text, ids in cells]
+        return self.vectors_of(texts, self.lack_pixels(examples, indices))
 
-    def photo_inputs(self, examples: Examples, photos: np.ndarray) -> Inputs:
-        return pad_regions(self.photos(examples, photos), self.processor.aligned)
+    def vectors_of(self, texts: Sequence[str], are_needless: np.ndarray) -> torch.Tensor:
+        """With no looks to compare it with, a sentence's vector is zeros, and costs nothing."""
+        return self.processor.text_features(
+            [text * (not is_needless) for text, is_needless in zip(texts, are_needless, strict=True)]
+        )
 
-    def photos(self, examples: Examples, photos: np.ndarray, class_probs: bool = False) -> list[Regions]:
+    def lack_pixels(self, examples: Examples, indices: np.ndarray) -> np.ndarray:
+        """For each row, whether its photo is known only by its boxes."""
+        catalog, photos = examples.catalog, examples.photos[indices, 0]
+        return catalog["annotated"][photos] & ~catalog["has_class_probs"][photos] & self.config.is_grounded
+
+    def photo_inputs(self, examples: Examples, photos: np.ndarray, seeds: np.ndarray | None = None) -> Inputs:
+        return pad_regions(self.photos(examples, photos, seeds=seeds), self.processor.aligned)
+
+    def photos(
+        self, examples: Examples, photos: np.ndarray, class_probs: bool = False, seeds: np.ndarray | None = None
+    ) -> list[Regions]:
+        """`seeds` are given in training. Boxes without a photo then get the errors that a detector would make."""
         read = examples.read_photos(photos, class_probs or self.processor.aligned)
         for photo, regions in dict(zip(photos.tolist(), read, strict=True)).items():
             regions.check_finite(f"'{examples.keys[photo]}' in {examples.regions.name}")
-        return read
+        drawn = [None] * len(read) if seeds is None else seeds.tolist()
+        return [
+            one if one.features.shape[1] else self._from_boxes(one, seed) for one, seed in zip(read, drawn, strict=True)
+        ]
+
+    def _from_boxes(self, regions: Regions, seed: int | None) -> Regions:
+        if not self.config.is_grounded:
+            raise UserError(
+                "Only the starter and its descendants learn from boxes without photos. Give --model starter."
+            )
+        return as_detected(regions, self._classes, self.config.region_feature_size, seed, self.points_at_regions)
+
+    @cached_property
+    def _classes(self) -> list[str | None]:
+        return plain_names(self.config.entries["aligned"]["classes"])
 
     def check_once(self, examples: Examples) -> None:
         limits = (self.config.vocab_size, self.config.max_position_embeddings, self.config.region_feature_size)
@@ -174,13 +213,14 @@ class Collator:
 
     def check_features(self, examples: Examples) -> None:
         source, width = examples.regions, self.config.region_feature_size
-        require_same_extractor(self.processor.extractor, source.extractor, "The model", source.name)
-        if source.feature_size != width:
+        if not source.without_photos:
+            require_same_extractor(self.processor.extractor, source.extractor, "The model", source.name)
+        if source.feature_size != width and not source.without_photos:
             raise UserError(
                 f"{source.name} has features of width {source.feature_size}, but the model takes width {width}. "
                 f"Extract the photos with the extractor that the model was trained with."
             )
-        values = examples.catalog["num_regions"][:SCANNED_PHOTOS].cumsum() * width
+        values = examples.catalog["num_regions"][: 256 if source.without_photos else SCANNED_PHOTOS].cumsum() * width
         scanned = int(np.searchsorted(values, SCANNED_VALUES, side="right"))
         for start in range(0, scanned, 256):
             self.photos(examples, np.arange(start, min(start + 256, scanned)))

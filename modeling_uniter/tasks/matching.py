@@ -61,10 +61,12 @@ class MatchingCollator(Collator):
     def wrong_photos(self, examples: Examples, rows: np.ndarray, seeds: np.ndarray) -> np.ndarray:
         return self.negatives(examples).wrong_photos(rows, seeds, self.hard_negative_rate)
 
-    def pair_inputs(self, examples: Examples, rows: np.ndarray, photos: np.ndarray) -> Inputs:
+    def pair_inputs(
+        self, examples: Examples, rows: np.ndarray, photos: np.ndarray, seeds: np.ndarray | None = None
+    ) -> Inputs:
         """The text of each of `rows` with one of `photos`, labelled 1 where they belong together."""
         labels = torch.from_numpy(self.negatives(examples).is_true(rows, photos)).long()
-        return self.text_inputs(examples, rows) | self.photo_inputs(examples, photos) | {"labels": labels}
+        return self.text_inputs(examples, rows) | self.photo_inputs(examples, photos, seeds) | {"labels": labels}
 
 
 def _table_row(processed: Row) -> Row:

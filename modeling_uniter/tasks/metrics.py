@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 from scipy import stats
 from sklearn import metrics
 
-from .ranking import recalls
+from .recall import recalls
 from .scoring import RIGHT_IOU, answer_accuracy, box_iou, sentence_group
 
 INTEGER, NUMBER, TEXT = Value("int64"), Value("float64"), Value("string")

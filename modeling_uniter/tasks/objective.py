@@ -47,10 +47,14 @@ class CorruptingCollator(MatchingCollator):
 
     def masked_inputs(self, examples: Examples, batch: Batch, words: bool, class_probs: bool = False) -> Inputs:
         """With masked words and their `labels` or, if not `words`, with `masked_regions`."""
-        photos = self.photos(examples, examples.photos[batch.indices, 0], class_probs)
+        photos = self.photos(examples, examples.photos[batch.indices, 0], class_probs, batch.seeds)
         inputs = self.text_inputs(examples, *batch) | pad_regions(photos, class_probs or self.processor.aligned)
         eligible = inputs["region_mask"].bool()
-        if class_probs:
+        if not class_probs:
+            eligible &= (
+                inputs["region_features"].any(2) | ~torch.from_numpy(self.lack_pixels(examples, batch.indices))[:, None]
+            )
+        else:
             probs = inputs["region_classes"] if self.processor.aligned else inputs.pop("region_classes", None)
             inputs["region_labels"] = (
                 torch.zeros(*eligible.shape, self.config.num_region_classes) if probs is None else probs
@@ -59,7 +63,8 @@ class CorruptingCollator(MatchingCollator):
         if words or self.joint_masking:
             tokenizer = self.processor.tokenizer
             inputs["input_ids"], labels = mask_words(inputs, batch.seeds, self.word_mask_rate, tokenizer, self._words)
-            inputs.pop("text_features", None)  # they would give the words away
+            if "text_features" in inputs:
+                inputs["text_features"].zero_()  # they would give the words away
             if words:
                 inputs["labels"] = labels
         if not words or self.joint_masking:
@@ -68,12 +73,14 @@ class CorruptingCollator(MatchingCollator):
 
     def matching_inputs(self, examples: Examples, batch: Batch, rate: Rate) -> Inputs:
         """True and mismatched pairs. A row that has a foil is mismatched by that, and is its twin half the time."""
+        if not examples.is_empty("is_true"):
+            return self.labelled_inputs(examples, batch)
         rows, photos = self.draw_pairs(examples, batch, rate)
         if examples.is_empty("foil"):
-            return self.pair_inputs(examples, rows, photos)
+            return self.pair_inputs(examples, rows, photos, batch.seeds)
         own = examples.rows(batch.indices)
         photos = np.where([bool(row["foil"]) for row in own], examples.photos[batch.indices, 0], photos)
-        texts, regions = examples.values("text", rows), self.photos(examples, photos)
+        texts, regions = examples.values("text", rows), self.photos(examples, photos, seeds=batch.seeds)
         meanings, labels = list(texts), self.negatives(examples).is_true(rows, photos)
         for place, (mismatch, _, side, choice) in enumerate(uniform(batch.seeds, _SWAP, 4)):
             if foils := (row := own[place])["foil"]:
@@ -86,8 +93,14 @@ class CorruptingCollator(MatchingCollator):
         words = self.processor.tokenizer(texts, add_special_tokens=False)["input_ids"]
         inputs = pad_text(list(map(self.text_row, words)), self.processor.tokenizer.pad_token_id)
         if self.processor.aligned:
-            inputs["text_features"] = self.processor.text_features(meanings)
+            inputs["text_features"] = self.vectors_of(meanings, self.lack_pixels(examples, batch.indices))
         return inputs | pad_regions(regions, self.processor.aligned) | {"labels": torch.from_numpy(labels).long()}
+
+    def labelled_inputs(self, examples: Examples, batch: Batch) -> Inputs:
+        """The rows as they are. One that does not say whether it `is_true`, is."""
+        labels = torch.tensor([said is not False for said in examples.values("is_true", batch.indices)]).long()
+        photos = self.photo_inputs(examples, examples.photos[batch.indices, 0], batch.seeds)
+        return self.text_inputs(examples, *batch) | photos | {"labels": labels}
 
     def draw_pairs(self, examples: Examples, batch: Batch, rate: Rate) -> tuple[np.ndarray, np.ndarray]:
         """The row of each pair's text, and its photo. A pair stays true if nothing mismatches it."""
@@ -126,6 +139,8 @@ class Objective:
     needs_labels: ClassVar[bool] = False  # they say which tokens the logits are for
     trains_vectors: ClassVar[bool] = False  # of texts and photos on their own
     validation_rows: ClassVar[int] = 1  # that an example becomes in `validation_batch`
+    takes_false_rows: ClassVar[bool] = False
+    thaws: ClassVar[tuple[str, ...]] = ()  # modules that it trains, and that are otherwise frozen
     is_addition: ClassVar[bool] = False  # the paper lacks it
 
     def batch(self, collator: CorruptingCollator, examples: Examples, batch: Batch) -> Inputs:

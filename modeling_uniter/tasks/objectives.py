@@ -16,6 +16,7 @@ from ..model.pretraining_head import UniterPreTrainingOutput
 from ..processing.plugins import Registry
 from ..runtime.errors import UserError
 from ..runtime.options import option_name, typed
+from .claims import Binding, Judging, Reading
 from .objective import CorruptingCollator, Objective, Sums
 from .running import Inputs
 
@@ -41,7 +42,7 @@ class Matching(BuiltIn):
     name = "itm"
     lesson = "tell whether a sentence fits a photo"
     validation_rows = 2
-    needs_negatives = True
+    needs_negatives = takes_false_rows = True
 
     def batch(self, collator: CorruptingCollator, examples: Examples, batch: Batch) -> Inputs:
         return collator.matching_inputs(examples, batch, collator.negative_rate)
@@ -131,7 +132,17 @@ class Contrast(BuiltIn):
         return self.sums(output["loss"], inputs["labels"].gather(1, output["logits"].argmax(1, keepdim=True)))
 
 
-_BUILT_IN = (Matching, MaskedWords, FeatureRegression, RegionClass, RegionDistribution, Contrast)
+_BUILT_IN = (
+    Matching,
+    MaskedWords,
+    FeatureRegression,
+    RegionClass,
+    RegionDistribution,
+    Contrast,
+    Reading,
+    Judging,
+    Binding,
+)
 OBJECTIVES: Registry[Objective] = Registry("objective", {entry.name: entry() for entry in _BUILT_IN})
 
 

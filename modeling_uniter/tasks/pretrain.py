@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import ClassVar, cast
 
 import numpy as np
+import pyarrow.compute as pc
 import torch
 from pydantic import NonNegativeFloat
 from transformers.utils import logging
@@ -19,12 +20,13 @@ from ..model.losses import IGNORED
 from ..model.pretraining_head import UniterForPreTraining, UniterPreTrainingOutput
 from ..runtime.errors import UserError
 from ..runtime.options import Options, Share, one_of, typed
+from .claims import CLAIMS, IS_TRUE
 from .collator import Collator
 from .judgement import Judgement, means_of
 from .objective import TEXT_SWAPS, CorruptingCollator, Sums
 from .objectives import OBJECTIVES, Mix, parse_mix
 from .running import Inputs, Network, forward, run_batches
-from .settings import ANCHORED_START, HARD_NEGATIVE_RATE, LINEAR_STEPS, Setting, Settings
+from .settings import ANCHORED_START, GROUNDING, HARD_NEGATIVE_RATE, LINEAR_STEPS, Setting, Settings
 from .task import SHARED_COLUMNS, Metrics, Record, Task
 from .twins import TWIN
 
@@ -70,6 +72,8 @@ class PreTrainingCollator(CorruptingCollator):
         ratios, store = parse_mix(wanted) if wanted else dict(self.objectives), examples.regions.name
         if not (by_class := [name for name in ratios if OBJECTIVES[name].needs_class_probs]):
             return ratios
+        if examples.regions.without_photos:  # its boxes' names serve
+            return ratios
         if not examples.catalog["has_class_probs"].any():
             if len(by_class) == len(ratios):
                 raise UserError(f"{by_class[0]} needs class probabilities, which {store} does not have.")
@@ -99,16 +103,32 @@ class PreTrainingCollator(CorruptingCollator):
 
     def check_training(self, examples: Examples, mix: Mapping[str, float]) -> None:
         super().check_training(examples, mix)
-        if any(OBJECTIVES[name].needs_negatives for name in mix):
+        if any(OBJECTIVES[name].needs_negatives for name in mix) and examples.is_empty("is_true"):
             self.require_negatives(examples)
+        misled = [name for name in mix if not OBJECTIVES[name].takes_false_rows]
+        if (
+            misled
+            and not examples.is_empty("is_true")
+            and (row := pc.index(examples.table["is_true"], False).as_py()) >= 0
+        ):
+            raise UserError(
+                f"{examples.where(row)} is false, and {misled[0]} would learn it as true. "
+                f"Give this table --objectives itm."
+            )
+
+    def thawed(self, mix: Mapping[str, float]) -> list[str]:
+        return [module for name in mix for module in OBJECTIVES[name].thaws]
 
 
 class PreTraining(Task):
     name = "pretrain"
-    columns = (*CAPTION_COLUMNS, FOIL, TWIN)
+    columns = (*CAPTION_COLUMNS, FOIL, TWIN, IS_TRUE, CLAIMS)
     model_class = UniterForPreTraining
     collator_class = PreTrainingCollator
-    settings: ClassVar[Mapping[str, Setting]] = OBJECTIVE_SETTINGS | {"linear_steps": LINEAR_STEPS}
+    settings: ClassVar[Mapping[str, Setting]] = OBJECTIVE_SETTINGS | {
+        "linear_steps": LINEAR_STEPS,
+        "grounding": GROUNDING,
+    }
     matches = True
     purpose = "is a start for fine-tuning"
     reading = "logits.softmax(1)[0, 1].item()"

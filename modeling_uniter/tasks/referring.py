@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import torch
+from torchvision.ops import nms
 
 from ..data.columns import BOX, Column, parse_count
 from ..data.examples import Examples
@@ -29,6 +30,7 @@ logger = logging.getLogger(__name__)
 
 UNKNOWN_SIZE = (1, 1)  # the original's databases keep only boxes relative to the photo
 CHECKED_ROWS = 2000
+SAME_THING_IOU = 0.6
 
 
 def photo_sizes(examples: Examples) -> np.ndarray:
@@ -54,9 +56,23 @@ def candidate_overlaps(examples: Examples, indices: np.ndarray) -> list[np.ndarr
     return [box_iou(candidate_boxes(examples, index), box) for index, box in zip(indices, targets, strict=True)]
 
 
+def _fitting(logits: torch.Tensor, boxes: np.ndarray, config: UniterConfig) -> Record:
+    """The probability that the thing is there, which the paper's head takes for granted, and the boxes that fit."""
+    best = logits[: len(boxes)].max()
+    match = float(best.sigmoid()) if config.is_grounded else 1.0
+    fits = match * (logits[: len(boxes)] - best).exp()
+    places = nms(torch.from_numpy(boxes).float(), fits, SAME_THING_IOU)[: None if config.is_grounded else 1].tolist()
+    chosen = [
+        {"box": boxes[place].round(3).tolist(), "match": float(fits[place])} for place in places if fits[place] >= 0.5
+    ]
+    return {"match": match, "boxes": chosen}
+
+
 @dataclass
 class ReferringCollator(Collator):
     """The label is the region that overlaps the target most, or -100 if none has an IoU above 0.5."""
+
+    points_at_regions = True
 
     def labels(self, examples: Examples, indices: np.ndarray) -> torch.Tensor:
         overlaps = candidate_overlaps(examples, indices)
@@ -117,14 +133,16 @@ class Referring(Task):
     def decode(self, logits: torch.Tensor, examples: Examples, index: int, config: UniterConfig) -> Record:
         best = int(logits.argmax())
         box = candidate_boxes(examples, index)[best].round(3).tolist()
-        return {"box": box, "region": best, "score": float(logits.softmax(0)[best])}
+        found = {"box": box, "region": best, "score": float(logits.softmax(0)[best])}
+        return found | _fitting(logits, candidate_boxes(examples, index), config)
 
     def ranked(
         self, logits: torch.Tensor, examples: Examples, index: int, config: UniterConfig, top_k: int | None
     ) -> list[Record]:
         boxes = candidate_boxes(examples, index).round(3).tolist()
         best = best_first(logits[: len(boxes)].softmax(0), top_k)
-        return [{"box": boxes[place], "score": score, "region": place} for place, score in best]
+        fitting = _fitting(logits, np.array(boxes), config)
+        return [{"box": boxes[place], "score": score, "region": place} | fitting for place, score in best]
 
     def score(self, predictions: list[Record], examples: Examples, config: UniterConfig) -> Metrics:
         boxes = [prediction["box"] for prediction in predictions]

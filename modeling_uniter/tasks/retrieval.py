@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 
 import numpy as np
 import torch
@@ -14,22 +14,28 @@ from ..data.negatives import NONE
 from ..data.sampler import Batch, cut_by_tokens
 from ..data.seeding import mix
 from ..model.configuration_uniter import UniterConfig
+from ..model.inputs import PhotoInputs
 from ..model.retrieval_head import UniterForImageTextRetrieval
 from ..model.shortlist import Reranking, has_shortlist
+from ..processing.regions import pad_regions
 from ..runtime.errors import UserError
 from .collator import Collator
 from .judgement import Judgement, means_of
 from .matching import MatchingCollator
 from .pretrain import CAPTION_COLUMNS
-from .ranking import DEPTH, RANKS, RECALL_NAMES, Shortlists, with_mean
-from .running import Inputs, Network, on_device, reduce_batches
+from .ranking import STEADY_HITS, Arrays, Query, Things, highest, pool_size, ranked
+from .ranking_steps import TorchSteps, has_steps, kept_things, photo_arrays
+from .recall import DEPTH, RANKS, RECALL_NAMES, Candidates, Shortlists, with_mean
+from .running import Inputs, Network, on_device, reduce_batches, run_batches
 from .settings import HARD_NEGATIVE_RATE, LINEAR_STEPS, MARGIN, Setting
 from .task import Metrics, Record, Task
-from .vectors import embed_photos, embed_texts, score_jointly
+from .vectors import embed_photos, embed_texts, joint_scores, score_jointly
 
 logger = logging.getLogger(__name__)
 
 JOINT = "joint_"  # before the figures of scoring every pair, where the checkpoint itself ranks by a shortlist
+CACHED_PHOTOS, CACHED_BLOCKS = 5000, 20
+LOWEST = -1e30
 
 
 @dataclass
@@ -96,12 +102,12 @@ class Retrieval(Task):
     reading = "logits.sigmoid().item()"
 
     def metric_names(self, collator: Collator, examples: Examples) -> list[str]:
-        return [JOINT * _uses_shortlist(collator) + name for name in reversed(RECALL_NAMES)]
+        return [JOINT * _stands_still(collator) + name for name in reversed(RECALL_NAMES)]
 
     def metric_to_follow(self, wanted: str | None, collator: Collator, examples: Examples) -> str:
         """A shortlist's figures stand still in training: the joint score gets its weight only at the end."""
-        if wanted and _uses_shortlist(collator):
-            wanted = JOINT + wanted.removeprefix("eval_").removeprefix(JOINT)
+        if wanted:
+            wanted = JOINT * _stands_still(collator) + wanted.removeprefix("eval_").removeprefix(JOINT)
         return super().metric_to_follow(wanted, collator, examples)
 
     def headline(self, metrics: Metrics) -> dict[str, float]:
@@ -135,7 +141,7 @@ class Retrieval(Task):
 
     def validate(self, model: Network, collator: Collator, examples: Examples, tokens: int) -> Metrics:
         own = examples.photos[:, 0]
-        joint = _all_pairs(model, collator, examples, tokens).recalls(own) if _uses_shortlist(collator) else {}
+        joint = _all_pairs(model, collator, examples, tokens).recalls(own) if _stands_still(collator) else {}
         return self.evaluate(model, collator, examples, tokens) | {JOINT + name: joint[name] for name in joint}
 
 
@@ -143,17 +149,68 @@ def _uses_shortlist(collator: Collator) -> bool:
     return has_shortlist(collator.config) and not getattr(collator, "all_pairs", False)
 
 
+def _stands_still(collator: Collator) -> bool:
+    return _uses_shortlist(collator) and not collator.config.is_grounded
+
+
 def _ranked(model: Network, collator: Collator, examples: Examples, tokens: int) -> tuple[Metrics, Shortlists]:
     own = examples.photos[:, 0]
     if not _uses_shortlist(collator):
         return (lists := _all_pairs(model, collator, examples, tokens)).recalls(own), lists
-    lists = Shortlists.of_vectors(embed_texts(model, collator, examples), embed_photos(model, collator, examples))
-    alone = lists.recalls(own)
+    vectors = embed_texts(model, collator, examples), embed_photos(model, collator, examples)
+    alone = (lists := Shortlists.of_vectors(*vectors)).recalls(own)
     if not (reranking := Reranking.of(model.config)).weight:
         return alone | {"scoring": "shortlist"}, lists
-    lists = lists.reranked(score_jointly(model, collator, examples, lists, tokens), reranking)
+    if has_steps(model):
+        lists, scoring = _as_searched(model, collator, examples, *(one.numpy() for one in vectors)), "as in a search"
+    else:
+        lists = lists.reranked(score_jointly(model, collator, examples, lists, tokens), reranking)
+        scoring = f"shortlist, with its best {DEPTH} re-ranked"
     first_stage = {f"shortlist_{name}": alone[name] for name in ("image_r1", "text_r1", "mean_recall")}
-    return lists.recalls(own) | first_stage | {"scoring": f"shortlist, with its best {DEPTH} re-ranked"}, lists
+    return lists.recalls(own) | first_stage | {"scoring": scoring}, lists
+
+
+def _as_searched(
+    model: Network, collator: Collator, examples: Examples, texts: np.ndarray, photos: np.ndarray
+) -> Shortlists:
+    """The first ten hits of each text and of each photo, given the vectors of both."""
+    steps, sizes, count = TorchSteps(model), examples.catalog["num_regions"], max(RANKS)
+
+    @lru_cache(CACHED_BLOCKS)  # in a small table, every text has the same pool
+    def block(places: tuple[int, ...]) -> Arrays:
+        return photo_arrays(list(map(regions, places)))
+
+    regions = lru_cache(CACHED_PHOTOS)(lambda place: collator.photos(examples, np.array([place]), class_probs=True)[0])
+    kept = embed_photos(model, collator, examples, lambda inputs: kept_things(model, PhotoInputs.of(inputs)))
+    things = Things([kept.half().numpy()])
+    text_pools = np.sort([highest(texts @ vector, STEADY_HITS) for vector in photos])
+    pairs = np.argsort(text_pools, axis=None, kind="stable")
+    pairs_of = np.split(pairs, text_pools.ravel()[pairs].searchsorted(np.arange(1, len(texts))))
+
+    def for_text(row: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """With its bounds for the photos whose pools it is in."""
+        query = Query(steps, collator.text_inputs(examples, np.array([row]))["input_ids"][0].numpy(), texts[row])
+        pool = highest(query.estimates(lambda vectors: vectors @ photos.T, things), pool_size(len(photos), count))
+        chosen = np.union1d(pool, askers := pairs_of[row] // text_pools.shape[1])
+        bounds = query.bounds(lambda places: block(tuple(chosen[places])), sizes[chosen])
+        hopes = np.where(np.isin(chosen, pool), bounds, -np.inf)
+        best = query.best(lambda places: photo_arrays(list(map(regions, chosen[places]))), hopes, count, LOWEST)
+        return chosen[best.places], best.scores, bounds[chosen.searchsorted(askers)]
+
+    *of_texts, its_bounds = zip(*run_batches(model, range(len(texts)), for_text), strict=True)
+    text_bounds = np.concatenate(its_bounds)[pairs.argsort()].reshape(text_pools.shape)
+
+    def for_photo(photo: int) -> tuple[np.ndarray, np.ndarray]:
+        def score(places: np.ndarray) -> np.ndarray:
+            inputs = collator.text_inputs(examples, text_pools[photo, places])
+            return joint_scores(model, inputs | pad_regions([regions(photo)] * len(places), True)).cpu().numpy()
+
+        best = ranked(text_bounds[photo], score, count)
+        return text_pools[photo, best.places], best.scores
+
+    of_photos = zip(*run_batches(model, range(len(photos)), for_photo), strict=True)
+    sides = (Candidates(*(torch.from_numpy(np.stack(part)) for part in side)) for side in (of_texts, of_photos))
+    return Shortlists(next(sides), next(sides), torch.arange(len(photos)))
 
 
 def _all_pairs(model: Network, collator: Collator, examples: Examples, tokens: int) -> Shortlists:

@@ -29,9 +29,11 @@ class Setting(NamedTuple):
 COMMON_SETTINGS = {
     "hidden_dropout_prob": Setting(Share, "dropout on states"),
     "attention_probs_dropout_prob": Setting(Share, "dropout on attention weights"),
+    "num_hidden_layers": Setting(PositiveInt, "keep only the start's first so many layers"),
     "max_train_tokens": Setting(PositiveInt, "leave texts with more tokens out of training"),
 }
 ANCHORED_START = Setting(bool, "fit newly initialised weights to the data before training", is_addition=True)
+GROUNDING = Setting(bool, "give a text model the starter's binding of words to `aligned` regions", is_addition=True)
 HARD_NEGATIVE_RATE = Setting(Share, "share of wrong photos that are look-alikes of the right one", is_addition=True)
 LINEAR_STEPS = Setting(NonNegativeInt, "updates that fit the shortlist's linear path; 0 for none", is_addition=True)
 MARGIN = Setting(NonNegativeFloat, "margin of the ranking loss")

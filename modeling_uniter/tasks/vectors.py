@@ -11,7 +11,7 @@ from ..model.losses import CONTRASTIVE_TEMPERATURE
 from ..model.shortlist import Reranking, shortlist_of
 from ..processing.regions import Regions, pad_regions
 from .collator import Collator
-from .ranking import Shortlists
+from .recall import Shortlists
 from .running import EVALUATION_TOKENS, Inputs, Network, forward, on_device, run_batches
 
 Embed = Callable[[Inputs], torch.Tensor]

@@ -45,6 +45,9 @@ class OwnOptions:
     )
     eval_batch_tokens: int = field(default=4096, metadata={"help": "Padded tokens in an evaluation batch."})
     head_lr_multiplier: float = field(default=1.0, metadata={"help": "Scales the learning rate outside the encoder."})
+    freeze: list[str] | None = field(
+        default=None, metadata={"help": "Leave the weights whose names hold any of these as they are."}
+    )
     early_stopping_patience: int | None = field(
         default=None,
         metadata={"help": "Stop after this many evaluations without a gain.", "aliases": "--early-stopping"},
@@ -65,6 +68,7 @@ class UniterTrainingArguments(OwnOptions, TrainingArguments):
         micro_batches: Parts that an update is computed in, to save memory.
         eval_batch_tokens: Padded tokens in an evaluation batch.
         head_lr_multiplier: Scales the learning rate outside the encoder.
+        freeze: Parts of the names of weights that are not to train, such as `word_embeddings`.
         early_stopping_patience: Stop after this many evaluations in a row without a better `metric_for_best_model`.
         teacher_weight: A teacher's share of the loss.
         teacher_temperature: Softens the teacher's and the student's logits.

@@ -15,7 +15,7 @@ from ..runtime.errors import UserError
 from ..runtime.files import PathLike
 from ..runtime.outputs import OwnedFolder
 from ..sentences.scenes import VALIDATION_SHARE, draw_scenes
-from ..tasks.ranking import RANKS
+from ..tasks.recall import RANKS
 from .checkpoint_folder import checkpoint_folder, holds_weights, require_room
 from .run import train_model
 

@@ -47,12 +47,12 @@ class RunPlan:
         remap: Mapping[str, str] | None,
         original_gpus: int | None,
         options: Mapping[str, object],
-        from_starter: bool = False,
+        starter_version: int = 0,
     ) -> Self:
         given = {name: value for name, value in checked_options(options, "train", task).items() if value is not None}
         if "lora_rank" in given:
             given.setdefault("lora", True)
-        plan = cls(task, read_recipe(task, recipe, remap, original_gpus, from_starter), given, recipe is None)
+        plan = cls(task, read_recipe(task, recipe, remap, original_gpus, starter_version), given, recipe is None)
         if given.get("lora") and not isinstance(recipe, Mapping) and not Path(recipe or "").is_file():
             plan.recipe |= {"learning_rate": LORA_LEARNING_RATE, "head_lr_multiplier": 1.0}
         for name, needed in _NEEDS.items():

@@ -43,15 +43,16 @@ def read_recipe(
     recipe: PathLike | Mapping[str, object] | None,
     remap: Mapping[str, str] | None = None,
     gpus: int | None = None,
-    from_starter: bool = False,
+    starter_version: int = 0,
 ) -> Options:
     """A recipe's options. A file or mapping builds on `laptop`, unless its `extends` names another recipe or is null.
 
     `remap` and `gpus` serve the original's JSON configs, which build on nothing.
     """
     known = get_task(task).recipes()
-    if from_starter:
+    if starter_version:
         own = read_options(RECIPES / "starter.yaml")
+        own |= own["first"] if starter_version == 1 else {}
         known[DEFAULT_RECIPE] = override(without_additions(task, known[DEFAULT_RECIPE]), own["all"] | own.get(task, {}))
     if isinstance(recipe, Mapping):
         options, origin = dict(recipe), "the recipe"

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ..checkpoints.publishing import push_to_hub
+from ..checkpoints.starter import VERSION
 from ..data.extraction import extract_regions
 from ..data.splits import SplitPlan
 from ..data.table_photos import Photos
@@ -21,6 +22,7 @@ from ..tasks.pretrain import PreTraining
 from .finishing import Result
 from .plan import RunPlan
 from .preparing import Run
+from .run_folder import took_the_first_starter
 from .seeds import checked_seeds, train_each_seed
 from .start import choose_start, extractor_of
 from .uploads import repository_of
@@ -93,7 +95,8 @@ def train_model(
     plans = partial(RunPlan.of, task, recipe, remap, original_gpus, options)
     if regions is not None and (images or extractor):
         raise UserError("Give --regions, or --images with an extractor, not both.")
-    plan, start = choose_start(plans, regions, extractor, Path(output_dir, "regions"))
+    version = 1 if took_the_first_starter(Path(output_dir), overwrite) else VERSION
+    plan, start = choose_start(plans, regions, extractor, Path(output_dir, "regions"), version)
     args = plan.arguments(output_dir)
     if train is None and task == PreTraining.name and (regions or images) and not plan.data_sets("corpora"):
         if images:

@@ -14,7 +14,7 @@ from .checkpoint_folder import RESULTS, RUN, RUN_FORMAT, checkpoint_folder, hold
 from .run_identity import OtherRun, options_identity
 from .states import TRAINER_STATE, latest_state, remove_states, require_free_states, step_of
 
-RUN_VERSION = 1
+RUN_VERSION = 2
 _GONE = ("centred_boxes", "answer_epochs")
 TASK = "the task"  # the first release did not record it, which tells its runs from later ones
 
@@ -25,6 +25,7 @@ class _Record:
     resumed_from: bool | str | None
     options: Identity
     inputs: Identity
+    format_version: int = RUN_VERSION
 
 
 def _read_record(folder: Path) -> _Record | None:
@@ -34,6 +35,12 @@ def _read_record(folder: Path) -> _Record | None:
     require_known_version(content.get("format_version"), RUN_VERSION, folder, "run")
     with refusals_as_mistakes(f"{folder / RUN} is damaged"):
         return TypeAdapter(_Record).validate_python(content)
+
+
+def took_the_first_starter(folder: Path, overwrite: bool) -> bool:
+    """To the run in this folder, if it goes on, `starter` means version 1."""
+    record = _read_record(folder)
+    return record is not None and record.format_version == 1 and not overwrite
 
 
 class RunFolder:
@@ -117,5 +124,6 @@ class RunFolder:
         return self.resume in (None, True, record.resumed_from)
 
     def _write(self, finished: bool, provenance: Mapping[str, object]) -> None:
-        record = asdict(_Record(finished, self.resume, self.options, self.inputs)) | dict(provenance)
-        checkpoint_folder(self.path).write_json(RUN, {"format": RUN_FORMAT, "format_version": RUN_VERSION} | record)
+        version = 1 if took_the_first_starter(self.path, self.overwrite) else RUN_VERSION
+        record = asdict(_Record(finished, self.resume, self.options, self.inputs, version)) | dict(provenance)
+        checkpoint_folder(self.path).write_json(RUN, {"format": RUN_FORMAT} | record)

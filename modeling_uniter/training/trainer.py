@@ -197,6 +197,12 @@ class UniterTrainer(Trainer):
         mixes = [collator.mix(corpus.examples, corpus.mix) for corpus in self.corpora]
         for corpus, mix in zip(self.corpora, mixes, strict=True):
             collator.check_training(corpus.examples, mix)
+            for name in collator.thawed(mix):
+                for weight in _weights_called(model, name):
+                    weight.requires_grad_(True)
+        for name in own_options(args).freeze or ():
+            for weight in _weights_called(model, name):
+                weight.requires_grad_(False)
         self.fitting = Fitting(model, collator, [corpus.examples for corpus in self.corpora], set().union(*mixes))
         for examples, mix in zip(self.fitting.kept, mixes, strict=True):
             collator.begin_training(model, examples)
@@ -626,6 +632,12 @@ class UniterTrainer(Trainer):
         if not self.is_world_process_zero():
             return None
         return self.uploads.start(Path(self.args.output_dir), repository_of(self.args, **repository), message)
+
+
+def _weights_called(model: PreTrainedModel, part: str) -> list[torch.nn.Parameter]:
+    if not (weights := [weight for name, weight in model.named_parameters() if part in name]):
+        raise UserError(f"The model has no weight with '{part}' in its name. Correct --freeze, or the objectives.")
+    return weights
 
 
 def _examples_by_name(data: Data | Mapping[str, Data] | None) -> dict[str | None, Examples]:

@@ -15,12 +15,9 @@ from PIL import ExifTags, Image
 import modeling_uniter as mu
 from modeling_uniter.data.shards import ShardedFolder
 from modeling_uniter.processing.extractors import PixelsExtractor
-from modeling_uniter.search import vector_codes
 from modeling_uniter.search.filters import Condition, Value
 from modeling_uniter.search.index_files import Shelf, new_manifest
-from modeling_uniter.search.index_writer import encode
-from modeling_uniter.search.query_files import read_queries
-from modeling_uniter.search.querying import Nearest
+from modeling_uniter.search.querying import read_queries
 
 QUERY = "a red circle"
 COLOURS = ("Red", "blue", "green")
@@ -218,34 +215,17 @@ def test_many_queries_give_what_each_gives_alone(index, uniter, tmp_path):
 
 
 @given(st.integers(3, 800), st.integers(0, 99))
-def test_codes_lead_to_the_best_rows_at_any_width(tmp_path_factory, width, seed):
-    torch.manual_seed(seed)
-    vectors, query = torch.randn(300, width).half(), torch.randn(width)
-    with ShardedFolder(tmp_path_factory.mktemp("codes"), "index", "index.json") as folder:
-        table = vector_codes.coded(vectors.split(128))
-        scanner = vector_codes.CodeScanner(folder.write("codes", table.schema, table.to_batches()), width)
-    assert {*(vectors.float() @ query).topk(5).indices.tolist()} <= {*scanner.leaders(query, 80).tolist()}
+def test_a_shelf_compares_its_vectors_exactly_at_any_width(tmp_path_factory, width, seed):
+    vectors, folder = np.random.default_rng(seed).normal(size=(40, width)).astype(np.half), tmp_path_factory.mktemp("a")
+    shelf, names = Shelf(folder, "photos", new_manifest()), [str(n) for n in range(40)]
+    with ShardedFolder(folder, "index", "index.json") as shards:
+        shelf.add(shards, dict.fromkeys(["key", "fingerprint", "fields"], names), {"vector": vectors})
+        shelf.remove(shards, ["0"])
+    assert np.allclose(shelf.compare(vectors[:2]), vectors[:2].astype(float) @ vectors[1:].T, atol=1e-2)
+    assert (shelf.vectors_at(np.array([7, 2])) == vectors[[8, 3]]).all()
 
 
-def test_a_shelf_searches_exactly_under_a_filter_and_after_a_change(tmp_path, monkeypatch):
-    monkeypatch.setattr(vector_codes, "CODED_FROM", 100)
-    vectors, query, names = torch.randn(4000, 16).half().float(), torch.randn(16), [str(n) for n in range(4000)]
-    shelf, order = Shelf(tmp_path, "photos", new_manifest()), (vectors @ query).argsort(descending=True).tolist()
-    with ShardedFolder(tmp_path, "index", "index.json") as folder:
-        shelf.add(folder, dict.fromkeys(["key", "fingerprint", "fields"], names), vectors.numpy())
-        encode(shelf, folder)
-        assert shelf.codes and [row.entry for row in Nearest(shelf).best(query, 5)] == order[:5]
-        assert [row.entry for row in Nearest(shelf).best(query, 5, np.isin(range(4000), order[-3:]))] == order[-3:]
-        shelf.remove(folder, [str(order[0])])
-        assert not shelf.codes and [row.entry for row in Nearest(shelf).best(query, 5)] == order[1:6]
-
-
-def test_a_large_index_stores_its_codes_and_renews_them(index, searchable, scenes, tmp_path, monkeypatch):
-    exact = mu.build_index(searchable, tmp_path / "exact", regions=scenes.store).search(QUERY)
-    monkeypatch.setattr(vector_codes, "CODED_FROM", 50)
-    store = mu.RegionStore(scenes.store)
-    for count in (100, 400):
-        coded = mu.build_index(searchable, tmp_path / "coded", regions={key: store[key] for key in list(store)[:count]})
-        assert len(list(coded.path.glob("codes-*"))) == 1
-    for _ in range(5):
-        assert [hit["image"] for hit in coded.search(QUERY)] == [hit["image"] for hit in exact]
+def test_all_that_fit_are_the_hits_that_pass(index, uniter):
+    passing = [hit["image"] for hit in index.search(QUERY, top_k=1000) if hit["match"] >= 0.3]
+    found = uniter("search", index.path, "--text", QUERY, "--all", "--min-match", 0.3)
+    assert passing and [hit["image"] for hit in found] == passing

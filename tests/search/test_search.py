@@ -14,7 +14,7 @@ import modeling_uniter as mu
 from modeling_uniter.data.shards import ShardedFolder
 from modeling_uniter.search import index_model
 from modeling_uniter.search.index_files import Shelf, new_manifest
-from modeling_uniter.search.querying import Nearest
+from modeling_uniter.tasks.ranking import highest
 
 QUERY = "a red circle and a blue square"
 
@@ -87,16 +87,18 @@ def test_a_stopped_addition_leaves_the_index_whole(index, searchable, scenes, tm
 @given(st.lists(st.lists(st.integers(0, 11), min_size=1, unique=True), min_size=1, max_size=4), st.integers(1, 15))
 def test_a_shelf_gives_the_best_of_its_latest_rows(tmp_path_factory, additions, count):
     folder, latest = ShardedFolder(tmp_path_factory.mktemp("shelf"), "index", "index.json"), {}
-    shelf, query = Shelf(folder.path, "photos", new_manifest()), torch.randn(8)
+    shelf, query = Shelf(folder.path, "photos", new_manifest()), torch.randn(8).half().float()
     with folder:
         for numbers in additions:
             vectors = torch.randn(len(numbers), 8).half().float()
             shelf.add(
-                folder, dict.fromkeys(["key", "fingerprint", "fields"], tuple(map(str, numbers))), vectors.numpy()
+                folder,
+                dict.fromkeys(["key", "fingerprint", "fields"], tuple(map(str, numbers))),
+                {"vector": vectors.numpy()},
             )
             latest |= dict(zip(numbers, (vectors @ query).tolist(), strict=True))
-    found = Nearest(shelf).best(query, count)
-    assert [row.entry for row in found] == sorted(latest, key=latest.get, reverse=True)[:count]
+    found = shelf.entries_at(highest(shelf.compare(query[None].numpy())[0], count))
+    assert found == sorted(latest, key=latest.get, reverse=True)[:count]
 
 
 def changed_copy(model, folder, part, change):

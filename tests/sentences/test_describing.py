@@ -11,13 +11,13 @@ from transformers import BertTokenizer
 
 import modeling_uniter as mu
 from benchmarks.starter.matching import UNSEEN_NUMBERS, UNSEEN_SIDEWAYS, UNSEEN_UPRIGHT
+from benchmarks.starter.searching import UNSEEN_SEARCHES
 from modeling_uniter.data.sampler import Batch
 from modeling_uniter.sentences.describing import TABLES
 from modeling_uniter.sentences.layout import Layout, Thing, layout_of, plain_names
-from modeling_uniter.sentences.phrases import Phrases
-from modeling_uniter.sentences.questions import Questions
-from modeling_uniter.sentences.speaker import KINDS
-from modeling_uniter.sentences.statements import Statements
+from modeling_uniter.sentences.readings import Lexicon, Readings
+from modeling_uniter.sentences.speakers import KINDS, Phrases, Questions
+from modeling_uniter.sentences.statements import Claim, Statements, holds
 from modeling_uniter.sentences.wording import Noun, Wording, word_lists
 from modeling_uniter.tasks.twins import changed_regions
 
@@ -40,7 +40,34 @@ def test_statements_are_true_and_their_foils_false():
     assert truths.isdisjoint(false.groups() for _, false in found if false)
     exact = [texts for texts in said(Statements, "number") if re.fullmatch(r"(\w+) zebras", texts[0])]
     assert {true.split()[0] for true, _ in exact} & {"two", "three", "four", "2", "3", "4"} == {"three", "3"}
-    assert all("bus" in true and "bus" not in false for true, false in said(Statements, "absence"))
+
+
+@pytest.mark.parametrize(
+    ("claims", "truth"),
+    [
+        ((Claim("zebra", 3, 3), Claim("bus", 0, 0)), True),
+        ((Claim("zebra", 1, 2),), False),
+        ((Claim("zebra", spot="left"),), True),
+        ((Claim("kite", relation="left"), Claim("zebra")), False),
+        ((Claim("zebra", relation="more"), Claim("kite")), True),
+        ((Claim("bus", relation="or"), Claim("kite", 0)), True),
+        ((Claim("kite", 0, 0, "left"),), True),
+        ((Claim("zebra"), Claim("lamp", 0, 0)), None),
+    ],
+)
+def test_claims_hold_of_a_layout_or_are_left_open(claims, truth):
+    assert holds(claims, HERD) is truth
+
+
+@given(seeds)
+def test_a_reading_marks_whole_nouns_of_its_text(seed):
+    captions = ["A zebra grazing near a fence.", "Two kites above the fence", "a bus by a fence"] * 3
+    readings = Readings(Lexicon(HERD.classes, captions), captions, random.Random(seed))
+    for row in (readings.rule_made() for _ in range(20)):
+        for thing in row["claims"]["things"]:
+            noun = row["text"][thing["start"] : thing["end"]]
+            assert noun == noun.strip() != "" and not re.search(r"[][{}|\0]", row["text"])
+            assert thing["names"] == ("zebra",) or noun.lower() not in ("zebra", "zebras")
 
 
 def test_phrases_and_answers_follow_the_layout_and_its_mirror_image():
@@ -78,9 +105,16 @@ def test_plurals():
 
 def test_the_benchmarks_unseen_wordings_are_in_no_rule():
     known = set(re.findall("[a-z]+", json.dumps(word_lists("wordings")).lower()))
-    known_phrases = ("look", "{things}, {n} of them", "with respect", "i counted")  # known words in a new order
-    for wording in (*UNSEEN_SIDEWAYS, *UNSEEN_UPRIGHT, *UNSEEN_NUMBERS):
-        assert set(re.findall("[a-z]+", wording.lower())) - known or wording.lower().startswith(known_phrases)
+    known_phrases = (
+        "look",
+        "{things}, {n} of them",
+        "{a}, {n} of them",
+        "with respect",
+        "i counted",
+    )  # known words in a new order
+    searches = (wording for wordings in UNSEEN_SEARCHES.values() for wording in wordings)
+    for wording in (*UNSEEN_SIDEWAYS, *UNSEEN_UPRIGHT, *UNSEEN_NUMBERS, *searches):
+        assert set(re.findall("[a-z]+", wording.lower())) - known or wording.lower().startswith(known_phrases), wording
 
 
 @given(seeds)

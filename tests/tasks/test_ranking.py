@@ -1,94 +1,64 @@
+"""The ranking, with a tiny untrained model of the starter's kind."""
+
 import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from support import read_lines
+from support import CLASS_NAMES, detected_regions, tiny_config
+from torch.nn import functional
 
 import modeling_uniter as mu
-from modeling_uniter.model.shortlist import Reranking
-from modeling_uniter.tasks import ranking
-from modeling_uniter.tasks.ranking import DEPTH, RECALL_NAMES, Shortlists, recalls
-from modeling_uniter.tasks.registry import get_task
-from modeling_uniter.tasks.vectors import score_pairs
+from modeling_uniter.processing.regions import Regions, pad_regions
+from modeling_uniter.sentences.layout import plain_names
+from modeling_uniter.tasks.ranking import Query, highest, ranked
+from modeling_uniter.tasks.ranking_steps import TorchSteps, photo_arrays
+from modeling_uniter.tasks.twins import as_detected
+
+seeds = st.integers(0, 10**6)
 
 
-def by_sorting(scores, own):
-    photos = np.argsort(-scores, 1, stable=True) == own[:, None]
-    texts = (own[np.argsort(-scores.T, 1, stable=True)] == np.arange(scores.shape[1])[:, None])[np.unique(own)]
-    return [100 * found[:, :rank].any(1).mean() for found in (photos, texts) for rank in (1, 5, 10)]
+@pytest.fixture(scope="module")
+def model():
+    torch.manual_seed(0)
+    additions = {"aligned": {"classes": CLASS_NAMES}, "grounding": {"words": 5, "tokens": 10}}
+    model = mu.UniterForImageTextRetrieval(tiny_config(additions=additions)).eval().requires_grad_(False)
+    for name, weight in model.named_parameters():
+        weight.normal_(std=0.02 if "truth" in name else 0.3)
+    model.truth.joint_always.abs_()
+    return model
 
 
-@given(st.integers(1, 60), st.integers(1, 60), st.integers(0, 999))
-def test_blocks_rank_as_a_whole_sort_does_even_with_ties(texts, photos, seed):
+@given(seeds, st.integers(1, 30), st.floats(-2, 2))
+def test_stopping_early_gives_the_best_of_all(seed, count, least):
     rng = np.random.default_rng(seed)
-    vectors = [torch.tensor(rng.integers(0, 3, (count, 3))).float() for count in (texts, photos)]
-    own = rng.integers(0, photos, texts)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(ranking, "BLOCK_SCORES", 1)
-        figures = Shortlists.of_vectors(*vectors).recalls(own)
-    assert list(figures.values())[:6] == pytest.approx(by_sorting((vectors[0] @ vectors[1].T).numpy(), own))
+    scores = rng.normal(size=100).round(2)
+    best = ranked(scores + 0.001 + rng.random(100), scores.__getitem__, count, least)
+    assert best.places.tolist() == [place for place in highest(scores, count) if scores[place] >= least]
 
 
-def test_no_block_grows_with_the_product(monkeypatch):
-    sizes, whole = [], ranking.similarities
-    monkeypatch.setattr(ranking, "BLOCK_SCORES", 20_000)
-    monkeypatch.setattr(ranking, "similarities", lambda *sides: sizes.append(whole(*sides).numel()) or whole(*sides))
-    photos = torch.nn.functional.normalize(torch.randn(200, 32))
-    own = np.arange(1000) % 200
-    with torch.autocast("cpu", torch.bfloat16):
-        lists = Shortlists.of_vectors(photos[own], photos)
-    assert max(sizes) == 20_000 and lists.recalls(own)["mean_recall"] == 100
-    assert lists.for_texts.scores.dtype == torch.float32 and lists.for_texts.scores.shape == (1000, DEPTH)
+@given(seeds)
+def test_a_hits_score_is_the_models_own_whatever_it_is_padded_with(model, seed):
+    torch.manual_seed(seed)
+    photos = [detected_regions(seed + place).first(2 + place) for place in range(5)]
+    ids, vector = torch.randint(10, (2 + seed % 9,)), functional.normalize(torch.randn(1, photos[0].features.shape[1]))
+    own = [float(model(ids[None], text_features=vector, **pad_regions([one], True)).logits) for one in photos]
+
+    def read(places):
+        return photo_arrays([photos[place] for place in places])
+
+    query = Query(TorchSteps(model), ids.numpy(), vector[0].numpy())
+    bounds = query.bounds(read, np.array(list(map(len, photos))))
+    assert (bounds >= np.array(own) - 1e-3).all()
+    assert query.best(read, bounds, 2).scores == pytest.approx(sorted(own)[:-3:-1], abs=1e-3)
 
 
-def test_reranking_reorders_the_candidates_and_lowers_none():
-    scores, own = torch.rand(40, 40), np.arange(40)
-    lists = Shortlists.of_scores(scores)
-    texts, photos = lists.pairs().T
-    reranked = lists.reranked(lists.with_scores((texts == photos).float() - 5), Reranking(100))
-    assert (reranked.for_texts.scores >= lists.for_texts.scores).all()
-    assert reranked.recalls(own)["image_r1"] == 100 * (lists.for_texts.places.numpy() == own[:, None]).any(1).mean()
-
-
-def test_scores_that_are_not_numbers_are_refused():
-    with pytest.raises(mu.UserError, match="NaN"):
-        recalls(np.full((2, 2), np.nan), np.arange(2))
-
-
-@pytest.fixture
-def pairs(scenes):
-    return read_lines(scenes.table("retrieval"))[:24]
-
-
-def test_the_trainer_and_the_command_share_one_protocol(searchable, scenes, pairs, tmp_path):
-    model, processor = mu.load_model(searchable, "retrieval")
-    examples = mu.load_examples("retrieval", pairs, scenes.store)
-    own, joint = (
-        mu.evaluate_model((model, processor), pairs, regions=scenes.store, all_pairs=all_pairs)
-        for all_pairs in (False, True)
-    )
-    arguments = mu.UniterTrainingArguments(tmp_path, use_cpu=True)
-    figures = mu.UniterTrainer(model.train(), arguments, None, None, examples, processor).evaluate()
-    assert "re-ranked" in own["scoring"] and own["mean_recall"] != joint["mean_recall"]
-    for name in RECALL_NAMES:
-        assert (figures[f"eval_{name}"], figures[f"eval_joint_{name}"]) == (own[name], joint[name])
-    collator = mu.get_collator("retrieval", processor, model.config)
-    for wanted in (None, "mean_recall", "eval_joint_mean_recall"):
-        assert get_task("retrieval").metric_to_follow(wanted, collator, examples) == "joint_mean_recall"
-
-
-@pytest.mark.parametrize("all_pairs", [False, True])
-def test_bfloat16_on_a_cpu(searchable, scenes, pairs, all_pairs):
-    options = {"regions": scenes.store, "task": "retrieval", "all_pairs": all_pairs}
-    exact, quick = (mu.evaluate_model(searchable, pairs, bf16=bf16, **options)["mean_recall"] for bf16 in (False, True))
-    assert quick == pytest.approx(exact, abs=5)
-
-
-def test_joint_scores_do_not_tie_in_bfloat16(searchable, scenes, pairs):
-    model, processor = mu.load_model(searchable, "retrieval")
-    examples = mu.load_examples("retrieval", pairs, scenes.store)
-    rows, photos = np.divmod(np.arange(400), 20)
-    with torch.autocast("cpu", torch.bfloat16):
-        scores = score_pairs(model, mu.get_collator("retrieval", processor, model.config), examples, rows, photos, 4096)
-    assert len(scores.unique()) > 350
+@given(seeds)
+def test_boxes_alone_get_a_detectors_errors_but_a_target_keeps_its_place(seed):
+    names = plain_names(CLASS_NAMES)
+    boxes, named = torch.tensor([[10.0, 10, 60, 80], [50, 20, 90, 40]]), list(filter(None, names))[:2]
+    photo = Regions(torch.empty(2, 0), boxes, (100, 100), objects=named)
+    seen, again = (as_detected(photo, names, 8, seed, keep_all=True) for _ in range(2))
+    assert torch.equal(seen.boxes, again.boxes) and not seen.features.any()
+    assert (seen.boxes[:2] - boxes).abs().max() < 20 and torch.allclose(seen.class_probs.sum(1), torch.ones(len(seen)))
+    assert [names[column] for column in as_detected(photo, names, 8).class_probs.argmax(1)] == named

@@ -1,11 +1,12 @@
 # What changes in each task's `laptop` when the start descends from the starter. The additions are left out too.
 all:
   model: starter
+first: # it has no head for masked words or regions
+  pretrain: {objectives: {itm: 1}, wra_weight: 0.0, batch_size: 32, learning_rate: 3.0e-5, max_steps: 400}
 pretrain:
-  objectives: {itm: 1}
-  wra_weight: 0.0
+  objectives: {itm: 2, mlm: 2, mrfr: 1, mrc_kl: 1}
   batch_size: 32
-  learning_rate: 3.0e-5
+  learning_rate: 1.0e-4
   max_steps: 400
 retrieval:
   learning_rate: 2.0e-5

@@ -1,0 +1,321 @@
+"""The starter's addition: words are bound to the regions that they name, and each claim gets its probability.
+
+A small Transformer does not find this binding by itself, and without it learns neither place nor number. So before the
+first layer each noun is told how many such things there are and where, and each region how it stands to its rivals.
+The order and the scales of all that is computed here are part of the checkpoint format.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import nn
+from torch.nn import functional
+
+from .addition import ENCODER, Addition, Pair
+from .binding import EvidenceInput, require_aligned_inputs, whole_photo
+from .configuration_uniter import UniterConfig
+from .evidence import OFFSET_SIZE, RANK_SIZE, TINY, offsets, places_of, prominence_of, ranks
+from .inputs import PhotoInputs, TextInputs
+from .layers import without_autocast
+from .packing import Embedded, tokens_of
+from .reading import COUNTS, Claims, Classes, Reader, Vocabulary, claims_of
+
+USUAL_COSINE, COSINE_SPREAD = 0.05, 0.03
+SAME_NAME = 0.99
+SURE_ODDS, LOWEST_ODDS = 1.0, 6.0  # the detector's log-odds at which a box counts as a half, and those of no box
+OFF_CENTRE, EDGE = 0.16, 15.0  # where a side begins, in a photo from −1 to 1, and how sharply
+THING_EVIDENCE = 2 * (COUNTS + 1) + 13 + OFFSET_SIZE
+WORD_EVIDENCE = THING_EVIDENCE + 5
+REGION_EVIDENCE = 2 * RANK_SIZE + OFFSET_SIZE + 23
+
+
+class Scene(NamedTuple):
+    """What the model sees of B photos' K regions. One that is padding or masked is not `seen`."""
+
+    seen: torch.Tensor
+    places: torch.Tensor  # B,K,5: the centre from −1 to 1, the half sides, and the log of the area
+    classes: torch.Tensor  # B,K,C without the background
+    looks: torch.Tensor  # B,K,D of unit length, or zeros
+    whole: torch.Tensor  # B,D: the look of the whole photo
+    overlaps: torch.Tensor  # B,K,K: the IoU of each box with every other
+
+    @classmethod
+    def of(cls, photo: PhotoInputs, num_classes: int) -> "Scene":
+        assert photo.region_features is not None and photo.region_positions is not None
+        seen = photo.real() if photo.masked_regions is None else photo.real() & ~photo.masked_regions.bool()
+        classes = seen.new_zeros(*seen.shape, num_classes, dtype=torch.float32)
+        if photo.region_classes is not None and photo.region_classes.shape[2]:
+            if photo.region_classes.shape[2] != num_classes + 1:
+                raise ValueError(f"`region_classes` must have this model's {num_classes + 1} classes.")
+            classes = photo.region_classes[..., 1:].float() * seen[..., None]
+        looks, boxes = (
+            functional.normalize(photo.region_features.float(), dim=2) * seen[..., None],
+            photo.region_positions.float(),
+        )
+        sides = torch.minimum(boxes[:, :, None, 2:4], boxes[:, None, :, 2:4]) - torch.maximum(
+            boxes[:, :, None, :2], boxes[:, None, :, :2]
+        )
+        shared = sides[..., 0].clamp(min=0) * sides[..., 1].clamp(min=0)
+        overlaps = shared / (boxes[:, :, None, 6] + boxes[:, None, :, 6] - shared).clamp(min=TINY**2)
+        overlaps = overlaps * (1 - torch.eye(seen.shape[1], device=seen.device)) * seen[:, None]
+        whole = whole_photo(photo._replace(region_features=looks))
+        return cls(seen, places_of(boxes), classes, looks, whole, overlaps)
+
+    @property
+    def confidence(self) -> torch.Tensor:
+        return self.classes.sum(2)
+
+    @property
+    def has_looks(self) -> torch.Tensor:
+        """B,1. A photo that is known only by its boxes has none."""
+        return (self.whole.abs().sum(1, keepdim=True) > 0).float()
+
+
+class Found(NamedTuple):
+    """What B photos have of their sentences' M things."""
+
+    claims: Claims
+    scene: Scene
+    members: torch.Tensor  # B,M,K: the probability that a region is one of them
+    counts: torch.Tensor  # B,M,COUNTS: the probability that there are so many
+    placed: torch.Tensor  # B,M: the probability that they are where the sentence says, if they are there
+
+    @property
+    def presence(self) -> torch.Tensor:
+        return 1 - self.counts[..., 0]
+
+    @property
+    def shares(self) -> torch.Tensor:
+        """B,M,K: which region is the thing, if only one is meant. People speak of large ones."""
+        weights = self.members**3 * prominence_of(self.scene.places)[:, None]
+        return weights / (weights.sum(2, keepdim=True) + TINY)
+
+
+class Network(nn.Sequential):
+    """A correction to a logit, from a few measures. It begins as none."""
+
+    def __init__(self, inputs: int, size: int = 32) -> None:
+        super().__init__(nn.Linear(inputs, size), nn.GELU(), nn.Linear(size, 1))
+
+    def correction(self, *measures: torch.Tensor) -> torch.Tensor:
+        stacked = torch.stack(torch.broadcast_tensors(*measures), -1)
+        return self(stacked.to(next(self.parameters()).dtype))[..., 0].float()
+
+
+def odds_of(shares: torch.Tensor) -> torch.Tensor:
+    return shares.clamp(TINY, 1 - TINY).logit().clamp(-LOWEST_ODDS, LOWEST_ODDS)
+
+
+def fit_of(cosines: torch.Tensor) -> torch.Tensor:
+    return (cosines - USUAL_COSINE) / COSINE_SPREAD
+
+
+class Perception(nn.Module):
+    """From the detector's confidence and the dual encoder's cosines to probabilities, alike for every thing.
+
+    A box with the wrong class, or with none, can so be a thing whose name the detector does not know.
+    """
+
+    centres: torch.Tensor
+
+    def __init__(self, config: UniterConfig) -> None:
+        super().__init__()
+        self.register_buffer("centres", torch.zeros(2, config.region_feature_size))  # the mean photo and word
+        self.member, self.count, self.place = Network(14 + Classes.TRAITS), Network(13 + Classes.TRAITS), Network(7)
+
+    def forward(self, claims: Claims, scene: Scene, classes: Classes) -> Found:
+        members, counts = self.things(claims.names, claims.exact, claims.vectors, scene, classes)
+        return Found(claims, scene, members, counts, self.placed(claims, scene, members))
+
+    def things(
+        self, names: torch.Tensor, exact: torch.Tensor, vectors: torch.Tensor, scene: Scene, classes: Classes
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """`members` and `counts`. Every measure is of the shape B,M,K or can be stretched to it."""
+        seen, class_vectors, has_looks = scene.seen[:, None], classes.vectors.float(), scene.has_looks[..., None]
+        usual_photo, usual_word = self.centres.float()
+        detected, confidence = names @ scene.classes.mT, scene.confidence[:, None]
+        fit, whole_fit = fit_of(vectors @ scene.looks.mT), fit_of(vectors @ scene.whole[..., None])
+        best_fit = fit.masked_fill(~seen, -LOWEST_ODDS).amax(2, keepdim=True)
+        class_fits = fit_of(scene.looks @ class_vectors.T)
+        own_fit = (functional.normalize(scene.classes, p=1, dim=2) * class_fits).sum(2)[:, None]
+        leaders, is_own = class_fits.topk(2).values[:, None], (vectors @ class_vectors.T > SAME_NAME).float()
+        is_leader = is_own @ (class_fits == leaders[:, 0, :, :1]).float().mT
+        rival_fit = leaders[..., 0].lerp(leaders[..., 1], is_leader.clamp(max=1))  # of the best other name
+        kind_fit = fit_of(functional.normalize(names, p=1, dim=2) @ classes.middles.float() @ scene.looks.mT)
+        is_ahead = (detected[:, :, None] > detected[..., None] + 0.01) * detected[:, :, None]
+        doubled = (is_ahead * scene.overlaps[:, None]).amax(3)
+        is_known, area = names.amax(2, keepdim=True), scene.places[:, None, :, 4]
+        traits = (functional.normalize(names, p=1, dim=2) @ classes.traits.float())[:, :, None].unbind(3)
+        of_thing = (is_known, exact[..., None], whole_fit, best_fit, fit_of(vectors @ usual_photo)[..., None], *traits)
+
+        of_region = (odds_of(detected) / 3, odds_of(confidence) / 3, (confidence > 0).float(), area, 2 * doubled)
+        fits = (
+            fit,
+            3 * is_known * (1 - exact[..., None]) * (fit - kind_fit),
+            fit - rival_fit,
+            (confidence > 0) * (fit - own_fit),
+        )
+        odds = odds_of(detected) - SURE_ODDS + has_looks * 3 * self.member.correction(*of_thing, *of_region, *fits)
+        members = odds.sigmoid() * seen
+
+        # The likeliest box decides whether there is one, the next whether there are two, and so on.
+        ranked = functional.pad(odds_of(members), (0, COUNTS), value=-LOWEST_ODDS).topk(COUNTS).values
+        own, steps = ranked[..., :-1], torch.arange(1, COUNTS, device=odds.device)
+        total = members.sum(2, keepdim=True)
+        size = (members * area).sum(2, keepdim=True) / (total + 0.1)
+        of_step = (own / 3, ranked[..., 1:] / 3, ranked[..., :1] / 3, steps.log(), (steps == 1).float())
+        of_photo = (total.log1p(), size, fit_of(scene.whole @ usual_word)[:, None, None])
+        goes_on = own.clamp(min=-4) + has_looks * 3 * self.count.correction(*of_thing, *of_step, *of_photo)
+        at_least = functional.pad(functional.logsigmoid(goes_on).cumsum(2).exp(), (1, 0), value=1.0)
+        return members, at_least - functional.pad(at_least[..., 1:], (0, 1))
+
+    def placed(self, claims: Claims, scene: Scene, members: torch.Tensor) -> torch.Tensor:
+        others, is_related = claims.other @ members, claims.relation[..., 1:5].sum(2, keepdim=True)
+        gaps = scene.places[:, None, :, :2] - scene.places[:, :, None, :2]  # from each region to each other one
+        sides = (
+            1.5 * EDGE * (torch.stack([gaps[..., 0], -gaps[..., 0], gaps[..., 1], -gaps[..., 1]], 1) - 0.05)
+        ).sigmoid()
+        apart = 1 - torch.eye(members.shape[2], device=members.device)
+        measures = []
+        for power in (1, 3):
+            weights, landmarks = members**power, others**power
+            beside = (claims.relation[..., 1:5].mT[..., None] * (landmarks[:, None] @ (sides * apart).mT)).sum(1)
+            right = weights * inside(claims, scene) * (1 - is_related + beside)
+            wrong = weights * (1 - is_related + is_related * (landmarks @ apart)) - right
+            measures += [(part.sum(2).clamp(min=0) + 0.02).log() for part in (right, wrong)]
+        seen = (members.amax(2), others.amax(2) * is_related[..., 0], is_related[..., 0])
+        odds = measures[2] - measures[3] - 1 + 3 * self.place.correction(*(one / 2 for one in measures), *seen)
+        return odds.sigmoid()
+
+
+def inside(claims: Claims, scene: Scene) -> torch.Tensor:
+    """B,M,K: whether a region lies in the part of the photo that is claimed for a thing."""
+    x, y = scene.places[..., 0], scene.places[..., 1]
+    leads = [-x, x, 2.5 * OFF_CENTRE - torch.maximum(x.abs(), y.abs() / 2), -y, y]
+    parts = (EDGE * (torch.stack(leads, 1) - OFF_CENTRE)).sigmoid()
+    across = claims.across[..., :1] + claims.across[..., 1:] @ parts[:, :3]
+    return across * (claims.upright[..., :1] + claims.upright[..., 1:] @ parts[:, 3:])
+
+
+class Grounding(Addition):
+    name, entry, tasks, is_frozen = "grounding", "grounding", (ENCODER,), False
+    frozen_parts = ("vocabulary", "classes", "reader", "perception")
+
+    def __init__(self, config: UniterConfig) -> None:
+        super().__init__(config)
+        size = config.hidden_size
+        self.vocabulary, self.classes = Vocabulary(config), Classes(config)
+        self.reader, self.perception = Reader(config), Perception(config)
+        self.class_input, self.member_input = nn.Linear(size, size), nn.Linear(size, size, bias=False)
+        self.word_input = EvidenceInput(WORD_EVIDENCE, size)
+        self.region_input = EvidenceInput(REGION_EVIDENCE, size)
+
+    def word_vectors(self, text: TextInputs, encoder: nn.Module) -> torch.Tensor:
+        if text.input_ids is None:
+            assert text.inputs_embeds is not None
+            return text.inputs_embeds
+        return encoder.get_submodule("embeddings.word_embeddings")(text.input_ids * text.real())
+
+    def read(self, text: TextInputs, encoder: nn.Module) -> Claims:
+        """A sentence that is in the batch several times, as in a search, is read once."""
+        words, real, rows = self.word_vectors(text, encoder), text.real(), None
+        if text.input_ids is not None and not torch.compiler.is_compiling():
+            _, rows = torch.unique((text.input_ids + 1) * real, dim=0, return_inverse=True)
+        if rows is None or int(rows.max()) + 1 == len(rows):
+            logits = self.reader(words, real, self.classes)
+        else:
+            firsts = rows.new_empty(int(rows.max()) + 1).scatter_(0, rows, torch.arange(len(rows), device=rows.device))
+            logits = {name: one[rows] for name, one in self.reader(words[firsts], real[firsts], self.classes).items()}
+        with without_autocast(words):
+            return claims_of(logits, words, text, self.vocabulary, self.classes)
+
+    def find(self, claims: Claims, photo: PhotoInputs) -> Found:
+        with without_autocast(claims.names):
+            return self.perception(claims, Scene.of(photo, claims.names.shape[2]), self.classes)
+
+    def join(self, pair: Pair, model: nn.Module) -> Pair:
+        words, regions = pair.words, pair.regions
+        if words is None or regions is None:
+            return pair
+        if self.is_fed and pair.found is None:
+            require_aligned_inputs(pair.text, pair.photo)
+        found = pair.found or self.find(self.read(pair.text, model), pair.photo)
+        with without_autocast(found.members):
+            of_words, of_regions = _word_evidence(found), _region_evidence(found)
+            named = functional.normalize(found.scene.classes, p=1, dim=2, eps=0.5) @ self.classes.spellings.float()
+            members = found.claims.tokens.mT @ (found.shares * found.presence[..., None])
+
+        def packed(values: torch.Tensor, part: Embedded) -> torch.Tensor:
+            return tokens_of(values, part.real).to(part.tokens.dtype)
+
+        sentence = self.region_input.gate(words.slots().sum(1) / words.real.sum(1, keepdim=True).clamp(min=1) ** 0.5)
+        gates = packed(sentence[:, None].expand(-1, regions.real.shape[1], -1), regions)
+        to_regions = self.region_input(packed(of_regions, regions), gates) + self.class_input(packed(named, regions))
+        regions = regions._replace(tokens=regions.tokens + to_regions)
+        to_words = self.word_input(packed(of_words, words), self.word_input.gate(words.tokens))
+        to_words = to_words + self.member_input(packed(members.to(regions.tokens.dtype) @ regions.slots(), words))
+        return pair._replace(words=words._replace(tokens=words.tokens + to_words), regions=regions, found=found)
+
+
+def _word_evidence(found: Found) -> torch.Tensor:
+    """B,T,WORD_EVIDENCE. What only the looks tell has inputs of its own, so that it is silent where there are none."""
+    claims, scene = found.claims, found.scene
+    is_known, presence = claims.names.amax(2, keepdim=True), found.presence[..., None]
+    is_looked_for = (1 - is_known) * scene.has_looks[..., None]
+    amounts = torch.cat([2 * found.counts, odds_of(presence) / 3], 2)
+    place = found.shares @ scene.places
+    centres = torch.cat([scene.places[..., :2], -scene.places[..., :2]], 2)
+    reach = ((centres[:, None] + 1) * (found.members[..., None] ** 2)).amax(2)
+    to_next = offsets(
+        place,
+        presence,
+        *(functional.pad(one[:, 1:], (0, 0, 0, 1)) for one in (place, presence * claims.is_thing[..., None])),
+    )
+    verdict = (claims.has_place * (2 * found.placed - 1))[..., None]
+    own = [place, reach, verdict, found.members.sum(2, keepdim=True).log1p(), to_next]
+    parts = [is_known * amounts, is_looked_for * amounts, (is_known + is_looked_for) * torch.cat(own, 2)]
+    things = torch.cat([*parts, is_known, torch.ones_like(is_known)], 2)
+
+    is_compared = scene.has_looks[..., None] * (claims.word_vectors.abs().sum(2, keepdim=True) > 0)
+    whole = fit_of(claims.word_vectors @ scene.whole[..., None])
+    best = (
+        fit_of(claims.word_vectors @ scene.looks.mT)
+        .masked_fill(~scene.seen[:, None], -LOWEST_ODDS)
+        .amax(2, keepdim=True)
+    )
+    subject = fit_of(claims.word_vectors @ functional.normalize(found.shares[:, :1] @ scene.looks, dim=2).mT)
+    crowd = scene.confidence.sum(1, keepdim=True).log1p()[:, None].expand_as(whole)
+    fits = is_compared * torch.cat([whole, best, subject, torch.ones_like(whole)], 2)
+    return torch.cat([claims.tokens.mT @ things, fits / 2, crowd], 2)
+
+
+def _region_evidence(found: Found) -> torch.Tensor:
+    """B,K,REGION_EVIDENCE. A phrase's first thing with a class is likely its subject, and the next a landmark."""
+    claims, scene = found.claims, found.scene
+    is_known = claims.names.amax(2)
+    turns = is_known.cumsum(1) * is_known
+    subject, landmark = ((turns == turn).float()[:, None] for turn in (1, 2))
+    detected = claims.names @ scene.classes.mT
+    nameless = ((1 - is_known) * claims.is_thing)[..., None] * scene.has_looks[..., None] * found.members
+    roles = [subject @ detected, landmark @ detected, detected.amax(1, keepdim=True), nameless.amax(1, keepdim=True)]
+    touching = ((landmark @ found.members) * scene.overlaps.sqrt()).amax(2, keepdim=True)
+    to_landmark = offsets(scene.places, 1, landmark @ found.shares @ scene.places, landmark @ found.presence[..., None])
+
+    confidence, prominence = scene.confidence, prominence_of(scene.places)
+    alike = (scene.classes @ scene.classes.mT + roles[0].mT * roles[0]).clamp(max=1)
+    apart = (1 - torch.eye(scene.seen.shape[1], device=alike.device)) * (scene.overlaps < 0.6) * prominence[:, None]
+    bottom = scene.places[..., 1:2] + scene.places[..., 3:4]
+    measures = torch.cat([scene.places[..., :2], scene.places[..., 4:], bottom], 2)
+    own = [
+        confidence,
+        odds_of(confidence).clamp(min=0) / 3,
+        scene.classes.amax(2),
+        (confidence > 0).float(),
+        prominence,
+    ]
+    off_centre = scene.places[..., :2].abs()
+    at_edge = (EDGE * 4 * (off_centre + scene.places[..., 2:4] - 0.97)).sigmoid()
+    covered = (scene.overlaps * confidence[:, None]).amax(2, keepdim=True)
+    parts = [torch.stack(own, 2), scene.places, off_centre, off_centre.sum(2, keepdim=True), at_edge, bottom, covered]
+    parts += [torch.cat(roles, 1).mT, subject.sum(2, keepdim=True).expand_as(bottom), touching, to_landmark]
+    return torch.cat([*parts, *(ranks(likeness * apart, measures) for likeness in (alike, confidence[:, None]))], 2)
