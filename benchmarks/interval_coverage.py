@@ -7,8 +7,8 @@ Photos differ in difficulty, in their number of rows and in which model they sui
 
 import numpy as np
 
-from modeling_uniter.inference.comparison import paired_difference
-from modeling_uniter.tasks.judgement import by_agreement
+from modeling_uniter.inference.evaluating import paired_difference
+from modeling_uniter.tasks.task import by_agreement
 
 TRIALS, PHOTOS, DIFFERENCE = 1000, 200, 5.0
 

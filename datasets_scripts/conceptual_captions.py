@@ -14,7 +14,7 @@ from pathlib import Path
 from conversion import argument_parser, convert
 from layouts import Reader, Row
 
-from modeling_uniter.data.text_files import delimited_rows
+from modeling_uniter.data.table_files import delimited_rows
 from modeling_uniter.runtime.errors import UserError
 
 URL = re.compile(r"\w+://")

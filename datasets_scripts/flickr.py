@@ -15,7 +15,7 @@ from pathlib import Path, PureWindowsPath
 from conversion import argument_parser, convert
 from layouts import Reader, Row, is_json
 
-from modeling_uniter.data.text_files import delimited_rows
+from modeling_uniter.data.table_files import delimited_rows
 from modeling_uniter.runtime.errors import UserError
 
 Lines = list[tuple[int, str]]

@@ -11,9 +11,8 @@ from typing import Annotated, Any
 from pydantic import FailFast, Field, TypeAdapter, ValidationError
 from typing_extensions import TypedDict
 
-from modeling_uniter.data.table_files import plain_name
+from modeling_uniter.data.table_files import json_document, json_lines, plain_name, text_lines
 from modeling_uniter.data.tables import Table
-from modeling_uniter.data.text_files import json_document, json_lines, text_lines
 from modeling_uniter.runtime.errors import UserError
 
 Row = dict[str, Any]

@@ -15,7 +15,7 @@ from conversion import argument_parser, clipped, convert, corners
 from layouts import Reader, Row, is_json
 from torchvision.ops import box_iou
 
-from modeling_uniter.data.text_files import delimited_rows
+from modeling_uniter.data.table_files import delimited_rows
 
 CLASSES = frozenset(
     """

@@ -7,25 +7,24 @@ import transformers
 
 from .checkpoints.auto_adapters import merge_own_adapter
 from .inference.pipelines import register_pipelines
-from .model.choice_head import UniterForMultipleChoice
-from .model.classification_heads import (
+from .model.configuration_uniter import UniterConfig
+from .model.modeling_uniter import (
+    UniterEncoder,
+    UniterForImageTextRetrieval,
+    UniterForMultipleChoice,
+    UniterForPreTraining,
+    UniterForReferringExpression,
     UniterForSequenceClassification,
     UniterForVisualEntailment,
     UniterForVisualQuestionAnswering,
+    UniterForVisualReasoning,
+    UniterModel,
+    UniterPreTrainedModel,
 )
-from .model.configuration_uniter import UniterConfig
-from .model.encoder import UniterEncoder
-from .model.pretraining_head import UniterForPreTraining
-from .model.reasoning_head import UniterForVisualReasoning
-from .model.referring_head import UniterForReferringExpression
-from .model.retrieval_head import UniterForImageTextRetrieval
 from .model.transport import word_region_alignment
-from .model.uniter_model import UniterModel, UniterPreTrainedModel
-from .processing.data_collator import UniterDataCollator
-from .processing.extractor_base import Extractor
+from .processing.extractor_base import Extractor, Products
 from .processing.extractors import load_extractor, register_extractor
-from .processing.precision import Products
-from .processing.processing_uniter import UniterProcessor
+from .processing.processing_uniter import UniterDataCollator, UniterProcessor
 from .processing.regions import Regions
 from .runtime.errors import UserError
 from .runtime.kernels import fastest_kernels, inference_kernels
@@ -40,12 +39,10 @@ _LAZY_MODULES = {
     "tasks.classification": ["ClassificationCollator"],
     "tasks.entailment": ["EntailmentCollator"],
     "tasks.nlvr2": ["ReasoningCollator"],
-    "tasks.pretrain": ["PreTrainingCollator"],
+    "tasks.pretrain": ["PreTrainingCollator", "register_objective"],
     "tasks.collator": ["Collator"],
     "tasks.objective": ["Objective"],
-    "tasks.objectives": ["register_objective"],
-    "tasks.settings": ["Setting"],
-    "tasks.task": ["Task"],
+    "tasks.task": ["Setting", "Task"],
     "data.examples": ["Examples"],
     "data.columns": ["Column", "list_of"],
     "plugins": ["register_task"],

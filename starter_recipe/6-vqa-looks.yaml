@@ -1,6 +1,7 @@
 # What only pixels tell, such as colours, from the few real photos. The other questions keep it from forgetting.
 extends: null
 model: 5-vqa
+answers: boxes/answers.json
 corpora:
   - {table: photos/questions.jsonl, regions: photos/store, ratio: 4}
   - {table: photos/described/vqa.jsonl, regions: photos/store, ratio: 2}

@@ -10,7 +10,7 @@ import torch
 import transformers
 
 from modeling_uniter import UniterConfig
-from modeling_uniter.runtime.provenance import hardware
+from modeling_uniter.runtime.processes import hardware
 
 from .encoder_rows import MICRO_BATCH_TOKENS, Setup, all_pairs_rows, forward_rows, memory_rows, training_rows
 from .extraction_rows import bottom_up_rows, detr_rows

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 
 from modeling_uniter import UniterConfig, UniterForImageTextRetrieval, UniterForPreTraining, word_region_alignment
-from modeling_uniter.data.sampler import cut_by_tokens
-from modeling_uniter.model.inputs import PhotoInputs, TextInputs
+from modeling_uniter.data.sampling import cut_by_tokens
+from modeling_uniter.model.packing import PhotoInputs, TextInputs
 
 from .measuring import RATE, Row, peak_bytes, race, ratios, seconds, share_of_limit
 from .peer import peer_of

@@ -16,7 +16,7 @@ from transformers import AutoImageProcessor, AutoModel, AutoModelForObjectDetect
 
 from modeling_uniter import Regions, load_extractor
 from modeling_uniter.processing.backbone import pool_boxes, unit_scale
-from modeling_uniter.processing.faster_rcnn import BLOCKS, FasterRcnn
+from modeling_uniter.processing.bottom_up import BLOCKS, FasterRcnn
 
 from .encoder_rows import Setup
 from .measuring import Row, race, ratios, share_of_limit

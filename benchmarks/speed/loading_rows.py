@@ -11,7 +11,7 @@ import torch
 from transformers import BertTokenizer
 
 from modeling_uniter import Regions, UniterConfig, UniterForPreTraining, UniterProcessor
-from modeling_uniter.data.sampler import token_batches
+from modeling_uniter.data.sampling import token_batches
 
 from .encoder_rows import Learner, Setup
 from .measuring import Row, ratios, seconds

@@ -11,7 +11,7 @@ from torch import nn
 from transformers import VisualBertConfig, VisualBertModel
 
 from modeling_uniter import UniterConfig
-from modeling_uniter.model.uniter_model import UniterModelOutput
+from modeling_uniter.model.modeling_uniter import UniterModelOutput
 
 SHARED_FIELDS = (
     *("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads", "intermediate_size"),

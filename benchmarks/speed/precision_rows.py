@@ -12,7 +12,7 @@ from transformers import BertTokenizer
 
 import modeling_uniter
 from modeling_uniter import UniterForImageTextRetrieval, UniterForPreTraining, UniterProcessor
-from modeling_uniter.processing.precision import has_fast_bfloat16
+from modeling_uniter.processing.extractor_base import has_fast_bfloat16
 
 from .encoder_rows import Learner, Setup
 from .measuring import Row, ratios

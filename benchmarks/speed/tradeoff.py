@@ -11,8 +11,8 @@ import torch
 from matplotlib.figure import Figure
 
 import modeling_uniter as mu
-from modeling_uniter.data.combined import CappedSource
-from modeling_uniter.data.sampler import cut_by_tokens
+from modeling_uniter.data.sampling import cut_by_tokens
+from modeling_uniter.data.store import CappedSource
 from modeling_uniter.inference.opening import open_model
 
 from .measuring import race, ratios

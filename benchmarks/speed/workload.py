@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from modeling_uniter import UniterConfig
-from modeling_uniter.data.sampler import BUCKET_SIZE, cut_by_tokens
+from modeling_uniter.data.sampling import BUCKET_SIZE, cut_by_tokens
 
 Batch = dict[str, Any]
 Sizes = np.ndarray  # pairs,2: words and regions

@@ -11,7 +11,7 @@ from PIL import Image
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
 from modeling_uniter import evaluate_model, predict
-from modeling_uniter.processing.precision import has_fast_bfloat16
+from modeling_uniter.processing.extractor_base import has_fast_bfloat16
 from modeling_uniter.tasks.scoring import answer_accuracy
 
 from .data import Data, Line, Row

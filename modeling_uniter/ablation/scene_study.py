@@ -8,7 +8,7 @@ import torch
 from transformers import AutoModelForMaskedLM, AutoTokenizer, DataCollatorForLanguageModeling, Trainer
 
 from ..data.store_writer import save_regions
-from ..data.text_files import json_lines
+from ..data.table_files import json_lines
 from ..processing.extractors import load_extractor
 from ..processing.regions import Regions
 from ..runtime.outputs import OwnedFolder

@@ -14,7 +14,7 @@ from ..inference.inputs import RegionsLike, open_regions
 from ..runtime.errors import UserError
 from ..runtime.files import PathLike
 from ..runtime.options import Options, one_of, typed_options
-from ..tasks.objectives import OBJECTIVES, parse_mix
+from ..tasks.pretrain import OBJECTIVES, parse_mix
 from ..tasks.registry import TASKS
 from ..training.recipes import beside, checked_options, override, read_options_file, read_recipe
 from .rows import META_SUM_TASKS, PRETRAINING, ROWS, Row, Stage

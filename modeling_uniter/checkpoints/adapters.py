@@ -10,8 +10,8 @@ from huggingface_hub import CommitInfo
 from peft import LoraConfig, PeftModel
 from torch import nn
 
+from ..model.modeling_uniter import UniterPreTrainedModel
 from ..model.transfer import SENTENCES
-from ..model.uniter_model import UniterPreTrainedModel
 from ..runtime.errors import MISTAKES, UserError
 from .checkpoint import ENCODER
 from .hub_files import is_hub_name

@@ -1,26 +1,223 @@
 """Model cards: written from a run or a conversion, and carried on to what is derived from a checkpoint."""
 
+import json
 import math
+import os
 import re
 import shutil
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from pathlib import Path
+from importlib import metadata
+from pathlib import Path, PurePath
+from typing import Self
 
 import yaml
-from huggingface_hub import EvalResult, ModelCard, ModelCardData, try_to_load_from_cache
+from huggingface_hub import CardData, EvalResult, ModelCard, ModelCardData, try_to_load_from_cache
+from jinja2 import Template
 
 from ..model.configuration_uniter import UniterConfig
 from ..runtime.errors import MISTAKES, refusals_as_mistakes
 from ..runtime.files import PathLike, read_json
 from ..runtime.identity import digest
 from ..tasks.registry import get_task
-from .card_parts import OPENING, Card, metadata_entry
-from .card_text import code, describe_extractor, public_name, table
-from .card_usage import TEMPLATES, naming_line, usage_section
-from .curves import plot_curves
 from .hub_files import ADAPTER_CONFIG, CARD, CURVES, PROCESSOR, find_file, is_export, is_hub_name
+
+
+def code(value: object) -> str:
+    text = " ".join(str(value).split())
+    fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
+    return f"{fence} {text} {fence}" if "`" in text or not text else f"`{text}`"
+
+
+def public_name(name: PathLike) -> str:
+    """A Hub name as it is, and of a path only the end: the rest would tell of the user's machine."""
+    is_path = os.path.isabs(name) or os.path.exists(name) or str(name).count("/") > 1
+    return PurePath(os.path.abspath(name)).name if is_path else str(name)
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    """Empty if there are no rows."""
+    lines = [header, ["---"] * len(header), *([cell.replace("|", "\\|") for cell in row] for row in rows)]
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in lines) if lines[2:] else ""
+
+
+def describe_extractor(settings: Mapping[str, object] | None, width: int) -> str:
+    if settings is None:
+        return f"Features of width {width}, from an extractor that is not recorded"
+    details = [
+        code(f"{name}={public_name(value) if isinstance(value, str) and os.path.isabs(value) else value}")
+        for name, value in settings.items()
+        if name != "name" and value is not None
+    ]
+    return f"The {code(settings['name'])} extractor: {', '.join(details)}"
+
+
+OPENING = "#"  # the text before the first section
+_FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.*?)^---[ \t]*$\n?", re.S | re.M)
+_SEAL = re.compile(r"<!-- Written by modeling_uniter, which (.*?) -->\n*")
+_SEAL_TEXT = "<!-- Written by modeling_uniter, which renews only the parts that nobody has edited: {} -->\n\n"
+# The seal of format 1 has no digests, so the parts that go stale are known by their shape.
+_FORMAT_1_PART = re.compile(
+    r"(model-index|model_name|library_name|pipeline_tag|base_model):(?s:.*)"
+    r"|(## (Use|Results|Training)|# UNITER( for `.*`)?|# Region features for UNITER)\n+"
+    r"((It needs|It runs|Measured on|These weights|A \[UNITER]|[\d,]+ photos with|A row holds|little-endian"
+    r"|The `uniter` commands|\| |!\[The curves).*\n+|(?>```python\n(?s:.*?)```\n*))*"
+)
+
+
+class Card:
+    """`parts` holds the text of each under its first words, such as `license:` or `## Use`."""
+
+    def __init__(self, text: str) -> None:
+        front = _FRONT_MATTER.match(text)
+        body = text[front.end() :] if front else text
+        seal = _SEAL.search(body)
+        self.is_sealed, self.parts = seal is not None, dict[str, str]()
+        for entry in filter(None, re.split(r"^(?=[\w-]+:)", front[1] if front else "", flags=re.M)):
+            self._add(entry.partition(":")[0].lstrip(OPENING) + ":", entry)
+        opening, *sections = re.split(r"^(?=## )", _SEAL.sub("", body).lstrip("\n"), flags=re.M)
+        self._add(OPENING, opening)
+        for section in sections:
+            self._add(section.partition("\n")[0].strip(), section)
+        self.unedited = set(re.findall(r"\b[0-9a-f]{8}\b", seal[1])) if seal else set()
+        if seal and not self.unedited:
+            self.unedited = {fingerprint(part) for part in self.parts.values() if _FORMAT_1_PART.fullmatch(part)}
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        with refusals_as_mistakes(f"{path} must be saved as UTF-8"):
+            return cls(path.read_text("utf-8-sig"))
+
+    @classmethod
+    def sealed(cls, text: str) -> Self:
+        """A card that is all ours."""
+        card = cls(text)
+        card.is_sealed, card.unedited = True, set(card.fingerprints().values())
+        return card
+
+    def text(self) -> str:
+        front = "".join(part for key, part in self.parts.items() if not key.startswith(OPENING))
+        sections = [part for key, part in self.parts.items() if key.startswith(OPENING) and part]
+        seal = _SEAL_TEXT.format(" ".join(self.own_fingerprints().values())) * self.is_sealed
+        body = "".join(part if part.endswith("\n\n") else f"{part.rstrip()}\n\n" for part in sections)
+        return (f"---\n{front}---\n\n" * bool(front) + seal + body).rstrip() + "\n"
+
+    def write(self, path: Path) -> None:
+        path.write_bytes(self.text().encode())
+
+    def fingerprints(self) -> dict[str, str]:
+        return {key: fingerprint(part) for key, part in self.parts.items() if part.strip()}
+
+    def own_fingerprints(self) -> dict[str, str]:
+        return {key: found for key, found in self.fingerprints().items() if found in self.unedited}
+
+    def renew(self, key: str, text: str) -> bool:
+        """Replace a part if it is there and still ours, and say whether it was."""
+        if is_ours := key in self.own_fingerprints():
+            self.parts[key] = text
+            self.unedited.add(fingerprint(text))
+        return is_ours
+
+    def merge(self, newer: Self, last_written: Mapping[str, str]) -> Collection[str]:
+        """Take the parts of `newer`, but for those edited here since `last_written`. Returns those edited in both."""
+        here, there = self.fingerprints(), newer.fingerprints()
+        edited = [key for key in here | there if here.get(key) != last_written.get(key)]
+        self.parts = {key: (self if key in edited else newer).parts.get(key, "") for key in self.parts | newer.parts}
+        self.is_sealed, self.unedited = newer.is_sealed, newer.unedited
+        return [key for key in edited if there.get(key) not in (here.get(key), last_written.get(key))]
+
+    def _add(self, key: str, part: str) -> None:
+        while key in self.parts:
+            key += " again"
+        self.parts[key] = part
+
+
+def metadata_entry(name: str, value: object) -> str:
+    return CardData(**{name: value}).to_yaml() + "\n"  # type: ignore[arg-type]
+
+
+def fingerprint(part: str) -> str:
+    """Editors change line ends and indentation unasked."""
+    return digest("".join(part.split()))[:8]
+
+
+TEMPLATES = Path(__file__).parent
+REMOTE_CODE_NEEDS = ("transformers", "torch", "torchvision", "timm", "pillow")
+_PACKAGE = __name__.partition(".")[0]
+
+
+def usage_section(folder: Path, name: str) -> str:
+    """For the files in `folder`, once they are found under `name`."""
+    config = UniterConfig.from_pretrained(folder)
+    task = get_task(config.task) if config.task else None
+    plugin = {type(task).__module__.partition(".")[0]} - {_PACKAGE} if task else set()
+    if is_export(folder):
+        route, packages = "onnx", [*REMOTE_CODE_NEEDS, "onnxruntime"]
+    elif plugin or (folder / ADAPTER_CONFIG).exists():
+        route, packages = "package", [_PACKAGE, *plugin, "transformers", "torch", "peft"]
+    else:
+        route, packages = "auto", [*REMOTE_CODE_NEEDS]
+    section = Template((TEMPLATES / "usage.md").read_text("utf-8")).render(
+        route=route,
+        packages=requirements(*packages),
+        naming=naming_line(name),
+        task=task,
+        auto_class=task.model_class._auto_class if task else "AutoModel",
+        is_paired=task and any(column.name == "images" for column in task.columns),
+        reads_photos=read_json(folder / PROCESSOR).get("extractor") is not None,
+        feature_size=config.region_feature_size,
+    )
+    return f"{section}\n"
+
+
+def naming_line(name: str) -> str:
+    return f"checkpoint = {json.dumps(name, ensure_ascii=False)}{'  # this folder' * os.path.isabs(name)}"
+
+
+def requirements(*packages: str) -> str:
+    """Each with the lower bound that this package sets for it, which for itself is its version."""
+    stated = "\n".join([*(metadata.requires(_PACKAGE) or ()), f"{_PACKAGE}>={metadata.version(_PACKAGE)}"])
+    bounds = dict(re.findall(r"^([\w.-]+)[^;\n]*?(>=[\w.]+)", stated.lower(), re.M))
+    return ", ".join(code(package + bounds.get(package, "")) for package in packages)
+
+
+COLUMNS = 3
+
+
+def plot_curves(log: Sequence[Mapping[str, float]], folder: Path) -> bool:
+    """False if the log has nothing to plot."""
+    series: dict[str, dict[float, float]] = defaultdict(dict)
+    for entry in log:
+        for name, value in entry.items():
+            if name.startswith("eval_") or (name.endswith("loss") and name != "train_loss"):
+                series[name][entry["step"]] = value
+    if any(name.endswith("_loss") and not name.startswith("eval_") for name in series):
+        del series["loss"]  # a mean over objectives of different scales
+    panels = [name for name in series if not name.startswith("eval_")]
+    panels += [name for name in series if name.removeprefix("eval_") not in panels and len(series[name]) > 1]
+    if not panels:
+        return False
+    from matplotlib.figure import Figure
+
+    rows, columns = math.ceil(len(panels) / COLUMNS), min(len(panels), COLUMNS)
+    width, height = 3.6 * columns, 2.7 * rows
+    figure = Figure((width, height))
+    margins = {"left": 0.65 / width, "right": 1 - 0.15 / width, "bottom": 0.5 / height, "top": 1 - 0.35 / height}
+    figure.subplots_adjust(**margins, wspace=0.25, hspace=0.45)
+    for place, name in enumerate(panels, 1):
+        panel, title = figure.add_subplot(rows, columns, place), name.removeprefix("eval_")
+        for key, label, style in ((title, "training", ".-C0"), (f"eval_{title}", "validation", "o-C1")):
+            if key in series:
+                panel.plot(list(series[key]), list(series[key].values()), style, label=label, markersize=4)
+        panel.set_title(title, parse_math=False)
+        panel.set_xlabel("update")
+        panel.locator_params(nbins=5)
+        panel.legend(loc="best", frameon=False)
+    figure.savefig(folder / CURVES, dpi=100)
+    return True
+
 
 UNKNOWN, LICENCE_SECTION = "unknown", "## Licence"
 KNOWN_LICENCES = {"sentence-transformers/all-MiniLM-L6-v2": "apache-2.0"}  # a text model's card is not downloaded

@@ -3,13 +3,11 @@
 from pathlib import Path
 
 from ..model.transfer import summarise_weights
-from ..original.checkpoints import Answers, Config
-from ..original.conversion import CASED_TOKENIZER, open_original
+from ..original.checkpoints import CASED_TOKENIZER, Answers, Config, open_original
 from ..original.region_records import UNITER_FEATURES
 from ..runtime.files import PathLike
 from ..runtime.outputs import OwnedFolder
-from .card_text import code, public_name
-from .cards import Origin, write_card
+from .cards import Origin, code, public_name, write_card
 from .hub_files import CONFIG, PROCESSOR, WEIGHTS
 
 CONVERTED = "Its weights were converted, not trained"

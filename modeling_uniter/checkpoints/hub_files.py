@@ -1,14 +1,20 @@
 """Finding the files of a checkpoint that is a folder or a Hub repository."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from pickle import UnpicklingError
 from typing import Unpack
 
 from huggingface_hub.errors import HFValidationError
 from huggingface_hub.utils import validate_repo_id
+from safetensors import SafetensorError
 
+from ..processing.aligned import quietly
 from ..processing.model_names import COMMITS, TOKENIZER, HubOptions, model_folder
-from ..runtime.files import PathLike
+from ..runtime.errors import UserError, refusals_as_mistakes
+from ..runtime.files import PathLike, read_json
 
 CONFIG, PROCESSOR, WEIGHTS, GRAPH = "config.json", "processor_config.json", "model.safetensors", "model.onnx"
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
@@ -49,3 +55,18 @@ def local_folder(
     if not os.path.exists(folder):
         raise FileNotFoundError(f"No such folder: {folder} does not exist.")
     return folder
+
+
+@contextmanager
+def reading(name: PathLike, refusals: tuple[type[Exception], ...] = (ValueError, KeyError)) -> Iterator[None]:
+    try:
+        with quietly():
+            yield
+    except (SafetensorError, UnpicklingError, EOFError) as error:
+        raise UserError(f"The weights of {name} are truncated or damaged ({error}). Copy them again.") from error
+    except Exception:
+        for file in Path(name).glob("*.json"):  # a cut one raises errors of several kinds, and few of them name it
+            if file.name.startswith(("config", "token", "processor", "adapter", "model")):
+                read_json(file)
+        with refusals_as_mistakes(f"{name} cannot be loaded", refusals):
+            raise

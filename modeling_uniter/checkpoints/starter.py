@@ -23,10 +23,8 @@ from ..runtime.errors import UserError
 from ..runtime.files import PathLike, read_json
 from ..runtime.identity import digest, file_digest, weights_digest
 from .cards import Origin, write_card
-from .checkpoint import ENCODER, Checkpoint, State
-from .hub_files import has_config, local_folder
-from .quiet import reading
-from .text_models import read_text_model
+from .checkpoint import ENCODER, Checkpoint, State, read_text_model
+from .hub_files import has_config, local_folder, reading
 
 logger = logging.getLogger(__name__)
 

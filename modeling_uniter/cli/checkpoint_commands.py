@@ -4,7 +4,7 @@ from ..checkpoints.converting import convert_checkpoint
 from ..checkpoints.publishing import push_to_hub
 from ..checkpoints.starter import STARTER_TASKS
 from ..inference.export import export_model
-from ..original.conversion import CASED_TOKENIZER
+from ..original.checkpoints import CASED_TOKENIZER
 from ..tasks.registry import TASKS
 from .parser import Parser, Run
 

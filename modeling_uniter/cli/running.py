@@ -13,11 +13,9 @@ import torch
 from accelerate import PartialState
 from PIL import Image
 
-from ..processing.devices import choose_device
+from ..processing.extractor_base import choose_device
 from ..runtime.files import FULL_DISK_ADVICE
-from ..runtime.processes import is_main
-from ..runtime.provenance import arguments
-from ..runtime.stopping import termination_unwinds
+from ..runtime.processes import arguments, is_main, termination_unwinds
 from .parser import Parser, Run
 
 MOST_PIXELS = 500_000_000  # Pillow's own limit would refuse a 200-megapixel phone photo

@@ -9,7 +9,7 @@ from ..data.extraction import extractor_for
 from ..runtime.errors import UserError
 from ..runtime.options import Options
 from ..tasks.registry import TASKS
-from ..tasks.settings import COMMON_SETTINGS
+from ..tasks.task import COMMON_SETTINGS
 from ..training.arguments import UniterTrainingArguments
 from ..training.demo import STEPS, run_demo
 from ..training.run import train_model

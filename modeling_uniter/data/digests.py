@@ -12,7 +12,7 @@ import xxhash
 
 from ..processing.regions import Regions
 from ..runtime.identity import digest
-from .seeding import mix
+from .sampling import mix
 
 DIGITS = 32  # of every digest here
 _ROWS_AT_ONCE = 1 << 15

@@ -18,8 +18,8 @@ from .digests import photo_digest
 from .near_duplicates import are_alike, as_thumbnails, traits_of
 from .photo_sources import PhotoSources
 from .photos import PhotoListing, image_key, photo_file
-from .split_names import split_name
 from .store import RegionSource, RegionStore
+from .tables import split_name
 
 logger = logging.getLogger(__name__)
 

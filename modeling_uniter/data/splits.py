@@ -13,13 +13,11 @@ import xxhash
 from ..processing.photo import UnreadablePhoto
 from ..runtime.errors import UserError
 from .columns import Column
-from .examples import Examples, same_photos
-from .holdout import photos_aside
+from .examples import Examples, photos_aside, same_photos
 from .near_duplicates import traits_of
 from .photos import PhotoReaders
-from .split_names import Role, splits_called
 from .table_photos import Photos, named_photos, without_photos
-from .tables import Table, TableSource, as_tables
+from .tables import Role, Table, TableSource, as_tables, splits_called
 
 logger = logging.getLogger(__name__)
 

@@ -16,8 +16,7 @@ from ..processing.regions import MOST_REGIONS, Regions
 from ..runtime.errors import UserError
 from ..runtime.files import PathLike
 from ..runtime.identity import digest
-from ..runtime.processes import on_every_process
-from ..runtime.stopping import stops_deferred, termination_unwinds
+from ..runtime.processes import on_every_process, stops_deferred, termination_unwinds
 from .digests import DIGITS, regions_digest, stored_digest
 from .near_duplicates import Traits
 from .photo_sources import SOURCES, SOURCES_OF_FORMAT_1, Claim, PhotoSources, Sighting

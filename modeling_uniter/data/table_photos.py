@@ -18,15 +18,13 @@ from ..runtime.errors import UserError
 from ..runtime.files import PathLike, read_json
 from ..runtime.identity import file_stamp
 from .columns import Column, is_embedded
-from .combined import DictionarySource
 from .digests import photo_digest
 from .examples import Examples
 from .extraction import ExtractionReport, fill_store
 from .keys import AMBIGUOUS, match_places, missing_photo, require_own_photos, stores_in
-from .photo_finder import PhotoFinder
-from .photo_sources import PhotoSources, Sighting
+from .photo_sources import PhotoFinder, PhotoSources, Sighting
 from .photos import PhotoFile, PhotoListing, image_key, open_photos, photo_file
-from .store import MANIFEST, RegionSource, RegionStore
+from .store import MANIFEST, DictionarySource, RegionSource, RegionStore
 from .tables import Table
 
 logger = logging.getLogger(__name__)

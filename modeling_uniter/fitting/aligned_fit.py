@@ -11,15 +11,14 @@ from torch import nn
 from torch.nn import functional
 
 from ..data.examples import Examples
-from ..model.addition import Pair
-from ..model.aligned_scores import COSINE_SCALE, AnswerVectors, LabelScore
+from ..model.additions import Pair
 from ..model.binding import Binding
 from ..model.configuration_uniter import Additions, GroundingEntry, UniterConfig
-from ..model.grounded_scores import Truth
-from ..model.grounding import Grounding, Network
-from ..model.inputs import PhotoInputs, TextInputs
+from ..model.grounding import Grounding, Network, Truth
+from ..model.modeling_uniter import UniterModel, UniterPreTrainedModel
+from ..model.packing import PhotoInputs, TextInputs
 from ..model.reading import PIECE, PLURAL
-from ..model.uniter_model import UniterModel, UniterPreTrainedModel
+from ..model.shared_space import COSINE_SCALE, AnswerVectors, LabelScore
 from ..processing.processing_uniter import UniterProcessor
 from ..runtime.errors import UserError
 from ..sentences.layout import PERSON, plain_names

@@ -5,12 +5,10 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from ..data.arrow_files import cells_at
 from ..data.examples import Examples
-from ..model.classification_heads import UniterForVisualQuestionAnswering
-from ..model.pretraining_head import UniterForPreTraining
+from ..data.shards import cells_at
+from ..model.modeling_uniter import UniterForPreTraining, UniterForVisualQuestionAnswering, UniterPreTrainedModel
 from ..model.transfer import REGION_PROJECTION
-from ..model.uniter_model import UniterPreTrainedModel
 from ..tasks.collator import Collator
 from .fitter import Fitter
 from .minimising import sample

@@ -7,11 +7,19 @@ import torch
 
 from ..data.examples import Examples
 from ..model.linear_path import LinearPath
-from ..model.shortlist import UNWEIGHED, Reranking, Shortlist
-from ..model.uniter_model import UniterPreTrainedModel
+from ..model.modeling_uniter import UniterPreTrainedModel
 from ..tasks.collator import Collator
-from ..tasks.recall import Shortlists, recalls, similarities
-from ..tasks.vectors import embed_photos, embed_texts, score_jointly
+from ..tasks.recall import (
+    UNWEIGHED,
+    Reranking,
+    Shortlist,
+    Shortlists,
+    embed_photos,
+    embed_texts,
+    recalls,
+    score_jointly,
+    similarities,
+)
 from .fitter import Figures
 from .minimising import sample
 

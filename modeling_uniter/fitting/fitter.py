@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from ..data.examples import Examples
 from ..model.configuration_uniter import Additions, UniterConfig
-from ..model.uniter_model import UniterPreTrainedModel
+from ..model.modeling_uniter import UniterPreTrainedModel
 from ..tasks.collator import Collator
-from ..tasks.settings import Settings
+from ..tasks.task import Settings
 
 Figures = dict[str, float]
 

@@ -8,10 +8,10 @@ import numpy as np
 from transformers import TrainerState
 
 from ..data.examples import Examples
-from ..model.uniter_model import UniterPreTrainedModel
+from ..model.modeling_uniter import UniterPreTrainedModel
 from ..runtime.errors import UserError
 from ..tasks.collator import Collator
-from ..tasks.settings import Settings
+from ..tasks.task import Settings
 from .aligned_fit import AlignedFitter
 from .anchoring import AnchoredStart
 from .fitter import Figures, Fitter

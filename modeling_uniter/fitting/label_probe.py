@@ -10,7 +10,7 @@ import torch
 from sklearn.model_selection import GroupKFold
 
 from ..model.configuration_uniter import UniterConfig
-from ..model.losses import classification_loss, with_label_offsets
+from ..model.modeling_uniter import classification_loss, with_label_offsets
 
 PULLS, GUESS_SHARES = (3e-4, 1e-3, 3e-3, 1e-2, 3e-2, 0.3, 3.0), (0.0, 0.5, 1.0)
 FOLDS, MOST_TRIED = 5, 1500

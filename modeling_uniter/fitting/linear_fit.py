@@ -11,12 +11,11 @@ from torch import nn
 from torch.nn import functional
 
 from ..data.examples import Examples
-from ..model.inputs import PhotoInputs, TextInputs
 from ..model.linear_path import LinearPath, SentenceEncoder
-from ..model.losses import contrastive_loss
-from ..model.uniter_model import UniterPreTrainedModel
+from ..model.modeling_uniter import UniterPreTrainedModel, contrastive_loss
+from ..model.packing import PhotoInputs, TextInputs
 from ..tasks.collator import Collator
-from ..tasks.vectors import embed_photos, embed_texts
+from ..tasks.recall import embed_photos, embed_texts
 from .minimising import block_scale, drop, minimise
 
 MOST_PHOTOS, MOST_TEXTS = 32_768, 131_072  # of a table; beyond them, a sample

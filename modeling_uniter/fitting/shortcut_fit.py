@@ -7,12 +7,12 @@ import torch
 
 from ..data.examples import Examples
 from ..model.configuration_uniter import Additions, UniterConfig
-from ..model.inputs import PhotoInputs, TextInputs
-from ..model.uniter_model import UniterPreTrainedModel
-from ..model.vqa_shortcut import VqaShortcut, modality_means
+from ..model.linear_path import VqaShortcut, modality_means
+from ..model.modeling_uniter import UniterPreTrainedModel
+from ..model.packing import PhotoInputs, TextInputs
 from ..tasks.collator import Collator
+from ..tasks.recall import in_order
 from ..tasks.running import on_device
-from ..tasks.vectors import in_order
 from .fitter import Fitter
 from .minimising import sample
 

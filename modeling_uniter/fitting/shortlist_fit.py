@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from ..data.examples import Examples
 from ..model.configuration_uniter import Additions, LinearPathEntry, UniterConfig
 from ..model.linear_path import LinearPath
-from ..model.shortlist import score_weights
-from ..model.uniter_model import UniterPreTrainedModel
+from ..model.modeling_uniter import UniterPreTrainedModel
 from ..tasks.collator import Collator
+from ..tasks.recall import score_weights
 from ..tasks.registry import get_task
 from .calibration import calibrate, path_recall
 from .fitter import Figures, Fitter

@@ -13,19 +13,17 @@ from transformers import AddedToken, PreTrainedTokenizerBase
 from ..checkpoints.checkpoint import Checkpoint
 from ..checkpoints.loading import read_checkpoint
 from ..checkpoints.starter import STARTER, TEXT_MODEL, located, shared_space, suits_starter
-from ..data.examples import Examples
-from ..data.training_inputs import TrainingInputs
-from ..model.binding import takes_aligned_inputs
+from ..data.examples import Examples, TrainingInputs
+from ..model.additions import takes_aligned_inputs
 from ..model.configuration_uniter import UNNAMED_LABELS, UniterConfig
+from ..model.modeling_uniter import UniterPreTrainedModel
 from ..model.transfer import REGION_PROJECTION, summarise_weights
-from ..model.uniter_model import UniterPreTrainedModel
 from ..processing.extractor_base import require_same_extractor
 from ..processing.processing_uniter import UniterProcessor
 from ..runtime.errors import UserError
 from ..runtime.files import PathLike
 from ..tasks.registry import checked_settings, get_collator, get_task
-from ..tasks.settings import Settings
-from ..tasks.task import label_fields
+from ..tasks.task import Settings, label_fields
 from .fitters import make_fitters
 
 logger = logging.getLogger(__name__)

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 
 from ..data.examples import Examples
-from ..model.answer_matcher import AnswerMatcher
 from ..model.configuration_uniter import Additions, UniterConfig
-from ..model.uniter_model import UniterPreTrainedModel
+from ..model.linear_path import AnswerMatcher
+from ..model.modeling_uniter import UniterPreTrainedModel
 from .fitter import Figures, Fitter
 
 

@@ -15,25 +15,21 @@ import numpy as np
 import pyarrow as pa
 from cachetools import LRUCache
 
-from ..data.combined import DictionarySource
-from ..data.examples import Examples
+from ..data.examples import Examples, TrainingInputs
 from ..data.keys import find_key
-from ..data.store import RegionSource
+from ..data.store import DictionarySource, RegionSource
 from ..data.table_files import NumberedTable
 from ..data.tables import Table
-from ..data.training_inputs import TrainingInputs
-from ..processing.devices import Device
-from ..processing.extractor_base import Extractor
-from ..processing.nesting import listed
+from ..processing.extractor_base import Device, Extractor
 from ..processing.photo import decoded_text, held_bytes, read_photo
+from ..processing.processing_uniter import listed
 from ..processing.regions import Regions
 from ..runtime.errors import UserError
 from ..runtime.identity import digest
+from ..tasks.classification import ZeroShot, label_logits
 from ..tasks.registry import get_collator, get_task
 from ..tasks.running import EVALUATION_TOKENS, alone, forward
-from ..tasks.settings import Settings
-from ..tasks.task import Record, best_first
-from ..tasks.zero_shot import ZeroShot, label_logits
+from ..tasks.task import Record, Settings, best_first
 from .opening import Model, on_device
 from .pipeline_inputs import Row
 from .records import without_inputs

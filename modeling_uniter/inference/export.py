@@ -13,17 +13,16 @@ from ..checkpoints.cards import derive_card
 from ..checkpoints.hub_files import CONFIG, GRAPH, GRAPHS
 from ..checkpoints.loading import load_model
 from ..checkpoints.starter import located
-from ..model.answer_matcher import AnswerMatcher
-from ..model.binding import takes_aligned_inputs
-from ..model.embeddings import POSITION_SIZE
-from ..model.inputs import PhotoInputs, TextInputs
-from ..model.shortlist import Shortlist, shortlist_of
-from ..model.uniter_model import UniterPreTrainedModel
-from ..runtime.extras import extra_module
+from ..model.additions import takes_aligned_inputs
+from ..model.linear_path import AnswerMatcher
+from ..model.modeling_uniter import POSITION_SIZE, UniterPreTrainedModel
+from ..model.packing import PhotoInputs, TextInputs
+from ..runtime.errors import extra_module
 from ..runtime.files import PathLike
 from ..runtime.outputs import OwnedFolder
+from ..tasks.recall import Shortlist, shortlist_of
 from ..tasks.registry import get_task
-from .onnx_model import PHOTO_GRAPH, TEXT_GRAPH, OnnxModel
+from .opening import PHOTO_GRAPH, TEXT_GRAPH, OnnxModel
 
 Inputs = dict[str, torch.Tensor]
 Axes = tuple[str | None, ...]  # a name for each free axis, and None for each fixed one

@@ -5,17 +5,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from ..data.combined import CappedSource, DictionarySource, UnitedSources
-from ..data.examples import Examples
+from ..data.examples import Examples, TrainingInputs, for_training
 from ..data.extraction import extractor_for
-from ..data.split_names import splits_called
-from ..data.store import MANIFEST, RegionSource, RegionStore
+from ..data.store import MANIFEST, CappedSource, DictionarySource, RegionSource, RegionStore, UnitedSources
 from ..data.table_photos import Photos, extract_named, with_stored_regions, without_photos
-from ..data.tables import Table, TableSource, as_tables
-from ..data.training_inputs import TrainingInputs, for_training
-from ..original.image_db import ImageDatabase, is_image_database
+from ..data.tables import Table, TableSource, as_tables, splits_called
+from ..original.databases import ImageDatabase, TextDatabase, is_image_database, is_text_database
 from ..original.region_records import Selection
-from ..original.text_db import TextDatabase, is_text_database
 from ..processing.extractor_base import Extractor
 from ..processing.regions import Regions
 from ..runtime.errors import UserError

@@ -9,7 +9,7 @@ from itertools import count, islice
 from typing import TypeGuard
 
 from ..data.tables import joined_text
-from ..processing.nesting import is_encoded, is_row
+from ..processing.processing_uniter import is_encoded, is_row
 from ..runtime.errors import UserError
 
 Row = dict[str, object]

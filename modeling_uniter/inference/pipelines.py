@@ -10,8 +10,7 @@ from typing import TYPE_CHECKING, Any, Self
 import torch
 from transformers import Pipeline, pipelines
 
-from ..processing.devices import Device, choose_device
-from ..processing.plugins import plugin_names
+from ..processing.extractor_base import Device, choose_device, plugin_names
 from ..processing.processing_uniter import HUB_OPTIONS, UniterProcessor
 from ..runtime.errors import UserError
 from ..runtime.files import PathLike

@@ -19,17 +19,17 @@ from ..data.store import RegionSource
 from ..data.table_files import NumberedTable
 from ..data.table_photos import Photos, is_index, places_of, rows_showing, stored_photos
 from ..data.tables import Table, TableSource, as_tables
-from ..processing.devices import Device
+from ..processing.extractor_base import Device
 from ..processing.photo import decoded_text
 from ..processing.regions import Regions
 from ..runtime.errors import UserError
 from ..runtime.files import PathLike
 from ..runtime.outputs import OwnedFile
 from ..runtime.processes import is_main, on_main
+from ..tasks.classification import ZeroShot
 from ..tasks.prediction_files import RECORD_SUFFIXES, write_records
 from ..tasks.running import EVALUATION_TOKENS
 from ..tasks.task import Record, Task
-from ..tasks.zero_shot import ZeroShot
 from .answering import ROW_FIELDS, recent_regions
 from .inputs import RegionsLike, open_as_trained
 from .opening import Model

@@ -14,23 +14,21 @@ import torch
 from ..data.columns import separated
 from ..data.examples import Examples
 from ..data.extraction import fill_store
-from ..data.list_files import read_list
 from ..data.store import RegionSource
 from ..data.table_files import FILE_ENDINGS
 from ..data.table_photos import Photos, named_photos, with_stored_regions, without_photos
-from ..data.tables import Table
-from ..processing.devices import Device
+from ..data.tables import Table, read_list
+from ..processing.extractor_base import Device
 from ..processing.photo import UnreadablePhoto, read_photo
 from ..processing.regions import Regions
 from ..runtime.errors import UserError
 from ..runtime.files import PathLike
 from ..runtime.processes import gather, rank_and_count
+from ..tasks.classification import TEMPLATE, ZeroShot
 from ..tasks.task import label_names
-from ..tasks.zero_shot import TEMPLATE, ZeroShot
 from .answering import Answering, recent_regions
 from .inputs import RegionsLike, open_as_trained, with_databases
-from .onnx_model import OnnxModel
-from .opening import Model
+from .opening import Model, OnnxModel
 
 logger = logging.getLogger(__name__)
 

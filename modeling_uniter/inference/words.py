@@ -7,7 +7,7 @@ from transformers import PreTrainedTokenizerBase
 
 from ..model.binding import Binding
 from ..model.grounding import Grounding
-from ..model.inputs import PhotoInputs, TextInputs
+from ..model.packing import PhotoInputs, TextInputs
 from ..tasks.running import Inputs, on_device
 
 

@@ -1,4 +1,4 @@
-"""The linear path: two linear maps that put a sentence and a photo's pooled regions in one space."""
+"""The additions for models that start from a text model: the linear path, and two short paths to VQA's answers."""
 
 from collections.abc import Collection
 from typing import Self
@@ -6,19 +6,70 @@ from typing import Self
 import torch
 from torch import nn
 from torch.nn import functional
+from transformers.utils import logging
 
-from .addition import Addition
+from .additions import Addition, Pair, Part
 from .configuration_uniter import MATCHING_TASKS, UniterConfig
-from .embeddings import UniterImageEmbeddings, UniterTextEmbeddings
-from .encoder import UniterEncoder, UniterPooler
-from .inputs import PhotoInputs, TextInputs
-from .losses import direction
-from .packing import Embedded, packing_of
+from .modeling_uniter import (
+    UniterEncoder,
+    UniterImageEmbeddings,
+    UniterPooler,
+    UniterTextEmbeddings,
+    direction,
+    log_odds,
+    two_layer_head,
+)
+from .packing import WHOLE_AREA, Embedded, PhotoInputs, TextInputs, packing_of
+
+DROPOUT = 0.3
+
+
+class VqaShortcut(Addition):
+    name = entry = "shortcut"
+    tasks = ("vqa",)
+    is_frozen = False
+
+    def __init__(self, config: UniterConfig) -> None:
+        super().__init__(config)
+        size = 2 * config.hidden_size
+        self.standardiser = Standardiser(size)
+        self.dropout = nn.Dropout(DROPOUT if config.hidden_dropout_prob else 0.0)
+        self.answers = two_layer_head(config, size, size, config.num_labels)
+
+    def forward(self, means: torch.Tensor) -> torch.Tensor:
+        return self.answers(self.dropout(self.standardiser(means)))
+
+    def amend(self, logits: torch.Tensor, pair: Pair, model: nn.Module) -> torch.Tensor:
+        return logits + self(modality_means(pair.words, pair.regions))
+
+
+def modality_means(words: Embedded | None, regions: Embedded | None) -> torch.Tensor:
+    """B,2H: the mean word, then the mean region. An absent modality gives zeros."""
+    means = [None if part is None else part.mean() for part in (words, regions)]
+    absent = torch.zeros_like(next(mean for mean in means if mean is not None))
+    return torch.cat([absent if mean is None else mean for mean in means], dim=1)
+
 
 # Part of the checkpoint format: the rows of the banks, and how they are read.
 BANK_TEXTS, BANK_PHOTOS = 8192, 4096
 HUB_TEMPERATURE, HUB_WEIGHT = 0.05, 0.75
-WHOLE_AREA = 0.99
+
+
+class Standardiser(Part):
+    """Means of embeddings differ little between examples, and are learnt from slowly until that is undone."""
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(size))
+        self.bias = nn.Parameter(torch.zeros(size))
+
+    def forward(self, values: torch.Tensor) -> torch.Tensor:
+        return values * self.weight + self.bias
+
+    @torch.no_grad()
+    def fit(self, centre: torch.Tensor, scale: torch.Tensor) -> None:
+        self.weight.copy_(scale)
+        self.bias.copy_(-centre * scale)
 
 
 class ScoreWeights(Addition):
@@ -69,7 +120,7 @@ class SentenceEncoder(PathPart):
         return torch.cat([table[:rows], table.mean(0).expand(max(rows - len(table), 0), -1)])
 
     @torch.no_grad()
-    def resize_like(self, table: nn.Embedding) -> None:
+    def resize_words(self, table: nn.Embedding) -> None:
         rows = self.resized(self.embeddings.word_embeddings.weight, len(table.weight))
         self.embeddings.word_embeddings = nn.Embedding.from_pretrained(rows, padding_idx=table.padding_idx)
 
@@ -134,3 +185,67 @@ class LinearPath(PathPart):
 
 def _hub_penalty(vectors: torch.Tensor, bank: torch.Tensor) -> torch.Tensor:
     return HUB_WEIGHT * HUB_TEMPERATURE * (vectors @ bank.T / HUB_TEMPERATURE).logsumexp(1, keepdim=True)
+
+
+# The answer matcher matches an answer's words against the question and the photo, so it needs far fewer questions.
+
+
+logger = logging.get_logger(__name__)
+
+SHARE = 0.75  # of the logits; the encoder's head has the rest
+HIDDEN_SIZE = 1024
+LEADING_WORDS = 2  # they give the kind of question
+INPUT_BLOCKS = LEADING_WORDS + 3
+MEANING_WEIGHT, PHOTO_WEIGHT = 2.0, 10.0
+
+
+def question_features(model: nn.Module, text: TextInputs, photo: PhotoInputs) -> torch.Tensor:
+    """B,5H: the sentence vector, the first words' states, the bag of words, and the photo's vector."""
+    (states, words), path = SentenceEncoder.on(model)(text), LinearPath.on(model)
+    photos = path.map_photos(path.pool(photo))
+    leading = functional.pad(states, (0, 0, 0, LEADING_WORDS))[:, 1 : 1 + LEADING_WORDS].flatten(1)
+    return torch.cat([functional.normalize(states.sum(1)), leading, functional.normalize(words.mean()), photos], 1)
+
+
+class AnswerMatcher(Addition):
+    name = entry = "matcher"
+    tasks = ("vqa",)
+    rests_in_training = False  # its fitter sets this for the length of a run
+
+    @classmethod
+    def suits(cls, config: UniterConfig, tasks: Collection[str]) -> bool:
+        if (is_stated := super().suits(config, tasks)) and not LinearPath.suits(config, tasks):
+            logger.warning_once("Leaving the answer matcher behind: it was fitted to other answers.")
+            return False
+        return is_stated
+
+    def stored_entry(self, config: UniterConfig) -> object:
+        """Its answers may have been renamed since it was mounted."""
+        return {"answers": config.labels_checksum}
+
+    def __init__(self, config: UniterConfig) -> None:
+        super().__init__(config)
+        size = config.hidden_size
+        self.standardiser = Standardiser(INPUT_BLOCKS * size)
+        self.hidden = nn.Linear(INPUT_BLOCKS * size, HIDDEN_SIZE)
+        self.answers = nn.Linear(HIDDEN_SIZE, config.num_labels)
+        self.meaning = nn.Linear(HIDDEN_SIZE, size)
+        self.gates = nn.Linear(HIDDEN_SIZE, 2)
+        # Each answer as a sentence vector, and in the linear path's space.
+        self.answer_meanings = nn.Linear(size, config.num_labels, bias=False)
+        self.answer_looks = nn.Linear(size, config.num_labels, bias=False)
+
+    def forward(self, features: torch.Tensor) -> torch.Tensor:
+        """Logits for a softmax over the answers."""
+        size, standard = self.meaning.out_features, self.standardiser(features)
+        hidden = functional.gelu(self.hidden(standard))
+        photo_gate, question_gate = (1 + self.gates(hidden)).split(1, dim=1)
+        meaning = MEANING_WEIGHT * self.meaning(hidden) + question_gate * functional.normalize(standard[:, :size])
+        look = PHOTO_WEIGHT * photo_gate * features[:, -size:]
+        return self.answers(hidden) + self.answer_meanings(meaning) + self.answer_looks(look)
+
+    def amend(self, logits: torch.Tensor, pair: Pair, model: nn.Module) -> torch.Tensor:
+        if pair.words is None or pair.regions is None or (self.training and self.rests_in_training):
+            return logits
+        odds = log_odds(self(question_features(model, pair.text, pair.photo)).float())
+        return logits.lerp(odds.to(logits.dtype), SHARE)

@@ -6,10 +6,10 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+from .additions import Part
 from .configuration_uniter import UniterConfig
-from .encoder import UniterEncoder
-from .inputs import TextInputs
-from .packing import Embedded, packing_of, tokens_of
+from .modeling_uniter import UniterEncoder
+from .packing import Embedded, TextInputs, packing_of, tokens_of
 
 # Part of the checkpoint format.
 THINGS = 6  # the first so many of a sentence are read
@@ -56,7 +56,7 @@ class Claims(NamedTuple):
         return Claims(*(values.expand(times, *values.shape[1:]) for values in self))
 
 
-class Vocabulary(nn.Module):
+class Vocabulary(Part):
     """The dual encoder's vectors of common words and of the detector's classes, so that its text tower need not run."""
 
     rows: torch.Tensor
@@ -72,7 +72,7 @@ class Vocabulary(nn.Module):
         return self.rows[ids.clamp(max=len(self.rows) - 1)] * (ids < len(self.rows))
 
 
-class Classes(nn.Module):
+class Classes(Part):
     """What is known of each of the detector's classes. For another detector, only these change."""
 
     TRAITS = 4

@@ -6,7 +6,7 @@ from itertools import chain
 import torch
 
 from .linear_path import SentenceEncoder
-from .uniter_model import TYPE_TABLE, WORD_TABLES, UniterPreTrainedModel
+from .modeling_uniter import TYPE_TABLE, WORD_TABLES, UniterPreTrainedModel
 
 REGION_PROJECTION = "uniter.img_embeddings.img_linear.weight"
 SENTENCES = f"{SentenceEncoder.name}."

@@ -1,25 +1,195 @@
 """The original's checkpoints as our models. They record no task and few sizes, so the tensors must tell."""
 
+import json
 import logging
 import os
+import posixpath
 import re
-from collections.abc import Mapping, Sequence
+import shutil
+import tarfile
+import tempfile
+import zlib
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, fields
+from pathlib import Path, PurePosixPath
+from typing import IO, Any, cast
 
 import torch
 from huggingface_hub.errors import StrictDataclassError
+from transformers import AddedToken, AutoTokenizer
 
-from ..model.classification_heads import ENTAILMENT_LABELS
 from ..model.configuration_uniter import UniterConfig
+from ..model.modeling_uniter import ENTAILMENT_LABELS, TYPE_TABLE, UniterModel, UniterPreTrainedModel
 from ..model.transfer import summarise_weights, transfer_weights
-from ..model.uniter_model import TYPE_TABLE, UniterModel, UniterPreTrainedModel
+from ..processing.model_names import TOKENIZER, model_folder
+from ..processing.processing_uniter import CASED_WORDS, UniterProcessor, require_own_tokenizer
+from ..processing.weights_file import named_tensors, read_weights
 from ..runtime.errors import UserError, refusals_as_mistakes
 from ..runtime.files import PathLike, read_json
-from ..tasks.answer_lists import read_answer_list
 from ..tasks.registry import get_task
 from ..tasks.task import label_fields
-from .checkpoint_files import CheckpointFiles, read_checkpoint_files
-from .key_names import original_names, why_unused
+from ..tasks.vqa import read_answer_list
+from .region_records import UNITER_FEATURES
+
+Descriptions = dict[str, Any]  # the content of those `_DESCRIPTIONS` that exist
+
+WEIGHT_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".safetensors")
+# Where a run keeps each description, seen from its weights.
+_DESCRIPTIONS = {
+    "config": ("../log/model.json", "config.json"),
+    "options": ("../log/hps.json",),
+    "answers": ("ans2label.json",),
+    "processor": ("processor_config.json",),  # only our own checkpoints have one
+}
+
+
+@dataclass
+class CheckpointFiles:
+    name: str
+    state: dict[str, torch.Tensor]
+    descriptions: Descriptions = field(default_factory=dict)
+
+
+def is_url(source: PathLike) -> bool:
+    return str(source).startswith(("http://", "https://"))
+
+
+def read_checkpoint_files(source: PathLike | Mapping[str, object]) -> CheckpointFiles:
+    if isinstance(source, Mapping):
+        return CheckpointFiles("the state dictionary", named_tensors(source, "The state dictionary"))
+    name = str(source)
+    with tempfile.TemporaryDirectory() as scratch:
+        path = Path(source)
+        if is_url(name):
+            path = Path(scratch, "download.safetensors" if name.endswith(".safetensors") else "download")
+            try:
+                torch.hub.download_url_to_file(name, str(path))
+            except OSError as error:
+                raise OSError(f"{name} could not be downloaded: {error}") from error
+        if not path.exists():
+            raise FileNotFoundError(f"The checkpoint {name} does not exist.")
+        if path.is_dir():
+            near = [file for file in (*path.glob("*"), *path.glob("ckpt/*")) if file.suffix in WEIGHT_SUFFIXES]
+            path = Path(choose_weights([file.as_posix() for file in near or path.rglob("*")], name))
+            name = str(path)
+        with refusals_as_mistakes(f"Download {name} again. It is cut short", (tarfile.TarError, EOFError, zlib.error)):
+            if tarfile.is_tarfile(path):
+                return _read_archive(path, name, Path(scratch))
+        described = _descriptions(path.absolute().as_posix(), lambda file: _bytes_if_there(Path(file)))
+        return CheckpointFiles(name, read_weights(path, name), described)
+
+
+def choose_weights(files: list[str], name: str) -> str:
+    """The only weights file or, of one run's, the best or else the last."""
+    weights = [
+        path
+        for path in map(PurePosixPath, files)
+        if path.suffix in WEIGHT_SUFFIXES and not path.name.startswith((".", "train_state", "training_args", "results"))
+    ]
+    steps = {
+        path: match[1] for path in weights if (match := re.fullmatch(r"model_(?:step|epoch)_(\d+|best)", path.stem))
+    }
+    if len({path.parent for path in steps}) == 1:
+        return str(max(steps, key=lambda path: float(steps[path].replace("best", "inf"))))
+    if not weights:
+        raise UserError(f"{name} holds no checkpoint: no file ends in {', '.join(WEIGHT_SUFFIXES)}.")
+    if len(weights) > 1:
+        raise UserError(f"{name} holds several checkpoints: {', '.join(map(str, weights)):.300}. Give one of them.")
+    return str(weights[0])
+
+
+def _read_archive(path: Path, name: str, scratch: Path) -> CheckpointFiles:
+    """Members are read, never unpacked under their own names, so none can be written outside the scratch folder."""
+    with tarfile.open(path) as archive:
+        members = {posixpath.normpath(member.name): member for member in archive if member.isfile()}
+        archive.fileobj.seek(archive.offset)
+        if archive.fileobj.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):  # or an earlier step would be the last
+            raise EOFError("it ends between two files")
+
+        def stream(member: str) -> IO[bytes]:
+            return cast(IO[bytes], archive.extractfile(members[member]))
+
+        chosen = choose_weights(list(members), name)
+        with (copy := scratch / f"weights{PurePosixPath(chosen).suffix}").open("wb") as target:
+            shutil.copyfileobj(stream(chosen), target)
+        described = _descriptions(chosen, lambda file: stream(file).read() if file in members else None)
+    name = f"{chosen} in {name}"
+    return CheckpointFiles(name, read_weights(copy, name), described)
+
+
+def _bytes_if_there(path: Path) -> bytes | None:
+    return path.read_bytes() if path.is_file() else None
+
+
+def _descriptions(weights: str, read: Callable[[str], bytes | None]) -> Descriptions:
+    found: Descriptions = {}
+    for kind, places in _DESCRIPTIONS.items():
+        for file in (posixpath.normpath(posixpath.join(posixpath.dirname(weights), place)) for place in places):
+            if kind not in found and (content := read(file)) is not None:
+                with refusals_as_mistakes(f"{file} is not valid JSON"):
+                    found[kind] = json.loads(content)
+    return found
+
+
+_MMF_PREFIXES = {
+    "uniter.uniter.text_embeddings.": "uniter.embeddings.",
+    "uniter.uniter.img_embeddings.final_layer_norm.": "uniter.img_embeddings.LayerNorm.",
+    "uniter.uniter.": "uniter.",
+    "uniter.heads.mlm.cls.": "cls.",
+    "uniter.heads.itm.cls.seq_relationship.": "itm_output.",
+    "uniter.heads.mrc.region_classifier.": "region_classifier.net.",
+    "uniter.heads.mrfr.feat_regress.": "feat_regress.net.",
+    "uniter.heads.mrfr.linear_proj_": "feat_regress.",
+}
+# MMF's classifier is VQA's head under other names, whichever task it is for.
+_MMF_CLASSIFIER = {"1.dense": "0", "1.LayerNorm": "2", "2": "3"}
+_MMF_CLASSIFIER_KEY = re.compile(r"uniter\.heads\.([^.]+)\.classifier\.(1\.dense|1\.LayerNorm|2)\.(weight|bias)")
+_VOLTA_KEY = re.compile(r"image_location_embeddings|\.attention_self\.|[tv]_pooler\.|v_LayerNorm")
+_UNUSED = {
+    r"cls\.seq_relationship\..*": "BERT's next-sentence head",
+    r".*\.(position_ids|token_type_ids)": "a buffer of indices",
+    r"cls\.predictions\.decoder\.bias": "a copy of cls.predictions.bias",
+    r"uniter\.(uniter|heads\.[^.]+)\.pooler\..*": "a pooler of MMF's that this head does not use",
+    r"(cls|feat_regress|region_classifier|itm_output)\..*": "a pre-training head, which this task does not use",
+}
+
+
+def original_names(keys: Collection[str], name: str) -> dict[str, str]:
+    """Each key as the original release writes it. Keys that have no such name stay as they are."""
+    if any(_VOLTA_KEY.search(key) for key in keys):
+        raise UserError(
+            f"{name} is a VOLTA checkpoint. VOLTA's UNITER is another model, with its own vocabulary, box inputs and "
+            f"poolers, and cannot be converted. Use the original's, VILLA's or MMF's."
+        )
+    names = {key: _plain(key) for key in keys}
+    if "img_embeddings.img_linear.weight" in names.values():  # the encoder, saved on its own
+        return {key: f"uniter.{plain}" for key, plain in names.items()}
+    if any(plain.startswith("uniter.uniter.") for plain in names.values()):
+        heads = [match[1] for plain in names.values() if (match := _MMF_CLASSIFIER_KEY.fullmatch(plain))]
+        head = next(iter(heads), "itm")
+        has_pooler = f"uniter.heads.{head}.pooler.dense.weight" in names.values()
+        pooler = f"uniter.heads.{head}.pooler." if has_pooler else "uniter.uniter.pooler."
+        return {key: _from_mmf(plain, head, pooler) for key, plain in names.items()}
+    return names
+
+
+def _plain(key: str) -> str:
+    key = re.sub(r"^(module\.|model\.)*(bert\.(?=uniter\.|cls\.|\w+_output\.|feat_|region_|attn|fc\.))?", "", key)
+    return re.sub(r"\.gamma$", ".weight", re.sub(r"\.beta$", ".bias", key))
+
+
+def _from_mmf(key: str, head: str, pooler: str) -> str:
+    if ".pooler." in key:  # each of MMF's heads owns one
+        return key.replace(pooler, "uniter.pooler.")
+    if (match := _MMF_CLASSIFIER_KEY.fullmatch(key)) and match[1] == head:
+        return f"vqa_output.{_MMF_CLASSIFIER[match[2]]}.{match[3]}"
+    prefix = next((prefix for prefix in _MMF_PREFIXES if key.startswith(prefix)), None)
+    return key if prefix is None else _MMF_PREFIXES[prefix] + key.removeprefix(prefix)
+
+
+def why_unused(key: str) -> str | None:
+    return next((reason for pattern, reason in _UNUSED.items() if re.fullmatch(pattern, key)), None)
+
 
 logger = logging.getLogger(__name__)
 
@@ -186,3 +356,25 @@ def _encoder_fields(state: State, config: Config, files: CheckpointFiles) -> Fie
     own = {entry.name for entry in fields(UniterConfig)} & set(UniterConfig.__annotations__)
     stated = {name: value for name, value in given.items() if name in own}
     return {"num_attention_heads": sizes["hidden_size"] // HEAD_SIZE} | stated | sizes
+
+
+CASED_TOKENIZER = "google-bert/bert-base-cased"
+UNCASED_WORDS = 30_522
+
+
+def open_original(
+    checkpoint: PathLike, config: Config = None, answers: Answers = None, tokenizer: PathLike = CASED_TOKENIZER
+) -> tuple[UniterPreTrainedModel, UniterProcessor, KeyReport]:
+    files = read_checkpoint_files(checkpoint)
+    if "processor" in files.descriptions and "model.safetensors" in files.name:
+        raise UserError(f"{files.name} is part of a checkpoint of ours. Name its folder, which must have config.json.")
+    model, report = build_original(files, config, answers)
+    with refusals_as_mistakes(f"The tokenizer {tokenizer}"):
+        words = AutoTokenizer.from_pretrained(model_folder(str(tokenizer), needs=TOKENIZER), trust_remote_code=False)
+    if (model.config.vocab_size, words.vocab_size) == (UNCASED_WORDS, CASED_WORDS):
+        raise UserError(f"{files.name} is uncased. Convert it with --tokenizer google-bert/bert-base-uncased.")
+    require_own_tokenizer(words, files.name, model.config.vocab_size)
+    words.model_max_length, model.config.mask_token_id = model.config.max_position_embeddings, words.mask_token_id
+    if model.task is not None:
+        words.add_tokens([AddedToken(token, single_word=True) for token in get_task(model.task).added_tokens])
+    return model, UniterProcessor(words, UNITER_FEATURES), report

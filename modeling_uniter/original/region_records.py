@@ -12,10 +12,9 @@ import numpy as np
 import torch
 from pydantic import PositiveInt
 
-from ..processing.faster_rcnn import FEATURE_SIZE
+from ..processing.bottom_up import FEATURE_SIZE
 from ..processing.regions import Regions, require_pixel_boxes
-from ..runtime.errors import UserError
-from ..runtime.extras import extra_module
+from ..runtime.errors import UserError, extra_module
 from ..runtime.options import typed
 from ..tasks.referring import UNKNOWN_SIZE
 

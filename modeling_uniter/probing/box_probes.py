@@ -10,9 +10,9 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from ..data.boxes_table import GivenBoxes
 from ..data.columns import BOX, ID, IMAGE, Column, as_list, parse_text
 from ..data.examples import Examples
+from ..data.extraction import GivenBoxes
 from ..data.store import RegionStore
 from ..runtime.errors import UserError
 from .metrics import NEGATIVE, POSITIVE, UNKNOWN, attribute_scores, object_scores

@@ -9,16 +9,14 @@ import torch
 from PIL import Image
 
 from ..checkpoints.loading import read_checkpoint
-from ..data.boxes_table import GivenBoxes
-from ..data.extraction import fill_store
+from ..data.extraction import GivenBoxes, fill_store
 from ..data.photos import PhotoReaders
 from ..data.store import RegionStore
-from ..model.uniter_model import UniterModel
-from ..processing.backbone import Backbone, model_type, unit_scale
+from ..model.modeling_uniter import UniterModel
+from ..processing.backbone import Backbone, model_type, pick_layer, unit_scale
 from ..processing.extractor_base import Extractor, without_places
 from ..processing.extractors import BackboneExtractor, grid_boxes
 from ..processing.model_names import BackboneName
-from ..processing.patch_encoders import pick_layer
 from ..processing.regions import Regions
 from ..runtime.errors import UserError
 from ..runtime.identity import digest

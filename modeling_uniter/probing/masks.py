@@ -11,8 +11,7 @@ from PIL import Image
 
 from ..data.columns import as_list, parse_count, parse_number
 from ..processing.photo import Size
-from ..runtime.errors import UserError
-from ..runtime.extras import extra_module
+from ..runtime.errors import UserError, extra_module
 
 LONGEST_SIDE = 100_000
 _EXPECTED = 'expected polygons, such as [[x1, y1, x2, y2, x3, y3]], or COCO\'s {"size": [height, width], "counts": …}'

@@ -7,7 +7,7 @@ from io import StringIO
 import numpy as np
 from sklearn.metrics import accuracy_score, average_precision_score, recall_score
 
-from ..runtime.extras import extra_module
+from ..runtime.errors import extra_module
 
 NEGATIVE, POSITIVE, UNKNOWN = 0, 1, 2
 BACKGROUND = 0

@@ -7,9 +7,9 @@ from typing import ClassVar, Generic, TypeVar
 import numpy as np
 import torch
 
-from ..data.boxes_table import GivenBoxes
 from ..data.columns import Column
 from ..data.examples import Examples
+from ..data.extraction import GivenBoxes
 from ..data.store import RegionStore
 from ..processing.photo import Size
 from ..processing.regions import require_pixel_boxes

@@ -17,9 +17,9 @@ from ..data.digests import table_digest
 from ..data.photos import PhotoReaders
 from ..data.splits import SplitPlan
 from ..data.store import RegionStore
+from ..data.table_files import json_document
 from ..data.table_photos import Photos, without_photos
 from ..data.tables import TableSource
-from ..data.text_files import json_document
 from ..processing.extractor_base import Extractor
 from ..processing.photo import Size, read_photo
 from ..runtime.errors import MISTAKES, UserError

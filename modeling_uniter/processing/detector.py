@@ -12,11 +12,11 @@ from torch.nn.utils.fusion import fuse_conv_bn_weights
 from torchvision.ops import box_convert, box_iou
 from transformers import AutoConfig, AutoImageProcessor, AutoModelForObjectDetection
 
+from .extractor_base import Batches, halve_products, products_in
 from .graph_making import export, fuse_attention, is_plain_resnet, quantise, run_graph, sample_photos, undisturbed
 from .graphs import Unfit, cached_graph
 from .model_names import CONFIG, PREPROCESSOR, exact_revision, model_folder
 from .photo import Size
-from .precision import Batches, halve_products, products_in
 
 LONG_SIDE_RATIO = 5 / 3  # DETR's own 1333 / 800
 SMALLEST_SIDE = 32

@@ -1,20 +1,174 @@
 """What every extractor shares: settings that identify its features, and the photo-to-regions call."""
 
+import logging
 import os
-from collections.abc import Mapping, Sequence
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import KW_ONLY, dataclass, field, fields
-from functools import cached_property
+from functools import cache, cached_property
+from importlib.metadata import entry_points
 from types import NoneType, UnionType
 from typing import ClassVar, NamedTuple, TypeVar, get_args, get_type_hints
 
 import torch
 from PIL import Image
+from torch import nn
 
 from .errors import UserError
 from .graphs import chosen_runtime
 from .model_names import BackboneName, is_by_content, pinned
 from .photo import read_photo
 from .regions import Regions, checked_boxes
+
+Device = str | int | torch.device | None
+
+
+def choose_device(device: Device = None) -> torch.device:
+    """The one that is named, which must be there. By default the current CUDA device if there is one, else the CPU.
+
+    Joining a launch makes each process's own GPU its current one. Apple's GPU is used only where it is named: it
+    lacks operators, takes one thread at a time, and cannot join a launch.
+    """
+    name = ("cuda" if torch.cuda.is_available() else "cpu") if device is None else str(device).strip().lower()
+    kind, colon, number = (f"cuda:{name}" if name.isdecimal() else name).partition(":")
+    if kind == "cpu" and (not colon or number == "0"):
+        return torch.device("cpu")
+    backends = {"cuda": torch.cuda, "mps": torch.mps, "xpu": torch.xpu}
+    if other := torch.accelerator.current_accelerator():
+        backends[other.type] = torch.get_device_module(other)
+    if kind in backends and backends[kind].is_available() and not colon:
+        return torch.device(kind, backends[kind].current_device() if kind != "mps" else 0)
+    present = [f"{one}:{n}" for one, its in backends.items() if its.is_available() for n in range(its.device_count())]
+    if f"{kind}:{number}" not in present:
+        raise UserError(f"The device '{device}' is not available here. Choose from: {', '.join(['cpu', *present])}.")
+    return torch.device(kind, int(number))
+
+
+PHOTOS_AT_ONCE = 8
+
+
+def has_fast_bfloat16(device: str) -> bool:
+    """Elsewhere it is emulated, and several times slower than float32."""
+    if (kind := torch.device(device).type) == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    has_it = hasattr(torch.cpu, "get_capabilities") and torch.cpu.get_capabilities().get("avx512_bf16", False)
+    return kind == "cpu" and has_it and torch.backends.cpu.get_cpu_capability() == "AVX512"
+
+
+def halve_products(model: nn.Module) -> None:
+    """Round the weights once; autocast would do so in every call. Norms and residual sums stay in float32."""
+    for module in model.modules():
+        if isinstance(module, nn.Linear | nn.Conv2d):
+            module.to(torch.bfloat16)
+
+
+class Products:
+    # A context for a device, in which the package chooses faster kernels.
+    kernels: ClassVar[Callable[[str], AbstractContextManager[object]]] = nullcontext
+
+
+@contextmanager
+def products_in(device: str, is_halved: bool) -> Iterator[None]:
+    """Whatever autocast the caller runs under."""
+    with torch.autocast(torch.device(device).type, torch.bfloat16, enabled=is_halved), Products.kernels(device):
+        yield
+
+
+def takes_batches(device: str) -> bool:
+    return torch.device(device).type not in ("cpu", "mps")
+
+
+def filled(rows: torch.Tensor, size: int) -> torch.Tensor:
+    """Kernels, and so their rounding, are chosen by shape. At a fixed size, no row depends on the others."""
+    return torch.cat([rows, rows[:1].expand(size - len(rows), *rows.shape[1:])])
+
+
+class Batches:
+    """A network that threads call with one photo each. Those of one shape that wait for a GPU then run together."""
+
+    def __init__(self, network: Callable[[torch.Tensor], torch.Tensor], device: str) -> None:
+        self.network, self.size = network, PHOTOS_AT_ONCE if takes_batches(device) else 1
+        self.waiting: dict[Future[torch.Tensor], torch.Tensor] = {}
+        self.changed, self.is_busy = threading.Condition(), False
+
+    def __call__(self, pixels: torch.Tensor) -> torch.Tensor:
+        if self.size == 1:
+            return self.network(pixels[None])[0]
+        with self.changed:
+            self.waiting[own := Future[torch.Tensor]()] = pixels
+            self.changed.wait_for(lambda: own.done() or not self.is_busy)
+            if own.done():
+                return own.result()
+            mates = [other for other, row in self.waiting.items() if other is not own and row.shape == pixels.shape]
+            batch = {result: self.waiting.pop(result) for result in [own, *mates][: self.size]}
+            self.is_busy = True
+        try:
+            outputs = self.network(filled(torch.stack(list(batch.values())), self.size))
+            for result, output in zip(batch, outputs, strict=False):
+                result.set_result(output)
+        except BaseException as error:
+            for result in batch:
+                result.set_exception(error)
+        with self.changed:
+            self.is_busy = False
+            self.changed.notify_all()
+        return own.result()
+
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+GROUP = "modeling_uniter.plugins"
+
+
+def plugin_names() -> list[str]:
+    """The names of the entry points, without importing anything."""
+    return sorted(entry_points(group=GROUP).names)
+
+
+@cache
+def load_plugins() -> None:
+    """Import each plugin, which registers what it adds. A broken one must not stop those who do not use it."""
+    for plugin in entry_points(group=GROUP):
+        try:
+            plugin.load()
+        except Exception:
+            logger.exception("The plugin %s cannot be loaded. Repair or uninstall it.", plugin.value)
+
+
+class Registry(Mapping[str, T]):
+    """Plugins load when it is first read, so that importing the package does not wait for them."""
+
+    def __init__(self, kind: str, built_in: Mapping[str, T]) -> None:
+        self.kind, self._built_in, self._entries = kind, set(built_in), dict(built_in)
+
+    def add(self, name: str, entry: T) -> None:
+        """A user's entry may be given again, as a notebook's cell does. Checkpoints rely on the built-in ones."""
+        if name in self._built_in:
+            raise UserError(f"The {self.kind} '{name}' is built in. Give yours another name.")
+        self._entries[name] = entry
+
+    def named(self, name: str) -> T:
+        if name not in self:
+            choices = ", ".join(self)
+            raise UserError(f"There is no {self.kind} '{name}'. Choose from {choices}, or install its plugin.")
+        return self[name]
+
+    def __getitem__(self, name: str) -> T:
+        if name not in self._built_in:
+            load_plugins()
+        return self._entries[name]
+
+    def __iter__(self) -> Iterator[str]:
+        load_plugins()
+        return iter(list(self._entries))
+
+    def __len__(self) -> int:
+        load_plugins()
+        return len(self._entries)
+
 
 Settings = Mapping[str, object]
 Value = TypeVar("Value")

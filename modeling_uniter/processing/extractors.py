@@ -13,9 +13,7 @@ from .backbone import Backbone, grid_boxes, pool_boxes, unit_scale
 from .bottom_up import BottomUpExtractor
 from .detector import Detector, detector_classes
 from .errors import UserError
-from .extractor_base import CELLS_HELP, REVISION_HELP, Extractor, Settings, setting
-from .plugins import Registry
-from .precision import PHOTOS_AT_ONCE
+from .extractor_base import CELLS_HELP, PHOTOS_AT_ONCE, REVISION_HELP, Extractor, Registry, Settings, setting
 from .regions import Regions
 
 Kind = TypeVar("Kind", bound=type[Extractor])

@@ -1,15 +1,20 @@
 """Text and photos to model inputs."""
 
 import copy
+import hashlib
+import math
 import os
-from collections.abc import Mapping, Sequence
+import unicodedata
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Self, Unpack, cast
+from typing import Any, Self, TypeGuard, Unpack, cast
 
+import numpy as np
 import torch
+from torch.nn.utils.rnn import pad_sequence
 from transformers import BatchFeature, PreTrainedConfig, PreTrainedTokenizerBase, ProcessorMixin
 from transformers.processing_utils import ProcessingKwargs, TextKwargs
 from transformers.utils import PROCESSOR_NAME, logging
@@ -18,13 +23,271 @@ from .errors import UserError
 from .extractor_base import REVISION, Extractor, Settings, require_same_extractor, same_extractor
 from .extractors import extractor_class, load_extractor
 from .model_names import CONFIG, TOKENIZER, after_move, is_by_content, model_folder
-from .nesting import depth, is_row, is_several, listed
-from .padding import COLUMNS, Row, pad_rows
 from .regions import Regions, pad_regions
-from .text_rows import TextRows
-from .vocabulary import require_own_tokenizer, vocabulary_digest
+
+
+def is_row(value: object) -> TypeGuard[Mapping[str, object]]:
+    """`datasets` holds an undecoded picture as a dictionary too."""
+    return isinstance(value, Mapping) and set(value) != {"bytes", "path"}
+
+
+def is_encoded(value: object) -> bool:
+    """Text, bytes, a dictionary or an open file: one value, though Python can loop over it."""
+    return isinstance(value, str | bytes | bytearray | memoryview | Mapping) or hasattr(value, "read")
+
+
+def is_several(values: object) -> TypeGuard[Iterable[object]]:
+    """True of a list, a dataset's column or a stack of arrays; false of one picture."""
+    return isinstance(values, Iterable) and not is_encoded(values) and getattr(values, "ndim", 1) in (1, 4)
+
+
+def depth(nested: object) -> int:
+    """How deeply lists, a dataset's columns or an array's axes nest."""
+    if hasattr(nested, "ndim"):
+        return nested.ndim
+    return 1 + depth(next(iter(nested), None)) if hasattr(nested, "__getitem__") and is_several(nested) else 0
+
+
+def listed(values: object) -> list[object]:
+    """The items of any collection or array, or a single value alone."""
+    return list(values) if isinstance(values, Iterable) and not isinstance(values, str) else [values]
+
+
+Row = dict[str, torch.Tensor]
+
+OF_EACH_TOKEN = ("input_ids", "attention_mask", "token_type_ids", "special_tokens_mask", "offset_mapping")
+OF_EACH_REGION = ("region_features", "region_positions", "region_mask", "region_classes")
+# A dataset's columns that the processor reads, and the arguments that they go to.
+COLUMNS = {"image": "images", "question": "text"} | {name: name for name in ("images", "text", "boxes", "choices")}
+LABEL_NAMES = ("labels", "label", "label_ids")
+NO_LABEL = -100
+
+
+def pad_rows(
+    rows: Sequence[Mapping[str, object]], pad_id: int, least_tokens: int = 0, multiple: int | None = None
+) -> Row:
+    """The columns that the rows were made from, and those that hold no numbers, are left out."""
+    if not rows or not all(isinstance(row, Mapping) and row.keys() & {"input_ids", "region_features"} for row in rows):
+        raise UserError("Padding takes rows that the processor made: `dataset.map(processor)` gives them.")
+    read = [_without_batch_axis(_numbers_of(row)) for row in rows]
+    columns = {name: [row[name] for row in read] for name in read[0] if all(name in row for row in read)}
+    texts = columns.get("input_ids", [])
+    width = max([least_tokens, *(ids.shape[-1] for ids in texts)])
+    width = math.ceil(width / multiple) * multiple if multiple else width
+    batch = {}
+    for name, values in columns.items():
+        is_label = name == "labels" and not any(value.is_floating_point() for value in values)
+        follows_text = name in OF_EACH_TOKEN or (is_label and _labels_each_token(read))
+        fill = NO_LABEL if is_label else {"input_ids": pad_id, "special_tokens_mask": 1}.get(name, 0)
+        batch[name] = stack_padded(values, fill, {texts[0].ndim - 1: width} if follows_text else {})
+    return batch
+
+
+def stack_padded(values: Sequence[torch.Tensor], fill: int = 0, sizes: Mapping[int, int] | None = None) -> torch.Tensor:
+    """Each axis is as long as the longest value has it, or as `sizes` says."""
+    longest = map(max, zip(*(value.shape for value in values), strict=True))
+    shape = [(sizes or {}).get(axis, size) for axis, size in enumerate(longest)]
+    kind = torch.float32 if any(value.is_floating_point() for value in values) else values[0].dtype
+    stacked = values[0].new_full((len(values), *shape), fill, dtype=kind)
+    for place, value in enumerate(values):
+        stacked[place][tuple(slice(size) for size in value.shape)] = value
+    return stacked
+
+
+def _numbers_of(row: Mapping[str, object]) -> Row:
+    """Of a dataset's own `label` and the `labels` made from it, the latter counts."""
+    numbers = {name: _as_tensor(cell) for name, cell in row.items() if name not in (*COLUMNS, *LABEL_NAMES)}
+    if given := next((name for name in LABEL_NAMES if row.get(name) is not None), None):
+        if (labels := _as_tensor(row[given])) is None:
+            raise UserError(f"`{given}` must hold numbers, not {row[given]!r:.60}. `class_encode_column` makes them.")
+        numbers["labels"] = labels if labels.is_floating_point() else labels.long()
+    return {name: tensor for name, tensor in numbers.items() if tensor is not None}
+
+
+def _as_tensor(cell: object) -> torch.Tensor | None:
+    if isinstance(cell, torch.Tensor):
+        return cell
+    if not isinstance(cell, int | float | list | np.ndarray | np.generic):
+        return None
+    try:
+        return torch.tensor(np.asarray(cell))
+    except (TypeError, ValueError):
+        return None
+
+
+def _without_batch_axis(row: Row) -> Row:
+    """The processor gives a batch, also for one example. The regions show it best: a text may have one choice."""
+    lead = row["region_features"][..., 0] if "region_features" in row else row["input_ids"]
+    if lead.ndim == 1 or len(lead) > 1:
+        return row
+    batched = [
+        name
+        for name in row
+        if name in OF_EACH_REGION or (name in (*OF_EACH_TOKEN, "text_features") and row[name].ndim > 1)
+    ]
+    batched += ["labels"] * ("labels" in row and row["labels"].ndim > 1)
+    return row | {name: row[name].squeeze(0) for name in batched}
+
+
+def _labels_each_token(rows: Sequence[Row]) -> bool:
+    """As many noughts and ones in every row mark classes, even if the texts happen to be that long."""
+    labels = [row["labels"] for row in rows]
+    if "attention_mask" not in rows[0] or any(one.ndim != 1 for one in labels):
+        return False
+    if len(set(map(len, labels))) == 1 and set(torch.cat(labels).tolist()) <= {0, 1}:
+        return False
+    return all(len(row["labels"]) in (row["attention_mask"].numel(), row["attention_mask"].sum()) for row in rows)
+
+
+# The types of a question, an answer and a rationale. Type 1 belongs to regions.
+SEGMENT_TYPES = (0, 2, 3)
+
+MOST_CHARACTERS = 20_000
+
+TextRow = tuple[list[int], list[int]]
+
+
+def cut_text(text: str) -> str:
+    """The start of a text, long enough for any limit on tokens. Tokenising all of a huge one would take gigabytes."""
+    return text if len(text) <= MOST_CHARACTERS else text.lstrip()[:MOST_CHARACTERS]
+
+
+def join_segments(
+    segments: Sequence[Sequence[int]], tokenizer: PreTrainedTokenizerBase, limit: int, separators_lead: bool = True
+) -> TextRow:
+    """Ids and types of CLS, then each segment and a SEP. Beyond `limit` tokens, the longest segments lose their ends.
+
+    A SEP between two segments takes the type of the one that it leads into, as in VCR's fine-tuning, or of the one
+    that it ends, as in its second-stage pre-training.
+    """
+    room = max(limit - len(segments) - 1, 0)
+    kept = [min(len(segment), room) for segment in segments]
+    while sum(kept) > room:
+        kept[kept.index(max(kept))] -= 1
+    ids, types = [tokenizer.cls_token_id], [SEGMENT_TYPES[0]]
+    for place, (segment, length) in enumerate(zip(segments, kept, strict=True)):
+        separator_place = min(place + separators_lead, len(segments) - 1)
+        ids += [*segment[:length], tokenizer.sep_token_id]
+        types += [SEGMENT_TYPES[place]] * length + [SEGMENT_TYPES[separator_place]]
+    return ids, types
+
+
+def pad_text(rows: Sequence[TextRow], pad_id: int) -> dict[str, torch.Tensor]:
+    def padded(sequences: list[list[int]], value: int) -> torch.Tensor:
+        tensors = [torch.tensor(sequence, dtype=torch.long) for sequence in sequences]
+        return pad_sequence(tensors, batch_first=True, padding_value=value)
+
+    return {
+        "input_ids": padded([ids for ids, _ in rows], pad_id),
+        "attention_mask": padded([[1] * len(ids) for ids, _ in rows], 0),
+        "token_type_ids": padded([types for _, types in rows], 0),
+    }
+
+
+def pad_choices(questions: Sequence[Sequence[TextRow]], pad_id: int) -> dict[str, torch.Tensor]:
+    """B,C,T inputs. Questions with fewer choices are filled with empty rows."""
+    most = max(map(len, questions))
+    rows = [row for choices in questions for row in [*choices, *[([], [])] * (most - len(choices))]]
+    return {name: tensor.unflatten(0, (-1, most)) for name, tensor in pad_text(rows, pad_id).items()}
+
 
 logger = logging.get_logger(__name__)
+
+PASSED_ON = ("add_special_tokens", "is_split_into_words", "return_offsets_mapping", "return_special_tokens_mask")
+
+
+class TextRows:
+    """It truncates by itself, since a tokenizer that was once told to would be saved with that setting."""
+
+    def __init__(
+        self,
+        tokenizer: PreTrainedTokenizerBase,
+        options: Mapping[str, object],
+        limit: int,
+        describe: Callable[[list[str]], torch.Tensor] | None = None,
+    ) -> None:
+        self.describe = describe
+        self.tokenizer, self.warns = tokenizer, "truncation" not in options
+        self.truncates = options.get("truncation", True) not in (False, None, "do_not_truncate")
+        self.limit = limit if self.truncates else 4 * MOST_CHARACTERS
+        self.options = {name: options[name] for name in PASSED_ON if name in options} | {"verbose": False}
+
+    def __call__(self, text: object, choices: object) -> list[Row]:
+        if self.options.get("is_split_into_words"):
+            sentences = [text] if depth(text) == 1 else listed(text)
+            texts: list[object] = [list(map(self._plain, listed(words)[:MOST_CHARACTERS])) for words in sentences]
+        else:
+            texts = list(map(self._plain, listed(text)))
+        if not texts:
+            raise UserError("`text` must be a string or a non-empty list of strings.")
+        rows, lengths = self._alone(texts) if choices is None else self._with_choices(texts, choices)
+        if self.warns and (cut := sum(length > self.limit for length in lengths)):
+            logger.warning(f"Truncated {cut} texts to {self.limit} tokens.")
+        if self.describe and choices is None:
+            whole = [text if isinstance(text, str) else " ".join(map(str, listed(text))) for text in texts]
+            rows = [row | {"text_features": one} for row, one in zip(rows, self.describe(whole), strict=True)]
+        return rows
+
+    def _plain(self, text: object) -> str:
+        if not isinstance(text, str):
+            raise UserError(f"A text must be a string, not {text!r:.60}.")
+        if len(text) > MOST_CHARACTERS and not self.truncates:
+            raise UserError(
+                f"A text has {len(text):,} characters, and without `truncation` may have {MOST_CHARACTERS:,}."
+            )
+        return unicodedata.normalize("NFC", cut_text(text))  # as tables are read
+
+    def _alone(self, texts: list[object]) -> tuple[list[Row], list[int]]:
+        encoded = self.tokenizer(texts, **self.options, return_token_type_ids=True)
+        ending = int(bool(self.options.get("add_special_tokens", True)))
+
+        def shortened(values: list[int]) -> torch.Tensor:
+            del values[self.limit - ending : len(values) - ending]
+            return torch.tensor(values, dtype=torch.long)
+
+        lengths = list(map(len, encoded["input_ids"]))
+        return [{name: shortened(encoded[name][place]) for name in encoded} for place in range(len(texts))], lengths
+
+    def _with_choices(self, texts: list[object], choices: object) -> tuple[list[Row], list[int]]:
+        each = [listed(answers) for answers in ([choices] * len(texts) if depth(choices) < 2 else listed(choices))]
+        if len(each) != len(texts) or not all(each):
+            raise UserError(f"`choices` must hold a list of answers for each of the {len(texts)} texts.")
+        bare = {"add_special_tokens": False, "verbose": False}
+        rows, lengths = [], []
+        for question, given in zip(self.tokenizer(texts, **self.options | bare)["input_ids"], each, strict=True):
+            answers = self.tokenizer(list(map(self._plain, given)), **bare)["input_ids"]
+            joined = [join_segments([question, answer], self.tokenizer, self.limit) for answer in answers]
+            rows.append(pad_text(joined, self.tokenizer.pad_token_id))
+            if self.describe:
+                rows[-1]["text_features"] = self.describe(list(map(self._plain, given)))
+            lengths += [len(question) + len(answer) + 3 for answer in answers]
+        return rows, lengths
+
+
+CASED_WORDS = 28_996  # a model of the original code may have only the first of these, and refuses the others as it runs
+
+
+def vocabulary_digest(tokenizer: PreTrainedTokenizerBase) -> str:
+    """Of the words and their ids. Tokens that were added later do not count."""
+    size = tokenizer.vocab_size
+    words = sorted((index, word) for word, index in tokenizer.get_vocab().items() if index < size)
+    return hashlib.sha256(ascii(words).encode()).hexdigest()[:16]
+
+
+def require_own_tokenizer(
+    tokenizer: PreTrainedTokenizerBase, name: object, vocab_size: int | None = None, digest: str | None = None
+) -> None:
+    """`vocab_size` is that of the model `name`, and `digest` what its processor recorded, where they are known."""
+    if tokenizer.vocab_size <= len(tokenizer.all_special_tokens):  # Transformers makes one of these if files are absent
+        fault = "has no words: tokenizer.json is missing"
+    elif vocab_size is not None and vocab_size < tokenizer.vocab_size != CASED_WORDS:
+        fault = f"has {tokenizer.vocab_size:,} words, and the weights {vocab_size:,}"
+    elif digest is not None and digest != vocabulary_digest(tokenizer):
+        fault = "is not the one that was saved there: its vocabulary differs"
+    else:
+        return
+    raise UserError(f"The tokenizer of {name} {fault}. Copy the model's own tokenizer files again.")
+
 
 BERT_POSITIONS = 512
 # What the first starter, and what the stock Trainer made of it, learnt with and did not state.
@@ -257,3 +520,28 @@ def _one_for_each(given: object, texts: Sequence[str]) -> torch.Tensor:
     if features.ndim != 2 or len(features) != len(texts):
         raise UserError(f"`text_features` has the shape {tuple(features.shape)}. Give one row for each text.")
     return features
+
+
+@dataclass
+class UniterDataCollator:
+    """Pads rows that the processor made, as in `Dataset.map`, together with their `label` or `labels`.
+
+    Args:
+        processor: The one that made the rows.
+        padding: "max_length" pads text to `max_length`; otherwise it is padded to the batch's longest.
+        max_length: By default the tokenizer's limit.
+        pad_to_multiple_of: Round the text's length up to a multiple of this.
+    """
+
+    processor: UniterProcessor
+    padding: bool | str = True
+    max_length: int | None = None
+    pad_to_multiple_of: int | None = None
+
+    @property
+    def tokenizer(self) -> UniterProcessor:
+        """`Trainer` saves this beside the weights if it was given no `processing_class`."""
+        return self.processor
+
+    def __call__(self, rows: Sequence[Mapping[str, object]]) -> dict[str, torch.Tensor]:
+        return dict(self.processor.pad(rows, self.padding, self.max_length, self.pad_to_multiple_of))

@@ -1,7 +1,9 @@
 """Telling a user's mistake, which prints as one line, from a fault of ours, which keeps its traceback."""
 
+import importlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from ..processing.errors import UserError
 
@@ -23,3 +25,10 @@ def refusals_as_mistakes(source: object, kinds: tuple[type[Exception], ...] = (V
         raise
     except kinds as error:
         raise UserError(f"{source}: {error}") from error
+
+
+def extra_module(name: str, extra: str) -> Any:
+    try:
+        return importlib.import_module(name)
+    except ImportError as error:
+        raise MissingExtra(f"This needs {name}. In the project's folder, run: pip install '.[{extra}]'") from error

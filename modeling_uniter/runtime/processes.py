@@ -1,10 +1,21 @@
-"""The processes that `torchrun` or `accelerate launch` started. Alone, a process is the main one of one."""
+"""This process among those of a launch: their turns, the signals that stop them, and how a result came about."""
 
 import atexit
-from collections.abc import Callable
+import os
+import platform
+import re
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from datetime import timedelta
+from importlib import metadata
+from pathlib import Path
 from typing import Any, TypeVar
 
+import torch
 from torch import distributed
 
 from .errors import MISTAKES, UserError
@@ -65,3 +76,82 @@ def on_main(work: Callable[[], T]) -> T:
     """The main process does `work`. The others wait, and get its result."""
     result: Any = on_every_process(work if is_main() else lambda: None)[0]
     return result
+
+
+STOPS = (signal.SIGINT, signal.SIGTERM)
+
+
+@contextmanager
+def stops_deferred() -> Iterator[list[int]]:
+    """The signals that have come, for a long block to check. They take effect at its end; a second Ctrl-C, at once."""
+    received: list[int] = []
+
+    def note(number: int, frame: Any) -> None:
+        if number == signal.SIGINT and number in received:
+            raise KeyboardInterrupt
+        received.append(number)
+
+    can_handle = threading.current_thread() is threading.main_thread()
+    handled = [number for number in STOPS if can_handle and signal.getsignal(number) not in (signal.SIG_IGN, None)]
+    earlier = {number: signal.signal(number, note) for number in handled}
+    try:
+        yield received
+    finally:
+        for number, handler in earlier.items():
+            signal.signal(number, handler)
+    if received:
+        signal.raise_signal(received[0])
+
+
+@contextmanager
+def termination_unwinds() -> Iterator[None]:
+    """SIGTERM raises `SystemExit`, as Ctrl-C raises `KeyboardInterrupt`, so that writers get to commit."""
+    is_ours = (
+        threading.current_thread() is threading.main_thread() and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+    )
+    if is_ours:
+        signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        if is_ours:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
+def ignore_stops(worker: int) -> None:
+    """For loader workers: terminals and schedulers signal them too, and the update in progress still needs them."""
+    for number in STOPS:
+        signal.signal(number, signal.SIG_IGN)
+
+
+PACKAGES = ("modeling_uniter", "torch", "transformers", "accelerate", "datasets", "peft", "numpy")
+INSTRUCTION_SETS = ("avx2", "avx512_f", "avx512_vnni", "avx_vnni", "avx512_bf16", "amx_bf16", "neon", "sve")
+
+arguments: ContextVar[list[str] | None] = ContextVar("arguments", default=None)  # of the running command
+
+
+def command() -> list[str]:
+    """That of `uniter` or, of another program, only its name. The values of tokens are left out."""
+    if (words := arguments.get()) is None:
+        return ["python", Path(sys.argv[0] if sys.argv else "").name]
+    split = [part for word in words for part in (word.split("=", 1) if word.startswith("--") else [word])]
+    is_secret = (bool(re.fullmatch(r"--[\w-]*token", word)) for word in ["", *split])
+    return ["uniter", *("…" if hidden else word for word, hidden in zip(split, is_secret, strict=False))]
+
+
+def versions() -> dict[str, str]:
+    found = {name: next(iter(metadata.distributions(name=name)), None) for name in PACKAGES}
+    return {"python": platform.python_version()} | {name: its.version for name, its in found.items() if its}
+
+
+def hardware(device: torch.device) -> dict[str, object]:
+    able = torch.cpu.get_capabilities() if hasattr(torch.cpu, "get_capabilities") else {}
+    return {
+        "system": f"{platform.system()} {platform.machine()}",
+        "processor": able.get("cpu_name") or platform.processor(),
+        "instruction_sets": [name for name in INSTRUCTION_SETS if able.get(name)],
+        "cores": os.cpu_count(),
+        "threads": torch.get_num_threads(),
+        "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
+        "processes": rank_and_count()[1],
+    }

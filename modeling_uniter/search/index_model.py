@@ -13,18 +13,16 @@ import torch
 from ..checkpoints.starter import located, versioned
 from ..data.shards import Manifest
 from ..inference.opening import Model, on_device
-from ..model.inputs import PhotoInputs
-from ..model.shortlist import Reranking, shortlist_of
-from ..processing.devices import Device
-from ..processing.extractor_base import Extractor, Settings, same_extractor
+from ..model.packing import PhotoInputs
+from ..processing.extractor_base import Device, Extractor, Settings, same_extractor
 from ..processing.regions import Regions, pad_regions
 from ..runtime.errors import UserError
 from ..runtime.identity import places_to_try, weights_digest
 from ..tasks.ranking import Arrays
 from ..tasks.ranking_steps import TorchSteps, has_steps, kept_things
+from ..tasks.recall import Reranking, embed_regions, in_order, joint_scores, shortlist_of
 from ..tasks.running import Inputs
 from ..tasks.running import on_device as inputs_on_device
-from ..tasks.vectors import embed_regions, in_order, joint_scores
 from .index_files import FITTED_MODEL
 
 Answers = Mapping[str, list[float]]

@@ -9,14 +9,13 @@ from pathlib import Path
 import numpy as np
 
 from ..data.columns import is_embedded
-from ..data.combined import UnitedSources
 from ..data.digests import copy_digest, photo_digest, stored_digest
 from ..data.extraction import ExtractionReport, extract_photos
 from ..data.keys import match_places
 from ..data.near_duplicates import Traits, as_thumbnails, have_near_duplicate
 from ..data.photo_sources import SOURCES, SOURCES_OF_FORMAT_1, PhotoSources, Sighting
 from ..data.photos import open_photos, photo_file
-from ..data.store import MANIFEST, RegionSource, RegionStore
+from ..data.store import MANIFEST, RegionSource, RegionStore, UnitedSources
 from ..data.store_writer import StoreWriter
 from ..data.table_photos import Photos, extract_named
 from ..processing.extractor_base import require_same_extractor

@@ -16,8 +16,7 @@ from ..data.shards import FORMAT_VERSION, Shard, ShardedFolder
 from ..data.store import RegionStore
 from ..runtime.errors import UserError
 from ..runtime.identity import digest, relative_place
-from ..runtime.processes import on_main
-from ..runtime.stopping import stops_deferred
+from ..runtime.processes import on_main, stops_deferred
 from ..tasks.ranking import Arrays
 from .index_files import FITTED_MODEL, MANIFEST, SHARD_ROWS, Entry, Shelf, new_manifest, read_manifest, vectors_of
 from .index_model import IndexModel

@@ -13,7 +13,7 @@ from ..data.store import read_manifest as read_store_manifest
 from ..data.table_photos import Photos
 from ..data.tables import TableSource, as_tables
 from ..inference.inputs import RegionsLike, open_regions
-from ..processing.devices import Device
+from ..processing.extractor_base import Device
 from ..processing.graphs import use_runtime
 from ..runtime.errors import UserError
 from ..runtime.files import PathLike

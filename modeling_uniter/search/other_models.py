@@ -11,13 +11,12 @@ from torch.nn import functional
 from tqdm.auto import tqdm
 
 from ..inference.words import Words, typed_words, word_classes
-from ..model.aligned_scores import COSINE_SCALE, EVEN_COSINE, MatchScore
-from ..model.binding import cosines
-from ..model.inputs import PhotoInputs, TextInputs
-from ..model.linear_path import WHOLE_AREA
+from ..model.binding import MatchScore
+from ..model.packing import WHOLE_AREA, PhotoInputs, TextInputs
+from ..model.shared_space import COSINE_SCALE, EVEN_COSINE, cosines
 from ..model.transport import word_region_alignment
+from ..processing.processing_uniter import cut_text
 from ..processing.regions import Regions, pad_regions
-from ..processing.text_layout import cut_text
 from ..tasks.ranking import STEADY_HITS
 from ..tasks.recall import DEPTH
 from ..tasks.running import forward, on_device

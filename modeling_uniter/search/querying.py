@@ -19,20 +19,18 @@ import pyarrow.compute as pc
 from ..data.columns import TEXT
 from ..data.digests import photo_digest
 from ..data.keys import find_key
-from ..data.list_files import read_list
-from ..data.photo_finder import PhotoFinder
-from ..data.photo_sources import PhotoSources, Sighting
+from ..data.photo_sources import PhotoFinder, PhotoSources, Sighting
 from ..data.photos import photo_file, photo_key
 from ..data.store import RegionStore
 from ..data.table_photos import Photos
+from ..data.tables import read_list
 from ..inference.opening import Model
 from ..inference.pages import page_file, picture, picture_or_reason, write_page
 from ..inference.records import carrying
-from ..processing.devices import Device
-from ..processing.graphs import use_runtime
+from ..processing.extractor_base import Device
+from ..processing.graphs import READ_CHARACTERS, use_runtime
 from ..processing.photo import decoded_text, read_photo
 from ..processing.regions import Regions
-from ..processing.text_vectors import READ_CHARACTERS
 from ..runtime.errors import MISTAKES, UserError
 from ..runtime.files import PathLike
 from ..runtime.identity import file_stamp

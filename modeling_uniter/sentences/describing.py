@@ -25,8 +25,7 @@ from ..runtime.outputs import OwnedFolder
 from ..runtime.processes import on_main
 from .layout import Layout, TextVectors, annotated_layout, layout_of, plain_names
 from .readings import WORD, Lexicon, Readings, Row
-from .speakers import KINDS, NothingToSay, Phrases, Questions
-from .statements import Claims, Statements, holds, said
+from .statements import KINDS, Claims, NothingToSay, Phrases, Questions, Statements, holds, said
 from .wording import Wording, word_lists
 
 TABLES = ("pretrain", "referring", "vqa", "foils")

@@ -11,7 +11,7 @@ from typing import Self
 import torch
 from torch.nn import functional
 
-from ..model.linear_path import WHOLE_AREA
+from ..model.packing import WHOLE_AREA
 from ..processing.regions import Regions
 from .wording import word_lists
 

@@ -9,8 +9,7 @@ from itertools import groupby
 from typing import NamedTuple
 
 from .layout import PERSON
-from .speakers import KINDS
-from .statements import ANY, VAGUE, Claim, Drawer, Sayer
+from .statements import ANY, KINDS, VAGUE, Claim, Drawer, Sayer
 from .wording import MORE, NUMBERS, Noun, Wording, marked, word_lists
 
 Row = dict[str, object]
@@ -162,10 +161,9 @@ class Readings:
             link = f"{self.wording.say('link')} {self.rng.choice(['a', 'the'])}"
             return f"{link} {self.noun(name).marked(len(things) - 1).one}"
         caption = self.rng.choice(self.captions).lower().rstrip(". ")
-        first, *others = [*self.lexicon.mentions(caption), None]
-        if first is None or TRICKY.search(caption):
+        if not (mentions := list(self.lexicon.mentions(caption))) or TRICKY.search(caption):
             return ""
-        later = [one for one in others if one][: self.rng.randint(0, 2)]
+        first, later = mentions[0], mentions[1:][: self.rng.randint(0, 2)]
         ending = (
             caption[: later[-1].end] if later else " ".join([caption[: first.end], *caption[first.end :].split()[:1]])
         )

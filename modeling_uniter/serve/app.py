@@ -8,9 +8,8 @@ from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any
 
-from ..processing.devices import Device
-from ..runtime.errors import UserError, refusals_as_mistakes
-from ..runtime.extras import extra_module
+from ..processing.extractor_base import Device
+from ..runtime.errors import UserError, extra_module, refusals_as_mistakes
 from ..runtime.files import PathLike
 from .requests import Predict, Refusal, Request, Search, body_of
 from .service import Service

@@ -10,15 +10,15 @@ from ..checkpoints.starter import STARTER, STARTER_TASKS, is_starter_name
 from ..data.store import STATE
 from ..inference.answering import ROW_FIELDS, Answering, recent_regions
 from ..inference.opening import Model, on_device
-from ..processing.devices import Device, choose_device
+from ..processing.extractor_base import Device, choose_device
 from ..processing.regions import Regions
 from ..runtime.errors import MISTAKES, UserError
 from ..runtime.files import PathLike
 from ..search.gallery import Hit
 from ..search.index_files import MANIFEST, REGIONS, read_manifest
 from ..search.querying import IndexedKey, SearchIndex
+from ..tasks.classification import TEMPLATE, ZeroShot
 from ..tasks.task import Record
-from ..tasks.zero_shot import TEMPLATE, ZeroShot
 from .requests import Predict, Refusal, Search
 
 T = TypeVar("T")

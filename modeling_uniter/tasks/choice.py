@@ -8,19 +8,17 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import torch
 
-from ..data.arrow_files import cells_at
 from ..data.columns import INPUT_IDS, Column, list_of, parse_text
 from ..data.examples import Examples
-from ..model.choice_head import UniterForMultipleChoice
+from ..data.shards import cells_at
 from ..model.configuration_uniter import UniterConfig
-from ..processing.padding import stack_padded
-from ..processing.text_layout import TextRow, pad_choices
+from ..model.modeling_uniter import UniterForMultipleChoice
+from ..processing.processing_uniter import TextRow, pad_choices, stack_padded
 from ..runtime.errors import UserError
 from .collator import Collator
-from .judgement import Judgement, by_agreement
 from .labels import plain_label
 from .running import Inputs
-from .task import Record, Task, best_first
+from .task import Judgement, Record, Task, best_first, by_agreement
 
 TEXTS, ID_LISTS = pa.list_(pa.string()), pa.list_(INPUT_IDS.type)
 CHOICES = Column("choices", TEXTS, list_of(parse_text), required=True, stand_in="choice_ids", separable=True)

@@ -12,13 +12,10 @@ from typing_extensions import TypedDict
 
 from ..data.columns import Column
 from ..data.examples import Examples
-from ..data.sampler import Batch
-from ..data.seeding import mix
-from ..model.grounded_scores import Truth
-from ..model.grounding import Grounding
-from ..model.inputs import PhotoInputs, TextInputs
-from ..model.losses import IGNORED
-from ..model.pretraining_head import UniterForPreTraining, UniterPreTrainingOutput
+from ..data.sampling import Batch, mix
+from ..model.grounding import Grounding, Truth
+from ..model.modeling_uniter import IGNORED, UniterForPreTraining, UniterPreTrainingOutput
+from ..model.packing import PhotoInputs, TextInputs
 from ..model.reading import ACROSS, COUNTS, RELATIONS, UPRIGHT
 from ..runtime.errors import UserError
 from ..runtime.options import typed

@@ -1,30 +1,159 @@
 """The base of every task's collator."""
 
+import json
 import logging
-from collections.abc import Hashable, Mapping, Sequence
+import os
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, reduce
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Protocol, Self
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import torch
+from tqdm.auto import tqdm
+from transformers import PreTrainedTokenizerBase
 
-from ..data.arrow_files import cells_at
+from ..data.columns import Column, parse_image
+from ..data.digests import cell_hashes, table_digest
 from ..data.examples import Example, Examples
-from ..data.sampler import Batch
-from ..data.tokens import column_tokens, first_id_beyond, longest_text
+from ..data.sampling import Batch
+from ..data.shards import cached, cells_at, collect
+from ..data.store import DictionarySource
+from ..data.tables import Table
 from ..model.configuration_uniter import UniterConfig
 from ..processing.extractor_base import require_same_extractor
-from ..processing.processing_uniter import UniterProcessor
+from ..processing.processing_uniter import TextRow, UniterProcessor, cut_text, join_segments, pad_text
 from ..processing.regions import Regions, pad_regions
-from ..processing.text_layout import TextRow, join_segments, pad_text
 from ..runtime.errors import UserError
+from ..runtime.identity import digest
 from ..sentences.layout import plain_names
-from .plain_rows import Row, TableTask, examples_of
 from .running import Inputs, Network
 from .twins import as_detected
+
+ROWS_PER_CALL = 25_000
+CACHED_FROM_ROWS = 100_000
+
+
+def column_tokens(
+    examples: Examples, tokenizer: PreTrainedTokenizerBase, text_column: str, ids_column: str
+) -> pa.ChunkedArray:
+    """Ids without special tokens: a list for each row, or a list of lists where the column holds several texts.
+
+    A row's text is tokenised if it has any; otherwise its ids are taken as given.
+    """
+
+    key = ("tokens", text_column, tokenizer.name_or_path, len(tokenizer))
+    columns = [text_column, ids_column]
+    return examples.row_memo(key, lambda: _tokenise(examples.table.select(columns), tokenizer))
+
+
+def _tokenise(table: pa.Table, tokenizer: PreTrainedTokenizerBase) -> pa.ChunkedArray:
+    nested, schema = pa.types.is_list(table[0].type), pa.schema({"tokens": table[1].type})
+
+    def encode(texts: list[Any], given: list[Any]) -> Iterator[object]:
+        flat = [cut_text(text) for cell in texts if cell is not None for text in (cell if nested else [cell])]
+        bare = {"add_special_tokens": False, "return_attention_mask": False, "return_token_type_ids": False}
+        encoded = iter(tokenizer(flat, **bare, verbose=False)["input_ids"] if flat else [])
+        for cell, ids in zip(texts, given, strict=True):
+            if cell is not None:
+                yield [next(encoded) for _ in cell] if nested else next(encoded)
+            else:
+                yield [_bare(row, tokenizer) for row in ids or []] if nested else _bare(ids or [], tokenizer)
+
+    def batches() -> Iterator[pa.RecordBatch]:
+        for batch in tqdm(table.to_batches(ROWS_PER_CALL), "Tokenising", unit="batch", delay=5, leave=False):
+            yield pa.record_batch([list(encode(*(column.to_pylist() for column in batch.columns)))], schema)
+
+    if len(table) < CACHED_FROM_ROWS:
+        return collect(batches(), schema)["tokens"]
+    return cached(digest(table_digest(table), _describe(tokenizer)), batches, schema)["tokens"]
+
+
+def _describe(tokenizer: PreTrainedTokenizerBase) -> object:
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    rules = tokenizer.init_kwargs if backend is None else json.loads(backend.to_str())
+    set_by_each_call = ("truncation", "padding")
+    lasting = {name: rule for name, rule in rules.items() if name not in set_by_each_call}
+    return lasting, sorted(tokenizer.get_vocab().items()), tokenizer.cls_token_id, tokenizer.sep_token_id
+
+
+def _bare(ids: list[int], tokenizer: PreTrainedTokenizerBase) -> list[int]:
+    wrapped = len(ids) >= 2 and ids[0] == tokenizer.cls_token_id and ids[-1] == tokenizer.sep_token_id
+    return ids[1:-1] if wrapped else ids
+
+
+def longest_text(tokens: pa.ChunkedArray) -> np.ndarray:
+    """For each row, its text's length, or that of the longest of its texts."""
+    if not pa.types.is_list(tokens.type.value_type):
+        return pc.list_value_length(tokens).to_numpy()
+    longest = np.zeros(len(tokens), np.int32)
+    np.maximum.at(longest, pc.list_parent_indices(tokens).to_numpy(), longest_text(pc.list_flatten(tokens)))
+    return longest
+
+
+def first_id_beyond(tokens: pa.ChunkedArray, limit: int) -> tuple[int, int] | None:
+    """The row and value of the first id that is `limit` or more."""
+    inner = pc.list_flatten(tokens)
+    if pa.types.is_list(inner.type):
+        found = first_id_beyond(inner, limit)
+    elif (pc.max(inner).as_py() or 0) < limit:  # a comparison would widen every id to 64 bits
+        found = None
+    else:
+        place = pc.index(pc.greater_equal(inner, limit), True).as_py()
+        found = (place, inner[place].as_py())
+    return None if found is None else (pc.list_parent_indices(tokens)[found[0]].as_py(), found[1])
+
+
+def caption_numbers(tokens: pa.ChunkedArray) -> np.ndarray:
+    """A number for each row, equal where the model would see the same caption."""
+    hashes = cell_hashes(tokens)
+    order = hashes.argsort()  # a hash table, or `np.unique`, would take several times the memory
+    hashes.sort()
+    numbers = np.zeros(len(order), np.int32)
+    numbers[order[1:]] = (hashes[1:] != hashes[:-1]).cumsum(dtype=np.int32)
+    return numbers
+
+
+Row = Mapping[str, Any]
+
+
+class TableTask(Protocol):
+    name: ClassVar[str]
+    columns: ClassVar[tuple[Column, ...]]
+
+    def prepare(self, examples: Examples) -> Examples: ...
+
+
+def examples_of(
+    rows: Sequence[Row], task: TableTask, processor: UniterProcessor, store: Mapping[str, Regions] | None
+) -> Examples:
+    """A row's photo is a key of `store`, or a picture or a path for the processor's extractor, or `Regions`."""
+    regions: dict[str, Regions] = {}
+
+    def key_of(photo: object) -> str:
+        key = digest(photo.features.float().numpy(force=True)) if isinstance(photo, Regions) else parse_image(photo)
+        if isinstance(photo, Regions):
+            regions[key] = photo
+        elif store is not None and isinstance(photo, str | os.PathLike):
+            if key not in store:
+                raise UserError(f"The collator's `regions` have no photo '{photo}'. Extract it, or correct the name.")
+            regions[key] = store[key]
+        elif key not in regions:
+            regions[key] = processor.get_extractor()(photo)
+        return key
+
+    def with_keys(row: Row) -> Row:
+        if "images" in row:
+            return {**row, "images": list(map(key_of, row["images"]))}
+        if "image" not in row:
+            raise UserError("These rows have no `image`. Under `Trainer`, set remove_unused_columns=False.")
+        return {**row, "image": key_of(row["image"])}
+
+    examples = Examples.read(task.name, [Table(list(map(with_keys, rows)))], task.columns)
+    return task.prepare(examples).with_regions(DictionarySource(regions))
+
 
 logger = logging.getLogger(__name__)
 

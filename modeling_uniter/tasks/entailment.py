@@ -8,16 +8,14 @@ import torch
 
 from ..data.columns import Column, parse_text
 from ..data.examples import Examples
-from ..model.classification_heads import ENTAILMENT_LABELS, UniterForVisualEntailment
 from ..model.configuration_uniter import UniterConfig
+from ..model.modeling_uniter import ENTAILMENT_LABELS, UniterForVisualEntailment
 from ..runtime.errors import UserError
 from ..runtime.options import Options
 from .collator import Collator
-from .judgement import Judgement, by_agreement
 from .labels import plain_label
 from .prediction_files import write_document
-from .settings import Settings
-from .task import LabellingTask, Metrics, Record, Task, label_fields
+from .task import Judgement, LabellingTask, Metrics, Record, Settings, Task, by_agreement, label_fields
 
 _INDICES = {spelling: index for index, name in enumerate(ENTAILMENT_LABELS) for spelling in (name, str(index))}
 

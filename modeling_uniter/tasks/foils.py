@@ -9,15 +9,13 @@ import torch
 
 from ..data.columns import FOIL, IMAGE, TEXT
 from ..data.examples import Examples
-from ..data.sampler import Batch
+from ..data.sampling import Batch
 from ..model.configuration_uniter import UniterConfig
-from ..model.retrieval_head import UniterForImageTextRetrieval
+from ..model.modeling_uniter import UniterForImageTextRetrieval
 from .collator import Collator
-from .judgement import Judgement, means_of
+from .recall import match_logits
 from .running import Inputs, Network
-from .settings import MARGIN
-from .task import SHARED_COLUMNS, Metrics, Record, Task
-from .vectors import match_logits
+from .task import MARGIN, SHARED_COLUMNS, Judgement, Metrics, Record, Task, means_of
 
 TIE = 1e-4
 

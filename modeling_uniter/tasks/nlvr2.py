@@ -10,18 +10,27 @@ import torch
 from ..data.columns import TEXT, Column, list_of, parse_image, parse_text
 from ..data.examples import Examples
 from ..model.configuration_uniter import REASONING_HEADS, UniterConfig
-from ..model.reasoning_head import UniterForVisualReasoning
+from ..model.modeling_uniter import UniterForVisualReasoning
 from ..processing.regions import pad_region_pairs
 from ..runtime.errors import UserError
 from ..runtime.options import Options, one_of
 from .collator import Collator
-from .judgement import Judgement, by_agreement, means_of
 from .labels import plain_label
 from .prediction_files import write_csv
 from .running import Inputs
 from .scoring import sentence_group
-from .settings import Setting, Settings
-from .task import SHARED_COLUMNS, LabellingTask, Metrics, Record, label_fields
+from .task import (
+    SHARED_COLUMNS,
+    Judgement,
+    LabellingTask,
+    Metrics,
+    Record,
+    Setting,
+    Settings,
+    by_agreement,
+    label_fields,
+    means_of,
+)
 
 _TRUTH = {"false": 0, "0": 0, "no": 0, "true": 1, "1": 1, "yes": 1}
 

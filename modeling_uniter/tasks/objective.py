@@ -1,26 +1,153 @@
 """The base of every pre-training objective, and what objectives make their batches with."""
 
 import json
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from typing import ClassVar
+from typing import ClassVar, Self
 
 import numpy as np
 import torch
+from transformers import PreTrainedTokenizerBase
 
 from ..data.examples import Examples
-from ..data.negatives import NONE
-from ..data.sampler import Batch
-from ..data.seeding import uniform
-from ..model.pretraining_head import UniterForPreTraining, UniterPreTrainingOutput
-from ..processing.regions import pad_regions
-from ..processing.text_layout import pad_text
-from .masking import mask_regions, mask_words, ordinary_word_ids
-from .matching import MatchingCollator
-from .running import Inputs
-from .soft_losses import softmax_divergence
+from ..data.sampling import NONE, Batch, LookAlikes, Negatives, uniform
+from ..model.modeling_uniter import IGNORED, UniterForPreTraining, UniterPreTrainingOutput
+from ..processing.processing_uniter import pad_text
+from ..processing.regions import Regions, pad_regions
+from ..runtime.errors import UserError
+from .collator import Collator, Row, caption_numbers
+from .recall import embed_photos
+from .running import Inputs, Network
+from .task import softmax_divergence
 from .twins import changed_regions
+
+MASK_SHARE, RANDOM_SHARE = 0.8, 0.1  # the rest of the chosen words stay as they are
+_CHOOSE_WORD, _CORRUPT_WORD, _REPLACE_WORD, _CHOOSE_REGION, _FORCE_REGION = range(100, 105)
+
+
+def ordinary_word_ids(tokenizer: PreTrainedTokenizerBase, vocab_size: int) -> torch.Tensor:
+    """The ids that may replace a word: no special, added or placeholder token."""
+    excluded = {*tokenizer.all_special_ids, *tokenizer.get_added_vocab().values()}
+    ids = [
+        index
+        for token, index in tokenizer.get_vocab().items()
+        if index < vocab_size and index not in excluded and not re.fullmatch(r"\[unused\d+]", token)
+    ]
+    return torch.tensor(sorted(ids) or [tokenizer.unk_token_id])
+
+
+def mask_words(
+    text: dict[str, torch.Tensor],
+    seeds: np.ndarray,
+    rate: float,
+    tokenizer: PreTrainedTokenizerBase,
+    replacements: torch.Tensor,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Corrupted ids and their labels. In a segment where no word is chosen, the first becomes `[MASK]`."""
+    ids, types = text["input_ids"], text["token_type_ids"]
+    choice, corruption, replacement = (
+        torch.from_numpy(uniform(seeds, purpose, ids.shape[1]))
+        for purpose in (_CHOOSE_WORD, _CORRUPT_WORD, _REPLACE_WORD)
+    )
+    words = text["attention_mask"].bool() & (ids != tokenizer.cls_token_id) & (ids != tokenizer.sep_token_id)
+    chosen = words & (choice < rate)
+    forced = torch.zeros_like(chosen)
+    for segment_type in types.unique():
+        segment = words & (types == segment_type)
+        forced |= segment & (segment.cumsum(1) == 1) & ~(segment & chosen).any(1, keepdim=True)
+    corrupted = torch.where(
+        chosen & (corruption < MASK_SHARE + RANDOM_SHARE), replacements[(replacement * len(replacements)).long()], ids
+    )
+    corrupted[forced | (chosen & (corruption < MASK_SHARE))] = tokenizer.mask_token_id
+    return corrupted, ids.masked_fill(~(chosen | forced), IGNORED)
+
+
+def mask_regions(eligible: torch.Tensor, seeds: np.ndarray, rate: float) -> torch.Tensor:
+    """B,K: the regions to hide. Where none is chosen, one is drawn uniformly."""
+    choice, preference = (
+        torch.from_numpy(uniform(seeds, purpose, eligible.shape[1])) for purpose in (_CHOOSE_REGION, _FORCE_REGION)
+    )
+    chosen = eligible & (choice < rate)
+    preference = preference.masked_fill(~eligible, -1)
+    return chosen | (eligible & (preference == preference.amax(1, keepdim=True)) & ~chosen.any(1, keepdim=True))
+
+
+NEIGHBOURS = 16
+POOL = 4096  # photos compared with each other, which keeps the cost linear in the corpus
+MOST_PHOTOS = 8 * POOL  # a run must not wait for millions to be embedded
+
+
+@dataclass
+class MatchingCollator(Collator):
+    """The base of collators that draw wrong pairs. From a dataset's own rows, they draw within the batch.
+
+    Args:
+        hard_negative_rate: Under `UniterTrainer`, the chance that a wrong photo is a look-alike of the right one.
+    """
+
+    hard_negative_rate: float = field(default=0.0, kw_only=True)
+
+    def from_plain_rows(self, rows: Sequence[Row]) -> Inputs:
+        """What the processor made still has to be paired or masked, unless it has its labels."""
+        is_unfinished = "region_features" in rows[0] and "labels" not in rows[0]
+        return super().from_plain_rows(list(map(_table_row, rows)) if is_unfinished else rows)
+
+    def negatives(self, examples: Examples) -> Negatives:
+        return examples.memo(
+            ("negatives", self.tokenising),
+            lambda: Negatives(examples.photos[:, 0], caption_numbers(self.tokens(examples))),
+        )
+
+    def share_draws(self, examples: Examples, other: Self) -> None:
+        examples.memo(("negatives", other.tokenising), lambda: self.negatives(examples))
+
+    def require_negatives(self, examples: Examples) -> None:
+        negatives = self.negatives(examples)
+        if len(negatives.true_pairs) == negatives.num_photos * (negatives.caption_of_row.max() + 1):
+            raise UserError(
+                f"{examples.where(0)} and on: matching needs mismatched pairs, so at least two photos with different "
+                f"captions, and these {len(examples)} examples have none."
+            )
+
+    def begin_training(self, model: Network, examples: Examples) -> None:
+        if self.hard_negative_rate and len(examples.keys) > 1:
+            self.negatives(examples).look_alikes = nearest_photos(model, self, examples)
+
+    def wrong_photos(self, examples: Examples, rows: np.ndarray, seeds: np.ndarray) -> np.ndarray:
+        return self.negatives(examples).wrong_photos(rows, seeds, self.hard_negative_rate)
+
+    def pair_inputs(
+        self, examples: Examples, rows: np.ndarray, photos: np.ndarray, seeds: np.ndarray | None = None
+    ) -> Inputs:
+        """The text of each of `rows` with one of `photos`, labelled 1 where they belong together."""
+        labels = torch.from_numpy(self.negatives(examples).is_true(rows, photos)).long()
+        return self.text_inputs(examples, rows) | self.photo_inputs(examples, photos, seeds) | {"labels": labels}
+
+
+def _table_row(processed: Row) -> Row:
+    def real(name: str, mask: str) -> torch.Tensor:
+        values = torch.as_tensor(processed[name])
+        return values[torch.as_tensor(processed[mask]).bool()] if mask in processed else values
+
+    features, positions = real("region_features", "region_mask"), real("region_positions", "region_mask")
+    probs = real("region_classes", "region_mask") if "region_classes" in processed else None
+    regions = Regions(features, positions[:, :4], (1, 1), probs, stored_positions=positions)
+    return {"image": regions, "input_ids": real("input_ids", "attention_mask").tolist()}
+
+
+def nearest_photos(model: Network, collator: Collator, examples: Examples) -> LookAlikes:
+    """For each photo, or a sample of a large corpus's, the others that are closest by the model's vectors."""
+    photos = np.sort(np.random.default_rng(0).permutation(len(examples.keys))[:MOST_PHOTOS])
+    vectors = embed_photos(model, collator, examples, photos=photos)
+    pools = np.array_split(np.random.default_rng(0).permutation(len(vectors)), len(vectors) // POOL + 1)
+    nearest = np.empty((len(vectors), min(NEIGHBOURS, len(vectors) - 1)), np.int32)
+    for pool in pools:
+        distances = torch.cdist(vectors[pool], vectors[pool]).fill_diagonal_(torch.inf)
+        nearest[pool] = pool[distances.topk(nearest.shape[1], largest=False).indices.numpy()]
+    return photos, photos[nearest]
+
 
 Sums = dict[str, tuple[float, int]]  # each figure's sum over a batch, and the count to divide by
 Rate = float | np.ndarray  # the chance of a mismatch, for all rows or for each

@@ -7,13 +7,11 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from ..model.addition import Pair
-from ..model.aligned_scores import COSINE_SCALE, EVEN_COSINE
-from ..model.grounded_scores import Truth
-from ..model.grounding import Grounding, Scene, inside
-from ..model.inputs import PhotoInputs, TextInputs
-from ..model.packing import Embedded, tokens_of
+from ..model.additions import Pair
+from ..model.grounding import Grounding, Scene, Truth, inside
+from ..model.packing import Embedded, PhotoInputs, TextInputs, tokens_of
 from ..model.reading import ACROSS, RELATIONS, UPRIGHT, Claims
+from ..model.shared_space import COSINE_SCALE, EVEN_COSINE
 from ..processing.regions import Regions, pad_regions
 from .ranking import KEPT_CLASSES, Arrays
 from .running import Network

@@ -13,18 +13,14 @@ from torchvision.ops import nms
 from ..data.columns import BOX, Column, parse_count
 from ..data.examples import Examples
 from ..model.configuration_uniter import REFERRING_LOSSES, UniterConfig
-from ..model.losses import IGNORED
-from ..model.referring_head import UniterForReferringExpression
+from ..model.modeling_uniter import IGNORED, UniterForReferringExpression
 from ..processing.regions import require_pixel_boxes
 from ..runtime.errors import UserError
 from ..runtime.options import Share, one_of
 from .collator import Collator
-from .judgement import Judgement, means_of
 from .prediction_files import as_number, write_document
 from .scoring import RIGHT_IOU, box_iou
-from .settings import MARGIN, Setting
-from .soft_losses import softmax_divergence
-from .task import Metrics, Record, Task, best_first
+from .task import MARGIN, Judgement, Metrics, Record, Setting, Task, best_first, means_of, softmax_divergence
 
 logger = logging.getLogger(__name__)
 

@@ -4,7 +4,7 @@ from dataclasses import fields
 from typing import TYPE_CHECKING
 
 from ..model.configuration_uniter import UniterConfig
-from ..processing.plugins import Registry
+from ..processing.extractor_base import Registry
 from ..processing.processing_uniter import UniterProcessor
 from ..runtime.errors import UserError
 from ..runtime.options import Options, typed
@@ -17,8 +17,7 @@ from .nlvr2 import Nlvr2
 from .pretrain import PreTraining
 from .referring import Referring
 from .retrieval import Retrieval
-from .settings import Settings
-from .task import Task
+from .task import Settings, Task
 from .vcr import Vcr, VcrPreTraining
 from .vqa import Vqa
 

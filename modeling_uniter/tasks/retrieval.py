@@ -10,26 +10,33 @@ import torch
 from pydantic import NonNegativeInt, PositiveInt
 
 from ..data.examples import Examples
-from ..data.negatives import NONE
-from ..data.sampler import Batch, cut_by_tokens
-from ..data.seeding import mix
+from ..data.sampling import NONE, Batch, cut_by_tokens, mix
 from ..model.configuration_uniter import UniterConfig
-from ..model.inputs import PhotoInputs
-from ..model.retrieval_head import UniterForImageTextRetrieval
-from ..model.shortlist import Reranking, has_shortlist
+from ..model.modeling_uniter import UniterForImageTextRetrieval
+from ..model.packing import PhotoInputs
 from ..processing.regions import pad_regions
 from ..runtime.errors import UserError
 from .collator import Collator
-from .judgement import Judgement, means_of
-from .matching import MatchingCollator
+from .objective import MatchingCollator
 from .pretrain import CAPTION_COLUMNS
 from .ranking import STEADY_HITS, Arrays, Query, Things, highest, pool_size, ranked
 from .ranking_steps import TorchSteps, has_steps, kept_things, photo_arrays
-from .recall import DEPTH, RANKS, RECALL_NAMES, Candidates, Shortlists, with_mean
+from .recall import (
+    DEPTH,
+    RANKS,
+    RECALL_NAMES,
+    Candidates,
+    Reranking,
+    Shortlists,
+    embed_photos,
+    embed_texts,
+    has_shortlist,
+    joint_scores,
+    score_jointly,
+    with_mean,
+)
 from .running import Inputs, Network, on_device, reduce_batches, run_batches
-from .settings import HARD_NEGATIVE_RATE, LINEAR_STEPS, MARGIN, Setting
-from .task import Metrics, Record, Task
-from .vectors import embed_photos, embed_texts, joint_scores, score_jointly
+from .task import HARD_NEGATIVE_RATE, LINEAR_STEPS, MARGIN, Judgement, Metrics, Record, Setting, Task, means_of
 
 logger = logging.getLogger(__name__)
 

@@ -2,28 +2,123 @@
 
 import importlib
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from itertools import chain
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
+from torch.nn import functional
 
 from ..data.columns import EXTRA_IMAGE, ID, IMAGE, INPUT_IDS, TEXT, TOKENIZER, Column
 from ..data.examples import Examples
-from ..data.sampler import cut_by_tokens
+from ..data.sampling import cut_by_tokens
 from ..model.configuration_uniter import UniterConfig
-from ..model.losses import PADDING_SCORE
-from ..model.uniter_model import UniterPreTrainedModel
+from ..model.modeling_uniter import PADDING_SCORE, UniterPreTrainedModel, mean_or_zero
 from ..runtime.errors import UserError
-from ..runtime.options import Options, read_options
+from ..runtime.options import Options, Share, read_options
 from .collator import Collator
-from .judgement import Figures, Judgement, by_agreement
 from .prediction_files import write_records
 from .running import Network, forward, run_batches
-from .settings import COMMON_SETTINGS, Setting, Settings
-from .soft_losses import sigmoid_divergence, softmax_divergence
+
+Settings = Mapping[str, Any]
+
+
+class Setting(NamedTuple):
+    """An option of a task: a flag, a recipe's key and a keyword alike.
+
+    It goes to the collator's or the config's field of the same name, and to `Task.configure`.
+
+    Args:
+        kind: Its type, which may be any that pydantic validates.
+        help: What `--help` says of it.
+        is_addition: It switches on something that the paper lacks.
+    """
+
+    kind: object
+    help: str
+    is_addition: bool = False
+
+
+COMMON_SETTINGS = {
+    "hidden_dropout_prob": Setting(Share, "dropout on states"),
+    "attention_probs_dropout_prob": Setting(Share, "dropout on attention weights"),
+    "num_hidden_layers": Setting(PositiveInt, "keep only the start's first so many layers"),
+    "max_train_tokens": Setting(PositiveInt, "leave texts with more tokens out of training"),
+}
+ANCHORED_START = Setting(bool, "fit newly initialised weights to the data before training", is_addition=True)
+GROUNDING = Setting(bool, "give a text model the starter's binding of words to `aligned` regions", is_addition=True)
+HARD_NEGATIVE_RATE = Setting(Share, "share of wrong photos that are look-alikes of the right one", is_addition=True)
+LINEAR_STEPS = Setting(NonNegativeInt, "updates that fit the shortlist's linear path; 0 for none", is_addition=True)
+MARGIN = Setting(NonNegativeFloat, "margin of the ranking loss")
+
+
+Figures = dict[str, float]
+
+
+@dataclass
+class Judgement:
+    """Each sequence has one item for each example.
+
+    Args:
+        credit: From 0 to 1. An example is a mistake where it is 0.
+        confidence: How sure the model was, on any scale.
+        given, truth: What it said, and what is right, for a person to read.
+        figures: The task's metrics of the examples at some indices, which may repeat.
+        has_classes: `given` and `truth` are class names, or lists of them.
+        has_boxes: They are pixel boxes.
+        has_photos: They are the keys of photos.
+    """
+
+    credit: np.ndarray
+    confidence: Sequence[float]
+    given: Sequence[object]
+    truth: Sequence[object]
+    figures: Callable[[np.ndarray], Figures]
+    has_classes: bool = field(default=False, kw_only=True)
+    has_boxes: bool = field(default=False, kw_only=True)
+    has_photos: bool = field(default=False, kw_only=True)
+
+    def mistakes(self) -> np.ndarray:
+        """The most confident first."""
+        wrong = np.flatnonzero(self.credit == 0)
+        return wrong[np.argsort(-np.asarray(self.confidence)[wrong], kind="stable")]
+
+
+def means_of(credits: Mapping[str, ArrayLike]) -> Callable[[np.ndarray], Figures]:
+    """Figures that are means, in percent. An example with NaN does not count towards that figure."""
+    table = np.array(list(credits.values()), np.float64)
+    values, counts = np.nan_to_num(table), ~np.isnan(table)
+
+    def figures(indices: np.ndarray) -> Figures:
+        times = np.bincount(indices, minlength=table.shape[1]).astype(np.float64)
+        return dict(zip(credits, (100 * (values @ times) / (counts @ times).clip(1)).tolist(), strict=True))
+
+    return figures
+
+
+def by_agreement(
+    given: Sequence[object], truth: Sequence[object], confidence: Sequence[float], has_classes: bool = False
+) -> Judgement:
+    credit = np.array([one == other for one, other in zip(given, truth, strict=True)], np.float64)
+    return Judgement(credit, confidence, given, truth, means_of({"accuracy": credit}), has_classes=has_classes)
+
+
+def softmax_divergence(student: torch.Tensor, teacher: torch.Tensor, temperature: float) -> torch.Tensor:
+    """The mean over rows of the KL divergence, where one column is right."""
+    ours, theirs = ((logits / temperature).log_softmax(1) for logits in (student, teacher))
+    return temperature**2 * mean_or_zero(functional.kl_div(ours, theirs, reduction="none", log_target=True).sum(1))
+
+
+def sigmoid_divergence(student: torch.Tensor, teacher: torch.Tensor, temperature: float) -> torch.Tensor:
+    """The same, summed over columns that are each right or wrong on their own."""
+    against_zero = (functional.pad(logits.reshape(-1, 1), (1, 0)) for logits in (student, teacher))
+    return softmax_divergence(next(against_zero), next(against_zero), temperature) * student.shape[1]
+
 
 if TYPE_CHECKING:
     from evaluate import Metric

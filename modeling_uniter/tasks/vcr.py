@@ -9,13 +9,13 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from ..data.arrow_files import cells_at
 from ..data.columns import IMAGE, TEXT, Column, as_list, list_of, parse_count, parse_text
 from ..data.examples import Examples
-from ..data.sampler import Batch
-from ..model.choice_head import UniterForMultipleChoice
+from ..data.sampling import Batch
+from ..data.shards import cells_at
 from ..model.configuration_uniter import UniterConfig
-from ..processing.text_layout import pad_text
+from ..model.modeling_uniter import UniterForMultipleChoice
+from ..processing.processing_uniter import pad_text
 from ..runtime.errors import UserError
 from ..runtime.options import Options
 from .choice import (
@@ -30,12 +30,10 @@ from .choice import (
     worded,
 )
 from .collator import Collator
-from .judgement import Judgement, means_of
 from .prediction_files import write_csv
 from .pretrain import OBJECTIVE_SETTINGS, PreTraining, PreTrainingCollator
 from .running import Inputs
-from .settings import Settings
-from .task import SHARED_COLUMNS, Metrics, Record, Task
+from .task import SHARED_COLUMNS, Judgement, Metrics, Record, Settings, Task, means_of
 
 PERSON_TOKENS = tuple(f"person_{index}" for index in range(81))
 SEGMENTS = (*MultipleChoiceCollator.segments, ("rationales", "rationale_ids"))

@@ -2,8 +2,9 @@
 
 import json
 import logging
+import os
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -15,18 +16,59 @@ from pydantic import PositiveInt
 
 from ..data.columns import Column, as_list, parse_number, parse_text
 from ..data.examples import Examples
-from ..model.classification_heads import UniterForVisualQuestionAnswering
+from ..data.tables import in_index_order, read_list
 from ..model.configuration_uniter import UniterConfig
+from ..model.modeling_uniter import UniterForVisualQuestionAnswering
 from ..runtime.errors import UserError
 from ..runtime.options import Options
-from .answer_lists import read_answer_list, respelled
 from .collator import Collator
-from .judgement import Judgement, means_of
 from .labels import label_indices, merge_spellings, plain_label
 from .prediction_files import as_number, write_document
 from .scoring import agreement_score, answer_accuracy
-from .settings import ANCHORED_START, Setting, Settings
-from .task import LabellingTask, Metrics, Record, Task, label_fields, label_names
+from .task import (
+    ANCHORED_START,
+    Judgement,
+    LabellingTask,
+    Metrics,
+    Record,
+    Setting,
+    Settings,
+    Task,
+    label_fields,
+    label_names,
+    means_of,
+)
+
+HEADERS = ("answer", "answers", "answer_text")
+
+
+def read_answer_list(source: object, encoding: str | None = None) -> list[str]:
+    """Answers in index order, from a list, an answer → index map, a file of one of those, or a run folder."""
+    name = "The answer list"
+    if isinstance(source, str | os.PathLike):
+        path = Path(source)
+        if path.is_dir():
+            path = next(path.glob("ans2label.json"), path / "ckpt" / "ans2label.json")
+        name, source = str(path), read_list(path, HEADERS, encoding)
+    if isinstance(source, Mapping) and (source := in_index_order(source)) is None:
+        raise UserError(f"{name} must map answers to the indices from 0, each once.")
+    if not isinstance(source, list | tuple) or not source or not all(type(a) in (str, int) for a in source):
+        raise UserError(f"{name} must hold a list of answers, or a map from answer to index.")
+    answers = list(map(str, source))
+    if repeated := [answer for answer, count in Counter(answers).items() if count > 1]:
+        raise UserError(f"{name} has the answer '{repeated[0]}' twice. Remove one.")
+    return answers
+
+
+def respelled(answers: Sequence[str], given: Counter[str]) -> list[str]:
+    """As the table spells them: the official scorer gives `Red` nothing where every annotator wrote `red`."""
+    spellings = {plain_label(answer): answer for answer, _ in reversed(given.most_common())}
+    alike = Counter(map(plain_label, answers))
+    return [
+        answer if answer in given or alike[plain_label(answer)] > 1 else spellings.get(plain_label(answer), answer)
+        for answer in answers
+    ]
+
 
 logger = logging.getLogger(__name__)
 

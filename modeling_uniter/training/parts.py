@@ -4,12 +4,10 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from ..data.combined import require_same_features
-from ..data.examples import Examples
+from ..data.examples import Examples, TrainingInputs, for_training
 from ..data.splits import SplitPlan
-from ..data.store import RegionSource
+from ..data.store import RegionSource, require_same_features
 from ..data.table_photos import Photos, extract_named, with_stored_regions, without_photos
-from ..data.training_inputs import TrainingInputs, for_training
 from ..inference.inputs import Answers, RegionsLike, is_selected, open_regions, read_examples, with_databases
 from ..original.region_records import Selection
 from ..processing.extractor_base import Extractor

@@ -12,7 +12,7 @@ from transformers.trainer_utils import IntervalStrategy
 from ..runtime.errors import UserError
 from ..runtime.files import PathLike
 from ..runtime.options import Options, typed_options
-from ..tasks.objectives import parse_mix
+from ..tasks.pretrain import parse_mix
 from ..tasks.registry import checked_settings, get_task
 from .arguments import UniterTrainingArguments
 from .best import rises_with_merit

@@ -17,15 +17,15 @@ from ..data.examples import Examples
 from ..data.splits import SplitPlan
 from ..data.table_photos import Photos
 from ..fitting.starting import prepare_model
-from ..model.uniter_model import UniterPreTrainedModel
+from ..model.modeling_uniter import UniterPreTrainedModel
 from ..original.region_records import Selection
 from ..processing.extractor_base import Extractor
 from ..runtime.errors import UserError
 from ..runtime.processes import on_main
-from ..tasks.answer_lists import read_answer_list
 from ..tasks.collator import Collator
 from ..tasks.registry import get_collator, get_task
 from ..tasks.task import label_names
+from ..tasks.vqa import read_answer_list
 from .arguments import UniterTrainingArguments, examples_per_update, parts_per_update
 from .best import watch_for_best
 from .distillation import INPUT_FIELDS

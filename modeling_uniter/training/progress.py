@@ -8,7 +8,7 @@ from typing import Self
 import torch
 from accelerate import Accelerator
 
-from ..data.sampler import Cursor
+from ..data.sampling import Cursor
 from ..tasks.task import Metrics
 from .states import read_record
 

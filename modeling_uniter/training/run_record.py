@@ -8,10 +8,9 @@ from typing import Any
 import numpy as np
 from transformers import Trainer
 
-from ..checkpoints.card_text import code, public_name
-from ..checkpoints.cards import Origin
+from ..checkpoints.cards import Origin, code, public_name
 from ..data.examples import Examples
-from ..runtime.provenance import command, hardware, versions
+from ..runtime.processes import command, hardware, versions
 from .arguments import examples_per_update, own_options
 
 ARGUMENTS = (

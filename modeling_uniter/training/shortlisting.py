@@ -6,8 +6,7 @@ from pathlib import Path
 
 from accelerate import PartialState
 
-from ..checkpoints.card_text import code
-from ..checkpoints.cards import derive_card
+from ..checkpoints.cards import code, derive_card
 from ..checkpoints.loading import read_checkpoint
 from ..data.tables import TableSource, as_tables
 from ..fitting.fitters import Fitting
@@ -17,7 +16,7 @@ from ..processing.extractor_base import require_same_extractor
 from ..runtime.errors import UserError
 from ..runtime.files import PathLike
 from ..runtime.processes import on_main
-from ..tasks.matching import MatchingCollator
+from ..tasks.objective import MatchingCollator
 from ..tasks.registry import get_task
 from .checkpoint_folder import checkpoint_folder, install_model, require_room
 from .run_record import data_name

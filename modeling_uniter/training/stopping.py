@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import torch
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from ..runtime.stopping import stops_deferred
+from ..runtime.processes import stops_deferred
 
 logger = logging.getLogger(__name__)
 

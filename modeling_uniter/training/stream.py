@@ -14,10 +14,9 @@ from torch.utils.data import DataLoader, Dataset
 from transformers import TrainingArguments
 
 from ..data.examples import Examples
-from ..data.sampler import Batch, Cursor, count_batches, fixed_batches, regroup, token_batches
-from ..data.seeding import mix
+from ..data.sampling import Batch, Cursor, count_batches, fixed_batches, mix, regroup, token_batches
 from ..runtime.errors import UserError
-from ..runtime.stopping import ignore_stops
+from ..runtime.processes import ignore_stops
 from ..tasks.collator import Collator
 from .arguments import examples_per_update, own_options, parts_per_update
 

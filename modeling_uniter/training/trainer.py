@@ -20,12 +20,11 @@ from transformers.utils import ModelOutput
 
 from ..checkpoints.cards import write_card
 from ..checkpoints.hub_files import CONFIG, PROCESSOR
-from ..checkpoints.repository import Repository
+from ..checkpoints.publishing import Repository
 from ..data.examples import Examples
 from ..data.splits import require_apart
 from ..fitting.fitters import Fitting, require_not_fitted
-from ..processing.data_collator import UniterDataCollator
-from ..processing.processing_uniter import UniterProcessor
+from ..processing.processing_uniter import UniterDataCollator, UniterProcessor
 from ..runtime.errors import UserError
 from ..runtime.files import PathLike, writing
 from ..runtime.identity import digest

@@ -11,8 +11,7 @@ from transformers import TrainingArguments
 from transformers.trainer_utils import HubStrategy
 
 from ..checkpoints.hub_files import CARD
-from ..checkpoints.publishing import stage
-from ..checkpoints.repository import Repository
+from ..checkpoints.publishing import Repository, stage
 from .states import step_of
 
 logger = logging.getLogger(__name__)

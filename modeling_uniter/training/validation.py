@@ -8,8 +8,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import EvalPrediction, PreTrainedModel, TrainingArguments
 
 from ..data.examples import Examples
-from ..data.sampler import Batch, cut_by_tokens
-from ..data.seeding import mix
+from ..data.sampling import Batch, cut_by_tokens, mix
 from ..runtime.errors import UserError
 from ..tasks.collator import Collator
 from ..tasks.registry import get_task

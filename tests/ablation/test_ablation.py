@@ -14,7 +14,7 @@ from modeling_uniter.ablation.rows import FINDINGS, ROWS
 from modeling_uniter.ablation.study import Study
 from modeling_uniter.runtime.errors import UserError
 from modeling_uniter.runtime.outputs import RECORD, OwnedFolder
-from modeling_uniter.tasks.objectives import OBJECTIVES
+from modeling_uniter.tasks.pretrain import OBJECTIVES
 from modeling_uniter.training.demo import save_tiny_bert
 
 

@@ -13,7 +13,7 @@ from torch.testing import assert_close
 from transformers import AutoModelForVisualQuestionAnswering, AutoProcessor, pipeline
 
 import modeling_uniter as mu
-from modeling_uniter.processing import aligned, dual_encoder, model_names
+from modeling_uniter.processing import aligned, model_names
 from modeling_uniter.processing.model_names import COMMITS, model_folder
 
 PHOTO = Image.linear_gradient("L")
@@ -106,7 +106,7 @@ def test_no_command_on_the_starter_asks_once_its_models_are_cached(tmp_path, uni
     photo, cache = shared("reference/bottom-up/photo.png"), constants.HF_HUB_CACHE
     for name in list(COMMITS)[:3]:
         model_folder(hub_model(name), needs=(*model_names.TOKENIZER, model_names.PREPROCESSOR), weights=True)
-    for loaded in (aligned.shared_detector, dual_encoder.image_tower, dual_encoder.text_tower):
+    for loaded in (aligned.shared_detector, aligned.image_tower, aligned.text_tower):
         loaded.cache_clear()
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(constants, "HF_ASSETS_CACHE", str(tmp_path / "assets"))

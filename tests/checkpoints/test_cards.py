@@ -11,9 +11,7 @@ from PIL import Image
 from support import ROOT, random_regions, read_json, read_lines, write_lines
 
 import modeling_uniter as mu
-from modeling_uniter.checkpoints.card_parts import Card
-from modeling_uniter.checkpoints.card_text import code, table
-from modeling_uniter.checkpoints.cards import Origin, derive_card, write_card
+from modeling_uniter.checkpoints.cards import Card, Origin, code, derive_card, table, write_card
 from modeling_uniter.checkpoints.starter import TEXT_MODEL
 from modeling_uniter.tasks.registry import TASKS
 

@@ -18,8 +18,8 @@ from torch.testing import assert_close
 from transformers import AutoModelForVisualQuestionAnswering, pipeline
 
 import modeling_uniter as mu
-from modeling_uniter.checkpoints import repository
-from modeling_uniter.original.conversion import CASED_TOKENIZER
+from modeling_uniter.checkpoints import publishing
+from modeling_uniter.original.checkpoints import CASED_TOKENIZER
 from modeling_uniter.runtime.errors import MISTAKES
 
 QUESTION = "what colour is the circle"
@@ -168,7 +168,7 @@ def test_a_store_goes_up_and_comes_back(hub, uniter, tmp_path):
 
 
 def test_a_large_store_goes_up_in_parts_and_opens_only_when_whole(hub, monkeypatch):
-    monkeypatch.setattr(repository, "FILES_PER_COMMIT", 3)
+    monkeypatch.setattr(publishing, "FILES_PER_COMMIT", 3)
     for number in range(5):
         mu.save_regions({f"{number}.jpg": random_regions(seed=number)}, "large")
     hub.commits_left = 2

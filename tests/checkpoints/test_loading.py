@@ -19,7 +19,7 @@ from transformers import (
 import modeling_uniter as mu
 from modeling_uniter.checkpoints.loading import read_checkpoint
 from modeling_uniter.inference.opening import open_model
-from modeling_uniter.model.inputs import TextInputs
+from modeling_uniter.model.packing import TextInputs
 from modeling_uniter.runtime.errors import UserError
 from modeling_uniter.tasks.registry import TASKS, get_task
 

@@ -7,8 +7,8 @@ from PIL import Image
 from support import write_lines
 
 import modeling_uniter as mu
-from modeling_uniter.data.combined import CappedSource
 from modeling_uniter.data.keys import find_key, find_keys
+from modeling_uniter.data.store import CappedSource
 
 KEYS = ["00001.png", "trip/Beach.JPG", "trip/day/sun.jpg", "x/twin.jpg", "y/twin.jpg", "case.jpg", "CASE.jpg"]
 

@@ -5,9 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from modeling_uniter import load_examples
-from modeling_uniter.data.negatives import NONE, Negatives
-from modeling_uniter.data.sampler import cut_by_tokens, fixed_batches, token_batches
-from modeling_uniter.data.seeding import mix
+from modeling_uniter.data.sampling import NONE, Negatives, cut_by_tokens, fixed_batches, mix, token_batches
 
 all_lengths = st.lists(st.integers(1, 120), min_size=1, max_size=200).map(np.array)
 

@@ -14,7 +14,7 @@ from PIL import Image
 from support import ROOT, random_regions, read_json, write_lines
 
 from modeling_uniter import Regions, RegionStore, extract_regions, load_extractor, save_regions
-from modeling_uniter.data import arrow_files, extraction, shards, store_writer
+from modeling_uniter.data import extraction, shards, store_writer
 from modeling_uniter.data.store_writer import StoreWriter
 from modeling_uniter.inference.inputs import open_regions
 
@@ -214,10 +214,10 @@ def test_a_shard_that_windows_will_not_delete_goes_with_the_next_update(tmp_path
 
 def test_a_table_too_large_for_memory_is_mapped_without_opening_its_file_again(monkeypatch):
     """Windows refuses that for a temporary file."""
-    monkeypatch.setattr(arrow_files, "MOST_BYTES_IN_MEMORY", 10)
+    monkeypatch.setattr(shards, "MOST_BYTES_IN_MEMORY", 10)
     monkeypatch.delattr(pa, "memory_map")
     table = pa.table({"number": range(100)})
-    found = arrow_files.collect(table.to_batches(7), table.schema)
+    found = shards.collect(table.to_batches(7), table.schema)
     assert found == table and found["number"].num_chunks > 1
 
 

@@ -15,10 +15,9 @@ import pytest
 
 from modeling_uniter import load_examples
 from modeling_uniter.data.columns import as_list, listed
-from modeling_uniter.data.table_files import read_cells
+from modeling_uniter.data.table_files import delimited_rows, read_cells, text_lines
 from modeling_uniter.data.tables import Table
-from modeling_uniter.data.text_files import delimited_rows, text_lines
-from modeling_uniter.data.tokens import column_tokens
+from modeling_uniter.tasks.collator import column_tokens
 
 FRAME = pd.DataFrame({"id": [7, 8], "image": ["a.jpg", "b.jpg"], "text": ["NA", "l’été, là"], "answers": ["2", "x"]})
 ROWS = [("a.jpg", "NA", ["2"]), ("b.jpg", "l’été, là", ["x"])]

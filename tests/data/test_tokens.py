@@ -1,11 +1,11 @@
 import pyarrow as pa
 from support import run_python
 
-from modeling_uniter.data.tokens import first_id_beyond
+from modeling_uniter.tasks.collator import first_id_beyond
 
 PEAK_OF_A_CHECK = """
 import numpy as np, pyarrow as pa
-from modeling_uniter.data.tokens import first_id_beyond
+from modeling_uniter.tasks.collator import first_id_beyond
 rows = pa.ListArray.from_arrays(np.arange(0, 1_000_001, 10, np.int32), np.ones(1_000_000, np.int32))
 assert first_id_beyond(pa.chunked_array([rows] * 4), 2) is None
 print(pa.default_memory_pool().max_memory())

@@ -16,10 +16,11 @@ from PIL import Image
 from support import random_regions, read_lines, write_lines
 
 import modeling_uniter as mu
-from modeling_uniter.data import arrow_files, photos, tables, text_files, tokens
+from modeling_uniter.data import photos, shards, table_files, tables
 from modeling_uniter.data.columns import as_list
 from modeling_uniter.data.digests import table_digest
-from modeling_uniter.original.feature_tsv import tsv_lines, tsv_regions
+from modeling_uniter.original.importing import tsv_lines, tsv_regions
+from modeling_uniter.tasks import collator
 from modeling_uniter.tasks.registry import TASKS
 
 
@@ -186,15 +187,15 @@ def test_large_tables_are_parsed_once_and_read_as_small_ones(scenes, processor, 
 
     def read():
         examples = mu.load_examples("vcr", path, scenes.store, split="all").select(np.arange(1, 700, 3))
-        ids = tokens.column_tokens(examples, processor.tokenizer, "text", "input_ids")
+        ids = collator.column_tokens(examples, processor.tokenizer, "text", "input_ids")
         return examples.rows(range(len(examples))), ids.to_pylist(), examples.digest()
 
     small = read()
     for module, name in (
         (tables, "CACHED_FROM_BYTES"),
         (tables, "ROWS_PER_BATCH"),
-        (tokens, "CACHED_FROM_ROWS"),
-        (arrow_files, "MOST_BYTES_IN_MEMORY"),
+        (collator, "CACHED_FROM_ROWS"),
+        (shards, "MOST_BYTES_IN_MEMORY"),
     ):
         monkeypatch.setattr(module, name, 50)
     assert read() == small
@@ -213,7 +214,7 @@ def test_a_digest_follows_the_cells_and_not_their_chunks(cells, size):
 
 
 def test_input_past_a_limit_is_refused(scenes, uniter, tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(text_files, "LONGEST_LINE", 20)
+    monkeypatch.setattr(table_files, "LONGEST_LINE", 20)
     with pytest.raises(ValueError, match="row 1: the line is over"):
         mu.load_examples("vqa", scenes.table("vqa"))
     with pytest.raises(ValueError, match="1 to 4,096"):

@@ -10,14 +10,13 @@ from support import CLASSES, random_inputs, random_regions, read_json, read_line
 from torch.testing import assert_close
 
 import modeling_uniter as mu
-from modeling_uniter.data.negatives import NONE, Negatives
+from modeling_uniter.data.sampling import NONE, Negatives
 from modeling_uniter.fitting.calibration import fit_weight
 from modeling_uniter.fitting.set_aside import photos_to_set_aside
-from modeling_uniter.model.answer_matcher import log_odds
-from modeling_uniter.model.losses import contrastive_loss
-from modeling_uniter.model.shortlist import shortlist_of
+from modeling_uniter.model.linear_path import log_odds
+from modeling_uniter.model.modeling_uniter import contrastive_loss
+from modeling_uniter.tasks.recall import embed_photos, embed_texts, shortlist_of
 from modeling_uniter.tasks.registry import get_task
-from modeling_uniter.tasks.vectors import embed_photos, embed_texts
 
 ADDED = ("sentences.", "linear_path.", "matcher.")
 

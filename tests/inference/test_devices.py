@@ -9,8 +9,8 @@ from transformers import pipeline
 
 import modeling_uniter as mu
 from modeling_uniter.cli import running
-from modeling_uniter.inference import onnx_model, opening
-from modeling_uniter.processing.devices import choose_device
+from modeling_uniter.inference import opening
+from modeling_uniter.processing.extractor_base import choose_device
 from modeling_uniter.processing.extractors import PixelsExtractor
 from modeling_uniter.serve.service import Service
 
@@ -99,8 +99,8 @@ def test_a_launched_program_takes_its_own_gpu(machine, pretrained, monkeypatch):
 
 
 def test_an_export_runs_on_the_device_that_is_named(monkeypatch, tmp_path):
-    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: [onnx_model.GPU, onnx_model.CPU])
+    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: [opening.GPU, opening.CPU])
     monkeypatch.setattr(onnxruntime, "InferenceSession", lambda path, options, providers: providers)
-    export = onnx_model.OnnxModel(tmp_path, SimpleNamespace(task="vqa", entries={}), "vqa")
-    assert export.graphs.session(onnx_model.GRAPH) == [onnx_model.CPU]
-    assert export.to(torch.device("cuda:1")).graphs.session(onnx_model.GRAPH)[0] == (onnx_model.GPU, {"device_id": 1})
+    export = opening.OnnxModel(tmp_path, SimpleNamespace(task="vqa", entries={}), "vqa")
+    assert export.graphs.session(opening.GRAPH) == [opening.CPU]
+    assert export.to(torch.device("cuda:1")).graphs.session(opening.GRAPH)[0] == (opening.GPU, {"device_id": 1})

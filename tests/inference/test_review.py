@@ -5,10 +5,10 @@ import pytest
 from support import read_lines
 
 import modeling_uniter as mu
-from modeling_uniter.inference import comparison
-from modeling_uniter.inference.comparison import paired_difference
-from modeling_uniter.tasks.judgement import by_agreement
+from modeling_uniter.inference import evaluating
+from modeling_uniter.inference.evaluating import paired_difference
 from modeling_uniter.tasks.registry import TASKS
+from modeling_uniter.tasks.task import by_agreement
 
 MARKUP = "<script>alert(1)</script>"
 WITH_CLASSES = ("classification", "entailment", "nlvr2", "vqa")
@@ -16,7 +16,7 @@ WITH_CLASSES = ("classification", "entailment", "nlvr2", "vqa")
 
 @pytest.mark.parametrize("task", TASKS)
 def test_every_task_has_a_page_and_an_interval(task, train, scenes, page, tmp_path, monkeypatch):
-    monkeypatch.setattr(comparison, "RESAMPLES", 50)
+    monkeypatch.setattr(evaluating, "RESAMPLES", 50)
     for seed in (0, 1):
         train(task, tmp_path / str(seed), seed=seed, max_steps=1)
     rows = [row | {"shelf": [MARKUP, "b"][n % 2]} for n, row in enumerate(read_lines(scenes.table(task))[:40])]

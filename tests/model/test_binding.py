@@ -8,8 +8,9 @@ from support import CLASSES, aligned_inputs, aligned_model
 from torch.testing import assert_close
 
 import modeling_uniter as mu
-from modeling_uniter.model.evidence import REGION_EVIDENCE, THING_SIZE, WORD_EVIDENCE, Scene, evidence, places_of
-from modeling_uniter.model.shortlist import Reranking
+from modeling_uniter.model.binding import REGION_EVIDENCE, THING_SIZE, WORD_EVIDENCE, Scene, evidence
+from modeling_uniter.model.shared_space import places_of
+from modeling_uniter.tasks.recall import Reranking
 
 HEADS = [mu.UniterForImageTextRetrieval, mu.UniterForPreTraining, mu.UniterForReferringExpression]
 HEADS += [mu.UniterForVisualQuestionAnswering, mu.UniterForSequenceClassification]

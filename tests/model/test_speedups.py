@@ -13,8 +13,8 @@ from torch._dynamo.testing import CompileCounter
 from torch.testing import assert_close
 
 from modeling_uniter import UniterForImageTextRetrieval, UniterForPreTraining, UniterModel
-from modeling_uniter.model import attention, encoder
-from modeling_uniter.model.layers import dropout
+from modeling_uniter.model import modeling_uniter
+from modeling_uniter.model.modeling_uniter import drop_out
 from modeling_uniter.runtime import kernels
 
 ragged = st.lists(st.tuples(st.integers(1, 9), st.integers(1, 9)), min_size=1, max_size=5)
@@ -34,7 +34,7 @@ def test_wanted_states_are_those_of_the_whole_pass(sizes, seed, padding_worth_a_
     model, inputs = UniterModel(tiny_config()).eval(), random_inputs(*zip(*sizes, strict=True))
     whole = model(**inputs, output_attentions=True)  # padded, eager and complete
     wanted = torch.rand(whole.last_hidden_state.shape[:2], generator=torch.Generator().manual_seed(seed)) < 0.3
-    with mock.patch.object(attention, "PADDING_WORTH_A_CALL", padding_worth_a_call):
+    with mock.patch.object(modeling_uniter, "PADDING_WORTH_A_CALL", padding_worth_a_call):
         part, pooled = (model(**inputs, wanted_states=asked) for asked in (wanted, False))
     assert_close(part.last_hidden_state[wanted], whole.last_hidden_state[wanted], **CLOSE)
     for output in (part, pooled):
@@ -51,8 +51,8 @@ def test_shortcuts_keep_the_gradients(objective, monkeypatch):
         "mrfr": {"masked_regions": torch.eye(3, 6).bool()},
     }[objective]
     plain = gradients(model, **inputs, output_attentions=True)
-    monkeypatch.setattr(encoder, "LARGE_ACTIVATION", 0)
-    monkeypatch.setattr(attention, "PADDING_WORTH_A_CALL", 0)
+    monkeypatch.setattr(modeling_uniter, "LARGE_ACTIVATION", 0)
+    monkeypatch.setattr(modeling_uniter, "PADDING_WORTH_A_CALL", 0)
     assert_close(gradients(model, **inputs), plain, **CLOSE)
 
 
@@ -69,14 +69,14 @@ def test_the_packages_kernels_keep_results_and_hooks(monkeypatch):
 
 
 def test_travelling_files_call_nothing_private_of_torch():
-    for path in Path(encoder.__file__).parent.glob("*.py"):
+    for path in Path(modeling_uniter.__file__).parent.glob("*.py"):
         assert not re.search(r"torch\.ops|torch[\w.]*\._|_hooks\b", path.read_text("utf-8")), path.name
 
 
 @pytest.mark.parametrize("rate", [0.02, 0.1, 0.5])
 def test_dropout_drops_its_share_independently(rate):
     values = torch.ones(501, 499, requires_grad=True)
-    result = dropout(values, rate, residual=torch.tensor(3.0))
+    result = drop_out(values, rate, residual=torch.tensor(3.0))
     result.sum().backward()
     assert_close(values.grad, result.detach() - 3)
     dropped = (values.grad == 0).flatten().float()
@@ -106,8 +106,8 @@ def test_the_variable_length_kernel_gets_each_examples_bounds(monkeypatch):
 
     model, inputs = UniterModel(tiny_config()).eval(), random_inputs((5, 2, 7), (3, 9, 1))
     expected = model(**inputs).pooler_output
-    monkeypatch.setattr(attention, "has_variable_length_kernel", lambda query: True)
-    monkeypatch.setattr(attention, "varlen_attn", kernel := mock.Mock(side_effect=reference))
+    monkeypatch.setattr(modeling_uniter, "has_variable_length_kernel", lambda query: True)
+    monkeypatch.setattr(modeling_uniter, "varlen_attn", kernel := mock.Mock(side_effect=reference))
     assert_close(model(**inputs, wanted_states=False).pooler_output, expected, **CLOSE)
     assert kernel.call_count == 2
     model.train()(**inputs)

@@ -16,8 +16,8 @@ from torch.testing import assert_close
 from transformers import AutoModelForVisualQuestionAnswering, AutoProcessor
 
 import modeling_uniter as mu
-from modeling_uniter.original import checkpoint_files
-from modeling_uniter.original.conversion import CASED_TOKENIZER, open_original
+from modeling_uniter.original import checkpoints
+from modeling_uniter.original.checkpoints import CASED_TOKENIZER, open_original
 
 ANSWERS = [f"answer {index}" for index in range(13)]
 BASE_TASKS = {"pretraining": "pretrain", "vcr_pretraining": "vcr-pretrain", "ve": "entailment"}
@@ -79,7 +79,7 @@ def test_an_unpacked_archive_converts_on_windows_too(run_folder, scenes, tmp_pat
     assert mu.convert_checkpoint(tmp_path / "unpacked", tmp_path / "out", tokenizer=scenes.bert)["task"] == "vqa"
     with monkeypatch.context() as patch:
         patch.setattr(os, "path", ntpath)
-        files = checkpoint_files._read_archive(tmp_path / "run.tar", "run.tar", tmp_path)
+        files = checkpoints._read_archive(tmp_path / "run.tar", "run.tar", tmp_path)
     assert files.descriptions.keys() == {"config", "answers"}
 
 

@@ -4,7 +4,7 @@ import logging
 import pytest
 from support import hub_model, read_json, shared
 
-from modeling_uniter.original.conversion import CASED_TOKENIZER
+from modeling_uniter.original.checkpoints import CASED_TOKENIZER
 from modeling_uniter.training.recipes import read_recipe
 
 COMMON = {

@@ -13,12 +13,11 @@ from support import hub_model, read_json, shared, tiny_config
 from transformers import AutoTokenizer
 
 import modeling_uniter as mu
-from modeling_uniter.data.sampler import Batch
+from modeling_uniter.data.sampling import Batch
 from modeling_uniter.original import importing
-from modeling_uniter.original.conversion import CASED_TOKENIZER
-from modeling_uniter.original.image_db import ImageDatabase
+from modeling_uniter.original.checkpoints import CASED_TOKENIZER
+from modeling_uniter.original.databases import ImageDatabase, TextDatabase
 from modeling_uniter.original.region_records import Selection
-from modeling_uniter.original.text_db import TextDatabase
 from modeling_uniter.tasks.referring import candidate_boxes, candidate_overlaps
 from modeling_uniter.tasks.task import label_fields
 

@@ -10,8 +10,7 @@ from safetensors.torch import load_file
 from support import shared
 
 from modeling_uniter import load_extractor
-from modeling_uniter.processing.bottom_up import ATTRIBUTES, OBJECTS, confidence_after_class_nms
-from modeling_uniter.processing.faster_rcnn import move_boxes
+from modeling_uniter.processing.bottom_up import ATTRIBUTES, OBJECTS, confidence_after_class_nms, move_boxes
 from modeling_uniter.processing.photo import load_photo
 
 close = partial(torch.testing.assert_close, atol=2e-4, rtol=0)

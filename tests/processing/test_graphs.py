@@ -27,11 +27,10 @@ from torchvision.ops import box_iou
 
 from modeling_uniter import UniterProcessor, UserError, extract_regions, load_extractor
 from modeling_uniter.data import extraction
-from modeling_uniter.processing import aligned, dual_encoder, graphs, precision, text_vectors
+from modeling_uniter.processing import aligned, extractor_base, graphs
 from modeling_uniter.processing.backbone import grid_boxes
 from modeling_uniter.processing.graph_making import export, quantise, rounded_weights, run_graph, undisturbed
-from modeling_uniter.processing.graphs import Unfit, cached_graph, use_runtime
-from modeling_uniter.processing.text_vectors import TextVectors, saved_text_tower
+from modeling_uniter.processing.graphs import TextVectors, Unfit, cached_graph, saved_text_tower, use_runtime
 
 ROWS = torch.randn(5, 64, generator=torch.Generator().manual_seed(0)) * torch.tensor([100.0] + [1] * 63)
 TEXTS = ["a cup of coffee on a saucer", "Two  DOGS", "", "is there a spoon?"]
@@ -42,7 +41,7 @@ def noise(width, height, seed=0):
 
 
 def forget_networks():
-    for loaded in (aligned.shared_detector, dual_encoder.image_tower, dual_encoder.text_tower):
+    for loaded in (aligned.shared_detector, aligned.image_tower, aligned.text_tower):
         loaded.cache_clear()
 
 
@@ -167,8 +166,8 @@ def test_a_text_is_encoded_once_and_not_kept_itself(cache):
 
 
 def test_forked_workers_fill_one_bounded_file(cache, monkeypatch):
-    monkeypatch.setattr(text_vectors, "STORED_TEXTS", 600)
-    monkeypatch.setattr(text_vectors, "BUSY_SECONDS", 60)
+    monkeypatch.setattr(graphs, "STORED_TEXTS", 600)
+    monkeypatch.setattr(graphs, "BUSY_SECONDS", 60)
     (tower, _), texts = counting_tower(), [f"text {number}" for number in range(600)]
     tower(["the oldest"])
     in_forks(lambda worker: [tower(texts[start : start + 20]) for start in range(20 * worker, 600, 60)], 3)
@@ -204,7 +203,7 @@ def tiny(tmp_path_factory):
     config = transformers.SiglipConfig(text_config=text, vision_config=sizes | {"image_size": 32, "patch_size": 8})
     transformers.SiglipModel(config).save_pretrained(siglip)
     transformers.SiglipImageProcessor(size={"height": 32, "width": 32}).save_pretrained(siglip)
-    sentences = iter(dual_encoder.CALIBRATING_TEXTS + dual_encoder.CHECKING_TEXTS)
+    sentences = iter(aligned.CALIBRATING_TEXTS + aligned.CHECKING_TEXTS)
     ids = {"pad_id": 0, "eos_id": 1, "unk_id": 2, "bos_id": -1, "add_dummy_prefix": False, "minloglevel": 2}
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=sentences, model_writer=written, model_type="char", character_coverage=1, **ids
@@ -245,7 +244,7 @@ import os, sys, types
 os.environ.pop("ORT_DISABLE_TELEMETRY")
 sys.modules["torch"] = sys.modules["transformers"] = None
 sys.modules["modeling_uniter"] = types.SimpleNamespace(__path__=[{str(ROOT / "modeling_uniter")!r}], __spec__=None)
-from modeling_uniter.processing.text_vectors import saved_text_tower
+from modeling_uniter.processing.graphs import saved_text_tower
 assert os.environ["ORT_DISABLE_TELEMETRY"] == "1" and "onnxruntime" not in sys.modules
 print(saved_text_tower({fast.settings})({TEXTS[::-1]}).tolist())"""
     shutil.rmtree(cache.with_name("texts"))
@@ -257,7 +256,7 @@ print(saved_text_tower({fast.settings})({TEXTS[::-1]}).tolist())"""
 def test_pytorch_steps_in(tiny, cache, reason, monkeypatch):
     expected = load_extractor(**tiny, runtime="torch").text_vectors(TEXTS)
     if reason == "too rough":
-        monkeypatch.setattr(dual_encoder, "LEAST_COSINE", 1.1)
+        monkeypatch.setattr(aligned, "LEAST_COSINE", 1.1)
     elif reason == "no cache":
         cache.touch()
     else:
@@ -282,7 +281,7 @@ def test_the_runtime_is_chosen_for_a_processor_or_a_process(tiny, cache, process
 
 
 def test_a_panoramas_box_is_pooled_from_its_own_part(tiny):
-    tower = dual_encoder.ImageTower(str(tiny["backbone"]), None, "cpu", False)
+    tower = aligned.ImageTower(str(tiny["backbone"]), None, "cpu", False)
     parts = [noise(60, 40, seed) for seed in range(3)]
     for stack, turn in ((np.hstack, lambda part: part), (np.vstack, lambda part: part.rotate(90, expand=True))):
         box = torch.tensor([[3.0, 5, 30, 22]])
@@ -302,7 +301,7 @@ def test_photos_of_one_shape_that_wait_for_a_gpu_run_together():
         return batch * 2
 
     batches, photos = (
-        precision.Batches(network, "cuda"),
+        extractor_base.Batches(network, "cuda"),
         [torch.full((n,), float(k)) for k, n in enumerate([1] * 10 + [2, 2, 3, 3])],
     )
     with ThreadPoolExecutor(len(photos)) as pool:
@@ -318,8 +317,8 @@ def test_photos_of_one_shape_that_wait_for_a_gpu_run_together():
 
 
 def test_on_an_emulated_gpu_nothing_depends_on_its_batch(tiny, cache, tmp_path, monkeypatch):
-    monkeypatch.setattr(precision, "takes_batches", lambda device: True)
-    monkeypatch.setattr(dual_encoder, "takes_batches", lambda device: True)
+    monkeypatch.setattr(extractor_base, "takes_batches", lambda device: True)
+    monkeypatch.setattr(aligned, "takes_batches", lambda device: True)
     monkeypatch.setattr(extraction, "ThreadPoolExecutor", lambda size: ThreadPoolExecutor(12))
     extractor, photos = load_extractor(**tiny, runtime="torch"), tmp_path / "photos"
     photos.mkdir()
@@ -330,7 +329,7 @@ def test_on_an_emulated_gpu_nothing_depends_on_its_batch(tiny, cache, tmp_path, 
     for photo in photos.iterdir():
         alone, stored = extractor(photo), store[photo.name]
         assert torch.equal(alone.features, stored.features) and torch.equal(alone.class_probs, stored.class_probs)
-    encode = dual_encoder.text_tower(extractor.backbone, extractor.backbone_revision, "cpu", False).encode
+    encode = aligned.text_tower(extractor.backbone, extractor.backbone_revision, "cpu", False).encode
     assert (encode(TEXTS * 9)[-1] == encode(TEXTS[-1:])[0]).all()
 
 

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from modeling_uniter.processing.precision import has_fast_bfloat16
+from modeling_uniter.processing.extractor_base import has_fast_bfloat16
 
 
 @pytest.mark.parametrize("has_it", [True, False])

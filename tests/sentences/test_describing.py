@@ -12,12 +12,11 @@ from transformers import BertTokenizer
 import modeling_uniter as mu
 from benchmarks.starter.matching import UNSEEN_NUMBERS, UNSEEN_SIDEWAYS, UNSEEN_UPRIGHT
 from benchmarks.starter.searching import UNSEEN_SEARCHES
-from modeling_uniter.data.sampler import Batch
+from modeling_uniter.data.sampling import Batch
 from modeling_uniter.sentences.describing import TABLES
 from modeling_uniter.sentences.layout import Layout, Thing, layout_of, plain_names
 from modeling_uniter.sentences.readings import Lexicon, Readings
-from modeling_uniter.sentences.speakers import KINDS, Phrases, Questions
-from modeling_uniter.sentences.statements import Claim, Statements, holds
+from modeling_uniter.sentences.statements import KINDS, Claim, Phrases, Questions, Statements, holds
 from modeling_uniter.sentences.wording import Noun, Wording, word_lists
 from modeling_uniter.tasks.twins import changed_regions
 

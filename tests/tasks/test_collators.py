@@ -11,8 +11,7 @@ from support import read_lines
 from torch.testing import assert_close
 
 import modeling_uniter as mu
-from modeling_uniter.data.sampler import Batch
-from modeling_uniter.data.seeding import mix
+from modeling_uniter.data.sampling import Batch, mix
 from modeling_uniter.tasks.registry import TASKS
 
 

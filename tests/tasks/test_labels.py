@@ -12,10 +12,10 @@ from support import write_lines
 
 import modeling_uniter as mu
 from modeling_uniter.inference.table_job import class_names
-from modeling_uniter.tasks.answer_lists import read_answer_list
 from modeling_uniter.tasks.prediction_files import write_records
 from modeling_uniter.tasks.registry import get_task
 from modeling_uniter.tasks.scoring import answer_accuracy
+from modeling_uniter.tasks.vqa import read_answer_list
 
 ANSWERS = ["red", "café", "2", "red, white"]
 

@@ -7,8 +7,7 @@ from support import random_regions, tiny_config
 from transformers import BertTokenizer
 
 from modeling_uniter import PreTrainingCollator, UniterProcessor, load_examples
-from modeling_uniter.data.sampler import Batch
-from modeling_uniter.data.seeding import mix
+from modeling_uniter.data.sampling import Batch, mix
 
 WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *(f"w{index}" for index in range(995))]
 PROCESSOR = UniterProcessor(BertTokenizer(vocab={word: index for index, word in enumerate(WORDS)}))

@@ -8,7 +8,7 @@ from support import read_json, read_lines, shared
 from torch.testing import assert_close
 
 import modeling_uniter as mu
-from modeling_uniter.tasks.answer_lists import read_answer_list
+from modeling_uniter.tasks.vqa import read_answer_list
 
 
 @pytest.fixture

@@ -13,9 +13,9 @@ from support import ROOT, read_json, read_lines, write_lines
 
 import modeling_uniter as mu
 from modeling_uniter.inference.pipelines import register_pipelines
-from modeling_uniter.processing.plugins import GROUP, load_plugins
+from modeling_uniter.processing.extractor_base import GROUP, load_plugins
 from modeling_uniter.sentences.scenes import COLOURS
-from modeling_uniter.tasks.objectives import OBJECTIVES
+from modeling_uniter.tasks.pretrain import OBJECTIVES
 from modeling_uniter.tasks.registry import TASKS
 
 PLUGIN = ROOT / "examples" / "plugin"

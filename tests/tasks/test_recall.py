@@ -6,11 +6,9 @@ from hypothesis import strategies as st
 from support import read_lines
 
 import modeling_uniter as mu
-from modeling_uniter.model.shortlist import Reranking
 from modeling_uniter.tasks import recall
-from modeling_uniter.tasks.recall import DEPTH, RECALL_NAMES, Shortlists, recalls
+from modeling_uniter.tasks.recall import DEPTH, RECALL_NAMES, Reranking, Shortlists, recalls, score_pairs
 from modeling_uniter.tasks.registry import get_task
-from modeling_uniter.tasks.vectors import score_pairs
 
 
 def by_sorting(scores, own):

@@ -8,8 +8,8 @@ from support import read_lines
 from transformers import pipeline
 
 import modeling_uniter as mu
-from modeling_uniter.model.shortlist import Reranking
-from modeling_uniter.tasks import running, zero_shot
+from modeling_uniter.tasks import classification, running
+from modeling_uniter.tasks.recall import Reranking
 
 PHOTOS = [f"{number:05}.png" for number in (3, 1, 3, 2, 0, 4)]
 
@@ -25,19 +25,21 @@ def test_the_joint_model_goes_as_deep_as_it_disagrees(scenes, monkeypatch, count
     generator, scored = torch.Generator().manual_seed(seed), []
     cosines = 0.03 * torch.randn(5, count, generator=generator)
     truth = 100 * cosines - 7 + noise * torch.randn(5, count, generator=generator)
-    monkeypatch.setattr(zero_shot, "shortlist_of", lambda model: SimpleNamespace(is_fitted=True))
+    monkeypatch.setattr(classification, "shortlist_of", lambda model: SimpleNamespace(is_fitted=True))
     monkeypatch.setattr(Reranking, "of", lambda config: Reranking(0.01, True))
-    monkeypatch.setattr(zero_shot, "embed_photos", lambda *_: cosines)
-    monkeypatch.setattr(zero_shot, "embed_texts", lambda *_: torch.eye(count))
+    monkeypatch.setattr(classification, "embed_photos", lambda *_: cosines)
+    monkeypatch.setattr(classification, "embed_texts", lambda *_: torch.eye(count))
 
     def score_pairs(model, collator, table, rows, photos, tokens):
         assert table.values("text", rows) == list(map(str, rows)) and table.keys.equals(examples.keys)
         scored.extend(zip(photos, rows, strict=True))
         return truth[photos, rows]
 
-    monkeypatch.setattr(zero_shot, "score_pairs", score_pairs)
+    monkeypatch.setattr(classification, "score_pairs", score_pairs)
     examples = mu.load_examples("retrieval", [{"image": name, "text": "-"} for name in PHOTOS], scenes.store)
-    logits, joint = zero_shot.label_logits(SimpleNamespace(config=None), None, examples, list(map(str, range(count))))
+    logits, joint = classification.label_logits(
+        SimpleNamespace(config=None), None, examples, list(map(str, range(count)))
+    )
     expected, is_scored = truth[[0, 1, 0, 2, 3, 4]], ~joint.isnan()
     assert len(set(scored)) == len(scored) <= 5 * min(count, 64 if noise > 1 else 24)
     assert torch.equal(joint[is_scored], expected[is_scored])
@@ -69,6 +71,6 @@ def test_many_labels_give_the_best_of_all_pairs_with_its_match(checkpoint, label
         expected = {"label": record["label"], "score": max(record["probabilities"].values()), "match": record["match"]}
         assert best == pytest.approx(expected, abs=1e-4)
 
-    monkeypatch.setattr(zero_shot, "ALL_UP_TO", len(labels))
+    monkeypatch.setattr(classification, "ALL_UP_TO", len(labels))
     whole = mu.predict(model, [{"image": name} for name in PHOTOS], **given)
     assert [one["label"] for one in whole] == [one["label"] for one in records]
