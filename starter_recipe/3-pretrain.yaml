@@ -3,7 +3,7 @@ extends: null
 model: 2-judge
 objectives: {itm: 2, mlm: 2, mrfr: 1, mrc_kl: 1, bind: 1}
 corpora:
-  - {table: boxes/captions.jsonl, regions: boxes/store, mix: {mlm: 48, itm: 14, mrc_kl: 5, bind: 6}}
+  - {table: boxes/captions.jsonl, regions: boxes/store, mix: {mlm: 46, itm: 12, mrc_kl: 4, bind: 11}}
   - {table: boxes/described/pretrain.jsonl, regions: boxes/store, mix: {itm: 9, mlm: 2}}
   - {table: boxes/statements.jsonl, regions: boxes/store, mix: {itm: 2}}
   - {table: photos/captions.jsonl, regions: photos/store, mix: {mlm: 8, mrfr: 4, mrc_kl: 2, bind: 2}}

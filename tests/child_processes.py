@@ -121,7 +121,8 @@ def shard_on_the_cpu():
 
 def shorten_work(patch=setattr):
     """For tests of what is written where: a demo of few scenes, and the stored VQA model's graph without tracing it."""
-    from modeling_uniter.inference import demo, export
+    from modeling_uniter.inference import export
+    from modeling_uniter.training import demo
 
     graph = ROOT / "tests/formats/v1/export/model.onnx"
     patch(demo, "SCENES", 50)

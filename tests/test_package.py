@@ -4,9 +4,10 @@ import graphlib
 import sys
 
 import pytest
-from support import ROOT, run_python
+from support import ROOT, run_python, tiny_config
 from transformers import Trainer
 
+import modeling_uniter as mu
 from modeling_uniter import UniterTrainer
 
 PACKAGE = ROOT / "modeling_uniter"
@@ -33,7 +34,7 @@ def test_imports_point_one_way():
             assert level != 2 or module.split(".")[0] in below or (path.name, module) == UPWARDS, (
                 f"{path} imports {module}"
             )
-            assert not module.startswith("modeling_uniter"), f"{path} imports {module}"
+            assert level or not module.startswith("modeling_uniter"), f"{path} imports {module}"
 
 
 def test_no_files_import_each_other_in_a_circle():
@@ -63,7 +64,13 @@ def test_remote_code_is_flat_and_imports_no_extra(folder):
 
 def test_remote_code_file_names_are_unique():
     names = [path.name for folder in TRAVELLING for path in (PACKAGE / folder).glob("[a-z]*.py")]
-    assert len(names) == len(set(names)) and "modeling_uniter.py" not in names
+    assert len(names) == len(set(names))
+
+
+def test_a_checkpoint_carries_only_its_own_code_and_none_that_hides_the_package(tmp_path):
+    mu.UniterModel(tiny_config()).save_pretrained(tmp_path)
+    code = {path.stem for path in tmp_path.glob("*.py")}
+    assert code == {"configuration_uniter", "uniter_model", "additions", "packing", "transport"}
 
 
 def test_searching_and_predicting_load_no_training_library():

@@ -11,6 +11,7 @@ from torch import nn
 from transformers import VisualBertConfig, VisualBertModel
 
 from modeling_uniter import UniterConfig
+from modeling_uniter.model.additions import Pair
 from modeling_uniter.model.modeling_uniter import UniterModelOutput
 
 SHARED_FIELDS = (
@@ -39,6 +40,7 @@ class PeerEncoder(nn.Module):
 def peer_of(model_class: Any, config: UniterConfig) -> Any:
     model = model_class(config)
     model.uniter = PeerEncoder(config)
+    model.encode_pair = lambda *halves, **asked: (model.run_encoder(*halves, **asked), Pair(*halves[:2]))
     if hasattr(model, "cls"):
         model.cls["predictions"].decoder.weight = model.uniter.model.embeddings.word_embeddings.weight
     return model

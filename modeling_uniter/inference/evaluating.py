@@ -10,9 +10,6 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 from scipy import stats
-from sklearn import config_context
-from sklearn.metrics import confusion_matrix, precision_recall_fscore_support
-from sklearn.preprocessing import MultiLabelBinarizer
 
 from ..data.columns import Column, as_list, is_embedded, parse_text
 from ..data.examples import Examples
@@ -37,6 +34,8 @@ RESAMPLES, RESAMPLES_AT_ONCE = 1000, 50
 
 def paired_difference(first: Judgement, second: Judgement, photos: np.ndarray) -> dict[str, dict[str, float]]:
     """The first's figures minus the second's, with SciPy's percentile bootstrap. `photos` has each example's photo."""
+    from sklearn import config_context
+
     distinct, photo_of_row = np.unique(photos, return_inverse=True)
     if len(distinct) < 2 or len(first.credit) != len(second.credit):
         raise UserError("An interval needs at least two photos, and both models must read the same rows.")
@@ -104,6 +103,9 @@ def _scores(metrics: Metrics) -> Iterator[tuple[str, str]]:
 
 
 def _by_class(judged: Judgement) -> Iterator[tuple[str, str]]:
+    from sklearn.metrics import precision_recall_fscore_support
+    from sklearn.preprocessing import MultiLabelBinarizer
+
     truth, given = ([_names(cell) for cell in side] for side in (judged.truth, judged.given))
     counts = Counter(name for names in truth for name in names)
     counts.update(dict.fromkeys((name for names in given for name in names), 0))
@@ -125,6 +127,8 @@ def _names(cell: object) -> list[str]:
 
 
 def _confusion(truth: Sequence[str], given: Sequence[str], classes: Sequence[str]) -> str:
+    from sklearn.metrics import confusion_matrix
+
     places = {name: place for place, name in enumerate(classes[:MOST_CONFUSED])}
     names = [*places, *[OTHERS] * (len(classes) > MOST_CONFUSED)]
     sides = ([places.get(name, MOST_CONFUSED) for name in side] for side in (truth, given))
@@ -269,8 +273,6 @@ def evaluate_model(
                 )
                 metrics.setdefault("groups", {})[value] = scores | {"count": len(part)}
         if rival:
-            from .evaluating import paired_difference  # SciPy and scikit-learn take seconds to import
-
             its_regions = against_regions or regions
             with rival.tied(rival.read(tables), its_regions, extra_regions, images, max_regions) as (_, same):
                 rival.task.check(rival.collator, same, targets=True)
@@ -282,8 +284,6 @@ def evaluate_model(
         if job.skipped:
             metrics["skipped"] = list(job.skipped)
         if page:
-            from .evaluating import write_mistakes  # it needs scikit-learn too
-
             name = os.fspath(model) if isinstance(model, str | os.PathLike) else job.network.name_or_path
             on_main(lambda: write_mistakes(page, name, metrics, judged, shown(examples), job, images))
     return metrics

@@ -1,3 +1,6 @@
-"""The network. These files travel inside checkpoints, so they import only torch, transformers and siblings."""
+# An addition is known once its file is imported.
+from .binding import Binding
+from .grounding import Grounding
+from .linear_path import LinearPath
 
-from . import binding, grounding, linear_path  # noqa: F401  # their additions are known once they are imported
+__all__ = ["Binding", "Grounding", "LinearPath"]

@@ -3,15 +3,19 @@
 import inspect
 from collections.abc import Collection, Iterator
 from itertools import chain
-from typing import Any, ClassVar, NamedTuple, Protocol, Self
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple, Protocol, Self, cast
 
 import torch
 from torch import nn
 from transformers import initialization
+from transformers.dynamic_module_utils import get_relative_import_files
 
 from .configuration_uniter import UniterConfig
 from .packing import Embedded, PhotoInputs, TextInputs
 
+# In a checkpoint. Under its own name, the modeling file would hide the package from a program that is run there.
+CARRIED_AS, WITH_ADDITIONS = "uniter_model", "uniter_with_additions"
 ENCODER = "encoder"  # in place of a task, for an addition that goes on the encoder and so under every head
 
 
@@ -112,6 +116,25 @@ def freeze_additions(model: nn.Module) -> None:
             addition.requires_grad_(False)
         for part in addition.frozen_parts:
             addition.get_submodule(part).requires_grad_(False)
+
+
+def carry_code(model: nn.Module, modeling: Path, folder: Path) -> None:
+    """Write the `modeling` file and those of the model's own additions, and make its `auto_map` lead there."""
+    kinds = {inspect.getfile(type(one)): type(one).__name__ for one in model.modules() if isinstance(one, Addition)}
+    (folder / modeling.name).unlink(missing_ok=True)
+    for file in {Path(needed) for own in (modeling, *kinds) for needed in (own, *get_relative_import_files(own))}:
+        code = file.read_text("utf-8").replace(f"from .{modeling.stem} ", f"from .{CARRIED_AS} ")
+        (folder / (f"{CARRIED_AS}.py" if file == modeling else file.name)).write_text(code, "utf-8")
+    targets: dict[str, str] = cast(Any, model).config.auto_map
+    heads = {auto: name.split(".")[1] for auto, name in targets.items() if name.startswith(f"{modeling.stem}.")}
+    targets |= {auto: f"{WITH_ADDITIONS if kinds else CARRIED_AS}.{name}" for auto, name in heads.items()}
+    if kinds:
+        imports = {
+            *((Path(file).stem, name) for file, name in kinds.items()),
+            *((CARRIED_AS, n) for n in heads.values()),
+        }
+        code = "".join(f"from .{module} import {name}\n" for module, name in sorted(imports))
+        (folder / f"{WITH_ADDITIONS}.py").write_text(code, "utf-8")
 
 
 def takes_aligned_inputs(head: type[nn.Module]) -> bool:

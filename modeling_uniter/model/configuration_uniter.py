@@ -1,17 +1,12 @@
 """UNITER's configuration."""
 
-import inspect
 import os
-import shutil
 import zlib
-from pathlib import Path
 from typing import Any, Self, TypedDict
 
 from huggingface_hub.dataclasses import strict
 from transformers import PreTrainedConfig
-from transformers.dynamic_module_utils import get_relative_import_files
 
-WITH_ADDITIONS = "modeling_with_additions"
 CHECKPOINT_FORMAT_VERSION = 3
 REASONING_HEADS = ("triplet", "pair", "pair-biattn")
 REFERRING_LOSSES = ("cls", "rank")
@@ -197,19 +192,9 @@ class UniterConfig(PreTrainedConfig):
         return self.labels != UNNAMED_LABELS or self.problem_type is not None
 
     def save_pretrained(self, save_directory: str | os.PathLike[str], *args: Any, **kwargs: Any) -> None:
-        """`carried` are the additions of a model that is being saved. A file that imports them opens its code."""
-        if carried := self.__dict__.pop("carried", None):
-            folder, maps = Path(save_directory), self.auto_map
-            files = {inspect.getfile(kind): kind.__name__ for kind in sorted(carried, key=lambda kind: kind.__name__)}
-            for file in {*files, *(needed for own in files for needed in get_relative_import_files(own))}:
-                shutil.copyfile(file, folder / Path(file).name)
-            heads = {
-                auto: target.split(".")[1] for auto, target in maps.items() if target.startswith("modeling_uniter.")
-            }
-            lines = [f"from .{Path(file).stem} import {name}\n" for file, name in sorted(files.items())]
-            lines += [f"from .modeling_uniter import {name}\n" for name in sorted({*heads.values()})]
-            (folder / f"{WITH_ADDITIONS}.py").write_text("".join(lines), "utf-8")
-            maps.update({auto: f"{WITH_ADDITIONS}.{name}" for auto, name in heads.items()})
+        """A model that is being saved may have left work that must be done before its files are uploaded."""
+        if work := self.__dict__.pop("before_saving", None):
+            work()
         super().save_pretrained(save_directory, *args, **kwargs)
 
     @classmethod

@@ -6,7 +6,9 @@ import sys
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from operator import itemgetter
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol, cast
 
 import torch
@@ -21,9 +23,9 @@ from transformers.utils import ModelOutput, add_end_docstrings, can_return_tuple
 
 from .additions import (
     ENCODER,
-    Addition,
     Pair,
     Part,
+    carry_code,
     freeze_additions,
     mount,
     mounted,
@@ -628,13 +630,13 @@ class UniterPreTrainedModel(PreTrainedModel):
             own["training_inputs"] = None
         return _changed(self.config, own | {"label_smoothing": 0.0, "label_offsets": None, "idle_gradients": True})
 
-    def save_pretrained(self, *args: Any, **kwargs: Any) -> None:
+    def save_pretrained(self, save_directory: str | os.PathLike[str], *args: Any, **kwargs: Any) -> None:
         live, self.config = self.config, self.stored_config()
         # Transformers adds this class to the map, and `AutoModel` must work without the package too.
-        self.config.auto_map = {"AutoModel": "modeling_uniter.UniterModel"}
-        self.config.carried = {type(module) for module in self.modules() if isinstance(module, Addition)}
+        self.config.auto_map = {"AutoModel": f"{Path(__file__).stem}.UniterModel"}
+        self.config.before_saving = partial(carry_code, self, Path(__file__), Path(save_directory))
         try:
-            super().save_pretrained(*args, **({"save_original_format": False} | kwargs))
+            super().save_pretrained(save_directory, *args, **({"save_original_format": False} | kwargs))
         finally:
             self.config = live
 

@@ -25,7 +25,7 @@ from .running import Inputs
 
 FLAGS, CHOICES = ("starts", "goes_on", "exact", "says_more"), ("across", "upright", "relation", "other")
 RIVALS = 12  # photos that compete for each sentence of a batch
-BINDING_TEMPERATURE = 0.1
+BINDING_TEMPERATURE, SUMMARY_SCALE, SUMMARY_WEIGHT = 0.1, 0.35, 20.0
 UNNAMED, UNBOXED = 0.2, 0.35  # of the rows, whose things the detector seems not to know, and of those, not to see
 
 
@@ -156,7 +156,11 @@ class Judging(OfGrounding):
 
 
 class Binding(Objective):
-    """A noun's last state is nearest to those of its regions. Alignment alone lets all states drift together."""
+    """A noun's last state is nearest to those of its regions, and the pooled state tells the words and the classes.
+
+    Alignment alone lets all states drift together. Matching alone leaves one direction in the pooled state, from which
+    a new head learns very slowly.
+    """
 
     name, lesson, is_addition = "bind", "keep a noun near the regions that it names", True
 
@@ -179,7 +183,14 @@ class Binding(Objective):
         bound = functional.normalize(found.claims.tokens, p=1, dim=2).mT @ (
             found.shares * found.members.amax(2, keepdim=True)
         )
-        return -(bound * (logits.log_softmax(1) + logits.log_softmax(2))).sum() / (2 * len(logits)), logits
+        binding = -(bound * (logits.log_softmax(1) + logits.log_softmax(2))).sum() / (2 * len(logits))
+        with torch.no_grad():
+            grounding = Grounding.on(model.uniter)
+            said = (grounding.word_vectors(text, model.uniter).float() * text.real()[..., None])[:, 1:].sum(1)
+            seen = found.scene.classes.amax(1).square() @ grounding.classes.spellings.float()
+            said, seen = (functional.layer_norm(one - one.mean(0), one.shape[1:]) for one in (said, seen))
+        summing_up = functional.mse_loss(encoded.pooler_output.float(), (SUMMARY_SCALE * (said + seen)).tanh())
+        return binding + SUMMARY_WEIGHT * summing_up, logits
 
 
 def _without_classes(photo: PhotoInputs, hidden: torch.Tensor, are_unboxed: torch.Tensor) -> PhotoInputs:

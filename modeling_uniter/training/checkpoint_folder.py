@@ -9,7 +9,7 @@ from pathlib import Path
 from transformers.dynamic_module_utils import get_relative_import_files
 
 from ..checkpoints.hub_files import ADAPTER_CONFIG, CONFIG, CURVES, PROCESSOR
-from ..model.configuration_uniter import WITH_ADDITIONS, UniterConfig
+from ..model.additions import CARRIED_AS, WITH_ADDITIONS, UniterConfig
 from ..runtime.errors import MISTAKES, UserError
 from ..runtime.files import PathLike, read_json
 from ..runtime.outputs import CARD, RECORD, OwnedFolder
@@ -39,7 +39,7 @@ def checkpoint_folder(path: PathLike, models: Iterable[PathLike | None] = ()) ->
 def require_room(folder: OwnedFolder, overwrite: bool) -> None:
     """Refuse, before any work, a folder in which a model could not be saved."""
     code = [file.name for part in ("model", "processing") for file in (_PACKAGE / part).glob("[a-z]*.py")]
-    folder.require_free([*_MODEL_FILES, *_OTHER_FILES, *code, f"{WITH_ADDITIONS}.py"])
+    folder.require_free([*_MODEL_FILES, *_OTHER_FILES, *code, f"{CARRIED_AS}.py", f"{WITH_ADDITIONS}.py"])
     if not overwrite and holds_weights(folder):
         raise UserError(f"{folder.path} already holds a model. Choose another --output-dir, or add --overwrite.")
 

@@ -20,7 +20,7 @@ from modeling_uniter.data import photos, shards, table_files, tables
 from modeling_uniter.data.columns import as_list
 from modeling_uniter.data.digests import table_digest
 from modeling_uniter.original.importing import tsv_lines, tsv_regions
-from modeling_uniter.tasks import collator
+from modeling_uniter.tasks import collator as collating
 from modeling_uniter.tasks.registry import TASKS
 
 
@@ -74,7 +74,7 @@ def test_every_form_of_every_table_gives_the_same_batch(scenes, tmp_path, task):
     collator = mu.get_collator(task, processor, model.config)
 
     def batch(examples):
-        chosen = mu.data.sampler.Batch(np.arange(len(examples)), np.arange(len(examples)))
+        chosen = mu.data.sampling.Batch(np.arange(len(examples)), np.arange(len(examples)))
         inputs = collator.collate(examples, chosen, next(iter(collator.mix(examples))))
         return examples.values("text"), {name: np.asarray(value).tolist() for name, value in inputs.items()}
 
@@ -187,14 +187,14 @@ def test_large_tables_are_parsed_once_and_read_as_small_ones(scenes, processor, 
 
     def read():
         examples = mu.load_examples("vcr", path, scenes.store, split="all").select(np.arange(1, 700, 3))
-        ids = collator.column_tokens(examples, processor.tokenizer, "text", "input_ids")
+        ids = collating.column_tokens(examples, processor.tokenizer, "text", "input_ids")
         return examples.rows(range(len(examples))), ids.to_pylist(), examples.digest()
 
     small = read()
     for module, name in (
         (tables, "CACHED_FROM_BYTES"),
         (tables, "ROWS_PER_BATCH"),
-        (collator, "CACHED_FROM_ROWS"),
+        (collating, "CACHED_FROM_ROWS"),
         (shards, "MOST_BYTES_IN_MEMORY"),
     ):
         monkeypatch.setattr(module, name, 50)

@@ -75,7 +75,7 @@ def test_the_flat_fields_of_format_1_become_entries():
         "shortcut": {},
     }
     saved = json.loads(config.to_json_string())
-    assert saved["format_version"] == 2 and not {"linear_path", "answer_matcher", "vqa_shortcut"} & saved.keys()
+    assert saved["format_version"] == 3 and not {"linear_path", "answer_matcher", "vqa_shortcut"} & saved.keys()
     assert not mu.UniterConfig.from_dict(stored | {"task": "retrieval"}).has_labels  # they were its start's
 
 

@@ -237,7 +237,7 @@ def test_both_runtimes_are_one_extractor(tiny, cache, monkeypatch):
 
     forget_networks()
     for name in ("ImageNetwork", "TextNetwork"):
-        monkeypatch.delattr(dual_encoder, name)
+        monkeypatch.delattr(aligned, name)
     assert load_extractor(**tiny)(noise(9, 9)) and saved_text_tower(fast.settings, "torch") is None
     code = f"""
 import os, sys, types
@@ -338,8 +338,7 @@ def test_the_real_graphs_keep_the_answers(monkeypatch):
         "backbone": hub_model("google/siglip2-base-patch16-224"),
         "detector": hub_model("facebook/detr-resnet-50"),
     }
-    for module in (aligned, dual_encoder):
-        monkeypatch.setattr(module, "has_fast_bfloat16", lambda device: False)
+    monkeypatch.setattr(aligned, "has_fast_bfloat16", lambda device: False)
     photo = Image.open(shared("reference/bottom-up/photo.png")).convert("RGB")
     on_white, texts = ImageOps.expand(photo, 150, "white").resize((160, 128)), [text for text in TEXTS if text]
     found = []

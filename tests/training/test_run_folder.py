@@ -27,7 +27,15 @@ def states(folder):
 
 @pytest.mark.parametrize(
     "name",
-    ["encoder.py", "results.json", "config.json", "curves.png", "trainer_state.json", "run.json", "checkpoint-2/notes"],
+    [
+        "uniter_model.py",
+        "results.json",
+        "config.json",
+        "curves.png",
+        "trainer_state.json",
+        "run.json",
+        "checkpoint-2/notes",
+    ],
 )
 def test_a_users_file_is_refused_before_training(train, tmp_path, monkeypatch, name):
     is_unchanged = plant(tmp_path, name)
