@@ -122,7 +122,7 @@ def carry_code(model: nn.Module, modeling: Path, folder: Path) -> None:
     """Write the `modeling` file and those of the model's own additions, and make its `auto_map` lead there."""
     kinds = {inspect.getfile(type(one)): type(one).__name__ for one in model.modules() if isinstance(one, Addition)}
     (folder / modeling.name).unlink(missing_ok=True)
-    for file in {Path(needed) for own in (modeling, *kinds) for needed in (own, *get_relative_import_files(own))}:
+    for file in {Path(needed) for own in (str(modeling), *kinds) for needed in (own, *get_relative_import_files(own))}:
         code = file.read_text("utf-8").replace(f"from .{modeling.stem} ", f"from .{CARRIED_AS} ")
         (folder / (f"{CARRIED_AS}.py" if file == modeling else file.name)).write_text(code, "utf-8")
     targets: dict[str, str] = cast(Any, model).config.auto_map
