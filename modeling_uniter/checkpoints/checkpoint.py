@@ -19,6 +19,7 @@ from ..processing.processing_uniter import UniterProcessor, require_own_tokenize
 from ..runtime.errors import UserError, refusals_as_mistakes
 from ..runtime.files import PathLike
 from ..runtime.identity import digest, weights_digest
+from ..tasks.collator import tokenizer_rules
 from ..tasks.registry import get_task
 from .hub_files import reading
 
@@ -92,11 +93,9 @@ class Checkpoint:
 
     def digest(self) -> str:
         """Of all that shapes its results. Defaults are left out, so that a new config field changes no digest."""
-        ignored, tokenizer = UniterConfig().to_dict(), self.processor.tokenizer
-        stated = self.config.to_dict().items()
+        ignored, stated = UniterConfig().to_dict(), self.config.to_dict().items()
         config = {name: value for name, value in stated if name not in _BOOKKEEPING and value != ignored.get(name)}
-        rules = json.loads(tokenizer.backend_tokenizer.to_str()) if tokenizer.is_fast else tokenizer.get_vocab()
-        parts = [config, rules | {"padding": None, "truncation": None}, without_places(self.processor.extractor or {})]
+        parts = [config, tokenizer_rules(self.processor.tokenizer), without_places(self.processor.extractor or {})]
         return digest(self.weights_digest, json.dumps(parts, sort_keys=True, default=str))
 
     def sampled_digest(self) -> str:

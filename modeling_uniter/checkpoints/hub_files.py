@@ -11,7 +11,7 @@ from huggingface_hub.errors import HFValidationError
 from huggingface_hub.utils import validate_repo_id
 from safetensors import SafetensorError
 
-from ..processing.aligned import quietly
+from ..processing.extractor_base import quietly
 from ..processing.model_names import COMMITS, TOKENIZER, HubOptions, model_folder
 from ..runtime.errors import UserError, refusals_as_mistakes
 from ..runtime.files import PathLike, read_json

@@ -195,15 +195,14 @@ ENDINGS = (".py", ".yaml", ".json", ".html", ".css", ".js", ".md", ".jinja")
 
 
 def write_endpoint(folder: Path) -> None:
-    _write(folder, "handler.py", ["onnx"] * is_export(folder), ENDINGS, is_space=False)
+    _write(folder, "handler.py", [], ENDINGS, is_space=False)
 
 
 def write_space(folder: Path, title: str) -> None:
     """It serves the checkpoint in its subfolder `model` or, without one, the starter."""
     has_model = (folder / MODEL).exists()
-    extras = ["serve", *["onnx"] * (has_model and is_export(folder / MODEL))]
     endings, source = (ENDINGS, f'HERE / "{MODEL}"') if has_model else ((*ENDINGS, ".npz"), "[]")
-    _write(folder, "app.py", extras, endings, is_space=True, source=source)
+    _write(folder, "app.py", ["serve"], endings, is_space=True, source=source)
     data = SpaceCardData(
         title=title, sdk="gradio", sdk_version=_gradio(), app_file="app.py", python_version="3.11", tags=["uniter"]
     )

@@ -17,8 +17,8 @@ import pyarrow as pa
 import torch
 from tqdm.auto import tqdm
 
-from ..processing.extractor_base import REVISION, Extractor
-from ..processing.extractors import load_extractor
+from ..processing.extractor_base import REVISION, Device, Extractor, load_extractor
+from ..processing.graphs import chosen_runtime
 from ..processing.photo import UnreadablePhoto, read_photo
 from ..processing.regions import MOST_REGIONS, Regions, checked_boxes
 from ..runtime.errors import UserError
@@ -165,6 +165,8 @@ def extract_regions(
     encoding: str | None = None,
     shard: str | None = None,
     shared: bool = False,
+    device: Device = None,
+    runtime: str | None = None,
 ) -> RegionStore:
     """Extract photos into a store, adding new ones and refreshing those that were edited.
 
@@ -178,6 +180,7 @@ def extract_regions(
         encoding: That table's, if it is not UTF-8.
         shard: Such as "3/64": one of 64 parts of the photos, each for a store of its own.
         shared: Every process of a launch makes this call, and they divide the photos.
+        device, runtime: As for `load_extractor`. By default, one that is given stays as it is.
     """
     if output_dir is None:
         raise UserError("Give the store's folder as `output_dir`.")
@@ -189,7 +192,7 @@ def extract_regions(
     elif not photos:
         raise UserError("Give the folders or archives of photos, or --boxes TABLE with --without-photos.")
     else:
-        chosen = extractor_for(output_dir, extractor)
+        chosen = extractor_for(output_dir, extractor, device=device, runtime=runtime and chosen_runtime(runtime))
         extract_photos(photos, output_dir, chosen, boxes, columns, shard, shared, encoding)
     return RegionStore(output_dir)
 
@@ -197,7 +200,7 @@ def extract_regions(
 def extractor_for(store: PathLike, extractor: str | Extractor | None = None, **settings: Any) -> Extractor:
     """Unless one is named, a store that exists keeps its own. `settings` are as for `load_extractor`."""
     if isinstance(extractor, Extractor):
-        return extractor
+        return extractor.running_on(settings.get("device"), settings.get("runtime"))
     if extractor is None and Path(store, MANIFEST).is_file():
         with suppress(UserError):  # writing to it will say what is wrong
             own = dict(read_manifest(Path(store))["extractor"] or {})

@@ -76,9 +76,14 @@ class Answering:
     """
 
     def __init__(
-        self, model: Model, task: str | None = None, device: Device = None, settings: Settings | None = None
+        self,
+        model: Model,
+        task: str | None = None,
+        device: Device = None,
+        settings: Settings | None = None,
+        runtime: str | None = None,
     ) -> None:
-        self.network, self.processor = self.pair = on_device(model, task, device)
+        self.network, self.processor = self.pair = on_device(model, task, device, runtime)
         self.task, self.fed = get_task(str(self.network.task)), TrainingInputs.of(self.network.config)
         self.collator = get_collator(self.task.name, self.processor, self.network.config, **settings or {})
         columns = {column.name: column for column in self.task.columns}

@@ -215,6 +215,7 @@ def evaluate_model(
     max_regions: int | None = None,
     bf16: bool = False,
     device: Device = None,
+    runtime: str | None = None,
     **settings: object,
 ) -> Metrics:
     """The task's metrics. If some photos cannot be read, their rows are left out and `skipped` names them.
@@ -239,6 +240,7 @@ def evaluate_model(
         bf16: Compute matrix products in bfloat16, which is faster only on hardware that has it.
         device: Such as "cpu", "cuda:1" or "mps". By default a CUDA device if there is one, else the CPU; a model that
             is loaded already stays where it is.
+        runtime: "torch" keeps the towers and the detector on PyTorch. By default whichever is faster.
         settings: The task's settings that shape batches, such as pre-training's `objectives`, and retrieval's
             `all_pairs=True`, which scores every pair jointly even if the checkpoint has a shortlist.
     """
@@ -249,8 +251,8 @@ def evaluate_model(
     if against_regions and against is None:
         raise UserError("--against-regions goes with --against.")
     page = None if html is None else page_file(html, "evaluate", [data])
-    job = TableJob(model, task, labels, template, encoding, device, **settings)
-    rival = against and TableJob(against, job.task.name, labels, template, encoding, device, **settings)
+    job = TableJob(model, task, labels, template, encoding, device, runtime, **settings)
+    rival = against and TableJob(against, job.task.name, labels, template, encoding, device, runtime, **settings)
     tables = as_tables(data, split, columns, "evaluation", encoding, list_separator)
     rows = job.read(tables)
     if group_by is not None:

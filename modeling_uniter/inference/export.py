@@ -1,9 +1,6 @@
 """`uniter export` as a function."""
 
-import logging
-import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -17,7 +14,7 @@ from ..model.additions import takes_aligned_inputs
 from ..model.linear_path import AnswerMatcher
 from ..model.modeling_uniter import POSITION_SIZE, UniterPreTrainedModel
 from ..model.packing import PhotoInputs, TextInputs
-from ..runtime.errors import extra_module
+from ..processing.graph_making import quiet_exporter
 from ..runtime.files import PathLike
 from ..runtime.outputs import OwnedFolder
 from ..tasks.recall import Shortlist, shortlist_of
@@ -47,8 +44,6 @@ def export_model(
         int8: Store the encoder's weights in 8 bits, and quantise its activations as it runs.
         task: As for `load_model`.
     """
-    for module in ("onnx", "onnxscript", "onnxruntime"):
-        extra_module(module, "onnx")
     folder = OwnedFolder(output_dir, "export")
     network, processor = load_model(model := located(model, task), task)
     network.requires_grad_(False).set_attn_implementation("eager")
@@ -139,7 +134,7 @@ def _write_graph(
     int8: bool,
 ) -> None:
     free = {name: {place: axis for place, axis in enumerate(axes[name]) if axis} for name in inputs}
-    with _quiet_exporter():
+    with quiet_exporter():
         program = torch.onnx.export(
             _Graph(model, compute).eval(),
             (inputs, {}),
@@ -166,15 +161,3 @@ def _write_graph(
 def _is_quantised(scope: str, model: nn.Module) -> bool:
     """The answer matcher magnifies small differences between sentences, and would magnify rounding with them."""
     return any(part in scope for part in QUANTISED) and not (AnswerMatcher.is_on(model) and ".sentences." in scope)
-
-
-@contextmanager
-def _quiet_exporter() -> Iterator[None]:
-    """It warns of its own internals, which a user can do nothing about."""
-    earlier = logging.root.manager.disable
-    logging.disable(logging.WARNING)
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            yield
-    finally:
-        logging.disable(earlier)

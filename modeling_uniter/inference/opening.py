@@ -19,8 +19,9 @@ from ..checkpoints.starter import located
 from ..model.configuration_uniter import UniterConfig
 from ..model.modeling_uniter import Batch, UniterClassifierOutput, UniterPreTrainedModel
 from ..processing.extractor_base import Device, choose_device
+from ..processing.graphs import chosen_runtime
 from ..processing.processing_uniter import UniterProcessor
-from ..runtime.errors import UserError, extra_module
+from ..runtime.errors import UserError
 from ..runtime.files import PathLike
 from ..tasks.registry import get_task
 
@@ -135,7 +136,8 @@ class OnnxModel(nn.Module):
 
 
 def _open_session(path: Path, device: torch.device) -> "InferenceSession":
-    runtime = extra_module("onnxruntime", "onnx")
+    import onnxruntime as runtime
+
     options = runtime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # the extractor needs the cores too
@@ -159,8 +161,11 @@ def open_model(model: PathLike, task: str | None) -> tuple[Network, UniterProces
     return network, checkpoint.processor
 
 
-def on_device(model: Model, task: str | None, device: Device = None) -> tuple[Network, UniterProcessor]:
+def on_device(
+    model: Model, task: str | None, device: Device = None, runtime: str | None = None
+) -> tuple[Network, UniterProcessor]:
     """A model that is loaded already stays where it is, unless a device is named. Its text tower runs beside it."""
+    chosen_runtime(runtime)
     if isinstance(model, str | os.PathLike):
         if choose_device(device).type == "cuda" and "LOCAL_RANK" in os.environ:
             PartialState()  # joins the launch, which gives this process its GPU
@@ -171,5 +176,5 @@ def on_device(model: Model, task: str | None, device: Device = None) -> tuple[Ne
     if device is not None:
         network.to(choose_device(device))
     if processor.aligned and processor.extractor:
-        processor.get_extractor(network.device)
+        processor.get_extractor(network.device, runtime)
     return network, processor

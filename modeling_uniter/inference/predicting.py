@@ -69,6 +69,7 @@ def predict(
     max_regions: int | None = None,
     bf16: bool = False,
     device: Device = None,
+    runtime: str | None = None,
 ) -> list[Record]:
     """One record for each example, in order, with its row's columns. One whose photo cannot be read has an `error`.
 
@@ -85,7 +86,7 @@ def predict(
             or `.parquet`.
         logits: Add each example's `logits`: by label where the task has labels, and otherwise as a list.
         keep: False returns only each record's `id` and any `error`, so that `output` may be larger than memory.
-        batch_tokens, max_regions, bf16, device: As for `evaluate_model`.
+        batch_tokens, max_regions, bf16, device, runtime: As for `evaluate_model`.
     """
     asked = {name: cell for name, cell in zip(ROW_FIELDS, (text, choices, rationales), strict=True) if cell is not None}
     if images and regions:
@@ -102,7 +103,7 @@ def predict(
     if labels is not None and asked:
         raise UserError(f"Give --labels or --{min(asked)}, not both. --template is the sentence for each label.")
     file = None if output is None else OwnedFile(output, "predict", [data])
-    job, kept = TableJob(model, task, labels, template, encoding, device), list[Record]()
+    job, kept = TableJob(model, task, labels, template, encoding, device, runtime), list[Record]()
     is_submission = file is not None and not is_album and _is_submission(job.task, file)
     if logits and is_submission:
         raise UserError(f"{output} would be the task's submission, which has no logits. Name a .jsonl file.")

@@ -53,12 +53,13 @@ class TableJob(Answering):
         template: str | None = None,
         encoding: str | None = None,
         device: Device = None,
+        runtime: str | None = None,
         **settings: object,
     ) -> None:
         if template is not None and labels is None:
             raise UserError("--template goes with --labels.")
         zero_shot = None if labels is None else ZeroShot(class_names(labels, encoding), template or TEMPLATE)
-        super().__init__(model, task_for(task, labels), device, settings)
+        super().__init__(model, task_for(task, labels), device, settings, runtime)
         if zero_shot:
             self.task, self.fed = zero_shot, replace(self.fed, columns={}, text="none")
         self.tables: list[Table] = []

@@ -4,8 +4,8 @@ import json
 import math
 import shutil
 import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, lru_cache, partial
 from pathlib import Path
@@ -18,9 +18,7 @@ from torch import nn
 from torch.nn import functional
 from torchvision.ops import batched_nms, box_iou
 from transformers import SiglipVisionConfig
-from transformers.utils import logging
 
-from .backbone import box_shares, grid_boxes, model_type
 from .detector import REDUCING_GAP, Detector, detector_classes, is_panorama, parts_of
 from .errors import UserError
 from .extractor_base import (
@@ -30,15 +28,19 @@ from .extractor_base import (
     Batches,
     Extractor,
     Settings,
+    box_shares,
     filled,
+    grid_boxes,
     halve_products,
     has_fast_bfloat16,
+    model_type,
     products_in,
+    quietly,
     setting,
     takes_batches,
 )
 from .graph_making import export, fuse_attention, quantise, release_memory, run_graph, sample_photos, undisturbed
-from .graphs import LAYOUT, PIECES, TextGraph, TextVectors, Unfit, cached_graph, runs_graphs, text_graph
+from .graphs import LAYOUT, PIECES, TextGraph, TextVectors, Unfit, cached_graph, chosen_runtime, runs_graphs, text_graph
 from .model_names import CONFIG, PREPROCESSOR, TOKENIZER, BackboneName, exact_revision, model_folder
 from .regions import Regions
 
@@ -58,20 +60,8 @@ CHECKING_TEXTS = ("three zebras", "how many cups are there?", "l'été à 東京
 # The head favours a few patches that sum up the whole photo. Inside a box, flatter attention finds more of the box.
 BOX_SHARPNESS = 0.3
 PART_RATIO = 1.5  # that of an ordinary photo
-
-
-@contextmanager
-def quietly() -> Iterator[None]:
-    """Transformers would report on weights that are left out on purpose, such as the other tower's."""
-    verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
-    logging.set_verbosity_error()
-    logging.disable_progress_bar()
-    try:
-        yield
-    finally:
-        logging.set_verbosity(verbosity)
-        if bars:
-            logging.enable_progress_bar()
+SAME_THING_IOU = 0.7  # of two boxes of one class, which would be counted twice
+NAMING_IOU = 0.4  # of a given box with the detection that names it
 
 
 def _require_alike(found: torch.Tensor, expected: torch.Tensor) -> None:
@@ -230,11 +220,6 @@ def text_tower(name: str, revision: str | None, device: str, as_graph: bool) -> 
 
 
 image_tower = lru_cache(maxsize=1)(ImageTower)
-
-
-SAME_THING_IOU = 0.7  # of two boxes of one class, which would be counted twice
-NAMING_IOU = 0.4  # of a given box with the detection that names it
-
 shared_detector = lru_cache(maxsize=1)(Detector)
 
 
@@ -260,6 +245,7 @@ class AlignedExtractor(Extractor):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        chosen_runtime(self.runtime)
         self.pin("backbone")
         self.pin("detector")
         if not self.takes({"backbone": self.backbone, "backbone_revision": self.backbone_revision}):

@@ -1,9 +1,10 @@
-"""A frozen vision model as a grid of patch features, and pooling of that grid over boxes."""
+"""A frozen vision model as a grid of patch features, and the `grid` extractor, which pools these over boxes."""
 
 import inspect
 import math
-import os
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from PIL import Image
@@ -11,17 +12,26 @@ from torch import nn
 from torch.nn import functional
 from torchvision.models.resnet import Bottleneck, ResNet
 from torchvision.transforms.functional import normalize, to_tensor
-from transformers import AutoConfig, AutoImageProcessor, AutoModel, PreTrainedConfig
+from transformers import AutoConfig, AutoImageProcessor, AutoModel
 
 from .errors import UserError
+from .extractor_base import CELLS_HELP, REVISION_HELP, Extractor, box_shares, grid_boxes, model_type, setting
 from .model_names import CONFIG, PREPROCESSOR, BackboneName, model_folder
 from .photo import Size
-from .regions import MOST_REGIONS
+from .regions import Regions
 from .weights_file import read_weights, weights_file
 
 GridAndWhole = tuple[torch.Tensor, torch.Tensor]  # rows,columns,D and D
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 MOST_LEADING_TOKENS = 16  # class, distillation and register tokens
+# Of OFA:
+MARK = "encoder.embed_images.conv1.weight"
+STRIDE, BUCKETS = 16, 42  # there are positions for so many patches a side
+LARGEST_SIDE = STRIDE * BUCKETS
+EMPTY_TEXT = (0, 2)  # start and end
+TEXT_OFFSET = 255  # the row of a relative distance of 0
+_FAIRSEQ_NAMES = {".attn_ln.": ".self_attn_mid_layer_norm.", ".ffn_layernorm.": ".ffn_layer_norm."}
+_RESNET = "embed_images."
 
 
 class PatchEncoder(nn.Module):
@@ -157,15 +167,6 @@ class PlainVit(WeightsEncoder):
         return split_tokens(self.norm("norm", chosen) if layer is None and self.has_last_norm else chosen)
 
 
-MARK = "encoder.embed_images.conv1.weight"
-STRIDE, BUCKETS = 16, 42  # there are positions for so many patches a side
-LARGEST_SIDE = STRIDE * BUCKETS
-EMPTY_TEXT = (0, 2)  # start and end
-TEXT_OFFSET = 255  # the row of a relative distance of 0
-_FAIRSEQ_NAMES = {".attn_ln.": ".self_attn_mid_layer_norm.", ".ffn_layernorm.": ".ffn_layer_norm."}
-_RESNET = "embed_images."
-
-
 class OfaEncoder(WeightsEncoder):
     mean, std, epsilon = (0.5,) * 3, (0.5,) * 3, 1e-5
 
@@ -230,13 +231,6 @@ class OfaEncoder(WeightsEncoder):
         return states + self.linear(f"{name}.fc2", self.norm(f"{name}.ffn_layer_norm", wide))
 
 
-def model_type(model: str, revision: str | None = None) -> str | None:
-    """None for a bare file of weights."""
-    if os.path.isfile(model):
-        return None
-    return PreTrainedConfig.get_config_dict(model_folder(model, revision))[0].get("model_type", "")
-
-
 def open_encoder(name: BackboneName, revision: str | None, size: int) -> PatchEncoder:
     kind = model_type(name.model, revision)
     if kind == "uniter":
@@ -270,35 +264,51 @@ class Backbone:
         return grid.float().cpu(), whole.float().cpu()
 
 
-def grid_boxes(size: Size, cells: int) -> torch.Tensor:
-    """The cells × cells boxes that tile a photo, row by row."""
-    if cells**2 > MOST_REGIONS:
-        raise UserError(f"{cells} × {cells} cells are more than the {MOST_REGIONS:,} regions that a photo takes.")
-    corners = [[x, y, x + 1, y + 1] for y in range(cells) for x in range(cells)]
-    return torch.tensor(corners) * torch.tensor(size * 2) / cells
-
-
 def pool_boxes(grid: torch.Tensor, boxes: torch.Tensor, size: Size) -> torch.Tensor:
     """K,D: the grid's mean over each pixel box, each cell weighted by the area that it shares with the box."""
     return box_shares(boxes, size, *grid.shape[:2]) @ grid.flatten(0, 1)
 
 
-def box_shares(boxes: torch.Tensor, size: Size, rows: int, columns: int) -> torch.Tensor:
-    """K,rows·columns: the share of each pixel box that lies in each cell of a grid."""
-    down = _cell_shares(boxes[:, 1] / size[1], boxes[:, 3] / size[1], rows)
-    across = _cell_shares(boxes[:, 0] / size[0], boxes[:, 2] / size[0], columns)
-    return (down[:, :, None] * across[:, None]).flatten(1)
-
-
-def _cell_shares(start: torch.Tensor, end: torch.Tensor, cells: int) -> torch.Tensor:
-    sliver = 1e-3  # gives a box without width the cell that it stands in
-    start = (start * cells).clamp(max=cells - sliver)[:, None]
-    end = torch.maximum(end[:, None] * cells, start + sliver)
-    edges = torch.arange(cells)
-    overlap = (torch.minimum(end, edges + 1) - torch.maximum(start, edges)).clamp(min=0)
-    return overlap / overlap.sum(1, keepdim=True)
-
-
 def unit_scale(features: torch.Tensor) -> torch.Tensor:
     """Zero mean and unit variance per region, so that loss weights and float16 suit every backbone."""
     return functional.layer_norm(features, features.shape[-1:])
+
+
+@dataclass
+class BackboneExtractor(Extractor):
+    """Features are a vision backbone's patches averaged over each box, after one region for the whole photo."""
+
+    backbone: str = setting("facebook/dinov2-small", "vision model whose patches are pooled: [untrained:]MODEL[:LAYER]")
+    backbone_revision: str | None = setting(None, REVISION_HELP)
+    backbone_size: int = setting(224, "side of the square that the backbone sees", least=1)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.pin("backbone")
+
+    @cached_property
+    def backbone_model(self) -> Backbone:
+        return Backbone(self.backbone, self.backbone_revision, self.backbone_size, self.device)
+
+    def load(self, detect: bool) -> None:
+        _ = self.backbone_model
+
+    def describe(self, image: Image.Image, boxes: torch.Tensor) -> Regions:
+        grid, _ = self.backbone_model(image)
+        return Regions(unit_scale(pool_boxes(grid, boxes, image.size)), boxes, image.size)
+
+    def with_whole_photo(self, image: Image.Image, boxes: torch.Tensor) -> Regions:
+        grid, whole = self.backbone_model(image)
+        features = torch.cat([whole[None], pool_boxes(grid, boxes, image.size)])
+        return Regions(unit_scale(features), torch.cat([grid_boxes(image.size, 1), boxes]), image.size)
+
+
+@dataclass
+class GridExtractor(BackboneExtractor):
+    """The whole photo, then `cells` × `cells` cells."""
+
+    name = "grid"
+    cells: int = setting(3, CELLS_HELP, least=1)
+
+    def find(self, image: Image.Image) -> Regions:
+        return self.with_whole_photo(image, grid_boxes(image.size, self.cells))

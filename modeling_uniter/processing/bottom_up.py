@@ -19,9 +19,8 @@ from .photo import Size
 from .regions import Regions
 from .weights_file import read_weights, weights_file
 
-# They are Visual Genome's labels (Krishna et al. 2017), as chosen by Anderson et al. (2018). This is a module, not a
-# data file, so that it travels with a checkpoint's code.
-
+# Visual Genome's labels (Krishna et al. 2017), as chosen by Anderson et al. (2018). A data file would not travel with
+# a checkpoint's code.
 OBJECT_NAMES = """
 yolk, goal, bathroom, macaroni, umpire, toothpick, alarm clock, ceiling fan, photos, parrot, tail fin, birthday cake,
 calculator, catcher, toilet, batter, stop sign, cone, microwave, skateboard ramp, tea, dugout, products, halter,
@@ -180,7 +179,16 @@ burned, telephone, docked, pile, laughing, brass, rubber, frosted, hairy, overhe
 barren, shaved, shiny, rough, written, older, thin, decorative, wrinkled, peeling, golden, metallic, back, thick,
 black and white, leaning
 """
-
+OBJECTS, ATTRIBUTES = ([name.strip() for name in names.split(",")] for names in (OBJECT_NAMES, ATTRIBUTE_NAMES))
+CLASS_NAMES = ["background", *OBJECTS]
+BGR_MEAN = (102.9801, 115.9465, 122.7717)
+CLASS_NMS = 0.3
+PORT_NMS = (0.5, 0.6, 0.7)  # each is tried until enough boxes are left
+OF_PRESET = cast(int, None)  # filled in as the extractor is made
+PRESETS: dict[str, dict[str, float]] = {
+    "uniter": {"detector_size": 600, "longest_side": 1000, "min_boxes": 10, "max_boxes": 100, "threshold": 0.2},
+    "lxmert": {"detector_size": 800, "longest_side": 1333, "min_boxes": 36, "max_boxes": 36},
+}
 
 FEATURE_SIZE = 2048
 STRIDE = 16
@@ -286,18 +294,6 @@ def move_boxes(boxes: torch.Tensor, deltas: torch.Tensor) -> torch.Tensor:
     centres, sides = box_convert(boxes, "xyxy", "cxcywh").chunk(2, dim=1)
     moved = [centres + deltas[:, :2] * sides, sides * deltas[:, 2:].clamp(max=LARGEST_GROWTH).exp()]
     return box_convert(torch.cat(moved, dim=1), "cxcywh", "xyxy")
-
-
-OBJECTS, ATTRIBUTES = ([name.strip() for name in names.split(",")] for names in (OBJECT_NAMES, ATTRIBUTE_NAMES))
-CLASS_NAMES = ["background", *OBJECTS]
-BGR_MEAN = (102.9801, 115.9465, 122.7717)
-CLASS_NMS = 0.3
-PORT_NMS = (0.5, 0.6, 0.7)  # each is tried until enough boxes are left
-OF_PRESET = cast(int, None)  # filled in as the extractor is made
-PRESETS: dict[str, dict[str, float]] = {
-    "uniter": {"detector_size": 600, "longest_side": 1000, "min_boxes": 10, "max_boxes": 100, "threshold": 0.2},
-    "lxmert": {"detector_size": 800, "longest_side": 1333, "min_boxes": 36, "max_boxes": 36},
-}
 
 
 @dataclass

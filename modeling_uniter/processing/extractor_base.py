@@ -1,4 +1,4 @@
-"""What every extractor shares: settings that identify its features, and the photo-to-regions call."""
+"""What extractors share: their device, the settings that identify their features, and the table of their names."""
 
 import logging
 import os
@@ -6,23 +6,45 @@ import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import KW_ONLY, dataclass, field, fields
+from dataclasses import KW_ONLY, dataclass, field, fields, replace
 from functools import cache, cached_property
+from importlib import import_module
 from importlib.metadata import entry_points
 from types import NoneType, UnionType
-from typing import ClassVar, NamedTuple, TypeVar, get_args, get_type_hints
+from typing import ClassVar, NamedTuple, Self, TypeVar, get_args, get_type_hints
 
 import torch
 from PIL import Image
 from torch import nn
+from transformers import PreTrainedConfig
+from transformers.utils import logging as library_logging
 
 from .errors import UserError
-from .graphs import chosen_runtime
-from .model_names import BackboneName, is_by_content, pinned
-from .photo import read_photo
-from .regions import Regions, checked_boxes
+from .model_names import BackboneName, is_by_content, model_folder, pinned
+from .photo import Size, read_photo
+from .regions import MOST_REGIONS, Regions, checked_boxes
 
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
 Device = str | int | torch.device | None
+Settings = Mapping[str, object]
+
+GROUP = "modeling_uniter.plugins"
+PHOTOS_AT_ONCE = 8  # on a GPU
+REVISION = "_revision"
+NO_SETTINGS = ("device", "runtime")
+REVISION_HELP = "its Hub revision; by default a pinned one, or else the newest"
+CELLS_HELP = "cells along each side of the photo"
+DEFAULT_EXTRACTOR = "aligned"
+# Each one's file and class. A file is imported on first use, so that a checkpoint need carry only its own.
+BUILT_IN = {
+    "aligned": "aligned.AlignedExtractor",
+    "detr": "detr.DetrExtractor",
+    "bottom-up": "bottom_up.BottomUpExtractor",
+    "grid": "backbone.GridExtractor",
+    "pixels": "pixels.PixelsExtractor",
+}
 
 
 def choose_device(device: Device = None) -> torch.device:
@@ -44,9 +66,6 @@ def choose_device(device: Device = None) -> torch.device:
     if f"{kind}:{number}" not in present:
         raise UserError(f"The device '{device}' is not available here. Choose from: {', '.join(['cpu', *present])}.")
     return torch.device(kind, int(number))
-
-
-PHOTOS_AT_ONCE = 8
 
 
 def has_fast_bfloat16(device: str) -> bool:
@@ -117,10 +136,49 @@ class Batches:
         return own.result()
 
 
-logger = logging.getLogger(__name__)
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Transformers would report on weights that are left out on purpose, such as the other tower's."""
+    verbosity, bars = library_logging.get_verbosity(), library_logging.is_progress_bar_enabled()
+    library_logging.set_verbosity_error()
+    library_logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        library_logging.set_verbosity(verbosity)
+        if bars:
+            library_logging.enable_progress_bar()
 
-T = TypeVar("T")
-GROUP = "modeling_uniter.plugins"
+
+def model_type(model: str, revision: str | None = None) -> str | None:
+    """None for a bare file of weights."""
+    if os.path.isfile(model):
+        return None
+    return PreTrainedConfig.get_config_dict(model_folder(model, revision))[0].get("model_type", "")
+
+
+def grid_boxes(size: Size, cells: int) -> torch.Tensor:
+    """The cells × cells boxes that tile a photo, row by row."""
+    if cells**2 > MOST_REGIONS:
+        raise UserError(f"{cells} × {cells} cells are more than the {MOST_REGIONS:,} regions that a photo takes.")
+    corners = [[x, y, x + 1, y + 1] for y in range(cells) for x in range(cells)]
+    return torch.tensor(corners) * torch.tensor(size * 2) / cells
+
+
+def box_shares(boxes: torch.Tensor, size: Size, rows: int, columns: int) -> torch.Tensor:
+    """K,rows·columns: the share of each pixel box that lies in each cell of a grid."""
+    down = _cell_shares(boxes[:, 1] / size[1], boxes[:, 3] / size[1], rows)
+    across = _cell_shares(boxes[:, 0] / size[0], boxes[:, 2] / size[0], columns)
+    return (down[:, :, None] * across[:, None]).flatten(1)
+
+
+def _cell_shares(start: torch.Tensor, end: torch.Tensor, cells: int) -> torch.Tensor:
+    sliver = 1e-3  # gives a box without width the cell that it stands in
+    start = (start * cells).clamp(max=cells - sliver)[:, None]
+    end = torch.maximum(end[:, None] * cells, start + sliver)
+    edges = torch.arange(cells)
+    overlap = (torch.minimum(end, edges + 1) - torch.maximum(start, edges)).clamp(min=0)
+    return overlap / overlap.sum(1, keepdim=True)
 
 
 def plugin_names() -> list[str]:
@@ -141,7 +199,7 @@ def load_plugins() -> None:
 class Registry(Mapping[str, T]):
     """Plugins load when it is first read, so that importing the package does not wait for them."""
 
-    def __init__(self, kind: str, built_in: Mapping[str, T]) -> None:
+    def __init__(self, kind: str, built_in: Mapping[str, T | str]) -> None:
         self.kind, self._built_in, self._entries = kind, set(built_in), dict(built_in)
 
     def add(self, name: str, entry: T) -> None:
@@ -159,7 +217,10 @@ class Registry(Mapping[str, T]):
     def __getitem__(self, name: str) -> T:
         if name not in self._built_in:
             load_plugins()
-        return self._entries[name]
+        if isinstance(entry := self._entries[name], str):
+            file, _, kind = entry.partition(".")
+            return getattr(import_module(f".{file}", __package__), kind)
+        return entry
 
     def __iter__(self) -> Iterator[str]:
         load_plugins()
@@ -168,17 +229,6 @@ class Registry(Mapping[str, T]):
     def __len__(self) -> int:
         load_plugins()
         return len(self._entries)
-
-
-Settings = Mapping[str, object]
-Value = TypeVar("Value")
-
-REVISION = "_revision"
-NO_SETTINGS = ("device", "runtime")
-REVISION_HELP, CELLS_HELP = (
-    "its Hub revision; by default a pinned one, or else the newest",
-    "cells along each side of the photo",
-)
 
 
 class Setting(NamedTuple):
@@ -200,7 +250,7 @@ class Setting(NamedTuple):
         return value
 
 
-def setting(default: Value, help: str, least: float | None = None) -> Value:
+def setting(default: T, help: str, least: float | None = None) -> T:
     """An extractor's field, with the help for its flag and the smallest value that it takes."""
     return field(default=default, metadata={"help": help, "least": least})
 
@@ -225,7 +275,6 @@ class Extractor:
     runtime: str | None = None
 
     def __post_init__(self) -> None:
-        chosen_runtime(self.runtime)
         for name, described in self.described_settings().items():
             if (value := getattr(self, name)) is None and described.default is None:
                 continue
@@ -266,6 +315,12 @@ class Extractor:
     def class_names(self) -> list[str] | None:
         """Names of the columns of `class_probs`, background first."""
         return None
+
+    def running_on(self, device: Device, runtime: str | None) -> Self:
+        """Itself, or a copy if either is given and is not its own."""
+        place = self.device if device is None or str(device) == self.device else str(choose_device(device))
+        runtime = runtime or self.runtime
+        return self if (place, runtime) == (self.device, self.runtime) else replace(self, device=place, runtime=runtime)
 
     def pin(self, name: str) -> None:
         """The setting `name` names weights. Fill in the setting `name_revision`, which tells them from any others."""
@@ -309,6 +364,45 @@ class Extractor:
 
 def _without_none(kind: type) -> type:
     return next(one for one in get_args(kind) if one is not NoneType) if isinstance(kind, UnionType) else kind
+
+
+EXTRACTORS = Registry[type[Extractor]]("extractor", BUILT_IN)
+Kind = TypeVar("Kind", bound=type[Extractor])
+
+
+def register_extractor(kind: Kind) -> Kind:
+    """Make an extractor known by its name to `load_extractor`, processors and the commands. It is a decorator too.
+
+    Args:
+        kind: A subclass of `Extractor`.
+    """
+    if not (isinstance(kind, type) and issubclass(kind, Extractor) and hasattr(kind, "name")):
+        raise UserError(f"`register_extractor` takes a subclass of Extractor that has a `name`, not {kind!r}.")
+    EXTRACTORS.add(kind.name, kind)
+    return kind
+
+
+def extractor_class(name: str | None, settings: Settings) -> type[Extractor]:
+    """The class of that name, which must have these settings. Without a name, the first that takes them."""
+    name = name or next((key for key, kind in EXTRACTORS.items() if kind.takes(settings)), DEFAULT_EXTRACTOR)
+    known = EXTRACTORS.named(name).described_settings()
+    if unknown := sorted(set(settings) - set(known)):
+        raise UserError(f"The {name} extractor has no setting {', '.join(unknown)}. It has: {', '.join(known)}.")
+    return EXTRACTORS[name]
+
+
+def load_extractor(
+    name: str | None = None, *, device: Device = None, runtime: str | None = None, **settings: object
+) -> Extractor:
+    """An extractor: call it with a photo to get `Regions`.
+
+    Args:
+        name: `aligned` (the default), `detr`, `bottom-up`, `grid`, `pixels`, or one that was registered.
+        device: By default the current CUDA device if there is one, else the CPU.
+        runtime: "torch" keeps `aligned` on PyTorch, where "auto" gives it faster graphs. By default the process's.
+        settings: The extractor's own, such as `backbone` or `cells`.
+    """
+    return extractor_class(name, settings)(device=str(choose_device(device)), runtime=runtime, **settings)
 
 
 def without_places(settings: Settings) -> dict[str, object]:

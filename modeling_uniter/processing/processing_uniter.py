@@ -4,26 +4,58 @@ import copy
 import hashlib
 import math
 import os
+import shutil
 import unicodedata
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
+from itertools import chain, product
 from pathlib import Path
 from typing import Any, Self, TypeGuard, Unpack, cast
 
 import numpy as np
 import torch
-from torch.nn.utils.rnn import pad_sequence
 from transformers import BatchFeature, PreTrainedConfig, PreTrainedTokenizerBase, ProcessorMixin
+from transformers.dynamic_module_utils import get_relative_import_files
 from transformers.processing_utils import ProcessingKwargs, TextKwargs
 from transformers.utils import PROCESSOR_NAME, logging
 
 from .errors import UserError
-from .extractor_base import REVISION, Extractor, Settings, require_same_extractor, same_extractor
-from .extractors import extractor_class, load_extractor
+from .extractor_base import (
+    BUILT_IN,
+    REVISION,
+    Device,
+    Extractor,
+    Settings,
+    extractor_class,
+    load_extractor,
+    require_same_extractor,
+    same_extractor,
+)
 from .model_names import CONFIG, TOKENIZER, after_move, is_by_content, model_folder
 from .regions import Regions, pad_regions
+
+logger = logging.get_logger(__name__)
+
+Row = dict[str, torch.Tensor]
+Segments = Sequence[Sequence[int]]  # a text's token ids; or those of a question, an answer and a rationale
+
+OF_EACH_TOKEN = ("input_ids", "attention_mask", "token_type_ids", "special_tokens_mask", "offset_mapping")
+OF_EACH_REGION = ("region_features", "region_positions", "region_mask", "region_classes")
+# A dataset's columns that the processor reads, and the arguments that they go to.
+COLUMNS = {"image": "images", "question": "text"} | {name: name for name in ("images", "text", "boxes", "choices")}
+LABEL_NAMES = ("labels", "label", "label_ids")
+NO_LABEL = -100
+SEGMENT_TYPES = (0, 2, 3)  # type 1 belongs to regions
+MOST_CHARACTERS = 20_000
+CASED_WORDS = 28_996  # a model of the original code may have only the first of these, and refuses the others as it runs
+BERT_POSITIONS = 512
+# What the first starter, and what the stock Trainer made of it, learnt with and did not state.
+FIRST_SETTINGS = {"aligned": {"detector_size": 320, "threshold": 0.5, "min_boxes": 0, "max_boxes": 20}}
+HUB_OPTIONS = ("subfolder", "revision", "token", "cache_dir", "local_files_only")
+UNSUPPORTED_OPTIONS = {"text_pair", "text_target", "text_pair_target", "stride", "return_overflowing_tokens"}
+PASSED_ON = ("add_special_tokens", "is_split_into_words", "return_offsets_mapping", "return_special_tokens_mask")
 
 
 def is_row(value: object) -> TypeGuard[Mapping[str, object]]:
@@ -51,16 +83,6 @@ def depth(nested: object) -> int:
 def listed(values: object) -> list[object]:
     """The items of any collection or array, or a single value alone."""
     return list(values) if isinstance(values, Iterable) and not isinstance(values, str) else [values]
-
-
-Row = dict[str, torch.Tensor]
-
-OF_EACH_TOKEN = ("input_ids", "attention_mask", "token_type_ids", "special_tokens_mask", "offset_mapping")
-OF_EACH_REGION = ("region_features", "region_positions", "region_mask", "region_classes")
-# A dataset's columns that the processor reads, and the arguments that they go to.
-COLUMNS = {"image": "images", "question": "text"} | {name: name for name in ("images", "text", "boxes", "choices")}
-LABEL_NAMES = ("labels", "label", "label_ids")
-NO_LABEL = -100
 
 
 def pad_rows(
@@ -139,132 +161,17 @@ def _labels_each_token(rows: Sequence[Row]) -> bool:
     return all(len(row["labels"]) in (row["attention_mask"].numel(), row["attention_mask"].sum()) for row in rows)
 
 
-# The types of a question, an answer and a rationale. Type 1 belongs to regions.
-SEGMENT_TYPES = (0, 2, 3)
-
-MOST_CHARACTERS = 20_000
-
-TextRow = tuple[list[int], list[int]]
-
-
 def cut_text(text: str) -> str:
     """The start of a text, long enough for any limit on tokens. Tokenising all of a huge one would take gigabytes."""
     return text if len(text) <= MOST_CHARACTERS else text.lstrip()[:MOST_CHARACTERS]
 
 
-def join_segments(
-    segments: Sequence[Sequence[int]], tokenizer: PreTrainedTokenizerBase, limit: int, separators_lead: bool = True
-) -> TextRow:
-    """Ids and types of CLS, then each segment and a SEP. Beyond `limit` tokens, the longest segments lose their ends.
-
-    A SEP between two segments takes the type of the one that it leads into, as in VCR's fine-tuning, or of the one
-    that it ends, as in its second-stage pre-training.
-    """
-    room = max(limit - len(segments) - 1, 0)
-    kept = [min(len(segment), room) for segment in segments]
-    while sum(kept) > room:
-        kept[kept.index(max(kept))] -= 1
-    ids, types = [tokenizer.cls_token_id], [SEGMENT_TYPES[0]]
-    for place, (segment, length) in enumerate(zip(segments, kept, strict=True)):
-        separator_place = min(place + separators_lead, len(segments) - 1)
-        ids += [*segment[:length], tokenizer.sep_token_id]
-        types += [SEGMENT_TYPES[place]] * length + [SEGMENT_TYPES[separator_place]]
-    return ids, types
-
-
-def pad_text(rows: Sequence[TextRow], pad_id: int) -> dict[str, torch.Tensor]:
-    def padded(sequences: list[list[int]], value: int) -> torch.Tensor:
-        tensors = [torch.tensor(sequence, dtype=torch.long) for sequence in sequences]
-        return pad_sequence(tensors, batch_first=True, padding_value=value)
-
-    return {
-        "input_ids": padded([ids for ids, _ in rows], pad_id),
-        "attention_mask": padded([[1] * len(ids) for ids, _ in rows], 0),
-        "token_type_ids": padded([types for _, types in rows], 0),
-    }
-
-
-def pad_choices(questions: Sequence[Sequence[TextRow]], pad_id: int) -> dict[str, torch.Tensor]:
-    """B,C,T inputs. Questions with fewer choices are filled with empty rows."""
-    most = max(map(len, questions))
-    rows = [row for choices in questions for row in [*choices, *[([], [])] * (most - len(choices))]]
-    return {name: tensor.unflatten(0, (-1, most)) for name, tensor in pad_text(rows, pad_id).items()}
-
-
-logger = logging.get_logger(__name__)
-
-PASSED_ON = ("add_special_tokens", "is_split_into_words", "return_offsets_mapping", "return_special_tokens_mask")
-
-
-class TextRows:
-    """It truncates by itself, since a tokenizer that was once told to would be saved with that setting."""
-
-    def __init__(
-        self,
-        tokenizer: PreTrainedTokenizerBase,
-        options: Mapping[str, object],
-        limit: int,
-        describe: Callable[[list[str]], torch.Tensor] | None = None,
-    ) -> None:
-        self.describe = describe
-        self.tokenizer, self.warns = tokenizer, "truncation" not in options
-        self.truncates = options.get("truncation", True) not in (False, None, "do_not_truncate")
-        self.limit = limit if self.truncates else 4 * MOST_CHARACTERS
-        self.options = {name: options[name] for name in PASSED_ON if name in options} | {"verbose": False}
-
-    def __call__(self, text: object, choices: object) -> list[Row]:
-        if self.options.get("is_split_into_words"):
-            sentences = [text] if depth(text) == 1 else listed(text)
-            texts: list[object] = [list(map(self._plain, listed(words)[:MOST_CHARACTERS])) for words in sentences]
-        else:
-            texts = list(map(self._plain, listed(text)))
-        if not texts:
-            raise UserError("`text` must be a string or a non-empty list of strings.")
-        rows, lengths = self._alone(texts) if choices is None else self._with_choices(texts, choices)
-        if self.warns and (cut := sum(length > self.limit for length in lengths)):
-            logger.warning(f"Truncated {cut} texts to {self.limit} tokens.")
-        if self.describe and choices is None:
-            whole = [text if isinstance(text, str) else " ".join(map(str, listed(text))) for text in texts]
-            rows = [row | {"text_features": one} for row, one in zip(rows, self.describe(whole), strict=True)]
-        return rows
-
-    def _plain(self, text: object) -> str:
-        if not isinstance(text, str):
-            raise UserError(f"A text must be a string, not {text!r:.60}.")
-        if len(text) > MOST_CHARACTERS and not self.truncates:
-            raise UserError(
-                f"A text has {len(text):,} characters, and without `truncation` may have {MOST_CHARACTERS:,}."
-            )
-        return unicodedata.normalize("NFC", cut_text(text))  # as tables are read
-
-    def _alone(self, texts: list[object]) -> tuple[list[Row], list[int]]:
-        encoded = self.tokenizer(texts, **self.options, return_token_type_ids=True)
-        ending = int(bool(self.options.get("add_special_tokens", True)))
-
-        def shortened(values: list[int]) -> torch.Tensor:
-            del values[self.limit - ending : len(values) - ending]
-            return torch.tensor(values, dtype=torch.long)
-
-        lengths = list(map(len, encoded["input_ids"]))
-        return [{name: shortened(encoded[name][place]) for name in encoded} for place in range(len(texts))], lengths
-
-    def _with_choices(self, texts: list[object], choices: object) -> tuple[list[Row], list[int]]:
-        each = [listed(answers) for answers in ([choices] * len(texts) if depth(choices) < 2 else listed(choices))]
-        if len(each) != len(texts) or not all(each):
-            raise UserError(f"`choices` must hold a list of answers for each of the {len(texts)} texts.")
-        bare = {"add_special_tokens": False, "verbose": False}
-        rows, lengths = [], []
-        for question, given in zip(self.tokenizer(texts, **self.options | bare)["input_ids"], each, strict=True):
-            answers = self.tokenizer(list(map(self._plain, given)), **bare)["input_ids"]
-            joined = [join_segments([question, answer], self.tokenizer, self.limit) for answer in answers]
-            rows.append(pad_text(joined, self.tokenizer.pad_token_id))
-            if self.describe:
-                rows[-1]["text_features"] = self.describe(list(map(self._plain, given)))
-            lengths += [len(question) + len(answer) + 3 for answer in answers]
-        return rows, lengths
-
-
-CASED_WORDS = 28_996  # a model of the original code may have only the first of these, and refuses the others as it runs
+def _plain(text: object, truncates: bool = True) -> str:
+    if not isinstance(text, str):
+        raise UserError(f"A text must be a string, not {text!r:.60}.")
+    if len(text) > MOST_CHARACTERS and not truncates:
+        raise UserError(f"A text has {len(text):,} characters, and without `truncation` may have {MOST_CHARACTERS:,}.")
+    return unicodedata.normalize("NFC", cut_text(text))  # as tables are read
 
 
 def vocabulary_digest(tokenizer: PreTrainedTokenizerBase) -> str:
@@ -287,13 +194,6 @@ def require_own_tokenizer(
     else:
         return
     raise UserError(f"The tokenizer of {name} {fault}. Copy the model's own tokenizer files again.")
-
-
-BERT_POSITIONS = 512
-# What the first starter, and what the stock Trainer made of it, learnt with and did not state.
-FIRST_SETTINGS = {"aligned": {"detector_size": 320, "threshold": 0.5, "min_boxes": 0, "max_boxes": 20}}
-HUB_OPTIONS = ("subfolder", "revision", "token", "cache_dir", "local_files_only")
-UNSUPPORTED_OPTIONS = {"text_pair", "text_target", "text_pair_target", "stride", "return_overflowing_tokens"}
 
 
 class UniterProcessor(ProcessorMixin):
@@ -322,7 +222,7 @@ class UniterProcessor(ProcessorMixin):
         require_own_tokenizer(tokenizer, tokenizer.name_or_path or "this processor", digest=vocabulary)
         extractor = load_extractor(extractor) if isinstance(extractor, str) else extractor
         self._loaded = self._given = extractor if isinstance(extractor, Extractor) else None
-        self._device: str | torch.device | None = None
+        self._device: Device = None
         self._runtime: str | None = None
         settings = extractor.settings if isinstance(extractor, Extractor) else extractor
         self.extractor, self.aligned = None if settings is None else dict(settings), aligned
@@ -340,6 +240,21 @@ class UniterProcessor(ProcessorMixin):
             require_own_tokenizer(tokenizer, name, PreTrainedConfig.get_config_dict(folder)[0].get("vocab_size"))
         return loaded
 
+    def save_pretrained(self, save_directory: str | os.PathLike[str], push_to_hub: bool = False, **options: Any) -> Any:
+        """With its code. That of its extractor comes too, and no other's."""
+        saved = super().save_pretrained(folder := Path(save_directory))
+        file, _, kind = BUILT_IN.get(str((self.extractor or {}).get("name")), "").partition(".")
+        if file:
+            own, carried = str(Path(__file__).with_name(f"{file}.py")), folder / Path(__file__).name
+            for needed in {own, *get_relative_import_files(own)}:
+                shutil.copyfile(needed, folder / Path(needed).name)
+            # Transformers fetches only the files that an import names.
+            line = f"from .{file} import {kind}\n"
+            carried.write_text(carried.read_text("utf-8").removesuffix(line) + line, "utf-8")
+        if push_to_hub:
+            self.push_to_hub(options.pop("repo_id", folder.name), **options)
+        return saved
+
     def __getstate__(self) -> dict[str, object]:
         """Use leaves no trace in a copy, so `datasets` knows the processor again. Weights load where they are used."""
         return vars(self) | {"_loaded": self._given}
@@ -355,10 +270,47 @@ class UniterProcessor(ProcessorMixin):
         return names + ["text_features", "region_classes"] * self.aligned
 
     def text_features(self, texts: Sequence[str]) -> torch.Tensor:
-        """N,D: sentences in the space of the regions. An empty one is all zeros."""
-        return self.get_extractor().text_vectors(texts)
+        """N,D: sentences in the space of the regions. As in training, an empty or masked one is all zeros."""
+        mask = self.tokenizer.mask_token
+        return self.get_extractor().text_vectors(["" if mask and mask in text else text for text in texts])
 
-    def get_extractor(self, device: str | torch.device | None = None, runtime: str | None = None) -> Extractor:
+    def token_ids(self, texts: Sequence[str]) -> list[list[int]]:
+        """Without special tokens."""
+        bare = {"add_special_tokens": False, "return_attention_mask": False, "return_token_type_ids": False}
+        return self.tokenizer(list(map(_plain, texts)), **bare, verbose=False)["input_ids"] if texts else []
+
+    def text_inputs(self, texts: Sequence[Segments], limit: int, separators_lead: bool = True) -> Row:
+        """A padded batch of CLS, then each segment and a SEP. Past `limit` tokens, the longest ones lose their ends.
+
+        A SEP between two segments takes the type of the one that it leads into, as in VCR's fine-tuning, or of the one
+        that it ends, as in its second-stage pre-training.
+        """
+        first, separator, ids, types, lengths = self.tokenizer.cls_token_id, self.tokenizer.sep_token_id, [], [], []
+        for segments in texts:
+            room = max(limit - len(segments) - 1, 0)
+            kept = [min(len(segment), room) for segment in segments]
+            while sum(kept) > room:
+                kept[kept.index(max(kept))] -= 1
+            ids.append(first)
+            types.append(SEGMENT_TYPES[0])
+            for place, (segment, length) in enumerate(zip(segments, kept, strict=True)):
+                separator_place = min(place + separators_lead, len(segments) - 1)
+                ids += [*segment[:length], separator]
+                types += [SEGMENT_TYPES[place]] * length + [SEGMENT_TYPES[separator_place]]
+            lengths.append(sum(kept) + len(segments) + 1)
+        real = torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]
+
+        def padded(values: list[int], fill: int) -> torch.Tensor:
+            return torch.full(real.shape, fill).masked_scatter_(real, torch.tensor(values))
+
+        ids_and_mask = {"input_ids": padded(ids, self.tokenizer.pad_token_id), "attention_mask": real.long()}
+        return ids_and_mask | {"token_type_ids": padded(types, 0)}
+
+    def region_inputs(self, photos: Sequence[Regions]) -> Row:
+        """A padded batch of regions that have been checked."""
+        return pad_regions(photos, self.aligned)
+
+    def get_extractor(self, device: Device = None, runtime: str | None = None) -> Extractor:
         """The extractor itself, loaded on first use.
 
         Args:
@@ -367,7 +319,7 @@ class UniterProcessor(ProcessorMixin):
         """
         if self.extractor is None:
             raise UserError("This checkpoint records no extractor, so it cannot read photos. Give it regions instead.")
-        device, runtime = device or self._device, runtime or self._runtime
+        device, runtime = self._device if device is None else device, runtime or self._runtime
         if self._loaded is None or not same_extractor(self.extractor, self._loaded.settings):
             stated = {name: value for name, value in self.extractor.items() if value is not None}
             stated = {**(self.preferred or FIRST_SETTINGS.get(str(stated["name"]), {})), **stated}
@@ -375,10 +327,7 @@ class UniterProcessor(ProcessorMixin):
                 if is_by_content(revision := stated.get(name + REVISION)):
                     stated[name] = after_move(str(value), str(revision), Path(self.tokenizer.name_or_path))
             self._loaded = load_extractor(str(stated.pop("name")), device=device, runtime=runtime, **stated)
-        elif device is not None and torch.device(device) != torch.device(self._loaded.device):
-            self._loaded = replace(self._loaded, device=str(device))
-        if runtime not in (None, self._loaded.runtime):
-            self._loaded = replace(self._loaded, runtime=runtime)
+        self._loaded = self._loaded.running_on(device, runtime)
         self._device, self._runtime = device, runtime
         return self._loaded
 
@@ -422,10 +371,7 @@ class UniterProcessor(ProcessorMixin):
             raise UserError("`boxes` need `images`: the features of stored regions are already fixed.")
         text_features = kwargs.pop("text_features", None)
         options = self._text_options(kwargs)
-        limit = self._token_limit(options.get("max_length"))
-        describe = self.text_features if text_features is None else partial(_one_for_each, text_features)
-        text_rows = TextRows(self.tokenizer, options, limit, describe if self.aligned else None)
-        parts = [] if text is None else [text_rows(text, choices)]
+        parts = [] if text is None else [self._text_rows(text, choices, text_features, options)]
         if images is not None or regions is not None:
             parts.append(self._region_rows(self._extract(images, boxes) if regions is None else regions))
         if not parts:
@@ -474,6 +420,47 @@ class UniterProcessor(ProcessorMixin):
             raise UserError(f"UNITER's processor takes no `{min(refused, default='padding_side=left')}`.")
         return options
 
+    def _text_rows(self, text: object, choices: object, features: object, options: TextKwargs) -> list[Row]:
+        truncates = options.get("truncation", True) not in (False, None, "do_not_truncate")
+        limit = self._token_limit(options.get("max_length")) if truncates else 4 * MOST_CHARACTERS
+        passed = {name: options[name] for name in PASSED_ON if name in options} | {"verbose": False}
+        plain = partial(_plain, truncates=truncates)
+        describe = self.text_features if features is None else partial(_one_for_each, features)
+        if options.get("is_split_into_words"):
+            sentences = [text] if depth(text) == 1 else listed(text)
+            texts: list[Any] = [list(map(plain, listed(words)[:MOST_CHARACTERS])) for words in sentences]
+        else:
+            texts = list(map(plain, listed(text)))
+        if not texts:
+            raise UserError("`text` must be a string or a non-empty list of strings.")
+        if choices is None:
+            rows, lengths = self._alone(texts, passed, limit)
+            whole = [one if isinstance(one, str) else " ".join(one) for one in texts]
+            vectors = describe(whole) if self.aligned else []
+        else:
+            given = [choices] * len(texts) if depth(choices) < 2 else listed(choices)
+            each = [list(map(plain, listed(answers))) for answers in given]
+            if len(each) != len(texts) or not all(each):
+                raise UserError(f"`choices` must hold a list of answers for each of the {len(texts)} texts.")
+            questions = self.tokenizer(texts, **passed | {"add_special_tokens": False})["input_ids"]
+            pairs = [list(product([ids], self.token_ids(its))) for ids, its in zip(questions, each, strict=True)]
+            rows = [self.text_inputs(its, limit) for its in pairs]
+            lengths = [len(question) + len(answer) + 3 for question, answer in chain(*pairs)]
+            vectors = list(map(describe, each)) if self.aligned else []
+        if "truncation" not in options and (cut := sum(length > limit for length in lengths)):
+            logger.warning(f"Truncated {cut} texts to {limit} tokens.")
+        for row, vector in zip(rows, vectors, strict=False):
+            row["text_features"] = vector
+        return rows
+
+    def _alone(self, texts: list[Any], options: Mapping[str, object], limit: int) -> tuple[list[Row], list[int]]:
+        """It truncates by itself, since a tokenizer that was once told to would be saved with that setting."""
+        encoded = self.tokenizer(texts, **options, return_token_type_ids=True)
+        lengths, ending = list(map(len, encoded["input_ids"])), int(bool(options.get("add_special_tokens", True)))
+        for values in chain(*encoded.values()):
+            del values[limit - ending : len(values) - ending]
+        return [{name: torch.tensor(encoded[name][n]).long() for name in encoded} for n in range(len(texts))], lengths
+
     def _encode_columns(self, columns: Mapping[str, object], kwargs: ProcessingKwargs) -> BatchFeature:
         """For `Dataset.map`, which wants lists for a batch, and no batch for a row."""
         inputs = {ours: columns[name] for name, ours in COLUMNS.items() if columns.get(name) is not None}
@@ -511,8 +498,8 @@ class UniterProcessor(ProcessorMixin):
             if photo.features.shape[1] != photos[0].features.shape[1]:
                 raise UserError("The photos' features differ in width: they come from different extractors.")
         if len(photos) > len(examples):
-            return [pad_regions(pair, self.aligned) for pair in zip(photos[::2], photos[1::2], strict=True)]
-        return [{name: one[0] for name, one in pad_regions([photo], self.aligned).items()} for photo in photos]
+            return [self.region_inputs(pair) for pair in zip(photos[::2], photos[1::2], strict=True)]
+        return [{name: one[0] for name, one in self.region_inputs([photo]).items()} for photo in photos]
 
 
 def _one_for_each(given: object, texts: Sequence[str]) -> torch.Tensor:

@@ -13,7 +13,7 @@ from ..data.examples import Examples
 from ..data.shards import cells_at
 from ..model.configuration_uniter import UniterConfig
 from ..model.modeling_uniter import UniterForMultipleChoice
-from ..processing.processing_uniter import TextRow, pad_choices, stack_padded
+from ..processing.processing_uniter import Segments, stack_padded
 from ..runtime.errors import UserError
 from .collator import Collator
 from .labels import plain_label
@@ -88,15 +88,13 @@ class MultipleChoiceCollator(Collator):
         columns = (cells_at(self.tokens(examples, place), indices) for place in range(len(self.segments)))
         return list(zip(*columns, strict=True))
 
-    def choice_inputs(self, examples: Examples, indices: np.ndarray, rows: list[list[TextRow]]) -> Inputs:
-        regions = self.photo_inputs(examples, examples.photos[indices, 0])
-        return pad_choices(rows, self.processor.tokenizer.pad_token_id) | regions
+    def choice_inputs(self, examples: Examples, indices: np.ndarray, rows: list[list[Segments]]) -> Inputs:
+        texts = self.processor.pad(list(map(self.pad_texts, rows)))
+        return {**texts, **self.photo_inputs(examples, examples.photos[indices, 0])}
 
     def inputs(self, examples: Examples, indices: np.ndarray) -> Inputs:
-        rows = [
-            [self.text_row(question, answer) for answer in answers]
-            for question, answers in self.segment_tokens(examples, indices)
-        ]
+        questions = self.segment_tokens(examples, indices)
+        rows: list[list[Segments]] = [[(question, answer) for answer in answers] for question, answers in questions]
         inputs = self.choice_inputs(examples, indices, rows)
         if self.processor.aligned and all(choices := examples.values("choices", indices)):
             inputs["text_features"] = stack_padded(list(map(self.processor.text_features, choices)))

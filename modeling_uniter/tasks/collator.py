@@ -24,43 +24,41 @@ from ..data.store import DictionarySource
 from ..data.tables import Table
 from ..model.configuration_uniter import UniterConfig
 from ..processing.extractor_base import require_same_extractor
-from ..processing.processing_uniter import TextRow, UniterProcessor, cut_text, join_segments, pad_text
-from ..processing.regions import Regions, pad_regions
+from ..processing.processing_uniter import Segments, UniterProcessor
+from ..processing.regions import Regions
 from ..runtime.errors import UserError
 from ..runtime.identity import digest
 from ..sentences.layout import plain_names
 from .running import Inputs, Network
 from .twins import as_detected
 
+logger = logging.getLogger(__name__)
+
+Row = Mapping[str, Any]
+
 ROWS_PER_CALL = 25_000
 CACHED_FROM_ROWS = 100_000
+SCANNED_PHOTOS, SCANNED_VALUES = 10_000, 200_000_000  # checked for NaN before a run; every batch is checked as well
+SCANNED_TEXTS, MOST_UNKNOWN = 2000, 0.5
 
 
-def column_tokens(
-    examples: Examples, tokenizer: PreTrainedTokenizerBase, text_column: str, ids_column: str
-) -> pa.ChunkedArray:
-    """Ids without special tokens: a list for each row, or a list of lists where the column holds several texts.
-
-    A row's text is tokenised if it has any; otherwise its ids are taken as given.
-    """
-
-    key = ("tokens", text_column, tokenizer.name_or_path, len(tokenizer))
-    columns = [text_column, ids_column]
-    return examples.row_memo(key, lambda: _tokenise(examples.table.select(columns), tokenizer))
-
-
-def _tokenise(table: pa.Table, tokenizer: PreTrainedTokenizerBase) -> pa.ChunkedArray:
+def _tokenise(table: pa.Table, processor: UniterProcessor) -> pa.ChunkedArray:
+    """From a column of texts and one of ids. A row's text is tokenised if it has any; otherwise its ids are taken."""
     nested, schema = pa.types.is_list(table[0].type), pa.schema({"tokens": table[1].type})
+    tokenizer = processor.tokenizer
+    special = [tokenizer.cls_token_id, tokenizer.sep_token_id]
+
+    def bare(ids: list[int]) -> list[int]:
+        return ids[1:-1] if [*ids[:1], *ids[-1:]] == special else ids
 
     def encode(texts: list[Any], given: list[Any]) -> Iterator[object]:
-        flat = [cut_text(text) for cell in texts if cell is not None for text in (cell if nested else [cell])]
-        bare = {"add_special_tokens": False, "return_attention_mask": False, "return_token_type_ids": False}
-        encoded = iter(tokenizer(flat, **bare, verbose=False)["input_ids"] if flat else [])
+        flat = [text for cell in texts if cell is not None for text in (cell if nested else [cell])]
+        encoded = iter(processor.token_ids(flat))
         for cell, ids in zip(texts, given, strict=True):
             if cell is not None:
                 yield [next(encoded) for _ in cell] if nested else next(encoded)
             else:
-                yield [_bare(row, tokenizer) for row in ids or []] if nested else _bare(ids or [], tokenizer)
+                yield list(map(bare, ids or [])) if nested else bare(ids or [])
 
     def batches() -> Iterator[pa.RecordBatch]:
         for batch in tqdm(table.to_batches(ROWS_PER_CALL), "Tokenising", unit="batch", delay=5, leave=False):
@@ -68,20 +66,14 @@ def _tokenise(table: pa.Table, tokenizer: PreTrainedTokenizerBase) -> pa.Chunked
 
     if len(table) < CACHED_FROM_ROWS:
         return collect(batches(), schema)["tokens"]
-    return cached(digest(table_digest(table), _describe(tokenizer)), batches, schema)["tokens"]
+    rules = tokenizer_rules(tokenizer) if tokenizer.is_fast else (tokenizer.init_kwargs, tokenizer.get_vocab())
+    return cached(digest(table_digest(table), rules, special), batches, schema)["tokens"]
 
 
-def _describe(tokenizer: PreTrainedTokenizerBase) -> object:
-    backend = getattr(tokenizer, "backend_tokenizer", None)
-    rules = tokenizer.init_kwargs if backend is None else json.loads(backend.to_str())
-    set_by_each_call = ("truncation", "padding")
-    lasting = {name: rule for name, rule in rules.items() if name not in set_by_each_call}
-    return lasting, sorted(tokenizer.get_vocab().items()), tokenizer.cls_token_id, tokenizer.sep_token_id
-
-
-def _bare(ids: list[int], tokenizer: PreTrainedTokenizerBase) -> list[int]:
-    wrapped = len(ids) >= 2 and ids[0] == tokenizer.cls_token_id and ids[-1] == tokenizer.sep_token_id
-    return ids[1:-1] if wrapped else ids
+def tokenizer_rules(tokenizer: PreTrainedTokenizerBase) -> dict[str, object]:
+    """All that decides its ids. Each call sets the padding and the truncation anew."""
+    rules = json.loads(tokenizer.backend_tokenizer.to_str()) if tokenizer.is_fast else tokenizer.get_vocab()
+    return rules | {"padding": None, "truncation": None}
 
 
 def longest_text(tokens: pa.ChunkedArray) -> np.ndarray:
@@ -114,9 +106,6 @@ def caption_numbers(tokens: pa.ChunkedArray) -> np.ndarray:
     numbers = np.zeros(len(order), np.int32)
     numbers[order[1:]] = (hashes[1:] != hashes[:-1]).cumsum(dtype=np.int32)
     return numbers
-
-
-Row = Mapping[str, Any]
 
 
 class TableTask(Protocol):
@@ -153,12 +142,6 @@ def examples_of(
 
     examples = Examples.read(task.name, [Table(list(map(with_keys, rows)))], task.columns)
     return task.prepare(examples).with_regions(DictionarySource(regions))
-
-
-logger = logging.getLogger(__name__)
-
-SCANNED_PHOTOS, SCANNED_VALUES = 10_000, 200_000_000  # checked for NaN before a run; every batch is checked as well
-SCANNED_TEXTS, MOST_UNKNOWN = 2000, 0.5
 
 
 @dataclass
@@ -256,7 +239,11 @@ class Collator:
         return self.segments, self.processor.tokenizer.name_or_path, len(self.processor.tokenizer)
 
     def tokens(self, examples: Examples, segment: int = 0) -> pa.ChunkedArray:
-        return column_tokens(examples, self.processor.tokenizer, *self.segments[segment])
+        """Ids without special tokens: a list for each row, or a list of lists where the column holds several texts."""
+        columns = self.segments[segment]
+        return examples.row_memo(
+            ("tokens", columns, self.tokenising), lambda: _tokenise(examples.table.select(columns), self.processor)
+        )
 
     def word_counts(self, examples: Examples) -> np.ndarray:
         """The tokens of each example's longest text, before truncation and without special tokens."""
@@ -272,13 +259,12 @@ class Collator:
             lambda: (self.word_counts(examples) + len(self.segments) + 1).clip(0, limit),
         )
 
-    def text_row(self, *segments: Sequence[int], separators_lead: bool = True) -> TextRow:
-        return join_segments(segments, self.processor.tokenizer, self.config.max_position_embeddings, separators_lead)
+    def pad_texts(self, texts: Sequence[Segments], separators_lead: bool = True) -> Inputs:
+        return self.processor.text_inputs(texts, self.config.max_position_embeddings, separators_lead)
 
     def text_inputs(self, examples: Examples, indices: np.ndarray, seeds: np.ndarray | None = None) -> Inputs:
         """`seeds` are given in training, for collators that vary the text."""
-        rows = [self.text_row(ids) for ids in cells_at(self.tokens(examples), indices)]
-        inputs = pad_text(rows, self.processor.tokenizer.pad_token_id)
+        inputs = self.pad_texts([[ids] for ids in cells_at(self.tokens(examples), indices)])
         return inputs | {"text_features": self.text_features(examples, indices)} if self.processor.aligned else inputs
 
     def text_features(self, examples: Examples, indices: np.ndarray) -> torch.Tensor:
@@ -300,7 +286,7 @@ class Collator:
         return catalog["annotated"][photos] & ~catalog["has_class_probs"][photos] & self.config.is_grounded
 
     def photo_inputs(self, examples: Examples, photos: np.ndarray, seeds: np.ndarray | None = None) -> Inputs:
-        return pad_regions(self.photos(examples, photos, seeds=seeds), self.processor.aligned)
+        return self.processor.region_inputs(self.photos(examples, photos, seeds=seeds))
 
     def photos(
         self, examples: Examples, photos: np.ndarray, class_probs: bool = False, seeds: np.ndarray | None = None

@@ -11,7 +11,6 @@ from ..data.columns import TEXT, Column, list_of, parse_image, parse_text
 from ..data.examples import Examples
 from ..model.configuration_uniter import REASONING_HEADS, UniterConfig
 from ..model.modeling_uniter import UniterForVisualReasoning
-from ..processing.regions import pad_region_pairs
 from ..runtime.errors import UserError
 from ..runtime.options import Options, one_of
 from .collator import Collator
@@ -52,9 +51,8 @@ class ReasoningCollator(Collator):
     """Regions are B,2,K,…; the head decides how the two photos meet."""
 
     def inputs(self, examples: Examples, indices: np.ndarray) -> Inputs:
-        photos = self.photos(examples, examples.photos[indices].ravel())
-        pairs = list(zip(photos[::2], photos[1::2], strict=True))
-        return self.text_inputs(examples, indices) | pad_region_pairs(pairs, self.processor.aligned)
+        photos = self.photo_inputs(examples, examples.photos[indices].ravel())
+        return self.text_inputs(examples, indices) | {name: one.unflatten(0, (-1, 2)) for name, one in photos.items()}
 
     def lengths(self, examples: Examples, indices: np.ndarray) -> np.ndarray:
         second_text = 0 if self.config.reasoning_head == "triplet" else self.text_lengths(examples)[indices]

@@ -14,7 +14,6 @@ from transformers import PreTrainedTokenizerBase
 from ..data.examples import Examples
 from ..data.sampling import NONE, Batch, LookAlikes, Negatives, uniform
 from ..model.modeling_uniter import IGNORED, UniterForPreTraining, UniterPreTrainingOutput
-from ..processing.processing_uniter import pad_text
 from ..processing.regions import Regions, pad_regions
 from ..runtime.errors import UserError
 from .collator import Collator, Row, caption_numbers
@@ -23,8 +22,16 @@ from .running import Inputs, Network
 from .task import softmax_divergence
 from .twins import changed_regions
 
+Sums = dict[str, tuple[float, int]]  # each figure's sum over a batch, and the count to divide by
+Rate = float | np.ndarray  # the chance of a mismatch, for all rows or for each
+
 MASK_SHARE, RANDOM_SHARE = 0.8, 0.1  # the rest of the chosen words stay as they are
 _CHOOSE_WORD, _CORRUPT_WORD, _REPLACE_WORD, _CHOOSE_REGION, _FORCE_REGION = range(100, 105)
+_SWAP = 200
+TEXT_SWAPS = {"image": 0, "text": 1, "either": 0.5}  # the share of mismatches that replace the text
+NEIGHBOURS = 16
+POOL = 4096  # photos compared with each other, which keeps the cost linear in the corpus
+MOST_PHOTOS = 8 * POOL  # a run must not wait for millions to be embedded
 
 
 def ordinary_word_ids(tokenizer: PreTrainedTokenizerBase, vocab_size: int) -> torch.Tensor:
@@ -72,11 +79,6 @@ def mask_regions(eligible: torch.Tensor, seeds: np.ndarray, rate: float) -> torc
     chosen = eligible & (choice < rate)
     preference = preference.masked_fill(~eligible, -1)
     return chosen | (eligible & (preference == preference.amax(1, keepdim=True)) & ~chosen.any(1, keepdim=True))
-
-
-NEIGHBOURS = 16
-POOL = 4096  # photos compared with each other, which keeps the cost linear in the corpus
-MOST_PHOTOS = 8 * POOL  # a run must not wait for millions to be embedded
 
 
 @dataclass
@@ -149,12 +151,6 @@ def nearest_photos(model: Network, collator: Collator, examples: Examples) -> Lo
     return photos, photos[nearest]
 
 
-Sums = dict[str, tuple[float, int]]  # each figure's sum over a batch, and the count to divide by
-Rate = float | np.ndarray  # the chance of a mismatch, for all rows or for each
-TEXT_SWAPS = {"image": 0, "text": 1, "either": 0.5}  # the share of mismatches that replace the text
-_SWAP = 200
-
-
 @dataclass
 class CorruptingCollator(MatchingCollator):
     """Masks words and regions, and mismatches pairs.
@@ -217,11 +213,10 @@ class CorruptingCollator(MatchingCollator):
                     twin = json.loads(row["twin"])
                     texts[place] = twin["text" if labels[place] else "foil"]
                     regions[place] = changed_regions(regions[place], True, dict(twin["renamed"]))
-        words = self.processor.tokenizer(texts, add_special_tokens=False)["input_ids"]
-        inputs = pad_text(list(map(self.text_row, words)), self.processor.tokenizer.pad_token_id)
+        inputs = self.pad_texts([[ids] for ids in self.processor.token_ids(texts)])
         if self.processor.aligned:
             inputs["text_features"] = self.vectors_of(meanings, self.lack_pixels(examples, batch.indices))
-        return inputs | pad_regions(regions, self.processor.aligned) | {"labels": torch.from_numpy(labels).long()}
+        return inputs | self.processor.region_inputs(regions) | {"labels": torch.from_numpy(labels).long()}
 
     def labelled_inputs(self, examples: Examples, batch: Batch) -> Inputs:
         """The rows as they are. One that does not say whether it `is_true`, is."""

@@ -15,7 +15,6 @@ from ..data.sampling import Batch
 from ..data.shards import cells_at
 from ..model.configuration_uniter import UniterConfig
 from ..model.modeling_uniter import UniterForMultipleChoice
-from ..processing.processing_uniter import pad_text
 from ..runtime.errors import UserError
 from ..runtime.options import Options
 from .choice import (
@@ -108,15 +107,15 @@ class VcrCollator(MultipleChoiceCollator):
             examples.rows(batch.indices), self.segment_tokens(examples, batch.indices), strict=True
         ):
             question, answers, rationales = segments
-            rows.append([self.text_row(question, answer) for answer in answers])
-            rows.append([self.text_row(question, answers[row["label"]], rationale) for rationale in rationales])
+            rows.append([(question, answer) for answer in answers])
+            rows.append([(question, answers[row["label"]], rationale) for rationale in rationales])
             labels += [row["label"], row["rationale_label"]]
         return self.choice_inputs(examples, batch.indices.repeat(2), rows) | {"labels": torch.tensor(labels)}
 
     def inputs(self, examples: Examples, indices: np.ndarray) -> Inputs:
         rows = [
-            [self.text_row(question, answer) for answer in answers]
-            + [self.text_row(question, answer, rationale) for answer in answers for rationale in rationales]
+            [(question, answer) for answer in answers]
+            + [(question, answer, rationale) for answer in answers for rationale in rationales]
             for question, answers, rationales in self.segment_tokens(examples, indices)
         ]
         return self.choice_inputs(examples, indices, rows)
@@ -224,8 +223,8 @@ class VcrPreTrainingCollator(PreTrainingCollator):
         for place, row in enumerate(examples.rows(indices)):
             segments = [questions[place], answers[place][row["label"]], rationales[place][row["rationale_label"]]]
             without_rationale = seeds is not None and int(seeds[place]) % 2
-            rows.append(self.text_row(*segments[: 2 if without_rationale else 3], separators_lead=False))
-        return pad_text(rows, self.processor.tokenizer.pad_token_id)
+            rows.append(segments[: 2 if without_rationale else 3])
+        return self.pad_texts(rows, separators_lead=False)
 
 
 class VcrPreTraining(PreTraining):

@@ -13,11 +13,10 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from modeling_uniter import load_examples
+from modeling_uniter import Collator, load_examples
 from modeling_uniter.data.columns import as_list, listed
 from modeling_uniter.data.table_files import delimited_rows, read_cells, text_lines
 from modeling_uniter.data.tables import Table
-from modeling_uniter.tasks.collator import column_tokens
 
 FRAME = pd.DataFrame({"id": [7, 8], "image": ["a.jpg", "b.jpg"], "text": ["NA", "l’été, là"], "answers": ["2", "x"]})
 ROWS = [("a.jpg", "NA", ["2"]), ("b.jpg", "l’été, là", ["x"])]
@@ -184,7 +183,7 @@ def test_a_huge_text_is_cut_before_it_is_tokenised(tmp_path, processor):
     with (tmp_path / "t.csv").open("w", newline="") as stream:
         csv.writer(stream).writerows([("image", "text"), ("a", "red circle " * 1_000_000)])
     examples = load_examples("vqa", tmp_path / "t.csv")
-    assert 512 < len(column_tokens(examples, processor.tokenizer, "text", "input_ids")[0]) < 100_000
+    assert 512 < len(Collator(processor, None).tokens(examples)[0]) < 100_000
 
 
 def test_a_generator_and_a_file_of_splits(tmp_path):

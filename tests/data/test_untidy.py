@@ -187,7 +187,7 @@ def test_large_tables_are_parsed_once_and_read_as_small_ones(scenes, processor, 
 
     def read():
         examples = mu.load_examples("vcr", path, scenes.store, split="all").select(np.arange(1, 700, 3))
-        ids = collating.column_tokens(examples, processor.tokenizer, "text", "input_ids")
+        ids = mu.Collator(processor, None).tokens(examples)
         return examples.rows(range(len(examples))), ids.to_pylist(), examples.digest()
 
     small = read()

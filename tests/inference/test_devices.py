@@ -11,7 +11,7 @@ import modeling_uniter as mu
 from modeling_uniter.cli import running
 from modeling_uniter.inference import opening
 from modeling_uniter.processing.extractor_base import choose_device
-from modeling_uniter.processing.extractors import PixelsExtractor
+from modeling_uniter.processing.pixels import PixelsExtractor
 from modeling_uniter.serve.service import Service
 
 
@@ -39,7 +39,6 @@ def test_everything_has_the_same_default(machine, pretrained, monkeypatch, hardw
     opening.on_device(pretrained, None)
     Service([pretrained])
     pipeline("uniter-pretrain", model=pair[0], processor=pair[1])
-    monkeypatch.setattr(torch, "empty", lambda *_, **__: None)
     assert len(places) >= 3 and {*places, mu.load_extractor("pixels").device} == {expected}
 
 

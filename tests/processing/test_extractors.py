@@ -21,7 +21,7 @@ from transformers.image_utils import SizeDict
 from modeling_uniter import Extractor, Regions, RegionStore, UniterProcessor, load_extractor, register_extractor
 from modeling_uniter.processing.backbone import pool_boxes
 from modeling_uniter.processing.detector import MOST_PARTS, Detector, parts_of, stitched
-from modeling_uniter.processing.extractors import EXTRACTORS
+from modeling_uniter.processing.extractor_base import EXTRACTORS, has_fast_bfloat16
 from modeling_uniter.processing.weights_file import read_weights
 
 PHOTO = np.random.default_rng(0).integers(0, 256, (24, 32, 3), np.uint8)
@@ -103,7 +103,6 @@ def test_an_extractor_of_ones_own_serves_the_commands_and_the_processor(uniter, 
     stored = RegionStore(tmp_path / "store")["a.png"]
     own = UniterProcessor(processor.tokenizer, stored.extractor)
     assert stored.features.tolist() == own(tmp_path / "a.png")["region_features"][0].tolist() == [[2, 4, 6]]
-    assert own.get_extractor("meta").device == own.get_extractor().device == "meta"
 
 
 @pytest.mark.parametrize(
@@ -167,12 +166,22 @@ def test_a_thing_that_spans_three_parts_is_joined():
 
 
 @pytest.mark.parametrize("is_given", [False, True])
-def test_use_leaves_no_trace_in_a_pickled_processor(processor, is_given, tmp_path):
+def test_use_leaves_no_trace_in_a_pickled_processor(processor, is_given, tmp_path, monkeypatch):
     extractor = load_extractor("grid", backbone=SAVERS["fine-tuned vit"](tmp_path), backbone_size=32)
     own = UniterProcessor(processor.tokenizer, extractor if is_given else extractor.settings)
     before = Hasher.hash(own), len(pickle.dumps(own))
     inputs = own(PHOTO, ["a red circle", "a"], max_length=4)
     assert (Hasher.hash(own), len(pickle.dumps(own))) == before
     assert_close(dict(pickle.loads(pickle.dumps(own))(PHOTO, ["a red circle", "a"], max_length=4)), dict(inputs))
-    own.get_extractor("meta")
-    assert pickle.loads(pickle.dumps(own)).get_extractor().device == "meta"
+    with pytest.raises(ValueError, match="'gpu' is not available here"):
+        own.get_extractor("gpu")
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
+    monkeypatch.setattr(torch.mps, "device_count", lambda: 1)
+    assert own.get_extractor("mps").device == pickle.loads(pickle.dumps(own)).get_extractor().device == "mps:0"
+
+
+@pytest.mark.parametrize("has_it", [True, False])
+def test_bfloat16_follows_the_processor_however_it_is_named(monkeypatch, has_it):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": has_it}, raising=False)
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX512")
+    assert [has_fast_bfloat16(device) for device in ("cpu", "cpu:0", "mps")] == [has_it, has_it, False]

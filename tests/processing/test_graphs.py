@@ -28,7 +28,7 @@ from torchvision.ops import box_iou
 from modeling_uniter import UniterProcessor, UserError, extract_regions, load_extractor
 from modeling_uniter.data import extraction
 from modeling_uniter.processing import aligned, extractor_base, graphs
-from modeling_uniter.processing.backbone import grid_boxes
+from modeling_uniter.processing.extractor_base import grid_boxes
 from modeling_uniter.processing.graph_making import export, quantise, rounded_weights, run_graph, undisturbed
 from modeling_uniter.processing.graphs import TextVectors, Unfit, cached_graph, saved_text_tower, use_runtime
 
@@ -275,7 +275,7 @@ def test_the_runtime_is_chosen_for_a_processor_or_a_process(tiny, cache, process
     use_runtime(None)
     load_extractor(**tiny)(noise(9, 9))
     assert not cache.exists() and graphs.runs_graphs("cpu", "auto") and not graphs.runs_graphs("cuda:0", "auto")
-    for wrong in (use_runtime, lambda name: load_extractor("pixels", runtime=name)):
+    for wrong in (use_runtime, lambda name: load_extractor(**tiny, runtime=name)):
         with pytest.raises(UserError, match="must be auto or torch, not 'tensorrt'"):
             wrong("tensorrt")
 

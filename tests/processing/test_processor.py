@@ -11,8 +11,14 @@ from peft import PeftModel
 from PIL import Image
 from support import ROOT, random_regions, read_lines, tiny_config
 from torch.testing import assert_close
-from transformers import AutoModelForSequenceClassification, AutoProcessor, BertTokenizer, Trainer, TrainingArguments
-from transformers.dynamic_module_utils import get_imports
+from transformers import (
+    AutoModelForSequenceClassification,
+    AutoProcessor,
+    BertTokenizer,
+    Trainer,
+    TrainingArguments,
+    dynamic_module_utils,
+)
 
 import modeling_uniter as mu
 
@@ -154,7 +160,34 @@ def test_a_missing_or_foreign_tokenizer_is_refused_on_every_route(pretrained, tm
 
 
 def test_remote_code_does_not_require_the_heic_reader():
-    assert "pillow_heif" not in get_imports(ROOT / "modeling_uniter/processing/photo.py")
+    assert "pillow_heif" not in dynamic_module_utils.get_imports(ROOT / "modeling_uniter/processing/photo.py")
+
+
+CARRIED = {
+    None: "",
+    "pixels": "pixels",
+    "grid": "backbone weights_file",
+    "bottom-up": "bottom_up weights_file",
+    "detr": "detr backbone weights_file detector graphs graph_making",
+    "aligned": "aligned detector graphs graph_making",
+}
+
+
+@pytest.mark.parametrize("name", CARRIED)
+def test_it_carries_only_its_own_extractor_and_saves_again_from_that_code(processor, name, tmp_path, monkeypatch):
+    def code(folder):
+        return {path.stem: path.read_bytes() for path in (tmp_path / folder).glob("*.py")}
+
+    monkeypatch.setattr(dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path / "modules"))
+    monkeypatch.syspath_prepend(tmp_path / "modules")
+    monkeypatch.setattr(dynamic_module_utils, "TRANSFORMERS_DYNAMIC_MODULE_NAME", tmp_path.name)
+    mu.UniterProcessor(processor.tokenizer, name and {"name": name}).save_pretrained(tmp_path / "first")
+    always = "processing_uniter extractor_base model_names photo regions errors"
+    assert code("first").keys() == {*always.split(), *CARRIED[name].split()}
+    remote = dynamic_module_utils.get_class_from_dynamic_module("processing_uniter.UniterProcessor", tmp_path / "first")
+    remote.from_pretrained(tmp_path / "first").save_pretrained(tmp_path / "second")
+    assert code("second") == code("first")
+    assert not name or sys.modules[remote.__module__].extractor_class(name, {}).__module__.startswith(tmp_path.name)
 
 
 def test_the_stock_trainer_example_learns_from_the_photos(pretrained, scenes, tmp_path, monkeypatch, capsys):
