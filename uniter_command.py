@@ -33,8 +33,7 @@ MODULES = {  # of `modeling_uniter.cli`, each with a function NAME_command for t
     "inference_commands": ("evaluate", "predict", "explain"),
     "search_commands": ("index", "search", "shortlist"),
     "serve_commands": ("serve",),
-    "data_commands": ("extract", "describe", "filter", "import"),
-    "checkpoint_commands": ("convert", "export", "push"),
+    "data_commands": ("extract", "describe", "filter", "import", "convert", "export", "push"),
     "study_commands": ("ablate", "probe"),
 }
 # These join the processes of a launch before they run. `train` does so by its arguments.
@@ -60,7 +59,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         if is_own_process:  # the imports leave a million objects and no garbage
             gc.disable()
-        from modeling_uniter.cli.running import run_command
+        if command == "search" and "modeling_uniter" not in sys.modules:
+            os.environ["UNITER_DEFERS_REGISTERING"] = "1"  # the package takes it out again
+        from modeling_uniter.cli.parser import parse_and_run
         from modeling_uniter.runtime.errors import MISTAKES
 
         mistakes = MISTAKES
@@ -69,7 +70,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         if is_own_process:
             gc.freeze()
             gc.enable()
-        run_command(command, declare, argv[1:], joins=command in JOINING)
+        if command == "search":
+            parse_and_run(command, declare, argv[1:])
+        else:
+            from modeling_uniter.cli.running import run_command
+
+            run_command(command, declare, argv[1:], joins=command in JOINING)
     except KeyboardInterrupt:
         print(f"uniter {command}: interrupted", file=sys.stderr)
         return 130

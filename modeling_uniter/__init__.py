@@ -1,33 +1,14 @@
 """UNITER for Hugging Face Transformers. Importing the package registers its Auto classes and pipelines."""
 
 import importlib
+import os
 from typing import Any
 
-import transformers
-
-from .checkpoints.auto_adapters import merge_own_adapter
-from .inference.pipelines import register_pipelines
-from .model.configuration_uniter import UniterConfig
-from .model.modeling_uniter import (
-    UniterEncoder,
-    UniterForImageTextRetrieval,
-    UniterForMultipleChoice,
-    UniterForPreTraining,
-    UniterForReferringExpression,
-    UniterForSequenceClassification,
-    UniterForVisualEntailment,
-    UniterForVisualQuestionAnswering,
-    UniterForVisualReasoning,
-    UniterModel,
-    UniterPreTrainedModel,
-)
-from .model.transport import word_region_alignment
-from .processing.extractor_base import Extractor, Products
-from .processing.extractors import load_extractor, register_extractor
-from .processing.processing_uniter import UniterDataCollator, UniterProcessor
-from .processing.regions import Regions
-from .runtime.errors import UserError
-from .runtime.kernels import fastest_kernels, inference_kernels
+__all__: list[str] = []
+# `uniter search` sets this, since Transformers takes seconds to import. What then loads a model imports this module.
+if not os.environ.pop("UNITER_DEFERS_REGISTERING", None):
+    from .inference.auto_classes import *  # noqa: F403
+    from .inference.auto_classes import __all__
 
 # Loaded on first use, so that the model runs where datasets, evaluate and peft are absent.
 _LAZY_MODULES = {
@@ -80,58 +61,15 @@ _LAZY_MODULES = {
 }
 _LAZY = {name: module for module, names in _LAZY_MODULES.items() for name in names}
 
-__all__ = [
-    "Extractor",
-    "Regions",
-    "UniterConfig",
-    "UniterDataCollator",
-    "UniterForImageTextRetrieval",
-    "UniterForMultipleChoice",
-    "UniterForPreTraining",
-    "UniterForReferringExpression",
-    "UniterForSequenceClassification",
-    "UniterForVisualEntailment",
-    "UniterForVisualQuestionAnswering",
-    "UniterForVisualReasoning",
-    "UniterModel",
-    "UniterPreTrainedModel",
-    "UniterProcessor",
-    "UserError",
-    "load_extractor",
-    "register_extractor",
-    "word_region_alignment",
-]
-__all__ += list(_LAZY)
+__all__ = [*__all__, *_LAZY]
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _LAZY:
+    registered = importlib.import_module(".inference.auto_classes", __name__)
+    if name not in (*_LAZY, *registered.__all__):
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f".{_LAZY[name]}", __name__), name)
+    return getattr(importlib.import_module(f".{_LAZY[name]}", __name__) if name in _LAZY else registered, name)
 
 
 def __dir__() -> list[str]:
     return sorted(__all__)
-
-
-# What the package lends to the model's files, which also travel without it.
-UniterEncoder.kernels, Products.kernels = fastest_kernels, inference_kernels
-UniterPreTrainedModel.resolve_source = staticmethod(merge_own_adapter)  # type: ignore[method-assign]
-
-transformers.AutoConfig.register(UniterConfig.model_type, UniterConfig)
-transformers.AutoProcessor.register(UniterConfig, UniterProcessor)
-transformers.AutoModel.register(UniterConfig, UniterModel)
-transformers.AutoModelForPreTraining.register(UniterConfig, UniterForPreTraining)
-transformers.AutoModelForVisualQuestionAnswering.register(UniterConfig, UniterForVisualQuestionAnswering)
-transformers.AutoModelForMultipleChoice.register(UniterConfig, UniterForMultipleChoice)
-transformers.AutoModelForSequenceClassification.register(
-    UniterConfig,
-    (  # a checkpoint's `architectures` picks among these; the first is the default
-        UniterForSequenceClassification,
-        UniterForImageTextRetrieval,
-        UniterForReferringExpression,
-        UniterForVisualEntailment,
-        UniterForVisualReasoning,
-    ),
-)
-register_pipelines(task for name in __all__ if name not in _LAZY for task in getattr(globals()[name], "tasks", ()))

@@ -82,6 +82,13 @@ def test_searching_and_predicting_load_no_training_library():
     assert run_python("-c", code).strip() == "set()"
 
 
+def test_the_command_defers_registering_only_until_a_model_is_loaded():
+    code = "import os, uniter_command; uniter_command.main(['search', 'none', '--text', 'a']); import modeling_uniter\n"
+    code += "from modeling_uniter import UniterConfig; import transformers\n"
+    code += "print(type(transformers.AutoConfig.for_model('uniter')) is UniterConfig, 'DEFERS' in str(os.environ))"
+    assert run_python("-c", code).split() == ["True", "False"]
+
+
 def test_help_needs_neither_torch_nor_transformers():
     code = "import sys; sys.modules['torch'] = sys.modules['transformers'] = None\n"
     code += "import uniter_command; uniter_command.main(['-h'])"

@@ -1,19 +1,30 @@
-"""The parser that every command fills, and the flags that several share."""
+"""The parser that every command fills, the flags that several share, and what holds while any command runs.
+
+A search starts without PyTorch and Transformers, so the flags that need them import them.
+"""
 
 import argparse
+import errno
+import io
+import json
+import sys
+import warnings
 from collections.abc import Callable, Collection, Sequence
-from contextlib import suppress
+from contextlib import redirect_stdout, suppress
 from functools import partial
 from typing import Any
 
-from transformers import HfArgumentParser
+from PIL import Image
 
-from ..processing.extractors import DEFAULT_EXTRACTOR, EXTRACTORS
+from ..processing.graphs import RUNTIMES, use_runtime
 from ..runtime.errors import UserError
-from ..runtime.options import Options, typed
+from ..runtime.files import FULL_DISK_ADVICE
+from ..runtime.processes import arguments, is_main, termination_unwinds
 
+Options = dict[str, Any]
 Run = Callable[..., object]  # it gets the flags that were given as keywords, and its result is printed
 
+MOST_PIXELS = 500_000_000  # Pillow's own limit would refuse a 200-megapixel phone photo
 _OF_EXTRACTOR = "extractor."  # before the names of its settings, which a plugin chooses
 
 
@@ -22,6 +33,8 @@ def flag(name: str) -> str:
 
 
 def _flag_value(kind: object, text: str) -> object:
+    from ..runtime.options import typed
+
     try:
         return typed("it", text, kind)
     except UserError as error:
@@ -89,6 +102,12 @@ class Parser(argparse.ArgumentParser):
 
     def add_device_flag(self) -> None:
         self.add_argument("--device", help="such as cpu, cuda:1 or mps; default: cuda where there is one, else cpu")
+        self._add_runtime_flag()
+
+    def _add_runtime_flag(self) -> None:
+        with suppress(argparse.ArgumentError):  # it goes with the device, and with the extractor
+            summary = "torch keeps the networks on PyTorch; default: auto, which runs them as ONNX graphs on a CPU"
+            self.add_argument("--runtime", type=str.lower, choices=RUNTIMES, help=summary)
 
     def add_reading_flags(self, list_cells: bool = False) -> None:
         summary = "read a column under another name, such as text=caption or text=title+brand; repeatable"
@@ -119,6 +138,8 @@ class Parser(argparse.ArgumentParser):
 
     def add_training_flags(self, kind: type, **summaries: str) -> None:
         """One for each field of these `TrainingArguments`. `summaries` replace their help."""
+        from transformers import HfArgumentParser
+
         group = self.add_argument_group("training arguments")
         for action in HfArgumentParser(kind, add_help=False)._actions:
             action.default, action.required = None, action.dest == "output_dir"
@@ -130,6 +151,9 @@ class Parser(argparse.ArgumentParser):
 
     def add_extractor_flags(self) -> None:
         """One for each setting of the extractors. Add them last: a plugin's may bear a name that is taken."""
+        from ..processing.extractors import DEFAULT_EXTRACTOR, EXTRACTORS
+
+        self._add_runtime_flag()
         group = self.add_argument_group("extractor")
         group.add_argument("--extractor", choices=list(EXTRACTORS), help=f"default: {DEFAULT_EXTRACTOR}")
         described = {key: kind.described_settings() for key, kind in EXTRACTORS.items()}
@@ -145,3 +169,30 @@ def pop_extractor_settings(options: Options) -> Options:
     """Take the extractor's flags out of `options`, as arguments of `load_extractor`."""
     given = {name.removeprefix(_OF_EXTRACTOR): options.pop(name) for name in list(options) if _OF_EXTRACTOR in name}
     return given | ({"name": options.pop("extractor")} if "extractor" in options else {})
+
+
+def parse_and_run(
+    name: str, declare: Callable[[Parser], Run], argv: Sequence[str], begin: Callable[[Options], object] = id
+) -> None:
+    """Parse the flags that `declare` adds, show them to `begin`, call the function that it returns, and print."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a pipe on Windows would take only the local code page
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
+    parser = Parser(name, declare.__doc__)
+    run = declare(parser)
+    options = parser.given(argv)
+    Image.MAX_IMAGE_PIXELS = MOST_PIXELS // 2  # Pillow warns at this, and refuses at twice this
+    warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
+    use_runtime(options.pop("runtime", None))
+    begin(options)
+    noted = arguments.set([name, *argv])
+    try:
+        with termination_unwinds(), redirect_stdout(sys.stderr):  # libraries print; standard output is for the result
+            result = run(**options)
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise OSError(f"{error}. {FULL_DISK_ADVICE}") from error
+        raise
+    finally:
+        arguments.reset(noted)
+    if is_main() and result is not None:
+        print(json.dumps(result, indent=2, ensure_ascii=False))

@@ -8,7 +8,6 @@ from typing import Any, TextIO
 
 from ..runtime.errors import UserError
 from ..search.gallery import verdict
-from ..search.indexing import build_index
 from ..search.querying import SearchIndex, paths_of, read_queries
 from .parser import Parser, Run
 
@@ -31,6 +30,8 @@ def index_command(parser: Parser) -> Run:
 
 
 def _index(**options: Any) -> object:
+    from ..search.indexing import build_index  # it brings PyTorch
+
     index = build_index(**options)
     return {"index": options["output_dir"], "photos": index.num_photos, "texts": index.num_texts} | index.report
 
@@ -68,7 +69,6 @@ def _search(
     encoding: str | None = None,
     paths: bool = False,
     device: str | None = None,
-    runtime: str | None = None,
     **options: Any,
 ) -> object:
     if not (queries or options.keys() & {"text", "like", "image", "where"}):
@@ -77,7 +77,7 @@ def _search(
     if queries and "like" in options:
         raise UserError("--like goes with one --text, and not with --queries.")
     options |= {"top_k": None} if options.pop("all", False) else {}
-    opened = SearchIndex(index, model, device=device, runtime=runtime)
+    opened = SearchIndex(index, model, device=device)
     found = [opened.search(**options)] if texts is None else opened.search_many(texts, **options)
     if (
         texts is None

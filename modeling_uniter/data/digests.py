@@ -3,16 +3,18 @@
 import hashlib
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import replace
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import xxhash
 
-from ..processing.regions import Regions
 from ..runtime.identity import digest
 from .sampling import mix
+
+if TYPE_CHECKING:
+    from ..processing.regions import Regions
 
 DIGITS = 32  # of every digest here
 _ROWS_AT_ONCE = 1 << 15
@@ -27,18 +29,18 @@ def joined_digest(*parts: bytes) -> str:
     return hashlib.sha256(b"\0".join(parts)).hexdigest()[:DIGITS]
 
 
-def copy_digest(regions: Regions) -> str:
+def copy_digest(regions: "Regions") -> str:
     """The fingerprint of a photo that an index copied from another source."""
     return joined_digest(*(part.float().numpy(force=True).tobytes() for part in (regions.features, regions.boxes)))
 
 
-def regions_digest(regions: Regions) -> str:
+def regions_digest(regions: "Regions") -> str:
     return digest(*(part.float().numpy(force=True) for part in (regions.features, regions.boxes)))
 
 
-def stored_digest(regions: Regions) -> str:
+def stored_digest(regions: "Regions") -> str:
     """The same before and after a store has rounded the features."""
-    return regions_digest(replace(regions, features=regions.features.half()))
+    return digest(*(part.float().numpy(force=True) for part in (regions.features.half(), regions.boxes)))
 
 
 def table_digest(table: pa.Table) -> str:

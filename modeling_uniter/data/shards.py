@@ -1,4 +1,4 @@
-"""A folder of Arrow shards that JSON files list: what region stores and search indexes are both made of."""
+"""Memory-mapped Arrow files: cached tables, and the listed shards that stores and indexes are both made of."""
 
 import ctypes
 import mmap
@@ -10,12 +10,12 @@ from itertools import chain
 from pathlib import Path
 from typing import IO, Any, Self
 
+import huggingface_hub
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import xxhash
 from filelock import FileLock
-from huggingface_hub import cached_assets_path
 from numpy.typing import ArrayLike
 
 from ..runtime.errors import UserError
@@ -32,7 +32,11 @@ from ..runtime.outputs import OwnedFolder
 from ..runtime.processes import on_main
 from .digests import table_digest
 
-MOST_BYTES_IN_MEMORY = 32 << 20
+Manifest = dict[str, Any]
+
+FORMAT_VERSION = 2
+BLOCK_BYTES, SMALL_SHARD_BYTES, MOST_BYTES_IN_MEMORY = 1 << 20, 16 << 20, 32 << 20
+_BLOCK_DIGITS, _LONGEST_HEADER = 8, 2048
 CACHE_VERSION = "2"  # raise it when a cell, or a text, comes to be read otherwise
 _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"  # without it, Arrow would take a file cut between batches as whole
 
@@ -60,10 +64,6 @@ def read_stream(content: pa.Buffer, path: object) -> pa.Table:
     return table
 
 
-def read_shard(path: Path) -> pa.Table:
-    return read_stream(map_file(path), path)
-
-
 def _write(batches: Iterable[pa.RecordBatch], schema: pa.Schema, file: IO[bytes]) -> None:
     with pa.ipc.new_stream(file, schema) as stream:
         for batch in batches:
@@ -71,7 +71,7 @@ def _write(batches: Iterable[pa.RecordBatch], schema: pa.Schema, file: IO[bytes]
 
 
 def _cache_folder() -> Path:
-    return cached_assets_path("modeling_uniter", "tables", CACHE_VERSION)
+    return huggingface_hub.cached_assets_path("modeling_uniter", "tables", CACHE_VERSION)
 
 
 def collect(batches: Iterable[pa.RecordBatch], schema: pa.Schema) -> pa.Table:
@@ -92,11 +92,11 @@ def cached(key: str, batches: Callable[[], Iterable[pa.RecordBatch]], schema: pa
     path = _cache_folder() / f"{key}.arrow"
     with FileLock(path.with_suffix(".lock")):
         with suppress(UserError):  # a damaged file is made again, like a missing one
-            return read_shard(path)
+            return Shard(path).table
         with (draft := path.with_suffix(".draft")).open("wb") as file:
             _write(batches(), schema, file)
         flush_to_disk(draft)
-        return read_shard(draft.replace(path))
+        return Shard(draft.replace(path)).table
 
 
 def take_rows(table: pa.Table, indices: np.ndarray) -> pa.Table:
@@ -119,15 +119,6 @@ def cells_at(column: pa.ChunkedArray, indices: ArrayLike) -> list[Any]:
     if column.num_chunks == 1:
         return column.take(indices).to_pylist()
     return [column[index].as_py() for index in indices.tolist()]
-
-
-Manifest = dict[str, Any]
-
-FORMAT_VERSION = 2
-BLOCK_BYTES = 1 << 20
-SMALL_SHARD_BYTES = 16 << 20
-_BLOCK_DIGITS = 8
-_LONGEST_HEADER = 2048
 
 
 def read_listing(path: Path, format: str, kind: str, command: str, fields: Mapping[str, object]) -> Manifest:

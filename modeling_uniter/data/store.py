@@ -1,29 +1,31 @@
-"""Reading region stores. docs/formats.md describes the files."""
+"""Reading region stores. docs/formats.md describes the files. PyTorch is imported only once `Regions` are read."""
+
+from __future__ import annotations
 
 import re
 from abc import abstractmethod
 from bisect import bisect_right
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import accumulate
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import torch
 
-from ..processing.extractor_base import Settings, require_same_extractor
-from ..processing.model_names import hub_snapshot
-from ..processing.regions import Regions
 from ..runtime.errors import UserError
 from ..runtime.files import PathLike, read_json
 from ..runtime.identity import digest
 from .digests import DIGITS, cell_hashes, copy_digest, regions_digest, stored_digest
 from .near_duplicates import Traits
 from .shards import Manifest, Shard, cached, damaged, read_listing
+
+if TYPE_CHECKING:
+    from ..processing.extractor_base import Settings
+    from ..processing.regions import Regions
 
 FORMAT = "uniter-regions"
 MANIFEST, STATE, INFO = "manifest.json", "state.json", "dataset_info.json"
@@ -53,7 +55,7 @@ CATALOG_SCHEMA = pa.schema([*map(SCHEMA.field, _DESCRIPTION), pa.field("has_clas
 _IMPORTED = (None, {"name": "bottom-up", "preset": "uniter"})  # the extractors that an import can record
 
 
-class RegionSource(Mapping[str, Regions]):
+class RegionSource(Mapping[str, "Regions"]):
     """A read-only mapping from image key to `Regions` that can also describe its photos without reading them."""
 
     name: str
@@ -154,8 +156,9 @@ class RegionStore(RegionSource):
         self.shards = [_open_shard(self.path / name, manifest) for name in shard_names(self.path)]
         tables = [SCHEMA.empty_table(), *(shard.table for shard in self.shards)]
         self.table = pa.concat_tables(tables, promote_options="default")
-        self._batches = [(shard, batch) for shard in self.shards for batch in shard.table.to_batches()]
-        self._starts = [0, *accumulate(len(batch) for _, batch in self._batches)]
+        batches = [(shard, batch) for shard in self.shards for batch in shard.table.to_batches()]
+        self._part = cache(lambda place: _Part(*batches[place]))
+        self._starts = [0, *accumulate(len(batch) for _, batch in batches)]
 
     def __reduce__(self) -> tuple[type, tuple[Path]]:
         return type(self), (self.path,)  # loader workers map the files again instead of copying them
@@ -207,29 +210,71 @@ class RegionStore(RegionSource):
         return not (is_mixed_with_boxes or fingerprint.endswith((stored_digest(regions), copy_digest(regions))))
 
     def read_row(self, row: int, class_probs: bool = True) -> Regions:
-        place = bisect_right(self._starts, row) - 1
-        (shard, batch), row = self._batches[place], row - self._starts[place]
-        count, width, height = (batch[name][row].as_py() for name in ("num_regions", "width", "height"))
-        shard.check([shard.header_of(batch), *batch["objects"].buffers(), *batch["attributes"].buffers()])
+        from ..processing.regions import Regions
 
-        def array(name: str, *shape: int) -> Any:
-            validity, offsets, content = batch[name].buffers()
-            start, end = np.frombuffer(offsets, np.int64, 2, 8 * row)
-            shard.check([validity, offsets, content[start:end]])
-            values = np.frombuffer(content[start:end], ARRAY_TYPES[name])
-            return torch.from_numpy(values.reshape(count, *shape).copy()) if len(values) else None
-
+        part, row = self._part_of(row)
+        names = [name for name in ARRAY_TYPES if class_probs or name != "class_probs"]
+        found = {name: values.copy() for name, values in part.arrays(row, names).items()}
         return Regions(
-            torch.empty(count, 0, dtype=torch.half) if self.without_photos else array("features", -1),
-            array("boxes", 4) if count else torch.empty(0, 4),
-            (width, height),
-            class_probs=array("class_probs", -1) if class_probs else None,
-            scores=array("scores"),
-            extractor=self.extractor,
-            stored_positions=array("positions", 7),
-            objects=batch["objects"][row].as_py(),
-            attributes=batch["attributes"][row].as_py(),
+            found.get("features", np.empty((part.counts[row], 0), np.half)),
+            found.get("boxes", np.empty((0, 4))),
+            part.sizes[row].tolist(),
+            found.get("class_probs"),
+            found["scores"][:, 0] if "scores" in found else None,
+            self.extractor,
+            found.get("positions"),
+            *(part.batch[name][row].as_py() for name in ("objects", "attributes")),
         )
+
+    def size_of(self, key: str) -> tuple[int, int]:
+        part, row = self._part_of(self.row_of(key))
+        return tuple(part.sizes[row].tolist())
+
+    def model_inputs(self, rows: np.ndarray) -> dict[str, np.ndarray]:
+        """What `pad_regions` gives for these rows, with `region_boxes`, but in the precision that is stored."""
+        places = list(map(self._part_of, rows.tolist()))
+        counts = np.array([part.counts[row] for part, row in places])
+        widths = {"features": self.feature_size, "class_probs": self.num_classes or 0, "boxes": 4, "positions": 7}
+        padded = {name: np.zeros((len(rows), counts.max(), size), ARRAY_TYPES[name]) for name, size in widths.items()}
+        for place, (part, row) in enumerate(places):
+            for name, values in part.arrays(row, padded).items():
+                padded[name][place, : len(values)] = values
+        corners = padded["boxes"] / np.tile([part.sizes[row] for part, row in places], 2)[:, None].astype(np.float32)
+        sides = corners[..., 2:] - corners[..., :2]
+        derived = np.concatenate([corners, sides, sides.prod(2, keepdims=True)], 2)
+        return {
+            "region_features": padded["features"],
+            "region_classes": padded["class_probs"],
+            "region_boxes": padded["boxes"],
+            "region_positions": np.where(padded["positions"].any((1, 2), keepdims=True), padded["positions"], derived),
+            "region_mask": (np.arange(counts.max()) < counts[:, None]).astype(np.int64),
+        }
+
+    def _part_of(self, row: int) -> tuple[_Part, int]:
+        place = bisect_right(self._starts, row) - 1
+        return self._part(place), row - self._starts[place]
+
+
+class _Part:
+    """One batch of a shard. Arrow's own access to a cell would take longer than reading it."""
+
+    def __init__(self, shard: Shard, batch: pa.RecordBatch) -> None:
+        self.shard, self.batch, self.counts = shard, batch, batch["num_regions"].to_numpy()
+        self.sizes = np.stack([batch["width"].to_numpy(), batch["height"].to_numpy()], 1)
+        self._buffers = {name: batch[name].buffers() for name in ARRAY_TYPES}
+        outline = [buffer for buffers in self._buffers.values() for buffer in buffers[:2]]
+        shard.check([shard.header_of(batch), *outline, *batch["objects"].buffers(), *batch["attributes"].buffers()])
+
+    def arrays(self, row: int, names: Iterable[str]) -> dict[str, np.ndarray]:
+        """Those that the photo has, with a row for each region. They lie in the file."""
+        cells = {}
+        for name in names:
+            _, offsets, content = self._buffers[name]
+            start, end = np.frombuffer(offsets, np.int64, 2, 8 * row).tolist()
+            if end > start:
+                cells[name] = content.slice(start, end - start)
+        self.shard.check(cells.values())
+        return {name: np.frombuffer(cells[name], ARRAY_TYPES[name]).reshape(self.counts[row], -1) for name in cells}
 
 
 def _is_repository(name: str) -> bool:
@@ -237,6 +282,8 @@ def _is_repository(name: str) -> bool:
 
 
 def _download(name: str) -> Path:
+    from ..processing.model_names import hub_snapshot
+
     def wanted(files: list[str]) -> list[str]:  # and not gigabytes of some other dataset
         return [file for file in files if MANIFEST in files and re.fullmatch(r"[^/]*\.json|regions-.*\.arrow", file)]
 
@@ -276,6 +323,8 @@ def _open_shard(path: Path, manifest: Manifest) -> Shard:
 
 
 def require_same_features(first: RegionSource, second: RegionSource) -> None:
+    from ..processing.extractor_base import require_same_extractor
+
     if first.without_photos or second.without_photos:
         return
     require_same_extractor(first.extractor, second.extractor, first.name, second.name)
@@ -358,6 +407,8 @@ class DictionarySource(RegionSource):
     """Regions that a user holds in memory."""
 
     def __init__(self, regions: Mapping[str, Regions]) -> None:
+        from ..processing.extractor_base import require_same_extractor
+
         if not regions:
             raise UserError("The dictionary of regions is empty.")
         self.regions, self.name = {str(key): photo for key, photo in regions.items()}, "the given regions"
@@ -388,14 +439,12 @@ class DictionarySource(RegionSource):
 
 def append_regions(first: Regions, second: Regions) -> Regions:
     """One photo's regions from two sources. Where only one has class probabilities, the other's are all zero."""
+    import torch
+
     probs = None
     if known := [part.class_probs for part in (first, second) if part.class_probs is not None]:
-        probs = torch.cat(
-            [
-                known[0].new_zeros(len(part), known[0].shape[1]) if part.class_probs is None else part.class_probs
-                for part in (first, second)
-            ]
-        )
+        none, parts = known[0].new_zeros(1, known[0].shape[1]), (first, second)
+        probs = torch.cat([none.expand(len(one), -1) if one.class_probs is None else one.class_probs for one in parts])
     scale = torch.tensor(first.size * 2) / torch.tensor(second.size * 2)
     return replace(
         first,

@@ -3,6 +3,7 @@
 import io
 import math
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 from PIL import Image
 
@@ -10,7 +11,8 @@ from ..data.columns import Column
 from ..data.table_files import plain_name
 from ..data.tables import Table
 from ..processing.photo import decoded_text
-from ..tasks.task import Record
+
+Record = dict[str, Any]
 
 PREFIX = "table_"
 GIVEN_BY_HAND = ("id", "image", "images", "text", "choices", "rationales")

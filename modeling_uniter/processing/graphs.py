@@ -28,11 +28,18 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 VERSION = 1  # raise it whenever the same weights would give another graph
 GRAPH, SIZES, REFUSAL = "graph.onnx", "sizes.json", "refusal.txt"
-AUTO, TORCH = RUNTIMES = ("auto", "torch")
+AUTO, _ = RUNTIMES = ("auto", "torch")
 RUNTIME_VARIABLE = "UNITER_RUNTIME"
 MAKERS = ("torch", "transformers", "onnxscript", "onnxruntime")  # a refusal holds for their versions
 SLOWER_REWRITES = ["SkipLayerNormFusion", "QDQPropagationTransformer"]  # each makes one of our steps far slower
 
+PIECES, LAYOUT = "tokenizer.model", "layout.json"  # beside a text tower's graph
+READ_CHARACTERS = 20_000
+REMEMBERED_TEXTS, STORED_TEXTS = 1 << 16, 1 << 20  # 100 MB of memory, and 1.7 GB of disk
+TEXTS_AT_ONCE = 256  # read or written
+BUSY_SECONDS = 2
+
+Encode = Callable[[list[str]], np.ndarray]
 Key = Sequence[object]  # a name, then all that tells the graph from others
 
 
@@ -170,15 +177,6 @@ def _is_refused(folder: Path) -> bool:
 
 def _versions() -> str:
     return " ".join(map(metadata.version, MAKERS[:-1])) + " " + import_module(MAKERS[-1]).__version__
-
-
-PIECES, LAYOUT = "tokenizer.model", "layout.json"  # beside the graph
-READ_CHARACTERS = 20_000
-REMEMBERED_TEXTS, STORED_TEXTS = 1 << 16, 1 << 20  # 100 MB of memory, and 1.7 GB of disk
-TEXTS_AT_ONCE = 256  # read or written
-BUSY_SECONDS = 2
-
-Encode = Callable[[list[str]], np.ndarray]
 
 
 def plain(text: str) -> str:

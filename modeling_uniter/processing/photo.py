@@ -9,10 +9,10 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
-import torch
 from PIL import ExifTags, Image, ImageFile, ImageStat, JpegImagePlugin, UnidentifiedImageError
 
 from .errors import UserError
@@ -188,10 +188,10 @@ def _decode_jpeg(content: bytes, reduce: bool) -> Photo:
     return Photo(_rgb(_upright(image)), size)
 
 
-def _image_of(picture: object) -> Image.Image:
+def _image_of(picture: Any) -> Image.Image:
     if isinstance(picture, bytes):
         return _open(picture)
-    if isinstance(picture, torch.Tensor):
+    if hasattr(picture, "is_floating_point"):  # a tensor. A search reads photos without importing PyTorch
         return _from_array((picture.float() if picture.is_floating_point() else picture).numpy(force=True))
     if isinstance(picture, np.ndarray):
         return _from_array(picture)

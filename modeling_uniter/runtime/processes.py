@@ -13,22 +13,32 @@ from contextvars import ContextVar
 from datetime import timedelta
 from importlib import metadata
 from pathlib import Path
-from typing import Any, TypeVar
-
-import torch
-from torch import distributed
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from .errors import MISTAKES, UserError
+
+if TYPE_CHECKING:
+    import torch
 
 T = TypeVar("T")
 
 LONGEST_WAIT = timedelta(days=30)  # one process may extract for hours after another has finished
+STOPS = (signal.SIGINT, signal.SIGTERM)
+PACKAGES = ("modeling_uniter", "torch", "transformers", "accelerate", "datasets", "peft", "numpy")
+INSTRUCTION_SETS = ("avx2", "avx512_f", "avx512_vnni", "avx_vnni", "avx512_bf16", "amx_bf16", "neon", "sve")
+
+arguments: ContextVar[list[str] | None] = ContextVar("arguments", default=None)  # of the running command
 _patient_groups: dict[Any, Any] = {}  # by the default group, which a program may make anew
 
 
+def _launch() -> Any:
+    """`torch.distributed`, if this process has joined others. One that has not imported it has joined none."""
+    distributed = sys.modules.get("torch.distributed")
+    return distributed if distributed and distributed.is_available() and distributed.is_initialized() else None
+
+
 def rank_and_count() -> tuple[int, int]:
-    joined = distributed.is_available() and distributed.is_initialized()
-    return (distributed.get_rank(), distributed.get_world_size()) if joined else (0, 1)
+    return (launch.get_rank(), launch.get_world_size()) if (launch := _launch()) else (0, 1)
 
 
 def is_main() -> bool:
@@ -36,16 +46,16 @@ def is_main() -> bool:
 
 
 def _patient_group() -> Any:
-    if (world := distributed.group.WORLD) not in _patient_groups:
-        _patient_groups[world] = distributed.new_group(backend="gloo", timeout=LONGEST_WAIT)
+    if (world := _launch().group.WORLD) not in _patient_groups:
+        _patient_groups[world] = _launch().new_group(backend="gloo", timeout=LONGEST_WAIT)
     return _patient_groups[world]
 
 
 @atexit.register
 def _end_patient_groups() -> None:
     """A Gloo thread that frees a tensor while Python shuts down aborts the process. Freeing a group joins them."""
-    if _patient_groups and distributed.group.WORLD in _patient_groups:
-        distributed.destroy_process_group(_patient_group())
+    if (launch := _launch()) and launch.group.WORLD in _patient_groups:
+        launch.destroy_process_group(_patient_group())
     _patient_groups.clear()
 
 
@@ -53,7 +63,7 @@ def gather(value: T) -> list[T]:
     """Every process's value, by rank. It returns once all have called it."""
     values: list[Any] = [value] * rank_and_count()[1]
     if len(values) > 1:
-        distributed.all_gather_object(values, value, _patient_group())
+        _launch().all_gather_object(values, value, _patient_group())
     return values
 
 
@@ -76,9 +86,6 @@ def on_main(work: Callable[[], T]) -> T:
     """The main process does `work`. The others wait, and get its result."""
     result: Any = on_every_process(work if is_main() else lambda: None)[0]
     return result
-
-
-STOPS = (signal.SIGINT, signal.SIGTERM)
 
 
 @contextmanager
@@ -124,12 +131,6 @@ def ignore_stops(worker: int) -> None:
         signal.signal(number, signal.SIG_IGN)
 
 
-PACKAGES = ("modeling_uniter", "torch", "transformers", "accelerate", "datasets", "peft", "numpy")
-INSTRUCTION_SETS = ("avx2", "avx512_f", "avx512_vnni", "avx_vnni", "avx512_bf16", "amx_bf16", "neon", "sve")
-
-arguments: ContextVar[list[str] | None] = ContextVar("arguments", default=None)  # of the running command
-
-
 def command() -> list[str]:
     """That of `uniter` or, of another program, only its name. The values of tokens are left out."""
     if (words := arguments.get()) is None:
@@ -144,7 +145,9 @@ def versions() -> dict[str, str]:
     return {"python": platform.python_version()} | {name: its.version for name, its in found.items() if its}
 
 
-def hardware(device: torch.device) -> dict[str, object]:
+def hardware(device: "torch.device") -> dict[str, object]:
+    import torch
+
     able = torch.cpu.get_capabilities() if hasattr(torch.cpu, "get_capabilities") else {}
     return {
         "system": f"{platform.system()} {platform.machine()}",

@@ -12,6 +12,7 @@ import torch
 
 from ..checkpoints.starter import located, versioned
 from ..data.shards import Manifest
+from ..inference.auto_classes import UniterProcessor  # `uniter search` leaves the registering to this import
 from ..inference.opening import Model, on_device
 from ..model.packing import PhotoInputs
 from ..processing.extractor_base import Device, Extractor, Settings, same_extractor
@@ -32,6 +33,8 @@ PROBE_TOLERANCE = 2e-3  # above what another processor or GPU changes
 
 
 class IndexModel:
+    processor: UniterProcessor
+
     def __init__(self, model: Model, device: Device = None) -> None:
         self.network, self.processor = self.pair = on_device(model, "retrieval", device)
         self.name = str(model) if isinstance(model, str | os.PathLike) else "The model"

@@ -40,7 +40,7 @@ class Step(nn.Module):
 class Read(Step):
     inputs = ("input_ids", "text_features")
 
-    def forward(self, given: Tensors) -> Tensors:
+    def forward(self, **given: torch.Tensor) -> Tensors:
         """Beside the claims and the embedded words, the terms of `Truth` that need only a photo's own vector."""
         text, truth = TextInputs.of(given), Truth.on(self.model)
         claims = Grounding.on(self.model.uniter).read(text, self.model.uniter)
@@ -62,7 +62,7 @@ class Read(Step):
 class Bound(Step):
     inputs = (*Claims._fields, *PHOTO_INPUTS)
 
-    def forward(self, given: Tensors) -> Tensors:
+    def forward(self, **given: torch.Tensor) -> Tensors:
         found, truth = self.found(given).found, Truth.on(self.model)
         members = found.members * inside(found.claims, found.scene) * found.claims.is_wanted[..., None]
         members = members * (found.scene.confidence > 0)[:, None]
@@ -72,7 +72,7 @@ class Bound(Step):
 class Score(Step):
     inputs = (*Claims._fields, "words", *PHOTO_INPUTS)
 
-    def forward(self, given: Tensors) -> Tensors:
+    def forward(self, **given: torch.Tensor) -> Tensors:
         pair, encoder = self.found(given), self.model.uniter
         words = given["words"].expand(len(pair.found.members), -1, -1).to(self.model.dtype)
         real = torch.ones_like(words[..., 0], dtype=torch.bool)
@@ -92,7 +92,7 @@ class TorchSteps:
     def __call__(self, name: str, arrays: Arrays) -> Arrays:
         step = STEPS[name](self.model)
         given = {name: torch.as_tensor(arrays[name], device=self.model.device) for name in step.inputs}
-        return {name: values.cpu().numpy() for name, values in step(given).items()}
+        return {name: values.cpu().numpy() for name, values in step(**given).items()}
 
 
 def has_steps(model: nn.Module) -> bool:

@@ -9,6 +9,7 @@ from support import write_lines
 
 import uniter_command
 from modeling_uniter.cli import running, train_commands
+from modeling_uniter.processing.graphs import chosen_runtime
 from modeling_uniter.tasks.registry import TASKS
 
 
@@ -17,6 +18,19 @@ def test_every_command_has_help(command, capsys):
     with pytest.raises(SystemExit) as stop:
         uniter_command.main([command, "--help"])
     assert stop.value.code == 0 and f"uniter {command}" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    "command", ["extract", "describe", "train", "evaluate", "predict", "explain", "index", "serve"]
+)
+def test_a_command_that_extracts_or_encodes_takes_the_runtime(command, capsys):
+    assert "--runtime" in listed_flags(capsys, command, "--help-all" if command == "train" else "--help")
+
+
+def test_the_runtime_holds_while_the_command_runs(uniter, monkeypatch):
+    monkeypatch.setenv("UNITER_RUNTIME", "auto")
+    monkeypatch.setattr(train_commands, "train_model", lambda task, output_dir: chosen_runtime())
+    assert uniter("train", "vqa", "--output-dir", "out", "--runtime", "Torch") == "torch"
 
 
 def listed_flags(capsys, *arguments):

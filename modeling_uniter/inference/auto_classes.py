@@ -1,0 +1,100 @@
+"""The names that need only Transformers. Importing this registers them with its Auto classes and pipelines."""
+
+import os
+from typing import Any
+
+import transformers
+
+from ..checkpoints.hub_files import ADAPTER_CONFIG, CONFIG, WEIGHTS, find_file, is_hub_name, local_folder
+from ..model.configuration_uniter import UniterConfig
+from ..model.modeling_uniter import (
+    UniterEncoder,
+    UniterForImageTextRetrieval,
+    UniterForMultipleChoice,
+    UniterForPreTraining,
+    UniterForReferringExpression,
+    UniterForSequenceClassification,
+    UniterForVisualEntailment,
+    UniterForVisualQuestionAnswering,
+    UniterForVisualReasoning,
+    UniterModel,
+    UniterPreTrainedModel,
+)
+from ..model.transport import word_region_alignment
+from ..processing.extractor_base import Extractor, Products
+from ..processing.extractors import load_extractor, register_extractor
+from ..processing.model_names import HubOptions, model_folder
+from ..processing.processing_uniter import UniterDataCollator, UniterProcessor
+from ..processing.regions import Regions
+from ..runtime.errors import UserError
+from ..runtime.files import PathLike
+from ..runtime.kernels import fastest_kernels, inference_kernels
+from .pipelines import register_pipelines
+
+__all__ = [
+    "Extractor",
+    "Regions",
+    "UniterConfig",
+    "UniterDataCollator",
+    "UniterForImageTextRetrieval",
+    "UniterForMultipleChoice",
+    "UniterForPreTraining",
+    "UniterForReferringExpression",
+    "UniterForSequenceClassification",
+    "UniterForVisualEntailment",
+    "UniterForVisualQuestionAnswering",
+    "UniterForVisualReasoning",
+    "UniterModel",
+    "UniterPreTrainedModel",
+    "UniterProcessor",
+    "UserError",
+    "load_extractor",
+    "register_extractor",
+    "word_region_alignment",
+]
+
+Call = tuple[PathLike | None, dict[str, Any]]
+
+
+def merge_own_adapter(name: PathLike | None, options: dict[str, Any]) -> Call:
+    """The arguments of `from_pretrained`, which would take an adapter that has its own config for a whole model."""
+    from_auto = options.get("adapter_kwargs") or {}  # for one on the Hub, `name` and `config` are then its base's
+    adapter = from_auto.get("_adapter_model_path", name)
+    known = ("subfolder", "revision", *HubOptions.__annotations__)
+    hub: Any = {key: value for key, value in (options | from_auto).items() if key in known}
+    if not adapter or not (is_hub_name(adapter) or os.path.isdir(adapter)):
+        return name, options
+    listed = model_folder(str(adapter), needs=(ADAPTER_CONFIG, CONFIG), **hub)
+    if not all(find_file(listed, file) for file in (ADAPTER_CONFIG, CONFIG)):
+        return name, options
+    folder = local_folder(adapter, **hub)
+    if find_file(folder, WEIGHTS):
+        return name, options
+    from ..checkpoints.loading import read_checkpoint
+
+    merged = read_checkpoint(folder)
+    config = options["config"] if adapter == name and options.get("config") else merged.config
+    return None, options | {"config": config, "state_dict": merged.state, "adapter_kwargs": None}
+
+
+# What the package lends to the model's files, which also travel without it.
+UniterEncoder.kernels, Products.kernels = fastest_kernels, inference_kernels
+UniterPreTrainedModel.resolve_source = staticmethod(merge_own_adapter)  # type: ignore[method-assign]
+
+transformers.AutoConfig.register(UniterConfig.model_type, UniterConfig)
+transformers.AutoProcessor.register(UniterConfig, UniterProcessor)
+transformers.AutoModel.register(UniterConfig, UniterModel)
+transformers.AutoModelForPreTraining.register(UniterConfig, UniterForPreTraining)
+transformers.AutoModelForVisualQuestionAnswering.register(UniterConfig, UniterForVisualQuestionAnswering)
+transformers.AutoModelForMultipleChoice.register(UniterConfig, UniterForMultipleChoice)
+transformers.AutoModelForSequenceClassification.register(
+    UniterConfig,
+    (  # a checkpoint's `architectures` picks among these; the first is the default
+        UniterForSequenceClassification,
+        UniterForImageTextRetrieval,
+        UniterForReferringExpression,
+        UniterForVisualEntailment,
+        UniterForVisualReasoning,
+    ),
+)
+register_pipelines(task for name in __all__ for task in getattr(globals()[name], "tasks", ()))
