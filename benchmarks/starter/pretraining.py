@@ -4,13 +4,14 @@ import json
 import random
 import re
 from collections.abc import Iterator
+from pathlib import Path
 
 import numpy as np
 import torch
 from torch.nn import functional
 from torchvision.ops import box_iou
 
-from modeling_uniter import load_model, word_region_alignment
+from modeling_uniter import RegionStore, load_model, word_region_alignment
 from modeling_uniter.tasks.scoring import RIGHT_IOU
 
 from .data import Data, Line, Row
@@ -30,10 +31,14 @@ def nouns(data: Data, split: str) -> list[Row]:
     return found
 
 
+def objectives(data: Data) -> Iterator[Line]:
+    rows = nouns(data, "val")
+    return objective_lines(data, "starter", rows, data.store("coco", rows))
+
+
 @torch.no_grad()
-def objectives(data: Data, model: str = "starter", rows: list[Row] | None = None) -> Iterator[Line]:
-    rows = rows or nouns(data, "val")
-    (network, processor), store = load_model(model, "pretrain"), data.store("coco", rows)
+def objective_lines(data: Data, model: str | Path, rows: list[Row], store: RegionStore) -> Iterator[Line]:
+    network, processor = load_model(model, "pretrain")
     others = random.Random(0).sample([row["image"] for row in rows], len(rows))
     filled, named, placed, by_cosine = [], [], [], []
     for row, other in zip(rows, others, strict=True):

@@ -503,19 +503,52 @@ class Pointing(GroundedScore):
 
 
 class Answering(GroundedScore):
-    """An answer is likelier where the dual encoder sees it. The question decides where to look, and how much."""
+    """A short path to the head from the words, the classes and the counts, which learns far sooner than the encoder.
+
+    Also, an answer is likelier where the dual encoder sees it. The question decides where to look, and how much.
+    """
 
     name, tasks = "answering", ("vqa",)
+    LEADING_WORDS, FACTS = 2, 3 * (COUNTS + 3) + 2
 
     def __init__(self, config: UniterConfig) -> None:
         super().__init__(config)
-        self.gates = nn.Linear(config.hidden_size, 3)
+        size, classes = config.hidden_size, len(config.entries["aligned"]["classes"]) - 1
+        self.question, self.gate = nn.Linear((1 + self.LEADING_WORDS) * size, size), nn.Linear(size, 2 * size)
+        self.scene, self.facts = nn.Linear(3 * classes, 2 * size), nn.Linear(self.FACTS, 2 * size)
+        self.hidden, self.output = nn.Linear(size, 2 * size), nn.Linear(2 * size, size)
+        self.gates = nn.Linear(size, 3)
 
     def amend(self, logits: torch.Tensor, pair: Pair, model: nn.Module) -> torch.Tensor:
-        if pair.found is None or pair.pooled is None:
+        if (found := pair.found) is None or pair.pooled is None:
             return logits
+        encoder, dtype = model.get_submodule("uniter"), next(self.parameters()).dtype
+        words = Grounding.on(encoder).word_vectors(pair.text, encoder)
+        words = functional.layer_norm(words, words.shape[2:]) * pair.text.real()[..., None]
+        leading = functional.pad(words, (0, 0, 0, self.LEADING_WORDS))[:, 1 : 1 + self.LEADING_WORDS]
+        question = self.question(
+            torch.cat([words.sum(1) / found.claims.length.sqrt(), leading.flatten(1)], 1).to(dtype)
+        )
+        sure = found.scene.classes**4
+        areas = 4 * found.scene.places[..., 2:3] * found.scene.places[..., 3:4]
+        classes = torch.cat([sure.amax(1), sure.sum(1).log1p(), ((sure * areas).sum(1) + TINY).sqrt()], 1)
+        seen = self.scene(4 * classes.to(dtype)) + self.facts(4 * self._facts(found).to(dtype))
+        summary = pair.pooled + self.output(functional.gelu(self.hidden(question) + seen) * (1 + self.gate(question)))
+        logits = model.get_submodule("vqa_output")(summary)
         with without_autocast(logits):
-            looks = _looks(pair.found, Grounding.on(model.get_submodule("uniter")))
-            wanted = ((self.gates(pair.pooled).float()[..., None] + 0.1) * looks).sum(1)
+            wanted = (
+                (self.gates(summary.to(dtype)).float()[..., None] + 0.1) * _looks(found, Grounding.on(encoder))
+            ).sum(1)
             answers = AnswerVectors.on(model).vectors.float()
             return logits + (COSINE_SCALE * wanted @ (answers - answers.mean(0)).T).to(logits.dtype)
+
+    @staticmethod
+    def _facts(found: Found) -> torch.Tensor:
+        """Of the first, the second and the last thing. What is learnt from boxes alone so holds for any noun."""
+        claims, has_looks = found.claims, found.scene.has_looks
+        is_told = claims.is_thing * torch.maximum(claims.names.amax(2), has_looks)
+        measures = [odds_of(found.presence) / 4, 1 - claims.exact, claims.has_place * (2 * found.placed - 1)]
+        own = torch.cat([found.counts, torch.stack(measures, 2)], 2) * is_told[..., None]
+        is_last = claims.is_thing * (1 - functional.pad(claims.is_thing[:, 1:], (0, 1)))
+        fit = has_looks * fit_of(sentence_cosines(found)[1]) / 2
+        return torch.cat([own[:, 0], own[:, 1], (own * is_last[..., None]).sum(1), fit, has_looks / 4], 1)
