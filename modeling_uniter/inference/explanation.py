@@ -4,7 +4,6 @@ import base64
 import html
 import io
 import json
-import logging
 import os
 import unicodedata
 from dataclasses import dataclass, field
@@ -14,10 +13,9 @@ from pathlib import Path
 import torch
 from PIL import Image
 
-from ..data.examples import TrainingInputs
-from ..data.keys import find_key
 from ..model.transport import word_region_alignment
 from ..processing.extractor_base import Device
+from ..processing.graphs import use_runtime
 from ..processing.photo import Photo, Size, read_photo
 from ..processing.processing_uniter import cut_text
 from ..processing.regions import Regions
@@ -25,17 +23,17 @@ from ..runtime.errors import UserError
 from ..runtime.files import PathLike
 from ..runtime.outputs import OwnedFile
 from ..tasks.running import forward
+from .answering import Answering
 from .inputs import RegionsLike, open_as_trained
-from .opening import Model, on_device
+from .opening import Model
 from .pages import data_url
-from .words import typed_words, word_regions
-
-logger = logging.getLogger(__name__)
+from .words import NAMED, typed_words, word_regions
 
 LARGEST_PHOTO = (1024, 1024)
 MOST_TOKENS, MOST_REGIONS = 128, 256
-NAMED = 0.3
+NEARLY_BEST = 0.6  # of a word's best region
 FORMATS = (".html", ".htm", ".png")
+TEMPLATE = (resources.files(__package__) / "explanation.html").read_text("utf-8")
 
 
 @dataclass(eq=False)
@@ -55,7 +53,7 @@ class Explanation:
         regions_to_words: Attention, as layers,heads,K,W.
         layer: The layer whose attention is shown first, counted from 1. None is the mean over all.
         head: The same for a head.
-        naming: W,K for the starter and its descendants: how surely each word names what the detector saw there.
+        naming: W,K for the starter and its descendants: how surely each word names what is in each region.
     """
 
     words: list[str]
@@ -72,8 +70,11 @@ class Explanation:
 
     def best_regions(self) -> list[int]:
         """For each word, the region that it names or else the one that takes most of its plan."""
-        sure = 0 if self.naming is None else self.naming * (self.naming > NAMED)
-        return (self.plan + sure).argmax(1).tolist()
+        return (self.plan + self._named()).argmax(1).tolist()
+
+    def _named(self) -> torch.Tensor:
+        """`naming` where it is sure enough to be shown, and otherwise 0."""
+        return 0 * self.plan if self.naming is None else _leading(self.naming) * (self.naming > NAMED)
 
     def save(self, path: PathLike) -> None:
         """Write a picture or a page that needs no other file.
@@ -82,10 +83,10 @@ class Explanation:
             path: It ends in `.png` or `.html`.
         """
         with _output(path).draft() as draft:
-            draft.write_bytes(self._repr_png_() if draft.suffix.lower() == ".png" else self._page().encode())
+            draft.write_bytes(self._repr_png_() if draft.suffix.lower() == ".png" else self.page().encode())
 
-    def _page(self) -> str:
-        """Users' text reaches the page only as JSON, which its script sets as text."""
+    def page(self) -> str:
+        """The page that `save` writes. Users' text reaches it only as JSON, which its script sets as text."""
         data = {
             "words": self.words,
             "regions": self.region_names,
@@ -97,16 +98,15 @@ class Explanation:
             "layer": self.layer or 0,
             "head": self.head or 0,
             "plan": _packed(self.plan),
-            "naming": None if self.naming is None else _packed(self.naming),
+            "naming": None if self.naming is None else _packed(self._named()),
             "wordsToRegions": _packed(self.words_to_regions),
             "regionsToWords": _packed(self.regions_to_words),
         }
-        template = (resources.files(__package__) / "explanation.html").read_text("utf-8")
-        return template.replace("EXPLANATION", json.dumps(data).replace("<", "\\u003c"))
+        return TEMPLATE.replace("EXPLANATION", json.dumps(data).replace("<", "\\u003c"))
 
     def _repr_html_(self) -> str:
         frame = 'sandbox="allow-scripts" title="Words and regions" style="width: 100%; height: 720px; border: 0"'
-        return f'<iframe {frame} srcdoc="{html.escape(self._page())}"></iframe>'
+        return f'<iframe {frame} srcdoc="{html.escape(self.page())}"></iframe>'
 
     def _repr_png_(self) -> bytes:
         from .explanation_picture import draw_explanation  # Matplotlib takes a second to import
@@ -120,11 +120,10 @@ class Explanation:
             f"Attention from regions to words\n{scope}": self.regions_to_words[chosen].mean((0, 1)).T,
         }
         title, links = list(matrices.items())[bool(layer or head)]
-        links = (links >= 0.6 * links.amax(1, keepdim=True)) * links
-        if self.naming is not None and (self.naming > NAMED).any() and not (layer or head):
-            title, links = "What the words name", self.naming * (self.naming > NAMED)
+        if self._named().any() and not (layer or head):
+            title, links = "What the words name", self._named()
         photo = Photo(self.photo, self.size)
-        figure = draw_explanation(photo, self.boxes, self.words, self.region_names, matrices, title, links)
+        figure = draw_explanation(photo, self.boxes, self.words, self.region_names, matrices, title, _leading(links))
         figure.savefig(buffer := io.BytesIO(), format="png", dpi=100)
         return buffer.getvalue()
 
@@ -141,6 +140,7 @@ def explain(
     layer: int | None = None,
     head: int | None = None,
     device: Device = None,
+    runtime: str | None = None,
 ) -> Explanation:
     """The transport plan and the attention between a text's words and a photo's regions, for any task's checkpoint.
 
@@ -153,16 +153,16 @@ def explain(
         boxes: Pixel boxes to describe instead of detected ones.
         layer: The layer whose attention to show first, counted from 1; by default the mean over all.
         head: The same for a head.
-        device: As for `evaluate_model`.
+        device, runtime: As for `build_index`.
     """
+    use_runtime(runtime)
     if output is not None:
         _output(output, [image])
     if not isinstance(text, str) or not text.strip():
         raise UserError("Give one sentence as the text.")
-    if regions is not None and boxes is not None:
-        raise UserError("Give `regions` or `boxes`, not both: the features of stored regions are already fixed.")
     photo, text = read_photo(image), unicodedata.normalize("NFC", cut_text(text))
-    network, processor = on_device(model, None, device)
+    answering = Answering(model, None, device)
+    network, processor = answering.pair
     if not isinstance(encoder := getattr(network, "uniter", None), torch.nn.Module):
         raise UserError("Explaining needs a task's checkpoint. An export keeps neither states nor attention.")
     config = network.config
@@ -172,16 +172,16 @@ def explain(
     limit = min(MOST_TOKENS, config.max_position_embeddings)
     words, pieces, ids = typed_words(text, processor.tokenizer, limit + 1)
     if ids.shape[1] > limit:
-        raise UserError(f"The text has more tokens than an explanation takes, which is at most {limit}. Shorten it.")
+        raise UserError(f"The text is too long to explain: it may have {limit} words or pieces of words. Shorten it.")
     if not words:
-        raise UserError("The text has no words that the tokenizer keeps.")
-    fed = TrainingInputs.of(config)
-    fed.require_extra_regions(given=isinstance(regions, Regions))
-    if regions is None:
-        found = processor.get_extractor(network.device)(photo, boxes)
-        found = found.first(fed.max_regions or len(found)) if boxes is None else found
+        raise UserError("The text has no words that the model can read.")
+    answering.fed.require_extra_regions(given=isinstance(regions, Regions))
+    if regions is None or isinstance(regions, Regions):
+        found = answering.regions(image if regions is None else regions, "the photo", boxes)
+    elif isinstance(image, str | os.PathLike):
+        found = answering.regions(os.path.abspath(image), "the photo", boxes, open_as_trained(regions, answering.fed))
     else:
-        found = regions if isinstance(regions, Regions) else _stored_regions(regions, image, fed)
+        raise UserError("With a store as `regions`, give the photo by its path.")
     if len(found) > MOST_REGIONS:
         raise UserError(f"The photo has {len(found)} regions, and an explanation takes at most {MOST_REGIONS}.")
 
@@ -206,7 +206,7 @@ def explain(
         head,
     )
     if config.is_aligned and found.class_probs is not None:
-        explanation.naming = word_regions(encoder, inputs, pieces)[0]
+        explanation.naming = word_regions(encoder, processor, inputs, pieces)
     if output is not None:
         explanation.save(output)
     return explanation
@@ -223,8 +223,5 @@ def _packed(values: torch.Tensor) -> str:
     return base64.b64encode(values.numpy().astype("<f4").tobytes()).decode()
 
 
-def _stored_regions(regions: RegionsLike, image: object, fed: TrainingInputs) -> Regions:
-    store = open_as_trained(regions, fed)
-    if store is None or not isinstance(image, str | os.PathLike):
-        raise UserError("With a store as `regions`, give the photo by its path.")
-    return store[find_key(os.path.abspath(image), store, store.name)]
+def _leading(links: torch.Tensor) -> torch.Tensor:
+    return links * (links >= NEARLY_BEST * links.amax(1, keepdim=True))

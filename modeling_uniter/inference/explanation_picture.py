@@ -117,7 +117,7 @@ def _list_regions(panel: Axes, regions: list[int], names: list[str], words: list
 
 def _draw_matrices(part: SubFigure, matrices: Mapping[str, torch.Tensor], words: list[str], names: list[str]) -> None:
     for panel, (title, matrix) in zip(part.subplots(1, 3), matrices.items(), strict=True):
-        part.colorbar(panel.imshow(matrix, aspect="auto", cmap="Oranges", vmin=0), pad=0.02)
+        part.colorbar(panel.imshow(matrix.numpy(), aspect="auto", cmap="Oranges", vmin=0), pad=0.02)
         panel.set_title(title, fontsize=12)
         panel.set_yticks(range(len(words)), words, parse_math=False)
         step = math.ceil(len(names) / 20)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from html import escape
 from importlib import resources
 from itertools import cycle
+from operator import mul
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,7 +18,6 @@ from ..runtime.outputs import OwnedFile
 
 THUMBNAIL = (360, 360)
 LONGEST_CELL = 300
-MOST_TAGS = 2  # of one label in a picture, where a crowd's would hide it
 # Light enough for black text, and told apart with most kinds of colour blindness.
 COLOURS = ("#ffb000", "#56b4e9", "#00e0a0", "#ff8ad8", "#f0e442", "#ff7f50", "#b9a0ff", "#a6e22e", "#ffffff", "#00e5ff")
 STYLE = (resources.files(__package__) / "pages.css").read_text("utf-8")
@@ -40,7 +40,7 @@ body {{ margin: clamp(0.75rem, 3vw, 2rem) }}
 
 
 class Mark(NamedTuple):
-    """A box in pixels, and what to write on it. Without a `colour`, each label of a picture gets the next."""
+    """A box in pixels, and its label. Without a `colour`, each label of a picture gets the next."""
 
     box: Sequence[float]
     label: str
@@ -58,32 +58,46 @@ def write_page(file: OwnedFile, title: str, body: str) -> None:
         draft.write_text(PAGE.format(title=escape(title), style=STYLE, body=body), "utf-8", "replace")
 
 
-def data_url(photo: object, largest: Size) -> str:
+def as_jpeg(photo: object, largest: Size) -> bytes:
     image, buffer = read_photo(photo).image.copy(), io.BytesIO()
     image.thumbnail(largest)
     image.save(buffer, "JPEG", quality=90, subsampling=0)
-    return f"data:image/jpeg;base64,{base64.b64encode(buffer.getvalue()).decode()}"
+    return buffer.getvalue()
+
+
+def data_url(photo: object, largest: Size) -> str:
+    return f"data:image/jpeg;base64,{base64.b64encode(as_jpeg(photo, largest)).decode()}"
 
 
 def colours_of(labels: Iterable[str]) -> dict[str, str]:
     return dict(zip(dict.fromkeys(labels), cycle(COLOURS), strict=False))
 
 
+def figure(url: str, name: str, size: Size, marks: Sequence[Mark] = ()) -> str:
+    """The labels stand under the photo, where they hide nothing and nothing cuts them."""
+    (width, height), boxes, labels = size, [], Counter[tuple[str, str]]()
+    colours = colours_of(mark.label for mark in marks)
+    for (x1, y1, x2, y2), label, colour in marks:
+        place = f"left:{x1 / width:.2%};top:{y1 / height:.2%};width:{(x2 - x1) / width:.2%}"
+        style = f"{place};height:{(y2 - y1) / height:.2%};--colour:{(colour := colour or colours[label])}"
+        boxes.append(f'<span class="box" style="{style}" title="{escape(label)}"></span>')
+        labels[label, colour] += 1
+    legend = "".join(
+        f'<span style="--colour:{colour}">{escape(label)}{f" × {count}" * (count > 1)}</span>'
+        for (label, colour), count in labels.items()
+    )
+    photo = f'<div class="photo"><img alt="{escape(name)}" src="{escape(url)}">{"".join(boxes)}</div>'
+    return f'<figure style="--aspect:{width / height:.4f}">{photo}<figcaption>{legend}</figcaption></figure>'
+
+
 def picture(
     photo: object, name: str, marks: Sequence[Mark] = (), size: Size | None = None, largest: Size = THUMBNAIL
 ) -> str:
-    """`size` is the one that the boxes refer to, if it is not the photo's own."""
+    """A `figure` that holds its photo. `size` is the one that the boxes refer to, if it is not the photo's own."""
     photo = read_photo(photo, name)
-    (width, height), boxes, aspect = size or photo.size, [], photo.size[0] / photo.size[1]
-    colours, written = colours_of(mark.label for mark in marks), Counter[str]()
-    for (x1, y1, x2, y2), label, colour in marks:
-        place = f"left:{x1 / width:.2%};top:{y1 / height:.2%};width:{(x2 - x1) / width:.2%}"
-        style = f"{place};height:{(y2 - y1) / height:.2%};--colour:{colour or colours[label]}"
-        written[label] += 1
-        tag = f"<span>{shortened(label)}</span>" * (written[label] <= MOST_TAGS)
-        boxes.append(f'<span class="box" style="{style}">{tag}</span>')
-    image = f'<img alt="{escape(name)}" src="{data_url(photo, largest)}">'
-    return f'<div class="photo" style="--aspect:{aspect:.4f}">{image}{"".join(boxes)}</div>'
+    scales = [own / given for own, given in zip(photo.size, size or photo.size, strict=True)] * 2
+    scaled = [mark._replace(box=list(map(mul, mark.box, scales))) for mark in marks]
+    return figure(data_url(photo, largest), name, photo.size, scaled)
 
 
 def picture_or_reason(
@@ -99,16 +113,18 @@ def note(text: str) -> str:
     return f'<p class="note">{escape(text)}</p>'
 
 
+def percent(probability: float) -> str:
+    return f"{probability:.0%}"
+
+
 def shortened(value: object) -> str:
     text = ", ".join(map(str, value)) if isinstance(value, list) else str(value)
     return escape(text if len(text) <= LONGEST_CELL else text[:LONGEST_CELL] + "…")
 
 
-def card(pictures: str, heading: str, details: Mapping[str, object], footer: str = "") -> str:
+def card(pictures: str, heading: str, details: Mapping[str, object]) -> str:
     lines = (f"{shortened(name)}: {shortened(cell)}" for name, cell in details.items() if cell not in (None, "", []))
-    return (
-        f"<li>{pictures}<p>{shortened(heading)}</p>{''.join(f'<small>{line}</small>' for line in lines)}{footer}</li>"
-    )
+    return f"<li>{pictures}<p>{shortened(heading)}</p>{''.join(f'<small>{line}</small>' for line in lines)}</li>"
 
 
 def cards(items: Iterable[str]) -> str:

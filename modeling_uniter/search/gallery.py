@@ -1,11 +1,13 @@
 """Search hits as HTML that needs no other file."""
 
-from collections.abc import Callable, Mapping, Sequence
-from html import escape
-from typing import Any, TypedDict
+from collections.abc import Callable, Sequence
+from itertools import count
+from typing import TYPE_CHECKING, Any, TypedDict
 
-from ..data.store import RegionStore
-from ..inference.pages import Mark, card, cards, colours_of, note, picture_or_reason
+from ..inference.pages import Mark, card, cards, colours_of, note, percent, picture_or_reason
+
+if TYPE_CHECKING:
+    from ..data.store import RegionStore
 
 Hit = dict[str, Any]
 
@@ -26,21 +28,20 @@ def verdict(hits: Sequence[Hit], by_likeness: bool = False) -> str | None:
     return POOR_FIT if not by_likeness and max(hit["match"] for hit in hits) < EVEN_MATCH else None
 
 
-def gallery(
-    hits: Sequence[Hit],
-    read: Callable[[str], bytes],
-    store: RegionStore,
-    has_buttons: bool = False,
-    by_likeness: bool = False,
-) -> str:
+def marks_of(hits: Sequence[Hit]) -> list[list[Mark]]:
+    """Each hit's boxes. The same words have the same colour in all."""
     colours = colours_of(found["words"] for hit in hits for found in hit["boxes"])
+    return [[Mark(found["box"], found["words"], colours[found["words"]]) for found in hit["boxes"]] for hit in hits]
 
-    def item(rank: int, hit: Mapping[str, Any]) -> str:
-        marks = [Mark(found["box"], found["words"], colours[found["words"]]) for found in hit["boxes"]]
-        details = {name: value for name, value in hit.items() if name not in ("score", "match", "boxes", "path")}
+
+def columns_of(hit: Hit) -> dict[str, object]:
+    return {name: cell for name, cell in hit.items() if name not in ("image", "score", "match", "boxes", "path")}
+
+
+def gallery(hits: Sequence[Hit], read: Callable[[str], bytes], store: "RegionStore", by_likeness: bool = False) -> str:
+    def item(rank: int, hit: Hit, marks: Sequence[Mark]) -> str:
         picture = picture_or_reason(read, hit["image"], marks, store.read(hit["image"], False).size)
-        button = f'<button type="button" data-like="{escape(hit["image"])}">More like this</button>'
-        return card(picture, f"{rank}. Match {hit['match']:.0%}", details, button * has_buttons)
+        return card(picture, f"{rank}. Match {percent(hit['match'])}", {"image": hit["image"]} | columns_of(hit))
 
     warning = verdict(hits, by_likeness)
-    return (note(warning) if warning else "") + cards(item(rank, hit) for rank, hit in enumerate(hits, 1))
+    return (note(warning) if warning else "") + cards(map(item, count(1), hits, marks_of(hits)))

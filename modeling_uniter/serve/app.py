@@ -1,26 +1,43 @@
-"""`uniter serve` as a function."""
+"""`uniter serve` as a function: the routes, and what every request passes first."""
 
 import asyncio
+import base64
+import ipaddress
+import json
 import logging
 import os
+import posixpath
+import secrets
 import socket
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING, Any
+from urllib.parse import quote, urlsplit
 
 from ..processing.extractor_base import Device
+from ..processing.graphs import use_runtime
 from ..runtime.errors import UserError, extra_module, refusals_as_mistakes
 from ..runtime.files import PathLike
-from .requests import Predict, Refusal, Request, Search, body_of
+from .page import Page, plain_words
+from .requests import Predict, Refusal, Search
 from .service import Service
-from .views import explain_view, predict_view, search_view
 
 if TYPE_CHECKING:
-    from fastapi import FastAPI
+    from fastapi import FastAPI, Request, Response
 
 logger = logging.getLogger(__name__)
 
 TOKEN_VARIABLE = "UNITER_TOKEN"
+LARGEST_BODY, LARGEST_SIDE, MOST_WAITING = 32 << 20, 4096, 32
+UPLOAD_SECONDS = 60  # a stalled upload holds a place in the queue
+HEADERS = {
+    "x-content-type-options": "nosniff",
+    "referrer-policy": "same-origin",
+    "cross-origin-resource-policy": "same-origin",  # another site's page may not show the photos
+}
+HEADERS_BY_STATUS = {401: {"www-authenticate": 'Basic realm="uniter"'}, 429: {"retry-after": "1"}}
 
 
 def run_server(
@@ -31,26 +48,25 @@ def run_server(
     token: str | None = None,
     allowed_hosts: Collection[str] = (),
     device: Device = None,
+    runtime: str | None = None,
 ) -> None:
     """Serve a page and an HTTP interface, until Ctrl-C.
 
     Args:
-        sources, allowed_hosts, device: As for `create_app`.
+        sources, allowed_hosts, device, runtime: As for `create_app`.
         host: The address to listen on. One that other machines can reach needs a token.
         port: 0 takes any that is free.
         token: By default the environment's `UNITER_TOKEN`.
     """
     uvicorn, token = extra_module("uvicorn", "serve"), token or os.environ.get(TOKEN_VARIABLE) or None
-    from .guard import is_loopback
-
-    if not token and (allowed_hosts or not is_loopback(host)):
+    if not token and (allowed_hosts or not _is_loopback(host)):
         raise UserError(f"Other machines could then see the photos, so set {TOKEN_VARIABLE} or give --token.")
     with refusals_as_mistakes(f"Cannot listen on {host}, port {port}. Choose another", (OSError, OverflowError)):
         listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     with listener:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        own_names = [] if is_loopback(host) else [host, socket.gethostname()]
-        app = create_app(sources, token=token, allowed_hosts=[*allowed_hosts, *own_names], device=device)
+        names = [*allowed_hosts, *([] if _is_loopback(host) else [host, socket.gethostname()])]
+        app = create_app(sources, token=token, allowed_hosts=names, device=device, runtime=runtime)
         logger.info("Open http://%s:%d in a browser.", f"[{host}]" if ":" in host else host, listener.getsockname()[1])
         uvicorn.Server(uvicorn.Config(app, log_level="warning", server_header=False)).run([listener])
 
@@ -61,6 +77,7 @@ def create_app(
     token: str | None = None,
     allowed_hosts: Collection[str] = (),
     device: Device = None,
+    runtime: str | None = None,
 ) -> "FastAPI":
     """The page and the HTTP interface as an ASGI application, with its models loaded.
 
@@ -68,45 +85,150 @@ def create_app(
         sources: Indexes and models. By default the starter, which also comes with any index that it made.
         token: What a request must then give, as a bearer token or as the password of any user.
         allowed_hosts: The names that the server goes by, besides `localhost`.
-        device: As for `evaluate_model`.
+        device, runtime: As for `build_index`.
     """
-    os.environ["GRADIO_ANALYTICS_ENABLED"] = "False"
-    extra_module("gradio", "serve")
-    import fastapi
-    from fastapi.responses import JSONResponse
-
-    from .guard import Guard
-    from .page import mount_page
-
-    # One thread does all the work: requests then get the answers that they would get alone, and memory stays flat.
-    worker = ThreadPoolExecutor(1)
+    use_runtime(runtime)
+    routes = Routes(partial(_admit, hosts={host.lower() for host in allowed_hosts}, token=token))
     service = Service([sources] if isinstance(sources, str | os.PathLike) else sources, device)
-    worker.submit(service.load_extractors).result()
-    app = fastapi.FastAPI(openapi_url=None)
+    routes.worker.submit(service.load_extractors).result()
+    page, decoders = Page(service), ThreadPoolExecutor(2)  # thumbnails do not wait for the model, nor it for them
 
-    def add_route(path: str, kind: type[Request], answer: Callable[[Any], object]) -> None:
-        @app.post(path)
-        async def respond(request: fastapi.Request) -> JSONResponse:
+    routes.get("/", decoders, lambda _: _response(page.html, "text/html", page.headers))
+    routes.get("/api/health", routes.worker, lambda _: _json(service.health()))
+    routes.get("/api/photo", decoders, partial(_photo, service))
+    routes.post("/api/search", lambda body, _: Search.read(body), service.search)
+    routes.post("/api/predict", lambda body, _: Predict.read(body), service.predict)
+    routes.post("/api/page/search", lambda body, _: Search.read(body), page.search, plain_words)
+    for view in (page.preview, page.predict, page.explain):
+        routes.post(f"/api/page/{view.__name__}", lambda body, _: Predict.read(body), view, plain_words)
+    return routes.app
+
+
+class Routes:
+    """An application whose POST requests take turns on one thread: each gets the answer that it would get alone."""
+
+    def __init__(self, admit: Callable[["Request"], None] = lambda _: None) -> None:
+        self.app = extra_module("fastapi", "serve").FastAPI(openapi_url=None, redirect_slashes=False)
+        self.worker, self._admit, self._waiting = ThreadPoolExecutor(1), admit, 0
+        for status in (404, 405):
+            self.app.add_exception_handler(status, self._list_routes)
+        self._public: list[str] = []
+
+    def get(self, path: str, threads: ThreadPoolExecutor, answer: Callable[[Mapping[str, str]], "Response"]) -> None:
+        async def respond(request: "Request") -> "Response":
             try:
-                asked = await asyncio.to_thread(kind.read, await body_of(request))
-                return JSONResponse(await asyncio.wrap_future(worker.submit(answer, asked)))
+                self._admit(request)
+                return await asyncio.wrap_future(threads.submit(answer, request.query_params))
             except UserError as error:
-                return JSONResponse({"error": str(error)}, error.status if isinstance(error, Refusal) else 400)
+                return _refusal(error, str(error))
 
-    add_route("/api/search", Search, service.search)
-    add_route("/api/predict", Predict, service.predict)
-    add_route("/api/page/search", Search, lambda asked: {"html": search_view(service, asked)})
-    add_route("/api/page/predict", Predict, lambda asked: {"html": predict_view(service, asked)})
-    add_route("/api/page/explain", Predict, lambda asked: {"html": explain_view(service, asked)})
+        self.app.add_route(path, respond, ["GET"])
+        self._public.append(f"GET {path}")
 
-    @app.get("/api/health")
-    async def health() -> JSONResponse:
-        return JSONResponse(await asyncio.wrap_future(worker.submit(service.health)))
+    def post(
+        self,
+        path: str,
+        read: Callable[[bytes, "Request"], Any],
+        answer: Callable[[Any], object],
+        worded: Callable[[UserError], str] = str,
+    ) -> None:
+        async def respond(request: "Request") -> "Response":
+            self._waiting += 1
+            try:
+                self._admit(request)
+                if self._waiting > MOST_WAITING:
+                    raise Refusal(429, f"{MOST_WAITING} requests are waiting. Try again in a moment.")
+                asked = await asyncio.to_thread(read, await _body_of(request), request)
+                return _json(await asyncio.wrap_future(self.worker.submit(answer, asked)))
+            except UserError as error:
+                return _refusal(error, worded(error))
+            finally:
+                self._waiting -= 1
 
-    @app.api_route("/api/{rest:path}", methods=["GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"])
-    def other() -> JSONResponse:
-        return JSONResponse({"error": "The routes are GET /api/health, POST /api/search and POST /api/predict."}, 404)
+        self.app.add_route(path, respond, ["POST"])
+        self._public += [f"POST {path}"] * (worded is str)
 
-    mount_page(app, service)
-    app.add_middleware(Guard, hosts=allowed_hosts, token=token)
-    return app
+    def _list_routes(self, request: "Request", _: Exception) -> "Response":
+        try:
+            self._admit(request)
+        except Refusal as refusal:
+            return _refusal(refusal, str(refusal))
+        return _json({"error": f"The routes are: {', '.join(self._public)}."}, 404)
+
+
+def _response(content: str | bytes, kind: str, headers: Mapping[str, str], status: int = 200) -> "Response":
+    from fastapi import Response
+
+    return Response(content, status, {**HEADERS, **headers}, kind)
+
+
+def _json(value: object, status: int = 200) -> "Response":
+    """In ASCII, whose escapes also hold a path that is not UTF-8."""
+    return _response(json.dumps(value), "application/json", HEADERS_BY_STATUS.get(status, {}), status)
+
+
+def _refusal(error: UserError, message: str) -> "Response":
+    return _json({"error": message}, error.status if isinstance(error, Refusal) else 400)
+
+
+def _photo(service: Service, query: Mapping[str, str]) -> "Response":
+    """The page's addresses have the photo's digest as `version`, so browsers may keep what they get."""
+    live, key = service.live_index(query.get("index")), query.get("key", "")
+    headers = {"cache-control": "private, max-age=86400" if "version" in query else "no-store"}
+    if (side := query.get("size")) is None:
+        headers["content-disposition"] = f"attachment; filename*=UTF-8''{quote(posixpath.basename(key))}"
+        return _response(live.file(key), "application/octet-stream", headers)
+    if not (side.isdecimal() and 1 <= float(side) <= LARGEST_SIDE):
+        raise Refusal(422, f"`size` is the longest side in pixels, from 1 to {LARGEST_SIDE}.")
+    return _response(live.reduced(key, int(float(side))), "image/jpeg", headers)
+
+
+async def _body_of(request: "Request") -> bytes:
+    from starlette.requests import ClientDisconnect
+
+    body, too_large = bytearray(), Refusal(413, f"A request may have {LARGEST_BODY >> 20} MB.")
+    if (length := request.headers.get("content-length", "")).isdecimal() and float(length) > LARGEST_BODY:
+        raise too_large
+    try:
+        async with asyncio.timeout(UPLOAD_SECONDS):
+            async for part in request.stream():
+                body += part
+                if len(body) > LARGEST_BODY:
+                    raise too_large
+    except (TimeoutError, ClientDisconnect):
+        raise Refusal(408, f"A request must arrive whole, within {UPLOAD_SECONDS} seconds.") from None
+    return bytes(body)
+
+
+def _admit(request: "Request", hosts: Collection[str], token: str | None) -> None:
+    headers, host = request.headers, request.headers.get("host", "")
+    if not _is_our_name(host, hosts, bool(token)):
+        raise Refusal(400, "The Host header does not name this server. To go by another name, add --allow-host.")
+    if request.method == "POST" and headers.get("origin", f"//{host}").partition("//")[2] != host:
+        raise Refusal(403, "Pages of other sites may not call this server.")
+    if token and not secrets.compare_digest(_credential(headers.get("authorization", "")), token.encode()):
+        message = "Give the token as `Authorization: Bearer TOKEN`, or as the password of any user."
+        raise Refusal(401, message, "The password has changed. Reload the page.")
+
+
+def _is_loopback(host: str) -> bool:
+    with suppress(ValueError):
+        return ipaddress.ip_address(host).is_loopback
+    return host.lower() == "localhost"
+
+
+def _is_our_name(host: str, names: Collection[str], has_token: bool) -> bool:
+    """Another site can point its own name here, but cannot go by an address. Any serves where a token guards."""
+    with suppress(ValueError):
+        name = urlsplit(f"//{host}").hostname or ""
+        is_ours = name in names or _is_loopback(name) or bool(has_token and ipaddress.ip_address(name))
+        return is_ours and "@" not in host
+    return False
+
+
+def _credential(header: str) -> bytes:
+    scheme, _, value = header.partition(" ")
+    with suppress(ValueError):
+        is_basic = scheme.lower() == "basic"
+        return base64.b64decode(value).partition(b":")[2] if is_basic else value.strip().encode("latin-1")
+    return b""

@@ -1,18 +1,17 @@
 """What Hugging Face's Inference Endpoints call. A pushed checkpoint's `handler.py` leads here."""
 
-import asyncio
 import json
 from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING
 
 from ..runtime.errors import UserError, refusals_as_mistakes
 from ..tasks.task import Record
-from .requests import Predict, Refusal, body_of
+from .app import Routes
+from .requests import Predict
 from .service import Service
 
 if TYPE_CHECKING:
-    from fastapi import FastAPI
+    from fastapi import FastAPI, Request
 
 
 class EndpointHandler:
@@ -31,25 +30,14 @@ class EndpointHandler:
 
 def endpoint_app(handler: EndpointHandler) -> "FastAPI":
     """The routes of an endpoint's container. It asks for no token, since the Hub's gateway in front of it does."""
-    import fastapi
-    from fastapi.responses import JSONResponse
 
-    app, worker = fastapi.FastAPI(openapi_url=None), ThreadPoolExecutor(1)
-
-    def answer(body: bytes, kind: str, query: Mapping[str, str]) -> Record:
-        if kind.startswith("image/"):
-            return handler({"inputs": body, "parameters": query})
+    def read(body: bytes, request: "Request") -> object:
+        if request.headers.get("content-type", "").startswith("image/"):
+            return {"inputs": body, "parameters": request.query_params}
         with refusals_as_mistakes("The request is neither JSON nor of a type image/…", (ValueError, RecursionError)):
-            data = json.loads(body)
-        return handler(data)
+            return json.loads(body)
 
-    @app.post("/")
-    async def predict(request: fastapi.Request) -> JSONResponse:
-        try:
-            given = await body_of(request), request.headers.get("content-type", ""), request.query_params
-            return JSONResponse(await asyncio.wrap_future(worker.submit(answer, *given)))
-        except UserError as error:
-            return JSONResponse({"error": str(error)}, error.status if isinstance(error, Refusal) else 400)
-
-    app.get("/health")(lambda: {"status": "ok"})
-    return app
+    routes = Routes()
+    routes.post("/", read, handler)
+    routes.app.get("/health")(lambda: {"status": "ok"})
+    return routes.app

@@ -42,20 +42,21 @@ def test_a_words_pieces_are_one_word(model, scenes):
     assert_close(found.plan.sum(1), torch.tensor([1 / 5, 2 / 5]))
 
 
-def test_pointing_lights_the_other_side(model, scenes, page, tmp_path):
+def test_choosing_lights_the_other_side(model, scenes, page, tmp_path):
     found = mu.explain(model, scenes.photos / "00001.png", TEXT, output=tmp_path / "page.html")
     page.goto((tmp_path / "page.html").as_uri())
 
     def assert_lit(side, values):
         assert_close(lit(page, side), values / values.max(), atol=1e-3, rtol=0)
 
+    assert_lit("regions", found.plan[0])
     page.get_by_role("button", name="circle").hover()
     assert_lit("regions", found.plan[2])
-    best = page.locator(f"[data-region='{int(found.plan[2].argmax())}']")
-    assert best.evaluate("box => getComputedStyle(box).backgroundColor") == "rgba(255, 176, 0, 0.45)"
+    assert page.locator(".lit").count() == (found.plan[2] >= 0.6 * found.plan[2].max()).sum()
     photo = page.locator("img").bounding_box()
-    page.mouse.move(photo["x"] + 0.75 * photo["width"], photo["y"] + 0.25 * photo["height"])
+    page.mouse.click(photo["x"] + 0.75 * photo["width"], photo["y"] + 0.25 * photo["height"])
     assert_lit("words", found.plan[:, 1])
+    page.get_by_text("Inside the model").click()
     page.select_option("#view", "attention")
     assert_lit("words", found.regions_to_words.mean((0, 1))[1])
     page.select_option("#layer", "2")
@@ -74,7 +75,7 @@ def test_markup_stays_text_in_the_page_the_notebook_and_the_picture(model, scene
     (tmp_path / "notebook.html").write_text(found._repr_html_(), "utf-8")
     for name, holder in (("page.html", page), ("notebook.html", page.frame_locator("iframe"))):
         page.goto((tmp_path / name).as_uri())
-        holder.locator("#regions button").first.hover()
+        holder.locator(".box").first.click()
         assert "".join(holder.locator("#words button").all_text_contents()) == MARKUP.replace(" ", "")
         assert MARKUP in holder.locator("#reading").text_content()
         assert holder.locator("img").count() == 1 and page.title() != "run"
