@@ -1,4 +1,4 @@
-"""Model cards: written from a run or a conversion, and carried on to what is derived from a checkpoint."""
+"""Model cards: written from a run or a conversion, and carried on, with a user's edits, to what derives from it."""
 
 import json
 import math
@@ -23,6 +23,29 @@ from ..runtime.files import PathLike, read_json
 from ..runtime.identity import digest
 from ..tasks.registry import get_task
 from .hub_files import ADAPTER_CONFIG, CARD, CURVES, PROCESSOR, find_file, is_export, is_hub_name
+
+OPENING = "#"  # the text before the first section
+_FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.*?)^---[ \t]*$\n?", re.S | re.M)
+_SEAL = re.compile(r"<!-- Written by modeling_uniter, which (.*?) -->\n*")
+_SEAL_TEXT = "<!-- Written by modeling_uniter, which renews only the parts that nobody has edited: {} -->\n\n"
+# The seal of format 1 has no digests, so the parts that go stale are known by their shape.
+_FORMAT_1_PART = re.compile(
+    r"(model-index|model_name|library_name|pipeline_tag|base_model):(?s:.*)"
+    r"|(## (Use|Results|Training)|# UNITER( for `.*`)?|# Region features for UNITER)\n+"
+    r"((It needs|It runs|Measured on|These weights|A \[UNITER]|[\d,]+ photos with|A row holds|little-endian"
+    r"|The `uniter` commands|\| |!\[The curves).*\n+|(?>```python\n(?s:.*?)```\n*))*"
+)
+
+TEMPLATES = Path(__file__).parent
+REMOTE_CODE_NEEDS = ("transformers", "torch", "torchvision", "timm", "pillow")
+_PACKAGE = __name__.partition(".")[0]
+
+COLUMNS = 3
+
+UNKNOWN, LICENCE_SECTION = "unknown", "## Licence"
+KNOWN_LICENCES = {"sentence-transformers/all-MiniLM-L6-v2": "apache-2.0"}  # a text model's card is not downloaded
+_OUR_TERMS = re.compile(r"## Licence\s+The code beside.*?MIT licence\.( The weights derive.*?metadata\.)?")
+NO_RESULTS = "## Results\n\nThese weights have no measured results. `uniter evaluate` scores them on your data.\n"
 
 
 def code(value: object) -> str:
@@ -52,19 +75,6 @@ def describe_extractor(settings: Mapping[str, object] | None, width: int) -> str
         if name != "name" and value is not None
     ]
     return f"The {code(settings['name'])} extractor: {', '.join(details)}"
-
-
-OPENING = "#"  # the text before the first section
-_FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.*?)^---[ \t]*$\n?", re.S | re.M)
-_SEAL = re.compile(r"<!-- Written by modeling_uniter, which (.*?) -->\n*")
-_SEAL_TEXT = "<!-- Written by modeling_uniter, which renews only the parts that nobody has edited: {} -->\n\n"
-# The seal of format 1 has no digests, so the parts that go stale are known by their shape.
-_FORMAT_1_PART = re.compile(
-    r"(model-index|model_name|library_name|pipeline_tag|base_model):(?s:.*)"
-    r"|(## (Use|Results|Training)|# UNITER( for `.*`)?|# Region features for UNITER)\n+"
-    r"((It needs|It runs|Measured on|These weights|A \[UNITER]|[\d,]+ photos with|A row holds|little-endian"
-    r"|The `uniter` commands|\| |!\[The curves).*\n+|(?>```python\n(?s:.*?)```\n*))*"
-)
 
 
 class Card:
@@ -143,11 +153,6 @@ def fingerprint(part: str) -> str:
     return digest("".join(part.split()))[:8]
 
 
-TEMPLATES = Path(__file__).parent
-REMOTE_CODE_NEEDS = ("transformers", "torch", "torchvision", "timm", "pillow")
-_PACKAGE = __name__.partition(".")[0]
-
-
 def usage_section(folder: Path, name: str) -> str:
     """For the files in `folder`, once they are found under `name`."""
     config = UniterConfig.from_pretrained(folder)
@@ -183,9 +188,6 @@ def requirements(*packages: str) -> str:
     return ", ".join(code(package + bounds.get(package, "")) for package in packages)
 
 
-COLUMNS = 3
-
-
 def plot_curves(log: Sequence[Mapping[str, float]], folder: Path) -> bool:
     """False if the log has nothing to plot."""
     series: dict[str, dict[float, float]] = defaultdict(dict)
@@ -217,12 +219,6 @@ def plot_curves(log: Sequence[Mapping[str, float]], folder: Path) -> bool:
         panel.legend(loc="best", frameon=False)
     figure.savefig(folder / CURVES, dpi=100)
     return True
-
-
-UNKNOWN, LICENCE_SECTION = "unknown", "## Licence"
-KNOWN_LICENCES = {"sentence-transformers/all-MiniLM-L6-v2": "apache-2.0"}  # a text model's card is not downloaded
-_OUR_TERMS = re.compile(r"## Licence\s+The code beside.*?MIT licence\.( The weights derive.*?metadata\.)?")
-NO_RESULTS = "## Results\n\nThese weights have no measured results. `uniter evaluate` scores them on your data.\n"
 
 
 @dataclass

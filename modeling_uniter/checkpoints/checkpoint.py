@@ -1,4 +1,4 @@
-"""Weights under UNITER's names, before any head is chosen, and their identity."""
+"""Weights under UNITER's names before any head is chosen: their identity, a text model's, and another tokenizer."""
 
 import copy
 import hashlib
@@ -23,6 +23,8 @@ from ..tasks.collator import tokenizer_rules
 from ..tasks.registry import get_task
 from .hub_files import reading
 
+logger = logging.getLogger(__name__)
+
 State = dict[str, torch.Tensor]
 ModelClass = type[UniterPreTrainedModel]
 
@@ -30,6 +32,37 @@ ENCODER = "uniter."
 LABEL_FREE = (ENCODER, SENTENCES, "linear_path.", "answer_score.", "match_score.", "pointing_score.")
 # These tell how a checkpoint was saved, and not what it computes.
 _BOOKKEEPING = ("_name_or_path", "transformers_version", "format_version", "auto_map", "architectures", "dtype")
+
+_ROBERTAS = ("roberta", "xlm-roberta", "camembert")
+TEXT_MODEL_TYPES = ("bert", "distilbert", *_ROBERTAS)
+_RENAMES = {
+    "lm_head.dense": "cls.predictions.transform.dense",
+    "lm_head.layer_norm": "cls.predictions.transform.LayerNorm",
+    "lm_head.bias": "cls.predictions.bias",
+    # DistilBERT
+    "transformer.": "encoder.",
+    "q_lin": "self.query",
+    "k_lin": "self.key",
+    "v_lin": "self.value",
+    "out_lin": "output.dense",
+    "sa_layer_norm": "attention.output.LayerNorm",
+    "ffn.lin1": "intermediate.dense",
+    "ffn.lin2": "output.dense",
+    "output_layer_norm": "output.LayerNorm",
+    "vocab_transform": "cls.predictions.transform.dense",
+    "vocab_layer_norm": "cls.predictions.transform.LayerNorm",
+    "vocab_projector.bias": "cls.predictions.bias",
+}
+_POSITIONS, _TYPES = (f"uniter.embeddings.{table}_embeddings.weight" for table in ("position", "token_type"))
+
+ROLES = ("cls_token", "sep_token", "pad_token", "mask_token", "unk_token")
+VOCABULARY_ROWS = "uniter.grounding.vocabulary.rows"
+BY_WORD = (
+    "word_embeddings.weight",
+    "cls.predictions.bias",
+    "cls.predictions.decoder.weight",
+    "cls.predictions.decoder.bias",
+)
 
 
 @dataclass
@@ -60,7 +93,7 @@ class Checkpoint:
         return model
 
     def ready(self, model_class: ModelClass) -> UniterPreTrainedModel:
-        """A model that takes over the tensors: none is drawn, copied or hashed. Only `build` mends an encoder."""
+        """A model that takes over the tensors: none is drawn or hashed. Only `build` mends an encoder."""
         if (model := self.read_as) is None or type(model) is not model_class:
             with reading(self.name):
                 model = model_class.from_pretrained(
@@ -69,6 +102,9 @@ class Checkpoint:
         is_whole = not any(name.startswith((ENCODER, SENTENCES)) for name in model.new_weights)
         if not is_whole or model.config.type_vocab_size != self.config.type_vocab_size:
             return self.build(model_class, self.config)
+        # In a mapped file they are unaligned, which changes the last bits of products, and the file may be replaced.
+        for tensor in (*model.parameters(), *model.buffers()):
+            tensor.data = tensor.data.clone()
         model.name_or_path = self.name
         return model
 
@@ -105,29 +141,6 @@ class Checkpoint:
             if name.startswith("uniter.encoder.") and name.endswith(("LayerNorm.weight", "query.weight")):
                 content.update(self.state[name].flatten()[:4096].float().numpy().tobytes())
         return content.hexdigest()[:16]
-
-
-_ROBERTAS = ("roberta", "xlm-roberta", "camembert")
-TEXT_MODEL_TYPES = ("bert", "distilbert", *_ROBERTAS)
-_RENAMES = {
-    "lm_head.dense": "cls.predictions.transform.dense",
-    "lm_head.layer_norm": "cls.predictions.transform.LayerNorm",
-    "lm_head.bias": "cls.predictions.bias",
-    # DistilBERT
-    "transformer.": "encoder.",
-    "q_lin": "self.query",
-    "k_lin": "self.key",
-    "v_lin": "self.value",
-    "out_lin": "output.dense",
-    "sa_layer_norm": "attention.output.LayerNorm",
-    "ffn.lin1": "intermediate.dense",
-    "ffn.lin2": "output.dense",
-    "output_layer_norm": "output.LayerNorm",
-    "vocab_transform": "cls.predictions.transform.dense",
-    "vocab_layer_norm": "cls.predictions.transform.LayerNorm",
-    "vocab_projector.bias": "cls.predictions.bias",
-}
-_POSITIONS, _TYPES = (f"uniter.embeddings.{table}_embeddings.weight" for table in ("position", "token_type"))
 
 
 def read_text_model(
@@ -178,18 +191,6 @@ def _stored_weights(auto_class: type[AutoModel | AutoModelForMaskedLM], name: st
         name, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
     )
     return {key: value for key, value in model.state_dict().items() if key not in info["missing_keys"]}
-
-
-logger = logging.getLogger(__name__)
-
-ROLES = ("cls_token", "sep_token", "pad_token", "mask_token", "unk_token")
-VOCABULARY_ROWS = "uniter.grounding.vocabulary.rows"
-BY_WORD = (
-    "word_embeddings.weight",
-    "cls.predictions.bias",
-    "cls.predictions.decoder.weight",
-    "cls.predictions.decoder.bias",
-)
 
 
 def with_tokenizer(start: Checkpoint, name: str) -> Checkpoint:

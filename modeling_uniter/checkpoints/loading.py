@@ -4,9 +4,9 @@ import copy
 import logging
 import os
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from operator import attrgetter
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
 
 import torch
 from transformers import AutoConfig, PreTrainedConfig
@@ -15,7 +15,7 @@ from ..model.configuration_uniter import UniterConfig
 from ..model.modeling_uniter import WORD_TABLES, UniterModel, UniterPreTrainedModel
 from ..model.transfer import REGION_PROJECTION, summarise_weights
 from ..original.checkpoints import CASED_TOKENIZER, open_original
-from ..processing.model_names import TOKENIZER, model_folder
+from ..processing.model_names import TOKENIZER, model_folder, places_near
 from ..processing.processing_uniter import UniterProcessor, require_own_tokenizer
 from ..runtime.errors import MISTAKES, UserError
 from ..runtime.files import PathLike, read_json
@@ -40,9 +40,14 @@ from .hub_files import (
 )
 from .starter import located
 
+logger = logging.getLogger(__name__)
+
 _DECODER = "cls.predictions.decoder."  # tied to the word table, and wrapped with it
 _PEFT_PREFIX = "base_model.model."
 _WORD_TABLE = r"uniter\.embeddings\.word_embeddings(\.token_adapter)?(\.base_layer)?\.weight"
+
+_TOKENIZER_FILES = ("tokenizer.json", "vocab.txt", "vocab.json", "sentencepiece.bpe.model")
+_PARSERS_RAISE = (Exception,)  # that of tokenizers raises nothing narrower
 
 
 def stated_base(adapter: Path) -> str:
@@ -54,7 +59,9 @@ def find_base(adapter: Path, recorded_digest: str | None, read: Callable[[str], 
     """Where the adapter says that it is or, if its weights are known, at the same place in a project that has moved."""
     stated = stated_base(adapter)
     problem = f"'{stated}', which cannot be found"
-    for place in dict.fromkeys([stated, *(_places_near(adapter, stated) if recorded_digest else ())]):
+    above = Path(os.path.abspath(adapter)).parents if recorded_digest and not is_hub_name(stated) else ()
+    near = (str(one) for one in (*places_near(stated, above), *above) if os.path.isfile(one) or has_config(one))
+    for place in dict.fromkeys([stated, *near]):
         if not place or Path(place).resolve() == adapter.resolve():
             continue
         try:
@@ -69,14 +76,6 @@ def find_base(adapter: Path, recorded_digest: str | None, read: Callable[[str], 
         f"{adapter} is an adapter for {problem}. Restore that model or, if it has moved, correct "
         f"`base_model_name_or_path` in {ADAPTER_CONFIG}."
     )
-
-
-def _places_near(adapter: Path, stated: str) -> Iterator[str]:
-    """Each end of the stated path, under each folder above the adapter."""
-    parts = PureWindowsPath(stated).parts  # it splits at both kinds of slash
-    for folder in () if is_hub_name(stated) else Path(os.path.abspath(adapter)).parents:
-        places = (folder.joinpath(*parts[start:]) for start in range(1, len(parts) + 1))
-        yield from (str(place) for place in places if os.path.isfile(place) or has_config(place))
 
 
 def merge_adapter(adapter: Path, base: Checkpoint, own_config: UniterConfig | None) -> tuple[UniterConfig, State]:
@@ -129,12 +128,6 @@ def _fits(name: str, value: torch.Tensor, model: torch.nn.Module) -> bool:
         return attrgetter(name.replace(".base_layer", ""))(model).shape == value.shape
     except AttributeError:
         return False
-
-
-logger = logging.getLogger(__name__)
-
-_TOKENIZER_FILES = ("tokenizer.json", "vocab.txt", "vocab.json", "sentencepiece.bpe.model")
-_PARSERS_RAISE = (Exception,)  # that of tokenizers raises nothing narrower
 
 
 def load_model(model: PathLike, task: str | None = None) -> tuple[UniterPreTrainedModel, UniterProcessor]:

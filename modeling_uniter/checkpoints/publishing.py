@@ -70,6 +70,9 @@ FILES_PER_COMMIT = 90  # the Hub asks for fewer than 100
 _REPLACED = r"adapter_(config\.json|model\.safetensors)|model(-\d+-of-\d+)?\.safetensors(\.index\.json)?"
 _REPLACED += r"|regions-[0-9a-f]{12}\.arrow"
 
+NAME, PACKAGE, MODEL = "modeling_uniter", "modeling_uniter.zip", "model"
+ENDINGS = (".py", ".yaml", ".json", ".html", ".css", ".js", ".md", ".jinja")
+
 
 @dataclass
 class _Pushed:
@@ -187,22 +190,11 @@ class Repository:
         return "Push again to go on."
 
 
-# They bring a copy of this package. A requirement by name would install whatever an index holds under that name.
-
-
-NAME, PACKAGE, MODEL = "modeling_uniter", "modeling_uniter.zip", "model"
-ENDINGS = (".py", ".yaml", ".json", ".html", ".css", ".js", ".md", ".jinja")
-
-
-def write_endpoint(folder: Path) -> None:
-    _write(folder, "handler.py", [], ENDINGS, is_space=False)
-
-
-def write_space(folder: Path, title: str) -> None:
+def _write_space(folder: Path, title: str) -> None:
     """It serves the checkpoint in its subfolder `model` or, without one, the starter."""
     has_model = (folder / MODEL).exists()
     endings, source = (ENDINGS, f'HERE / "{MODEL}"') if has_model else ((*ENDINGS, ".npz"), "[]")
-    _write(folder, "app.py", ["serve"], endings, is_space=True, source=source)
+    _deploy(folder, "app.py", ["serve"], endings, is_space=True, source=source)
     data = SpaceCardData(
         title=title, sdk="gradio", sdk_version=_gradio(), app_file="app.py", python_version="3.11", tags=["uniter"]
     )
@@ -216,7 +208,8 @@ def _gradio() -> str:
     return lowest + ".0" * (2 - lowest.count("."))
 
 
-def _write(folder: Path, script: str, extras: list[str], endings: tuple[str, ...], **values: object) -> None:
+def _deploy(folder: Path, script: str, extras: list[str], endings: tuple[str, ...], **values: object) -> None:
+    """With a copy of this package. A requirement by name would install whatever an index holds under that name."""
     template = Template((TEMPLATES / "deployment.jinja").read_text("utf-8"))
     (folder / script).write_bytes(template.render(package=PACKAGE, **values).encode())
     (folder / "requirements.txt").write_bytes("".join(f"{line}\n" for line in _requirements(extras)).encode())
@@ -256,7 +249,7 @@ def push_to_hub(
         revision: The branch, which is made if it is new.
         commit_message: By default "Upload model" or "Upload dataset".
         token: By default that of `hf auth login`.
-        task: Which starter to publish, if `source` is `starter`: `retrieval` (the default), `referring` or `vqa`.
+        task: Which starter to publish, if `source` is `starter`: by default that for `retrieval`.
         space: Publish the page of `uniter serve` as a Space, with the model inside. The starter's has all its tasks.
     """
     is_whole_starter = is_starter_name(source) and task is None
@@ -287,7 +280,7 @@ def push_to_hub(
 def stage(source: Path, folder: Path, repo_id: str) -> Files:
     """Write into `folder` all that others need of the checkpoint, and nothing more."""
     _stage_model(source, folder, repo_id)
-    write_endpoint(folder)
+    _deploy(folder, "handler.py", [], ENDINGS, is_space=False)
     return {path.name: path for path in sorted(folder.iterdir())}
 
 
@@ -295,7 +288,7 @@ def _stage_space(source: Path | None, folder: Path, repo_id: str) -> Files:
     if source is not None:
         (folder / MODEL).mkdir()
         _stage_model(source, folder / MODEL, repo_id)
-    write_space(folder, repo_id.partition("/")[2])
+    _write_space(folder, repo_id.partition("/")[2])
     return {path.relative_to(folder).as_posix(): path for path in sorted(folder.rglob("*")) if path.is_file()}
 
 

@@ -27,6 +27,8 @@ LONGEST_SPELT_LIST = 1 << 20  # Python's parser takes a hundred times the text's
 _NUMPY_SCALAR = re.compile(r"""\b(?:np|numpy)\.\w+\(('(?:\\.|[^'\\])*+'|"(?:\\.|[^"\\])*+"|[-+.\w]++)\)""")
 _VALUE_AND_GAP = re.compile(r"""('(?:\\.|[^'\\])*+'?|"(?:\\.|[^"\\])*+"?|[\d.\])])(\s++(?=['"\d\[(-]))?|\xa0""")
 
+_TEXT_NAMES = ("caption", "title", "sentence", "question", "description", "tweet", "review", "comment")
+
 
 @dataclass(frozen=True)
 class Column:
@@ -186,7 +188,6 @@ def parse_image(cell: object) -> str:
 ID = Column("id", pa.string(), parse_id, aliases=("question_id",))
 IMAGE = Column("image", pa.string(), parse_image, required=True)
 EXTRA_IMAGE = Column("extra_image", pa.string(), parse_image)
-_TEXT_NAMES = ("caption", "title", "sentence", "question", "description", "tweet", "review", "comment")
 TEXT = Column("text", pa.string(), parse_text, required=True, stand_in="input_ids", aliases=_TEXT_NAMES)
 INPUT_IDS = Column("input_ids", pa.list_(pa.int32()), list_of(parse_count))
 TOKENIZER = Column("tokenizer", pa.string(), parse_text)

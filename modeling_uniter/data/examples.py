@@ -1,4 +1,4 @@
-"""A checked table of examples, tied to the regions of its photos."""
+"""A checked table of examples tied to its photos' regions, its split by photo, and how a model was fed from it."""
 
 import json
 import logging
@@ -20,7 +20,7 @@ from ..runtime.errors import UserError
 from ..runtime.identity import digest
 from .columns import INPUT_IDS, TEXT, Column
 from .digests import cell_hashes, table_digest
-from .keys import Keys, find_keys, find_places
+from .keys import find_keys, find_places
 from .near_duplicates import THUMBNAIL, as_thumbnails, copy_groups
 from .sampling import mix
 from .shards import cells_at, take_rows
@@ -28,55 +28,14 @@ from .store import RegionSource, append_regions, require_same_features
 from .table_files import plain_name
 from .tables import SPLIT, Table
 
-
-def photos_aside(
-    photos: Sequence[np.ndarray], fraction: float, seed: int = 0, by_appearance: bool = False
-) -> list[np.ndarray]:
-    """Which to set aside, given for each corpus the N,photos of an example hashes of its photos.
-
-    The choice follows from the hashes alone, so copies share a side and the order of rows does not matter. Runs of
-    format 1 chose `by_appearance`: among photos numbered as the tables first name them.
-    """
-    if not 0 < fraction < 1:
-        raise UserError(f"The share of photos to set aside must be between 0 and 1, not {fraction}.")
-    united = np.concatenate(photos)
-    distinct, numbers = np.unique(united if by_appearance else mix(united, seed), return_inverse=True)
-    numbers = numbers.reshape(united.shape)
-    if by_appearance and united.shape[1] == 1:
-        numbers = np.random.default_rng(seed).permutation(len(distinct))[numbers]
-    aside = _choose(numbers, len(distinct), fraction, seed)[numbers]
-    return np.split(aside, np.cumsum(list(map(len, photos)))[:-1])
-
-
-def _choose(photos: np.ndarray, count: int, fraction: float, seed: int) -> np.ndarray:
-    """A mask over `count` photos. `photos` has each example's; linked ones stay together unless they are too many."""
-    wanted = min(max(round(fraction * count), 2 if photos.shape[1] > 1 else 1), count - 1)
-    if photos.shape[1] == 1:  # no links, so no graph of millions
-        return np.arange(count) < wanted
-    links = csr_array((np.ones(len(photos)), (photos[:, 0], photos[:, -1])), shape=(count, count))
-    groups, group_of_photo = connected_components(links, directed=False)
-    turn = np.random.default_rng(seed).permutation(groups)[group_of_photo]
-    # Within a group, linked photos come close together, so that a cut through it separates few examples.
-    order = np.lexsort((np.argsort(reverse_cuthill_mckee(links)), turn))
-    last = turn[order[wanted - 1]]
-    for size in (int((turn <= last).sum()), int((turn < last).sum())):  # the nearest cuts between groups
-        if wanted / 2 <= size <= min(2 * wanted, count - 1):
-            wanted = size
-            break
-    return np.isin(np.arange(count), order[:wanted])
-
-
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 Indices = Sequence[int] | np.ndarray
 
-LATER_COLUMNS = (
-    "foil",
-    "twin",
-    "is_true",
-    "claims",
-)  # format 1 lacked them, and knows its runs by digests without them
+LATER_COLUMNS = ("foil", "twin", "is_true", "claims")  # stored runs know their data by digests without them
+
+_TEXT_COLUMNS = (TEXT.name, INPUT_IDS.name)
 
 
 class Example(UserDict[str, Any]):
@@ -194,13 +153,9 @@ class Examples:
         if pc.index(known, self.keys[0]).as_py() < 0 <= pc.index(known, self._extra_keys[0]).as_py() and extra is None:
             # The rows know each photo under two keys, and this is the store of the second.
             tied = tied.with_column("image", pc.coalesce(self.table["extra_image"], self.table["image"]))
-        tied = tied.joined_to(known, regions.name)
+        tied = tied.with_keys(find_keys(tied.keys, known, tied.where_photo, regions.name))
         _ = tied.catalog
         return tied
-
-    def joined_to(self, known: Keys, holder: str) -> Self:
-        """The same rows, with each photo under its key among `known`."""
-        return self.with_keys(find_keys(self.keys, known, self.where_photo, holder))
 
     def with_keys(self, keys: pa.Array) -> Self:
         """The same rows, with these in place of `keys`."""
@@ -346,6 +301,43 @@ class Examples:
         return [read[int(photo)] for photo in photos]
 
 
+def photos_aside(
+    photos: Sequence[np.ndarray], fraction: float, seed: int = 0, by_appearance: bool = False
+) -> list[np.ndarray]:
+    """Which to set aside, given for each corpus the N,photos of an example hashes of its photos.
+
+    The choice follows from the hashes alone, so copies share a side and the order of rows does not matter. Runs of
+    format 1 chose `by_appearance`: among photos numbered as the tables first name them.
+    """
+    if not 0 < fraction < 1:
+        raise UserError(f"The share of photos to set aside must be between 0 and 1, not {fraction}.")
+    united = np.concatenate(photos)
+    distinct, numbers = np.unique(united if by_appearance else mix(united, seed), return_inverse=True)
+    numbers = numbers.reshape(united.shape)
+    if by_appearance and united.shape[1] == 1:
+        numbers = np.random.default_rng(seed).permutation(len(distinct))[numbers]
+    aside = _choose(numbers, len(distinct), fraction, seed)[numbers]
+    return np.split(aside, np.cumsum(list(map(len, photos)))[:-1])
+
+
+def _choose(photos: np.ndarray, count: int, fraction: float, seed: int) -> np.ndarray:
+    """A mask over `count` photos. `photos` has each example's; linked ones stay together unless they are too many."""
+    wanted = min(max(round(fraction * count), 2 if photos.shape[1] > 1 else 1), count - 1)
+    if photos.shape[1] == 1:  # no links, so no graph of millions
+        return np.arange(count) < wanted
+    links = csr_array((np.ones(len(photos)), (photos[:, 0], photos[:, -1])), shape=(count, count))
+    groups, group_of_photo = connected_components(links, directed=False)
+    turn = np.random.default_rng(seed).permutation(groups)[group_of_photo]
+    # Within a group, linked photos come close together, so that a cut through it separates few examples.
+    order = np.lexsort((np.argsort(reverse_cuthill_mckee(links)), turn))
+    last = turn[order[wanted - 1]]
+    for size in (int((turn <= last).sum()), int((turn < last).sum())):  # the nearest cuts between groups
+        if wanted / 2 <= size <= min(2 * wanted, count - 1):
+            wanted = size
+            break
+    return np.isin(np.arange(count), order[:wanted])
+
+
 def same_photos(parts: Sequence[Examples]) -> list[np.ndarray]:
     """Each part's `photo_hashes`, with one number also for the copies that were saved again or resized."""
     columns, rows = zip(*(part.thumbnails for part in parts), strict=True)
@@ -368,9 +360,6 @@ def same_photos(parts: Sequence[Examples]) -> list[np.ndarray]:
         found = distinct.searchsorted(hashes).clip(max=len(distinct) - 1)
         hashes = np.where(distinct[found] == hashes, least[found], hashes)
     return np.split(hashes, np.cumsum([len(part.keys) for part in parts])[:-1])
-
-
-_TEXT_COLUMNS = (TEXT.name, INPUT_IDS.name)
 
 
 def for_training(table: Table, columns: Sequence[Column]) -> Table:

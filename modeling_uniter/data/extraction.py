@@ -1,4 +1,4 @@
-"""Running an extractor over many photos into a region store."""
+"""`uniter extract` as a function: many photos, or a table of boxes, into a region store."""
 
 import logging
 import re
@@ -27,6 +27,7 @@ from ..runtime.identity import digest
 from ..runtime.processes import gather, on_main, rank_and_count
 from .columns import BOX, IMAGE, Column, as_list, list_of, parse_box, parse_count, parse_text
 from .digests import photo_digest
+from .examples import Examples
 from .keys import find_keys
 from .near_duplicates import Traits, traits_of
 from .photo_sources import Sighting
@@ -40,6 +41,8 @@ logger = logging.getLogger(__name__)
 BOXES = Column("boxes", pa.list_(BOX.type), list_of(parse_box), required=True, stand_in="box")
 SIZE = [Column(side, pa.int32(), parse_count, required=True) for side in ("width", "height")]
 NAME = Column("name", pa.string(), parse_text)
+
+GPU_THREADS = 4  # enough to decode while the GPU computes
 
 
 def _parse_names(cell: object) -> list[str]:
@@ -57,34 +60,32 @@ class GivenBoxes:
     origin: str
 
 
+def _box_rows(
+    source: TableSource, more: list[Column], columns: Mapping[str, str] | None, encoding: str | None
+) -> tuple[Examples, Iterator[dict[str, Any]]]:
+    table = Examples.read("boxes", as_tables(source, None, columns, None, encoding), [IMAGE, *more, BOXES, BOX])
+    rows = (row for batch in table.table.to_batches(10_000) for row in batch.to_pylist())
+    return table, (row | {"boxes": [row["box"]]} if row["boxes"] is None else row for row in rows)
+
+
 def read_boxes(
     source: TableSource, keys: Collection[str], columns: Mapping[str, str] | None, encoding: str | None = None
 ) -> dict[str, GivenBoxes]:
     """Each photo's boxes in the order written. Later rows add only the boxes that the photo does not have yet."""
-    rows = pa.concat_tables(
-        table.read([IMAGE, BOXES, BOX]) for table in as_tables(source, None, columns, None, encoding)
-    )
-
-    def where(place: int) -> str:
-        return f"{rows['source'][place]}, row {rows['row'][place]}"
-
-    names = rows["image"].unique()
-    found = find_keys(names, keys, lambda place: where(rows["image"].index(names[place]).as_py()))
-    key_of = dict(zip(names.to_pylist(), found.to_pylist(), strict=True))
-    given: dict[str, GivenBoxes] = {}
-    for row in (row for batch in rows.to_batches() for row in batch.to_pylist()):
-        key, corners = key_of[row["image"]], [row["box"]] if row["boxes"] is None else row["boxes"]
-        if key in given:
-            given[key].corners += [box for box in corners if box not in given[key].corners]
+    table, rows = _box_rows(source, [], columns, encoding)
+    found, given = find_keys(table.keys, keys, table.where_photo).to_pylist(), dict[str, GivenBoxes]()
+    for row, photo in zip(rows, table.photos[:, 0], strict=True):
+        if (key := found[photo]) in given:
+            given[key].corners += [box for box in row["boxes"] if box not in given[key].corners]
             given[key].origin = f"{row['source']}, rows of {key}"
             if len(given[key].corners) > MOST_REGIONS:
                 raise UserError(f"{given[key].origin}: there are over the {MOST_REGIONS:,} boxes that a photo takes.")
-        elif corners:
-            given[key] = GivenBoxes(corners, f"{row['source']}, row {row['row']} ({key})")
+        elif row["boxes"]:
+            given[key] = GivenBoxes(row["boxes"], f"{row['source']}, row {row['row']} ({key})")
     if not given:
-        raise UserError(f"{rows['source'][0]} holds no boxes.")
+        raise UserError(f"{row['source']} holds no boxes.")
     if len(given) < len(keys):
-        logger.warning("%d photos have no box in %s and are left out.", len(keys) - len(given), rows["source"][0])
+        logger.warning("%d photos have no box in %s and are left out.", len(keys) - len(given), row["source"])
     return given
 
 
@@ -92,9 +93,7 @@ def store_boxes(
     source: TableSource, output_dir: PathLike, columns: Mapping[str, str] | None, encoding: str | None
 ) -> None:
     """A store without photos. Every row is checked before any is written."""
-    wanted = [IMAGE, *SIZE, BOXES, BOX, NAMES, NAME]
-    rows = pa.concat_tables(table.read(wanted) for table in as_tables(source, None, columns, None, encoding))
-    photos = _named_boxes(rows)
+    photos = _named_boxes(_box_rows(source, [*SIZE, NAMES, NAME], columns, encoding)[1])
     with StoreWriter(output_dir, None, None, without_photos=True) as writer:
         for key, regions in tqdm(photos.items(), "Storing", unit="photo", delay=3):
             fingerprint = digest(regions.size, regions.boxes.numpy(), regions.objects)
@@ -102,13 +101,12 @@ def store_boxes(
                 writer.add(key, regions, fingerprint, annotated=True, photo=digest("without photos", key))
 
 
-def _named_boxes(rows: pa.Table) -> dict[str, Regions]:
+def _named_boxes(rows: Iterable[dict[str, Any]]) -> dict[str, Regions]:
     """As in `read_boxes`, a photo's later rows add only what it lacks."""
     photos: dict[str, Regions] = {}
-    for row in (row for batch in rows.to_batches(10_000) for row in batch.to_pylist()):
+    for row in rows:
         where, size = f"{row['source']}, row {row['row']} ({row['image']})", (row["width"], row["height"])
-        corners = [row["box"]] if row["boxes"] is None else row["boxes"]
-        names = [row["name"]] if row["names"] is None else row["names"]
+        corners, names = row["boxes"], [row["name"]] if row["names"] is None else row["names"]
         if len(names) != len(corners) or not all(names):
             raise UserError(f"{where}: there are {len(corners)} boxes and the names {names!r:.80}. Name each box.")
         if not min(size):
@@ -124,9 +122,6 @@ def _named_boxes(rows: pa.Table) -> dict[str, Regions]:
                 raise UserError(f"{where}: there are over the {MOST_REGIONS:,} boxes that a photo takes.")
         photos[row["image"]] = Regions(torch.empty(len(boxes), 0), boxes, size, objects=names)
     return photos
-
-
-GPU_THREADS = 4  # enough to decode while the GPU computes
 
 
 @dataclass

@@ -10,6 +10,13 @@ from numpy.typing import ArrayLike
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
+BUCKET_SIZE = 8192
+Cursor = dict[str, Any]  # where a stream stands after a batch, as JSON: it goes on from there without being replayed
+
+NONE = -1
+_REDRAWS = 16
+LookAlikes = tuple[np.ndarray, np.ndarray]  # some photos in ascending order, and for each the k most like it
+
 
 def mix(seeds: ArrayLike, salt: ArrayLike) -> np.ndarray:
     """New 64-bit seeds, unrelated to the old ones: SplitMix64's output function. The arguments broadcast."""
@@ -22,10 +29,6 @@ def mix(seeds: ArrayLike, salt: ArrayLike) -> np.ndarray:
 def uniform(seeds: np.ndarray, purpose: int, count: int) -> np.ndarray:
     """len(seeds),count numbers in [0, 1). Column j does not depend on `count`; each `purpose` has its own numbers."""
     return (mix(mix(seeds, purpose)[:, None], np.arange(count)) >> np.uint64(11)) * 2.0**-53
-
-
-BUCKET_SIZE = 8192
-Cursor = dict[str, Any]  # where a stream stands after a batch, as JSON: it goes on from there without being replayed
 
 
 class Batch(NamedTuple):
@@ -109,11 +112,6 @@ def regroup(batches: list[Batch], count: int) -> list[Batch]:
         return batches
     indices, seeds = (np.array_split(part, count) for part in join_batches(batches))
     return [Batch(*parts) for parts in zip(indices, seeds, strict=True)]
-
-
-NONE = -1
-_REDRAWS = 16
-LookAlikes = tuple[np.ndarray, np.ndarray]  # some photos in ascending order, and for each the k most like it
 
 
 class Negatives:

@@ -31,6 +31,17 @@ _DAMAGE = (EOFError, OSError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, No
 _PHOTO_OR_URL = re.compile(r"\.(jpe?g|png|gif|webp|bmp|tiff?|hei[cf]|avif|npz)\s*$|^https?://", re.IGNORECASE)
 _ID = re.compile(r"^[\w-]{0,40}\d[\w-]{0,40}$")
 
+Row = Mapping[str, Any]
+NumberedRows = Iterator[tuple[int, Row]]
+Names = Collection[str]  # plain names of the columns to expect: they tell a header from a title, and columns from rows
+Grid = Sequence[Sequence[object]]
+
+DELIMITERS = ",;\t|"
+MOST_TITLE_LINES = 20
+JSON_ENDINGS = (".json", ".jsonl", ".ndjson")
+WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
+FILE_ENDINGS = (".csv", ".tsv", ".txt", ".parquet", ".gz", ".bz2", ".xz", ".zip", *JSON_ENDINGS, *WORKBOOKS)
+
 
 @contextmanager
 def unpacked(path: PathLike) -> Iterator[tuple[str, IO[bytes]]]:
@@ -149,18 +160,6 @@ def _are_rows(lines: list[str], delimiter: str, where: str) -> bool:
             f"text, save the table as JSON Lines or .xlsx."
         )
     return False
-
-
-Row = Mapping[str, Any]
-NumberedRows = Iterator[tuple[int, Row]]
-Names = Collection[str]  # plain names of the columns to expect: they tell a header from a title, and columns from rows
-Grid = Sequence[Sequence[object]]
-
-DELIMITERS = ",;\t|"
-MOST_TITLE_LINES = 20
-JSON_ENDINGS = (".json", ".jsonl", ".ndjson")
-WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
-FILE_ENDINGS = (".csv", ".tsv", ".txt", ".parquet", ".gz", ".bz2", ".xz", ".zip", *JSON_ENDINGS, *WORKBOOKS)
 
 
 @lru_cache(maxsize=4096)

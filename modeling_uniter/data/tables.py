@@ -43,11 +43,25 @@ from .table_files import (
     unpacked,
 )
 
+logger = logging.getLogger(__name__)
+
 Role = Literal["train", "validation", "evaluation", "test", "held out"]
 
 ALL = "all"
 _SPELLINGS = {"training": "train", "testing": "test"} | dict.fromkeys(("valid", "val", "dev"), "validation")
 _FLAGS = {"train": "--train-split", "validation": "--validation-split", "held out": "--evaluation-split"}
+
+ROWS_PER_BATCH = 50_000
+CACHED_FROM_BYTES = 16 << 20
+HEADER_ROWS = 100  # rows of JSON may each have other fields
+DEEPEST_CELL = 50
+SPLIT = "split"
+_COUNTS = pa.schema({SPLIT: pa.string(), "rows": pa.int64()})
+
+Rows = Sequence[tuple[int, list[str]]]
+
+FIRST_ROW_HEADERS = ("name", "names", "label", "labels", "class")  # further down, these may be items
+GRIDS = (".csv", ".tsv", *WORKBOOKS)
 
 
 def split_name(cell: object) -> str:
@@ -83,16 +97,6 @@ def choose_splits(splits: Collection[str], asked: str | None, role: Role | None,
         flag = _FLAGS.get(role or "", "--split")
         raise UserError(f"{table} has the splits {listed}. Name those to use with {flag}, or give {flag} {ALL}.")
     return [first]
-
-
-logger = logging.getLogger(__name__)
-
-ROWS_PER_BATCH = 50_000
-CACHED_FROM_BYTES = 16 << 20
-HEADER_ROWS = 100  # rows of JSON may each have other fields
-DEEPEST_CELL = 50
-SPLIT = "split"
-_COUNTS = pa.schema({SPLIT: pa.string(), "rows": pa.int64()})
 
 
 @dataclass
@@ -392,12 +396,6 @@ def _is_too_deep(row: Row) -> bool:
         if not (level := [cell for cells in parents for cell in cells if isinstance(cell, dict | list | tuple)]):  # type: ignore[attr-defined]
             return False
     return True
-
-
-Rows = Sequence[tuple[int, list[str]]]
-
-FIRST_ROW_HEADERS = ("name", "names", "label", "labels", "class")  # further down, these may be items
-GRIDS = (".csv", ".tsv", *WORKBOOKS)
 
 
 def read_list(path: PathLike, headers: Sequence[str], encoding: str | None = None, of_names: bool = True) -> list[str]:

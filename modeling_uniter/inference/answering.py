@@ -31,8 +31,9 @@ from ..tasks.registry import get_collator, get_task
 from ..tasks.running import EVALUATION_TOKENS, alone, forward
 from ..tasks.task import Record, Settings, best_first
 from .opening import Model, on_device
-from .pipeline_inputs import Row
 from .records import without_inputs
+
+Row = dict[str, object]
 
 CANDIDATES = "candidate_labels"
 OPTIONAL_COLUMNS = ("text", "objects")
@@ -96,10 +97,11 @@ class Answering:
             self.fields["boxes"] = 2
         if self.task.matches:
             self.fields[CANDIDATES] = 1
+        self.max_regions, self.runtime = self.fed.max_regions, runtime
         self.renamed = {theirs: ours for ours, theirs in self.fed.columns.items() if ours in taken}
 
     def extractor(self) -> Extractor:
-        return self.processor.get_extractor(self.network.device)
+        return self.processor.get_extractor(self.network.device, self.runtime)
 
     def batch(self, rows: Mapping[int, Row], store: RegionSource | None) -> Batch:
         batch = Batch({}, {})
@@ -133,15 +135,14 @@ class Answering:
         path = photo if is_name else photo.get("path") if isinstance(photo, Mapping) else getattr(photo, "filename", "")
         photo, name = Path(str(photo)) if is_name else photo, name.capitalize() + (f": {path}" if path else "")
         found = recent_regions(self.extractor(), photo, name, boxes)
-        return found.first(self.fed.max_regions or len(found)) if boxes is None else found
+        return found.first(self.max_regions or len(found)) if boxes is None else found
 
     def record(self, row: Row, zero_shot: ZeroShot | None = None) -> Record:
         """What `uniter predict` prints for one example."""
         batch = self.batch({1: row | {"text": "-"} if zero_shot else row}, None)
         examples = self._examples(list(batch.rows.items()), batch)
-        return without_inputs(
-            (zero_shot or self.task).predict(self.network, self.collator, examples, EVALUATION_TOKENS)[0]
-        )
+        (record,) = (zero_shot or self.task).predict(self.network, self.collator, examples, EVALUATION_TOKENS)
+        return without_inputs(record)
 
     def answer(self, batch: Batch, top_k: int | None, hypothesis_template: str, fills_masks: bool) -> list[object]:
         """A pipeline's results."""
@@ -194,20 +195,22 @@ class Answering:
             number = examples.values("row")[int(masks.any(1).int().argmin())]
             raise UserError(f"Example {number}: the text has no {tokenizer.mask_token} to fill.")
         shares = forward(self.network, inputs | {"objective": "mlm"}).logits.float().softmax(1).cpu()
+
+        def filled(index: int, place: int, token: int, score: float) -> Record:
+            ids = inputs["input_ids"][index, inputs["attention_mask"][index].bool()].tolist()
+            ids[place] = token
+            # As in Transformers: the other masks stay, and so the special tokens do.
+            sequence = tokenizer.decode(ids, skip_special_tokens=int(masks[index].sum()) == 1).strip()
+            return {
+                "score": score,
+                "token": token,
+                "token_str": tokenizer.decode([token]).strip(),
+                "sequence": sequence,
+            }
+
         results: list[list[list[Record]]] = [[] for _ in range(len(examples))]
         for (index, place), row in zip(masks.nonzero().tolist(), shares[:, : len(tokenizer)], strict=True):
-            ids = inputs["input_ids"][index, : int(inputs["attention_mask"][index].sum())].tolist()
-            results[index].append(
-                [
-                    {
-                        "token_str": tokenizer.decode([token]).strip(),
-                        "score": score,
-                        "token": token,
-                        "sequence": tokenizer.decode([*ids[1:place], token, *ids[place + 1 : -1]]).strip(),
-                    }
-                    for token, score in best_first(row, top_k)
-                ]
-            )
+            results[index].append([filled(index, place, *best) for best in best_first(row, top_k)])
         return [by_mask[0] if len(by_mask) == 1 else by_mask for by_mask in results]
 
 

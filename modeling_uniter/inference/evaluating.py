@@ -1,4 +1,4 @@
-"""`uniter evaluate` as a function."""
+"""`uniter evaluate` as a function, with the interval between two models and the page of mistakes."""
 
 import os
 from collections import Counter
@@ -31,6 +31,11 @@ from .table_job import Labels, TableJob
 
 RESAMPLES, RESAMPLES_AT_ONCE = 1000, 50
 
+MOST_MISTAKES, MOST_CONFUSED, MOST_CLASSES = 48, 40, 300
+OTHERS = "(others)"
+
+GROUP = "group_value"
+
 
 def paired_difference(first: Judgement, second: Judgement, photos: np.ndarray) -> dict[str, dict[str, float]]:
     """The first's figures minus the second's, with SciPy's percentile bootstrap. `photos` has each example's photo."""
@@ -59,10 +64,6 @@ def paired_difference(first: Judgement, second: Judgement, photos: np.ndarray) -
         ).confidence_interval
     bounds = zip(values.items(), np.ravel(interval.low).tolist(), np.ravel(interval.high).tolist(), strict=True)
     return {name: {"value": float(value), "low": low, "high": high} for (name, value), low, high in bounds}
-
-
-MOST_MISTAKES, MOST_CONFUSED, MOST_CLASSES = 48, 40, 300
-OTHERS = "(others)"
 
 
 def write_mistakes(
@@ -189,9 +190,6 @@ def _photos(
         yield read
 
 
-GROUP = "group_value"
-
-
 def evaluate_model(
     model: Model,
     data: TableSource,
@@ -251,8 +249,9 @@ def evaluate_model(
     if against_regions and against is None:
         raise UserError("--against-regions goes with --against.")
     page = None if html is None else page_file(html, "evaluate", [data])
-    job = TableJob(model, task, labels, template, encoding, device, runtime, **settings)
-    rival = against and TableJob(against, job.task.name, labels, template, encoding, device, runtime, **settings)
+    how = labels, template, encoding, device, runtime, batch_tokens, max_regions, bf16
+    job = TableJob(model, task, *how, **settings)
+    rival = against and TableJob(against, job.task.name, *how, **settings)
     tables = as_tables(data, split, columns, "evaluation", encoding, list_separator)
     rows = job.read(tables)
     if group_by is not None:
@@ -262,26 +261,19 @@ def evaluate_model(
     def shown(part: Examples) -> Examples:
         return part.with_shuffled_photos() if shuffle_images else part
 
-    with job.tied(rows, regions, extra_regions, images, max_regions) as (_, examples):
+    with job.tied(rows, regions, extra_regions, images) as (_, examples):
         job.task.check(job.collator, examples, targets=True)
-        with job.precision(bf16):
-            if page or rival:
-                metrics, judged = job.task.review(job.network, job.collator, shown(examples), batch_tokens)
-            else:
-                metrics = job.task.evaluate(job.network, job.collator, shown(examples), batch_tokens)
-            for value, part in _by_group(examples).items() if group_by is not None else ():
-                scores = job.task.evaluate(
-                    job.network, job.collator, shown(part) if len(part.keys) > 1 else part, batch_tokens
-                )
-                metrics.setdefault("groups", {})[value] = scores | {"count": len(part)}
+        if page or rival:
+            metrics, judged = job.run(job.task.review, shown(examples))
+        else:
+            metrics = job.run(job.task.evaluate, shown(examples))
+        for value, part in _by_group(examples).items() if group_by is not None else ():
+            scores = job.run(job.task.evaluate, shown(part) if len(part.keys) > 1 else part)
+            metrics.setdefault("groups", {})[value] = scores | {"count": len(part)}
         if rival:
-            its_regions = against_regions or regions
-            with rival.tied(rival.read(tables), its_regions, extra_regions, images, max_regions) as (_, same):
+            with rival.tied(rival.read(tables), against_regions or regions, extra_regions, images) as (_, same):
                 rival.task.check(rival.collator, same, targets=True)
-                with rival.precision(bf16):
-                    metrics["against"], other = rival.task.review(
-                        rival.network, rival.collator, shown(same), batch_tokens
-                    )
+                metrics["against"], other = rival.run(rival.task.review, shown(same))
             metrics["difference"] = paired_difference(judged, other, examples.photo_hashes[examples.photos[:, 0]])
         if job.skipped:
             metrics["skipped"] = list(job.skipped)

@@ -57,9 +57,7 @@ def with_databases(task: str, tables: Sequence[Table], answers: Answers) -> list
     ]
 
 
-def read_examples(
-    task: str, tables: Sequence[Table], answers: Callable[[], Sequence[str] | None] = lambda: None
-) -> Examples:
+def read_examples(task: str, tables: Sequence[Table], answers: Answers = lambda: None) -> Examples:
     """The tables' rows, united and checked, still without regions. `answers` serves the original's VQA databases."""
     entry = get_task(task)
     tables = with_databases(task, tables, answers)
@@ -94,21 +92,19 @@ def load_examples(
         images: Folders or archives of photos, to extract first into the store at the path `regions`.
         extractor: What extracts them, or those that the table itself holds or names by their paths.
     """
-    task_columns = get_task(task).columns
+    wanted = get_task(task).columns
     tables = with_databases(task, as_tables(data, split, columns, None, encoding, list_separator), lambda: None)
     tables = [
         table.changed(role="train") if table.split is None and splits_called("train", table.splits) else table
         for table in tables
     ]
-    tables = [for_training(table, task_columns) for table in tables]
+    tables = [for_training(table, wanted) for table in tables]
     examples = read_examples(task, tables)
     if images is not None or extractor is not None:
         if not isinstance(regions, str | os.PathLike):
             raise UserError("To extract photos, give as `regions` the path of the store to write.")
         chosen = extractor_for(regions, extractor)
-        (examples,), report = extract_named(
-            [examples], tables, task_columns, images, regions, lambda: chosen, is_cache=False
-        )
+        (examples,), report = extract_named([examples], tables, wanted, images, regions, lambda: chosen, is_cache=False)
         examples = without_photos(examples, report.skipped)
         return examples.with_regions(open_regions(Path(regions)), open_regions(extra_regions))
     return with_stored_regions(examples, open_regions(regions), open_regions(extra_regions))

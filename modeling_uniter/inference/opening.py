@@ -1,4 +1,4 @@
-"""Whatever a user names as a model, ready to run."""
+"""Whatever a user names as a model, an ONNX export too, ready to run."""
 
 import os
 from collections.abc import Iterator
@@ -35,21 +35,37 @@ PADDED_AXES = {"tokens": "attention_mask", "regions": "region_mask"}
 Feed = dict[str, np.ndarray]
 
 
-def load_export(folder: str, task: str | None) -> tuple["OnnxModel", UniterProcessor]:
-    config = read_config(folder)
-    model = OnnxModel(Path(folder), config, task_to_run(folder, config.task, task).name)
-    return model.eval(), read_processor(folder, config)
+def _each_example(session: "InferenceSession", feed: Feed) -> Iterator[Feed]:
+    """Alone, an example has no padding to pay for, and int8 scales its activations by nothing of its batch mates."""
+    axes, answered = {node.name: node.shape for node in session.get_inputs()}, str(session.get_outputs()[0].shape)
+    masks = {axis: feed[name] for axis, name in PADDED_AXES.items() if name in feed and axis not in answered}
+    for row in range(len(next(iter(feed.values())))):
+        cuts = {axis: slice(mask[row].nonzero()[-1].max(initial=0) + 1) for axis, mask in masks.items()}
+        cuts["batch"] = slice(row, row + 1)
+        yield {name: feed[name][tuple(cuts.get(axis, slice(None)) for axis in axes[name])] for name in feed}
 
 
-class Graphs:
-    """An export's graphs, each opened when it is first run."""
+class OnnxModel(nn.Module):
+    """An export in a head's place. It is its own shortlist, and opens each graph when that is first run."""
 
-    def __init__(self, folder: Path) -> None:
-        self.folder, self.device = folder, torch.device("cpu")
-        self._open = cache(_open_session)
+    objectives = ("itm",)  # of a pre-trained model
+    dtype = torch.float32  # of the tensors that it takes and gives
+    input_modalities = ("image", "text")
+
+    def __init__(self, folder: Path, config: UniterConfig, task: str) -> None:
+        super().__init__()
+        self.name_or_path, self.config, self.task, self.tasks = str(folder), config, task, (task,)
+        self.device, self.is_fitted, self._open = torch.device("cpu"), (folder / TEXT_GRAPH).exists(), cache(_session)
+        self.session(GRAPH)
+        # A head that is borrowed zero-shot is the exported head's last output.
+        self._is_borrowed = get_task(task).model_class is not get_task(str(config.task)).model_class
+
+    @property
+    def shortlist(self) -> Self:
+        return self
 
     def session(self, graph: str) -> "InferenceSession":
-        return self._open(self.folder / graph, self.device)
+        return self._open(Path(self.name_or_path, graph), self.device)
 
     def run(self, graph: str, inputs: Batch) -> torch.Tensor:
         session = self.session(graph)
@@ -63,53 +79,19 @@ class Graphs:
             outputs = np.concatenate(list(pool.map(lambda part: session.run(None, part)[0], feeds)))
         return torch.from_numpy(outputs).to(self.device)
 
-
-def _each_example(session: "InferenceSession", feed: Feed) -> Iterator[Feed]:
-    """Alone, an example has no padding to pay for, and int8 scales its activations by nothing of its batch mates."""
-    axes, answered = {node.name: node.shape for node in session.get_inputs()}, str(session.get_outputs()[0].shape)
-    masks = {axis: feed[name] for axis, name in PADDED_AXES.items() if name in feed and axis not in answered}
-    for row in range(len(next(iter(feed.values())))):
-        cuts = {axis: slice(mask[row].nonzero()[-1].max(initial=0) + 1) for axis, mask in masks.items()}
-        cuts["batch"] = slice(row, row + 1)
-        yield {name: feed[name][tuple(cuts.get(axis, slice(None)) for axis in axes[name])] for name in feed}
-
-
-class OnnxShortlist:
-    def __init__(self, graphs: Graphs, config: UniterConfig) -> None:
-        self.graphs, self.is_fitted = graphs, (graphs.folder / TEXT_GRAPH).exists()
-        self.classes = config.entries.get("linear_path", {"classes": 0})["classes"]
-
     def text_vectors(self, inputs: Batch) -> torch.Tensor:
-        return self.graphs.run(TEXT_GRAPH, inputs)
+        return self.run(TEXT_GRAPH, inputs)
 
     def photo_vectors(self, inputs: Batch) -> torch.Tensor:
-        none = torch.zeros(*inputs["region_mask"].shape, self.classes)
+        classes = self.config.entries.get("linear_path", {"classes": 0})["classes"]
+        none = torch.zeros(*inputs["region_mask"].shape, classes)
         probs = inputs.get("region_classes", none)
-        return self.graphs.run(PHOTO_GRAPH, {**inputs, "region_labels": probs if probs.shape == none.shape else none})
-
-
-class OnnxModel(nn.Module):
-    objectives = ("itm",)  # of a pre-trained model
-    dtype = torch.float32  # of the tensors that it takes and gives
-    input_modalities = ("image", "text")
-
-    def __init__(self, folder: Path, config: UniterConfig, task: str) -> None:
-        super().__init__()
-        self.name_or_path, self.config, self.task, self.tasks = str(folder), config, task, (task,)
-        self.graphs = Graphs(folder)
-        self.graphs.session(GRAPH)
-        self.shortlist = OnnxShortlist(self.graphs, config)
-        # A head that is borrowed zero-shot is the exported head's last output.
-        self._is_borrowed = get_task(task).model_class is not get_task(str(config.task)).model_class
-
-    @property
-    def device(self) -> torch.device:
-        return self.graphs.device
+        return self.run(PHOTO_GRAPH, {**inputs, "region_labels": probs if probs.shape == none.shape else none})
 
     def to(self, target: torch.device | torch.dtype) -> Self:  # type: ignore[override]
         """It keeps the precision that it was made in."""
         if not isinstance(target, torch.dtype):
-            self.graphs.device = torch.device(target)
+            self.device = torch.device(target)
         return self
 
     def forward(self, objective: object = "itm", **inputs: torch.Tensor) -> UniterClassifierOutput:
@@ -117,7 +99,7 @@ class OnnxModel(nn.Module):
             raise UserError(f"An export has no head for '{objective}'. Use the checkpoint that it was made from.")
         if self.config.is_aligned and (classes := inputs.get("region_classes")) is not None and not classes.shape[-1]:
             inputs["region_classes"] = functional.pad(classes, (0, len(self.config.entries["aligned"]["classes"])))
-        logits = self.graphs.run(GRAPH, inputs)
+        logits = self.run(GRAPH, inputs)
         return UniterClassifierOutput(logits=logits[:, -1:] if self._is_borrowed else logits)
 
     def embed_alone(self, one_modality: Batch) -> Batch:
@@ -135,7 +117,7 @@ class OnnxModel(nn.Module):
         raise UserError(f"An export cannot be saved again. Copy {self.name_or_path}, or use `uniter push`.")
 
 
-def _open_session(path: Path, device: torch.device) -> "InferenceSession":
+def _session(path: Path, device: torch.device) -> "InferenceSession":
     import onnxruntime as runtime
 
     options = runtime.SessionOptions()
@@ -156,7 +138,9 @@ Model = PathLike | tuple[Network, UniterProcessor]
 def open_model(model: PathLike, task: str | None) -> tuple[Network, UniterProcessor]:
     folder = local_folder(model := located(model, task))
     if is_export(folder):
-        return load_export(folder, task)
+        config = read_config(folder)
+        export = OnnxModel(Path(folder), config, task_to_run(folder, config.task, task).name)
+        return export.eval(), read_processor(folder, config)
     network, checkpoint = load_to_run(model, task)
     return network, checkpoint.processor
 

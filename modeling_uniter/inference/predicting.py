@@ -21,7 +21,6 @@ from ..data.table_photos import Photos, is_index, places_of, rows_showing, store
 from ..data.tables import Table, TableSource, as_tables
 from ..processing.extractor_base import Device
 from ..processing.photo import decoded_text
-from ..processing.regions import Regions
 from ..runtime.errors import UserError
 from ..runtime.files import PathLike
 from ..runtime.outputs import OwnedFile
@@ -30,8 +29,8 @@ from ..tasks.classification import ZeroShot
 from ..tasks.prediction_files import RECORD_SUFFIXES, write_records
 from ..tasks.running import EVALUATION_TOKENS
 from ..tasks.task import Record, Task
-from .answering import ROW_FIELDS, recent_regions
-from .inputs import RegionsLike, open_as_trained
+from .answering import ROW_FIELDS
+from .inputs import RegionsLike
 from .opening import Model
 from .records import carrying, input_rows
 from .table_job import Labels, TableJob
@@ -103,8 +102,11 @@ def predict(
     if labels is not None and asked:
         raise UserError(f"Give --labels or --{min(asked)}, not both. --template is the sentence for each label.")
     file = None if output is None else OwnedFile(output, "predict", [data])
-    job, kept = TableJob(model, task, labels, template, encoding, device, runtime), list[Record]()
-    is_submission = file is not None and not is_album and _is_submission(job.task, file)
+    job = TableJob(model, task, labels, template, encoding, device, runtime, batch_tokens, max_regions, bf16)
+    kept: list[Record] = []
+    has_format = not is_album and type(job.task).write is not Task.write
+    for_records = RECORD_SUFFIXES - {job.task.submission_suffix}
+    is_submission = has_format and file is not None and file.path.suffix.lower() not in for_records
     if logits and is_submission:
         raise UserError(f"{output} would be the task's submission, which has no logits. Name a .jsonl file.")
 
@@ -114,9 +116,7 @@ def predict(
         for start in range(0, len(examples), size):
             rows = np.arange(start, min(start + size, len(examples)))
             part = examples if len(examples) <= size else examples.select(rows)
-            with job.precision(bf16):
-                found = job.task.predict(job.network, job.collator, part, batch_tokens, *[True] * logits)
-            yield from found
+            yield from job.run(job.task.predict, part, *[True] * logits)
 
     def noted(record: Record) -> Record:
         is_whole = keep or is_submission
@@ -126,17 +126,19 @@ def predict(
     with ExitStack() as stack:
         if is_album:
             row = job.read([_by_hand(job, asked, ["photo"])])
-            records = _album_records(job, row, images, regions, extra_regions, max_regions, answer)
+            records = _album_records(job, row, images, regions, extra_regions, answer)
         else:
             if data is None:
                 photos = list(image) if isinstance(image, list | tuple) else [image]
                 names = photos if regions or images else [_name_of(*pair) for pair in enumerate(photos, 1)]
                 data = _by_hand(job, asked, [os.fspath(name) if isinstance(name, Path) else name for name in names])
                 if not (regions or images):
-                    regions = {str(name): _regions_of(job, photo) for name, photo in zip(names, photos, strict=True)}
+                    regions = {
+                        str(name): job.regions(photo, "the photo") for name, photo in zip(names, photos, strict=True)
+                    }
             tables = as_tables(data, split, columns, "test", encoding, list_separator)
             rows = _numbered(job.read([table.whole() for table in tables]))
-            rows, examples = stack.enter_context(job.tied(rows, regions, extra_regions, images, max_regions))
+            rows, examples = stack.enter_context(job.tied(rows, regions, extra_regions, images))
             records = _table_records(job, rows, answer(examples))
         stack.callback(records.close)
         if file is not None and is_main() and not is_submission:
@@ -147,11 +149,6 @@ def predict(
         if file is not None and is_submission:
             on_main(lambda: _submit(job.task, kept, rows if job.skipped else examples, file))
     return kept
-
-
-def _is_submission(task: Task, file: OwnedFile) -> bool:
-    is_for_records = file.path.suffix.lower() in RECORD_SUFFIXES - {task.submission_suffix}
-    return not is_for_records and type(task).write is not Task.write
 
 
 def _submit(task: Task, records: list[Record], examples: Examples, file: OwnedFile) -> None:
@@ -177,32 +174,17 @@ def _by_hand(job: TableJob, asked: Record, photos: Sequence[object]) -> Table:
     return Table(NumberedTable("The input", [(1, row)]))
 
 
-def _is_path(photo: object) -> bool:
-    return isinstance(photo, str | os.PathLike) and decoded_text(photo) is None
-
-
 def _name_of(number: int, photo: object) -> str:
-    return parse_image(os.fsencode(str(photo)).decode(errors="replace")) if _is_path(photo) else f"photo {number}"
-
-
-def _regions_of(job: TableJob, photo: object) -> Regions:
-    if isinstance(photo, Regions):
-        return photo
-    return recent_regions(job.extractor(), *((Path(str(photo)), photo) if _is_path(photo) else (photo,)))
+    is_path = isinstance(photo, str | os.PathLike) and decoded_text(photo) is None
+    return parse_image(os.fsencode(str(photo)).decode(errors="replace")) if is_path else f"photo {number}"
 
 
 def _album_records(
-    job: TableJob,
-    asked: Examples,
-    images: Photos | None,
-    regions: RegionsLike,
-    extra_regions: RegionsLike,
-    max_regions: int | None,
-    answer: Answer,
+    job: TableJob, asked: Examples, images: Photos | None, regions: RegionsLike, more: RegionsLike, answer: Answer
 ) -> Generator[Record, None, None]:
     """`asked` is one row, which is repeated for each photo. One part of the album is held at a time."""
-    places, done = places_of(images) if images else [], 0
-    _, extra = job.stores(None, extra_regions, max_regions)
+    places, done, extra = places_of(images) if images else [], 0, job.opened(more)
+    job.fed.require_extra_regions(extra is not None)
 
     def records(paths: Mapping[str, str | None], source: RegionSource | None) -> Iterator[Record]:
         nonlocal done
@@ -216,14 +198,14 @@ def _album_records(
             logger.info("Answered %s photos.", f"{done:,}")
 
     for stored in [regions] if regions else filter(is_index, places):
-        source = open_as_trained(stored, job.fed, max_regions)
+        source = job.opened(stored)
         for paths in stored_photos(source, PHOTOS_AT_ONCE) if source else ():
             yield from records(paths, source)
     if folders := [place for place in places if not is_index(place)]:
         with open_photos(folders) as listed:
             pending = iter(listed.items())
             while part := list(islice(pending, PHOTOS_AT_ONCE)):
-                with job.extracted(part, len(part), max_regions) as source:
+                with job.extracted(part, len(part)) as source:
                     paths = {key: file.origin if os.path.isfile(file.origin) else None for key, file in part}
                     yield from records(paths, source)
     if not done:

@@ -4,10 +4,11 @@ import logging
 import os
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
+from typing import TypeVar
 
 import torch
 
@@ -25,6 +26,7 @@ from ..runtime.errors import UserError
 from ..runtime.files import PathLike
 from ..runtime.processes import gather, rank_and_count
 from ..tasks.classification import TEMPLATE, ZeroShot
+from ..tasks.running import EVALUATION_TOKENS
 from ..tasks.task import label_names
 from .answering import Answering, recent_regions
 from .inputs import RegionsLike, open_as_trained, with_databases
@@ -32,6 +34,7 @@ from .opening import Model, OnnxModel
 
 logger = logging.getLogger(__name__)
 
+T = TypeVar("T")
 Labels = PathLike | Sequence[str]
 Readers = Iterable[tuple[str, Callable[[], bytes]]]
 
@@ -54,12 +57,19 @@ class TableJob(Answering):
         encoding: str | None = None,
         device: Device = None,
         runtime: str | None = None,
+        batch_tokens: int = EVALUATION_TOKENS,
+        max_regions: int | None = None,
+        bf16: bool = False,
         **settings: object,
     ) -> None:
         if template is not None and labels is None:
             raise UserError("--template goes with --labels.")
         zero_shot = None if labels is None else ZeroShot(class_names(labels, encoding), template or TEMPLATE)
         super().__init__(model, task_for(task, labels), device, settings, runtime)
+        if bf16 and isinstance(self.network, OnnxModel):
+            raise UserError("An export keeps the precision that it was made in. Leave out --bf16.")
+        self.batch_tokens, self.bf16, self.asked_regions = batch_tokens, bf16, max_regions
+        self.max_regions = max_regions or self.max_regions
         if zero_shot:
             self.task, self.fed = zero_shot, replace(self.fed, columns={}, text="none")
         self.tables: list[Table] = []
@@ -81,34 +91,27 @@ class TableJob(Answering):
 
     @contextmanager
     def tied(
-        self,
-        rows: Examples,
-        regions: RegionsLike,
-        extra_regions: RegionsLike,
-        images: Photos | None,
-        max_regions: int | None,
+        self, rows: Examples, regions: RegionsLike, extra_regions: RegionsLike, images: Photos | None
     ) -> Iterator[tuple[Examples, Examples]]:
         """Every row, and those that can be answered with their regions as in training."""
-        source, extra = self.stores(regions, extra_regions, max_regions)
+        source, extra = self.opened(regions), self.opened(extra_regions)
+        self.fed.require_extra_regions(extra is not None)
         if source is not None:
             yield rows, with_stored_regions(rows, source, extra)
             return
         with named_photos([rows], self.tables, self.task.columns, images) as photos:
             (rows,) = photos.parts
-            with self.extracted(photos, len(rows.keys), max_regions) as source:
+            with self.extracted(photos, len(rows.keys)) as source:
                 yield rows, without_photos(rows, self.skipped).with_regions(source, extra)
 
-    def stores(
-        self, regions: RegionsLike, extra_regions: RegionsLike, max_regions: int | None
-    ) -> tuple[RegionSource | None, RegionSource | None]:
-        source, extra = (open_as_trained(named, self.fed, max_regions) for named in (regions, extra_regions))
-        self.fed.require_extra_regions(extra is not None)
-        return source, extra
+    def opened(self, regions: RegionsLike) -> RegionSource | None:
+        return open_as_trained(regions, self.fed, self.asked_regions)
 
     @contextmanager
-    def extracted(self, photos: Readers, count: int, max_regions: int | None) -> Iterator[RegionSource | None]:
+    def extracted(self, photos: Readers, count: int) -> Iterator[RegionSource | None]:
         """The regions of those that can be read, if any. Many are extracted on every core, and wait on disk."""
         self.skipped, pending, found = {}, iter(photos), dict[str, Regions]()
+        is_few = count <= FEW_PHOTOS and rank_and_count()[1] == 1
         for key, read in pending:
             try:
                 content = read()
@@ -116,7 +119,7 @@ class TableJob(Answering):
                 self._skip(key, error)
                 continue
             try:
-                if count <= FEW_PHOTOS and rank_and_count()[1] == 1:
+                if is_few:
                     found[key] = recent_regions(self.extractor(), content)
                     continue
                 read_photo(content)  # a store needs one that can be read
@@ -124,21 +127,23 @@ class TableJob(Answering):
                 self._skip(key, error.reason)
                 continue
             with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
-                store, is_shared = _common_folder(Path(scratch))
+                main, *others = gather(Path(scratch))
+                is_shared = bool(others) and all(gather(main.is_dir()))  # on several machines they may not see it
+                store = main if is_shared else scratch
                 rest, count = chain([(key, content.__bytes__)], pending), count - len(self.skipped)
                 self.skipped |= fill_store(rest, count, store, self.extractor(), shared=is_shared).reasons
-                yield open_as_trained(store, self.fed, max_regions)
+                yield self.opened(store)
             return
-        yield open_as_trained(found or None, self.fed, max_regions)
+        yield self.opened(found or None)
 
     def _skip(self, key: str, reason: object) -> None:
         logger.warning("Skipped %s: %s", key, reason)
         self.skipped[key] = str(reason)
 
-    def precision(self, bf16: bool) -> AbstractContextManager[object]:
-        if bf16 and isinstance(self.network, OnnxModel):
-            raise UserError("An export keeps the precision that it was made in. Leave out --bf16.")
-        return torch.autocast(self.network.device.type, torch.bfloat16) if bf16 else nullcontext()
+    def run(self, work: Callable[..., T], examples: Examples, *more: object) -> T:
+        """A method of the task, such as `evaluate`."""
+        with torch.autocast(self.network.device.type, torch.bfloat16) if self.bf16 else nullcontext():
+            return work(self.network, self.collator, examples, self.batch_tokens, *more)
 
 
 def class_names(labels: Labels, encoding: str | None = None) -> list[str]:
@@ -156,9 +161,3 @@ def class_names(labels: Labels, encoding: str | None = None) -> list[str]:
         return separated(str(item)) if len(items) == 1 else [str(item)]
 
     return [name for item in items for name in names_in(item)]
-
-
-def _common_folder(own: Path) -> tuple[Path, bool]:
-    """The main process's folder, if every process of the launch can see it: on several machines they may not."""
-    main, *others = gather(own)
-    return (main, True) if others and all(gather(main.is_dir())) else (own, False)

@@ -31,6 +31,8 @@ from ..tasks.task import label_fields
 from ..tasks.vqa import read_answer_list
 from .region_records import UNITER_FEATURES
 
+logger = logging.getLogger(__name__)
+
 Descriptions = dict[str, Any]  # the content of those `_DESCRIPTIONS` that exist
 
 WEIGHT_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".safetensors")
@@ -41,6 +43,50 @@ _DESCRIPTIONS = {
     "answers": ("ans2label.json",),
     "processor": ("processor_config.json",),  # only our own checkpoints have one
 }
+
+_MMF_PREFIXES = {
+    "uniter.uniter.text_embeddings.": "uniter.embeddings.",
+    "uniter.uniter.img_embeddings.final_layer_norm.": "uniter.img_embeddings.LayerNorm.",
+    "uniter.uniter.": "uniter.",
+    "uniter.heads.mlm.cls.": "cls.",
+    "uniter.heads.itm.cls.seq_relationship.": "itm_output.",
+    "uniter.heads.mrc.region_classifier.": "region_classifier.net.",
+    "uniter.heads.mrfr.feat_regress.": "feat_regress.net.",
+    "uniter.heads.mrfr.linear_proj_": "feat_regress.",
+}
+# MMF's classifier is VQA's head under other names, whichever task it is for.
+_MMF_CLASSIFIER = {"1.dense": "0", "1.LayerNorm": "2", "2": "3"}
+_MMF_CLASSIFIER_KEY = re.compile(r"uniter\.heads\.([^.]+)\.classifier\.(1\.dense|1\.LayerNorm|2)\.(weight|bias)")
+_VOLTA_KEY = re.compile(r"image_location_embeddings|\.attention_self\.|[tv]_pooler\.|v_LayerNorm")
+_UNUSED = {
+    r"cls\.seq_relationship\..*": "BERT's next-sentence head",
+    r".*\.(position_ids|token_type_ids)": "a buffer of indices",
+    r"cls\.predictions\.decoder\.bias": "a copy of cls.predictions.bias",
+    r"uniter\.(uniter|heads\.[^.]+)\.pooler\..*": "a pooler of MMF's that this head does not use",
+    r"(cls|feat_regress|region_classifier|itm_output)\..*": "a pre-training head, which this task does not use",
+}
+
+State = Mapping[str, torch.Tensor]
+Fields = dict[str, object]
+Config = PathLike | Mapping[str, object] | UniterConfig | None
+Answers = PathLike | Sequence[str] | None
+
+HEAD_SIZE = 64  # of one attention head, in every released model
+WORD_TABLE = "uniter.embeddings.word_embeddings.weight"
+# Each size, and the weight and axis that show it.
+_SIZES = {
+    "vocab_size": (WORD_TABLE, 0),
+    "hidden_size": (WORD_TABLE, 1),
+    "type_vocab_size": (TYPE_TABLE, 0),
+    "max_position_embeddings": ("uniter.embeddings.position_embeddings.weight", 0),
+    "intermediate_size": ("uniter.encoder.layer.0.intermediate.dense.weight", 0),
+    "region_feature_size": ("uniter.img_embeddings.img_linear.weight", 1),
+    "num_region_classes": ("region_classifier.net.3.weight", 0),
+}
+_RUN_OPTIONS = {"train_loss": "referring_loss", "margin": "margin", "hard_ratio": "hard_ratio"}
+
+CASED_TOKENIZER = "google-bert/bert-base-cased"
+UNCASED_WORDS = 30_522
 
 
 @dataclass
@@ -75,7 +121,8 @@ def read_checkpoint_files(source: PathLike | Mapping[str, object]) -> Checkpoint
         with refusals_as_mistakes(f"Download {name} again. It is cut short", (tarfile.TarError, EOFError, zlib.error)):
             if tarfile.is_tarfile(path):
                 return _read_archive(path, name, Path(scratch))
-        described = _descriptions(path.absolute().as_posix(), lambda file: _bytes_if_there(Path(file)))
+        whole = path.absolute().as_posix()
+        described = _descriptions(whole, lambda file: Path(file).read_bytes() if os.path.isfile(file) else None)
         return CheckpointFiles(name, read_weights(path, name), described)
 
 
@@ -117,10 +164,6 @@ def _read_archive(path: Path, name: str, scratch: Path) -> CheckpointFiles:
     return CheckpointFiles(name, read_weights(copy, name), described)
 
 
-def _bytes_if_there(path: Path) -> bytes | None:
-    return path.read_bytes() if path.is_file() else None
-
-
 def _descriptions(weights: str, read: Callable[[str], bytes | None]) -> Descriptions:
     found: Descriptions = {}
     for kind, places in _DESCRIPTIONS.items():
@@ -129,29 +172,6 @@ def _descriptions(weights: str, read: Callable[[str], bytes | None]) -> Descript
                 with refusals_as_mistakes(f"{file} is not valid JSON"):
                     found[kind] = json.loads(content)
     return found
-
-
-_MMF_PREFIXES = {
-    "uniter.uniter.text_embeddings.": "uniter.embeddings.",
-    "uniter.uniter.img_embeddings.final_layer_norm.": "uniter.img_embeddings.LayerNorm.",
-    "uniter.uniter.": "uniter.",
-    "uniter.heads.mlm.cls.": "cls.",
-    "uniter.heads.itm.cls.seq_relationship.": "itm_output.",
-    "uniter.heads.mrc.region_classifier.": "region_classifier.net.",
-    "uniter.heads.mrfr.feat_regress.": "feat_regress.net.",
-    "uniter.heads.mrfr.linear_proj_": "feat_regress.",
-}
-# MMF's classifier is VQA's head under other names, whichever task it is for.
-_MMF_CLASSIFIER = {"1.dense": "0", "1.LayerNorm": "2", "2": "3"}
-_MMF_CLASSIFIER_KEY = re.compile(r"uniter\.heads\.([^.]+)\.classifier\.(1\.dense|1\.LayerNorm|2)\.(weight|bias)")
-_VOLTA_KEY = re.compile(r"image_location_embeddings|\.attention_self\.|[tv]_pooler\.|v_LayerNorm")
-_UNUSED = {
-    r"cls\.seq_relationship\..*": "BERT's next-sentence head",
-    r".*\.(position_ids|token_type_ids)": "a buffer of indices",
-    r"cls\.predictions\.decoder\.bias": "a copy of cls.predictions.bias",
-    r"uniter\.(uniter|heads\.[^.]+)\.pooler\..*": "a pooler of MMF's that this head does not use",
-    r"(cls|feat_regress|region_classifier|itm_output)\..*": "a pre-training head, which this task does not use",
-}
 
 
 def original_names(keys: Collection[str], name: str) -> dict[str, str]:
@@ -185,32 +205,6 @@ def _from_mmf(key: str, head: str, pooler: str) -> str:
         return f"vqa_output.{_MMF_CLASSIFIER[match[2]]}.{match[3]}"
     prefix = next((prefix for prefix in _MMF_PREFIXES if key.startswith(prefix)), None)
     return key if prefix is None else _MMF_PREFIXES[prefix] + key.removeprefix(prefix)
-
-
-def why_unused(key: str) -> str | None:
-    return next((reason for pattern, reason in _UNUSED.items() if re.fullmatch(pattern, key)), None)
-
-
-logger = logging.getLogger(__name__)
-
-State = Mapping[str, torch.Tensor]
-Fields = dict[str, object]
-Config = PathLike | Mapping[str, object] | UniterConfig | None
-Answers = PathLike | Sequence[str] | None
-
-HEAD_SIZE = 64  # of one attention head, in every released model
-WORD_TABLE = "uniter.embeddings.word_embeddings.weight"
-# Each size, and the weight and axis that show it.
-_SIZES = {
-    "vocab_size": (WORD_TABLE, 0),
-    "hidden_size": (WORD_TABLE, 1),
-    "type_vocab_size": (TYPE_TABLE, 0),
-    "max_position_embeddings": ("uniter.embeddings.position_embeddings.weight", 0),
-    "intermediate_size": ("uniter.encoder.layer.0.intermediate.dense.weight", 0),
-    "region_feature_size": ("uniter.img_embeddings.img_linear.weight", 1),
-    "num_region_classes": ("region_classifier.net.3.weight", 0),
-}
-_RUN_OPTIONS = {"train_loss": "referring_loss", "margin": "margin", "hard_ratio": "hard_ratio"}
 
 
 @dataclass
@@ -267,7 +261,7 @@ def build_original(
                     f"{tuple(shapes[ours])}. It is not a model of the original's architecture."
                 )
             report.loaded.append(key)
-        elif reason := why_unused(ours):
+        elif reason := next((why for pattern, why in _UNUSED.items() if re.fullmatch(pattern, ours)), None):
             report.unused[key] = reason
         else:
             report.unexplained.append(key)
@@ -356,10 +350,6 @@ def _encoder_fields(state: State, config: Config, files: CheckpointFiles) -> Fie
     own = {entry.name for entry in fields(UniterConfig)} & set(UniterConfig.__annotations__)
     stated = {name: value for name, value in given.items() if name in own}
     return {"num_attention_heads": sizes["hidden_size"] // HEAD_SIZE} | stated | sizes
-
-
-CASED_TOKENIZER = "google-bert/bert-base-cased"
-UNCASED_WORDS = 30_522
 
 
 def open_original(

@@ -30,6 +30,8 @@ from .region_records import (
     region_count,
 )
 
+logger = logging.getLogger(__name__)
+
 if TYPE_CHECKING:
     from lmdb import Environment
 
@@ -38,6 +40,31 @@ _open_environments: weakref.WeakValueDictionary[Path, "Environment"] = weakref.W
 
 DATA_FILE = "data.mdb"
 KEYS_PER_VISIT = 256
+
+Row = dict[str, Any]
+
+INSPECTED_RECORDS = 1000
+ROWS_PER_VISIT = 10_000
+_IDS, _TEXT, _NUMBER = pa.list_(pa.int32()), pa.string(), pa.int64()
+_SHARED = {"id": _TEXT, "input_ids": _IDS, "tokenizer": _TEXT}
+_COLUMNS: dict[str, dict[str, pa.DataType]] = {
+    "pretrain": {"image": _TEXT},
+    "vqa": {"image": _TEXT, "answer_scores": _TEXT},
+    "entailment": {"image": _TEXT, "label": _TEXT},
+    "nlvr2": {"images": pa.list_(_TEXT), "label": _NUMBER},
+    "vcr": {"image": _TEXT, "extra_image": _TEXT, "label": _NUMBER, "rationale_label": _NUMBER}
+    | {"choice_ids": pa.list_(_IDS), "rationale_ids": pa.list_(_IDS)},
+    "referring": {
+        "image": _TEXT,
+        "extra_image": _TEXT,
+        "box": pa.list_(pa.float64()),
+        "width": _NUMBER,
+        "height": _NUMBER,
+    },
+}
+
+KEY_LIST = "__keys__"
+UNSELECTED = "all"
 
 
 def open_environment(folder: Path) -> "Environment":
@@ -72,29 +99,6 @@ def stored_keys(folder: Path) -> Iterator[str]:
     while keys:
         yield from (key.decode() for key in keys)
         keys = [key for key in visit(keys[-1]) if key != keys[-1]]
-
-
-Row = dict[str, Any]
-
-INSPECTED_RECORDS = 1000
-ROWS_PER_VISIT = 10_000
-_IDS, _TEXT, _NUMBER = pa.list_(pa.int32()), pa.string(), pa.int64()
-_SHARED = {"id": _TEXT, "input_ids": _IDS, "tokenizer": _TEXT}
-_COLUMNS: dict[str, dict[str, pa.DataType]] = {
-    "pretrain": {"image": _TEXT},
-    "vqa": {"image": _TEXT, "answer_scores": _TEXT},
-    "entailment": {"image": _TEXT, "label": _TEXT},
-    "nlvr2": {"images": pa.list_(_TEXT), "label": _NUMBER},
-    "vcr": {"image": _TEXT, "extra_image": _TEXT, "label": _NUMBER, "rationale_label": _NUMBER}
-    | {"choice_ids": pa.list_(_IDS), "rationale_ids": pa.list_(_IDS)},
-    "referring": {
-        "image": _TEXT,
-        "extra_image": _TEXT,
-        "box": pa.list_(pa.float64()),
-        "width": _NUMBER,
-        "height": _NUMBER,
-    },
-}
 
 
 def is_text_database(path: object) -> bool:
@@ -232,12 +236,6 @@ class TextDatabase:
     def _photo_sizes(self) -> dict[int, dict[str, int]]:
         photos = read_json(self.path / "images.json")
         return {photo["id"]: {side: photo[side] for side in ("width", "height")} for photo in photos}
-
-
-logger = logging.getLogger(__name__)
-
-KEY_LIST = "__keys__"
-UNSELECTED = "all"
 
 
 def is_image_database(path: PathLike) -> bool:

@@ -34,6 +34,9 @@ _LAYOUTS = (
     ("id", "height", "width", "objects", "scores", "attributes", "attribute_scores", "count", "boxes", "features"),
 )
 
+ROWS_PER_SHARD = 200_000
+ORIGIN = ".origin.json"
+
 
 def tsv_lines(path: Path) -> Iterator[tuple[int, str, list[str]]]:
     """Each row's number, its id as written, and its cells, still undecoded."""
@@ -69,10 +72,6 @@ def tsv_regions(cells: list[str], where: str) -> Regions:
     regions.check(where)
     regions.extractor = dict(TSV_FEATURES) if regions.features.shape[1] == FEATURE_SIZE else None
     return regions
-
-
-ROWS_PER_SHARD = 200_000
-ORIGIN = ".origin.json"
 
 
 class Entry(NamedTuple):

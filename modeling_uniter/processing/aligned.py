@@ -63,6 +63,8 @@ PART_RATIO = 1.5  # that of an ordinary photo
 SAME_THING_IOU = 0.7  # of two boxes of one class, which would be counted twice
 NAMING_IOU = 0.4  # of a given box with the detection that names it
 
+shared_detector = lru_cache(maxsize=1)(Detector)
+
 
 def _require_alike(found: torch.Tensor, expected: torch.Tensor) -> None:
     if not (cosine := (found * expected).sum(1).mean()) >= LEAST_COSINE:
@@ -220,7 +222,6 @@ def text_tower(name: str, revision: str | None, device: str, as_graph: bool) -> 
 
 
 image_tower = lru_cache(maxsize=1)(ImageTower)
-shared_detector = lru_cache(maxsize=1)(Detector)
 
 
 @dataclass

@@ -5,10 +5,10 @@ import hashlib
 import os
 import re
 import time
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from fnmatch import fnmatch
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any, NamedTuple, Self, TypedDict, Unpack
 
 from huggingface_hub import HfApi, constants, hf_hub_download, snapshot_download, try_to_load_from_cache
@@ -220,11 +220,12 @@ def _not_fetched(name: str, reason: object) -> FileNotFoundError:
 def after_move(text: str, revision: str, holder: Path) -> str:
     """The name under which a local model is now found, if it has moved together with the checkpoint in `holder`."""
     name = BackboneName.parse(text)
-    places = filter(os.path.exists, dict.fromkeys(_places(Path(name.model), holder.absolute())))
+    near = places_near(name.model, [holder := holder.absolute(), *holder.parents, Path.cwd()])
+    places = filter(os.path.exists, dict.fromkeys([Path(name.model), *near]))
     return next((name.at(place) for place in places if content_revision(place) == revision), text)
 
 
-def _places(earlier: Path, holder: Path) -> Iterator[Path]:
-    yield earlier
-    for folder in (holder, *holder.parents, Path.cwd()):
-        yield from (folder.joinpath(*earlier.parts[start:]) for start in range(1, len(earlier.parts)))
+def places_near(earlier: str, folders: Iterable[Path]) -> list[Path]:
+    """Each end of the path that something had before a move, under each of these folders."""
+    parts = PureWindowsPath(earlier).parts  # it splits at both kinds of slash
+    return [folder.joinpath(*parts[start:]) for folder in folders for start in range(1, len(parts))]

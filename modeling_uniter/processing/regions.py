@@ -144,9 +144,3 @@ def pad_regions(batch: Sequence[Regions], classes: bool = False) -> dict[str, to
         probs = [torch.zeros(len(one), width) if one.class_probs is None else one.class_probs for one in batch]
         inputs["region_classes"] = pad_sequence([one.float() for one in probs], batch_first=True)
     return inputs
-
-
-def pad_region_pairs(pairs: Sequence[Sequence[Regions]], classes: bool = False) -> dict[str, torch.Tensor]:
-    """The same for examples of two photos each: B,2,K,…"""
-    flat = pad_regions([regions for pair in pairs for regions in pair], classes)
-    return {name: tensor.unflatten(0, (-1, 2)) for name, tensor in flat.items()}

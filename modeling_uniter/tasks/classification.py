@@ -1,4 +1,4 @@
-"""A user's own labels: one for each example, several, or a number."""
+"""A user's own labels: one for each example, several, or a number; and classifying by their names alone."""
 
 import logging
 import re
@@ -10,11 +10,14 @@ from typing import TypedDict
 import numpy as np
 import pyarrow as pa
 import torch
+from torch.nn import functional
 
 from ..data.columns import IMAGE, TEXT, Column, as_list, parse_number, parse_text, separated
 from ..data.examples import Examples
 from ..model.configuration_uniter import UniterConfig
+from ..model.grounding import Grounding, Truth
 from ..model.modeling_uniter import CONTRASTIVE_TEMPERATURE, UniterForSequenceClassification
+from ..model.packing import TextInputs
 from ..runtime.errors import UserError
 from ..runtime.options import Options, Share, one_of
 from .collator import Collator, Row
@@ -25,7 +28,6 @@ from .task import (
     SHARED_COLUMNS,
     Judgement,
     LabellingTask,
-    Metrics,
     Record,
     Setting,
     Settings,
@@ -43,6 +45,13 @@ SINGLE, MULTIPLE, REGRESSION = PROBLEM_TYPES
 BALANCE = 0.5
 _NUMBER = r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?"
 _COMMA_NUMBER = r"[-+]?\d+,\d+"
+
+TEMPLATE = "a photo of {}"
+MOST_LABELS = 10_000
+PAIRS_AT_ONCE = 1 << 16
+ALL_UP_TO, LABELS_IN_A_ROUND, MOST_SCORED = 16, 8, 64
+DOUBT = 0.75  # how much further than any so far the joint model may raise a label, as a share of the range so far
+CLAIM_WEIGHT, CLASS_WEIGHT = 10.0, 2.0  # of the starter's log-probability, beside the dual encoder's logit
 
 
 class Label(TypedDict):
@@ -139,14 +148,11 @@ class ClassificationCollator(Collator):
     def from_plain_rows(self, rows: Sequence[Row]) -> Inputs:
         """A dataset's rows give a `ClassLabel` as its index."""
         names = label_names(self.config)
-        if _problem_of(self.config) != SINGLE or "region_features" in rows[0] or any(map(str.isdecimal, names)):
-            return super().from_plain_rows(rows)
-        return super().from_plain_rows(
-            [
-                {**row, "label": names[int(row["label"])]} if row.get("label") in range(len(names)) else row
-                for row in rows
-            ]
-        )
+        has_names = _problem_of(self.config) == SINGLE and not any(map(str.isdecimal, names))
+        if has_names and "region_features" not in rows[0]:
+            indices = range(len(names))
+            rows = [{**row, "label": names[int(row["label"])]} if row.get("label") in indices else row for row in rows]
+        return super().from_plain_rows(rows)
 
     def labels(self, examples: Examples, indices: np.ndarray) -> torch.Tensor:
         return torch.from_numpy(encoded_labels(examples, self.config)[indices])
@@ -186,21 +192,16 @@ class Classification(LabellingTask):
         names = sorted(map(plain_label, found), key=float) if numeric else sorted(found, key=str.casefold)
         if declared := examples.class_names("label"):
             names = declared + [name for name in names if plain_label(name) not in set(map(plain_label, declared))]
-        if (
-            previous
-            and previous.problem_type == problem
-            and set(map(plain_label, names)) <= set(label_indices(previous.id2label))
-        ):
+        is_same_kind = previous is not None and previous.problem_type == problem
+        if previous and is_same_kind and set(map(plain_label, names)) <= set(label_indices(previous.id2label)):
             names = label_names(previous)
         if len(names) < (2 if problem == SINGLE else 1):
             raise UserError(f"{examples.where(0)} and on: classifying needs at least two different labels.")
         if not previous or names != label_names(previous):
             kind = problem.replace("_", " ").capitalize()
             logger.info("%s with %d labels: %.200s", kind, len(names), ", ".join(names))
-        fields = {"problem_type": problem} | label_fields(names)
-        return fields | {
-            "label_offsets": _offsets(found, names, len(examples), problem, settings.get("balance", BALANCE))
-        }
+        offsets = _offsets(found, names, len(examples), problem, settings.get("balance", BALANCE))
+        return {"problem_type": problem} | label_fields(names) | {"label_offsets": offsets}
 
     def metric_names(self, collator: Collator, examples: Examples) -> list[str]:
         if _problem_of(collator.config) == REGRESSION:
@@ -230,11 +231,6 @@ class Classification(LabellingTask):
         label = config.id2label[int(logits.argmax())] if problem == SINGLE else chosen
         return {"label": label, "probabilities": probabilities}
 
-    def score(self, predictions: list[Record], examples: Examples, config: UniterConfig) -> Metrics:
-        problem = _problem_of(config)
-        scores = [p["value"] if problem == REGRESSION else list(p["probabilities"].values()) for p in predictions]
-        return self.metric().compute(predictions=scores, references=encoded_labels(examples, config).tolist())
-
     def judge(self, predictions: list[Record], examples: Examples, config: UniterConfig) -> Judgement:
         from .metrics import probability_figures, regression_figures
 
@@ -259,11 +255,27 @@ class Classification(LabellingTask):
         return replace(judged, figures=lambda rows: probability_figures(shares[rows], truth[rows]))
 
 
-TEMPLATE = "a photo of {}"
-MOST_LABELS = 10_000
-PAIRS_AT_ONCE = 1 << 16
-ALL_UP_TO, LABELS_IN_A_ROUND, MOST_SCORED = 16, 8, 64
-DOUBT = 0.75  # how much further than any so far the joint model may raise a label, as a share of the range so far
+def _truth_weights(model: Network, collator: Collator, labels: Examples) -> torch.Tensor:
+    """How far the starter's verdict on each sentence counts: as far as it knows more than the dual encoder does.
+
+    That is blind to number, place and absence. Of a noun that the detector lacks, the starter knows nothing more,
+    unless it was fine-tuned. An export cannot say what a sentence claims.
+    """
+    if not Truth.is_on(model):
+        return torch.ones(len(labels))
+
+    def read(inputs: Inputs) -> torch.Tensor:
+        claims = Grounding.on(model.uniter).read(TextInputs.of(inputs), model.uniter)
+        is_counted = (claims.counts[..., 0] > 0.5) | (claims.counts[..., 1:].amin(2) < 0.5)
+        is_claimed = is_counted | (claims.has_place > 0.5) | (claims.relation[..., 0] < 0.5)
+        is_class = (claims.exact >= claims.is_thing / 2).all(1) & (claims.says_more[:, 0] < 0.5)
+        return torch.stack([(is_claimed * claims.is_thing).amax(1), is_class], 1)
+
+    is_claim, is_class = embed_texts(model, collator, labels, read).T
+    if is_claim.mean() >= 0.5:  # "a hat" beside "no hat" is a claim too
+        is_claim = torch.ones_like(is_claim)
+    least = float(Truth.on(model).joint_always != 0)
+    return torch.maximum(CLAIM_WEIGHT * is_claim, CLASS_WEIGHT * is_class).clamp(min=least)
 
 
 def label_logits(
@@ -289,21 +301,27 @@ def label_logits(
         for part in torch.arange(photos).split(PAIRS_AT_ONCE // count + 1):
             score(part, torch.arange(count).expand(len(part), -1))
         return joint[own], joint[own]
-    texts = embed_texts(model, collator, table.select(np.arange(count)))
+    labels = table.select(np.arange(count))
     scale = 1 / (reranking.weight if reranking.replaces else CONTRASTIVE_TEMPERATURE)
-    rough = scale * embed_photos(model, collator, table) @ texts.T
+    rough = scale * embed_photos(model, collator, table) @ embed_texts(model, collator, labels).T
+    weights = _truth_weights(model, collator, labels) if model.config.is_grounded else None
     order, pending = rough.argsort(dim=1, descending=True, stable=True), torch.arange(photos)
     logits, step = rough.clone(), count if count <= ALL_UP_TO else LABELS_IN_A_ROUND
     for end in range(step, min(count, MOST_SCORED) + step, step):
         score(pending, order[pending, end - step : end])
         places = pending[:, None], order[pending, :end]
-        changes = scale * reranking.weight * joint[places] - reranking.replaces * rough[places]
-        least, most = changes.aminmax(dim=1)
-        logits[pending] = rough[pending] + least[:, None]
+        if weights is None:
+            changes = scale * reranking.weight * joint[places] - reranking.replaces * rough[places]
+            most = changes.amax(1) + DOUBT * (changes.amax(1) - changes.amin(1))
+        else:
+            changes, most = weights[places[1]] * functional.logsigmoid(joint[places]), torch.zeros(())
+        logits[pending] = rough[pending] + changes.amin(1, keepdim=True)
         logits[places] = rough[places] + changes
-        hope = rough[pending, order[pending, min(end, count - 1)]] + most + DOUBT * (most - least)
+        hope = rough[pending, order[pending, min(end, count - 1)]] + most
         if not len(pending := pending[hope > logits[places].amax(1)]):
             break
+    if weights is not None:  # where all are claims, their shares follow the starter's probabilities
+        logits /= weights.min().clamp(min=1)
     return logits[own], joint[own]
 
 
@@ -338,9 +356,6 @@ class ZeroShot(Classification):
                 {"id": row["id"], "label": self.names[place], "match": match, "probabilities": shares} | shown
             )
         return records
-
-    def score(self, predictions: list[Record], examples: Examples, config: UniterConfig) -> Metrics:
-        return super().score(predictions, examples, self.config)
 
     def judge(self, predictions: list[Record], examples: Examples, config: UniterConfig) -> Judgement:
         return super().judge(predictions, examples, self.config)

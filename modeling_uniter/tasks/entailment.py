@@ -15,7 +15,7 @@ from ..runtime.options import Options
 from .collator import Collator
 from .labels import plain_label
 from .prediction_files import write_document
-from .task import Judgement, LabellingTask, Metrics, Record, Settings, Task, by_agreement, label_fields
+from .task import Judgement, LabellingTask, Record, Settings, Task, by_agreement, label_fields
 
 _INDICES = {spelling: index for index, name in enumerate(ENTAILMENT_LABELS) for spelling in (name, str(index))}
 
@@ -48,9 +48,6 @@ class Entailment(LabellingTask):
     def decode(self, logits: torch.Tensor, examples: Examples, index: int, config: UniterConfig) -> Record:
         probabilities = dict(zip(ENTAILMENT_LABELS, self.probabilities(logits, config).tolist(), strict=True))
         return {"label": ENTAILMENT_LABELS[int(logits.argmax())], "probabilities": probabilities}
-
-    def score(self, predictions: list[Record], examples: Examples, config: UniterConfig) -> Metrics:
-        return super().score([{"label": _INDICES[record["label"]]} for record in predictions], examples, config)
 
     def judge(self, predictions: list[Record], examples: Examples, config: UniterConfig) -> Judgement:
         truth = [ENTAILMENT_LABELS[label] for label in examples.each("label")]

@@ -15,7 +15,7 @@ from ..model.modeling_uniter import UniterForImageTextRetrieval
 from .collator import Collator
 from .recall import match_logits
 from .running import Inputs, Network
-from .task import MARGIN, SHARED_COLUMNS, Judgement, Metrics, Record, Task, means_of
+from .task import MARGIN, SHARED_COLUMNS, Judgement, Record, Task, means_of
 
 TIE = 1e-4
 
@@ -82,9 +82,6 @@ class Foils(Task):
             | ({"logits": scores.tolist()} if with_logits else {})
             for row, scores in cells
         ]
-
-    def score(self, predictions: list[Record], examples: Examples, config: UniterConfig) -> Metrics:
-        return {"accuracy": 100 * float(np.mean([prediction["is_right"] for prediction in predictions]))}
 
     def judge(self, predictions: list[Record], examples: Examples, config: UniterConfig) -> Judgement:
         credit = np.array([prediction["is_right"] for prediction in predictions], np.float64)

@@ -1,7 +1,6 @@
 """The tasks' metrics as `evaluate.Metric`s. Each is in percent, except the errors of regression."""
 
 import math
-from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
@@ -13,14 +12,14 @@ from scipy import stats
 from sklearn import metrics
 
 from .recall import recalls
-from .scoring import RIGHT_IOU, answer_accuracy, box_iou, sentence_group
+from .scoring import RIGHT_IOU, answer_accuracy, box_iou, nlvr2_credits, vcr_credits
+from .task import Figures
 
 INTEGER, NUMBER, TEXT = Value("int64"), Value("float64"), Value("string")
-Figures = dict[str, float]
 
 
 def _percent(values: ArrayLike) -> float:
-    return 100 * float(np.asarray(values).mean())
+    return 100 * float(np.nanmean(np.asarray(values)))
 
 
 class _Metric(evaluate.Metric):
@@ -40,7 +39,7 @@ class Accuracy(_Metric):
     forms = [(INTEGER, INTEGER)]
 
     def _compute(self, predictions: list[int], references: list[int]) -> Figures:
-        return {"accuracy": 100 * metrics.accuracy_score(references, predictions)}
+        return {"accuracy": _percent(np.equal(predictions, references))}
 
 
 class VqaAccuracy(_Metric):
@@ -70,11 +69,8 @@ class Nlvr2Metric(_Metric):
         identifiers: Sequence[object],
         sentences: Sequence[object] | None = None,
     ) -> Figures:
-        right = np.equal(predictions, references)
-        groups: dict[str, bool] = defaultdict(lambda: True)
-        for identifier, sentence, is_right in zip(identifiers, sentences or identifiers, right, strict=True):
-            groups[sentence_group(identifier, sentence)] &= is_right
-        return {"accuracy": _percent(right), "consistency": _percent(list(groups.values()))}
+        credits = nlvr2_credits(np.equal(predictions, references), identifiers, sentences or identifiers)
+        return {name: _percent(values) for name, values in credits.items()}
 
 
 class VcrMetric(_Metric):
@@ -88,10 +84,7 @@ class VcrMetric(_Metric):
     ]
 
     def _compute(self, predictions: list[dict[str, list]], references: list[dict[str, int]]) -> Figures:
-        pairs = list(zip(predictions, references, strict=True))
-        answers = np.array([np.argmax(p["answer_scores"]) == r["label"] for p, r in pairs])
-        rationales = np.array([np.argmax(p["rationale_scores"][r["label"]]) == r["rationale_label"] for p, r in pairs])
-        return {"q_a": _percent(answers), "qa_r": _percent(rationales), "q_ar": _percent(answers & rationales)}
+        return {name: _percent(values) for name, values in vcr_credits(predictions, references).items()}
 
 
 class Recall(_Metric):

@@ -17,12 +17,11 @@ from .collator import Collator
 from .labels import plain_label
 from .prediction_files import write_csv
 from .running import Inputs
-from .scoring import sentence_group
+from .scoring import nlvr2_credits
 from .task import (
     SHARED_COLUMNS,
     Judgement,
     LabellingTask,
-    Metrics,
     Record,
     Setting,
     Settings,
@@ -88,25 +87,12 @@ class Nlvr2(LabellingTask):
     def decode(self, logits: torch.Tensor, examples: Examples, index: int, config: UniterConfig) -> Record:
         return {"label": bool(logits.argmax()), "probability_true": float(logits.softmax(0)[1])}
 
-    def score(self, predictions: list[Record], examples: Examples, config: UniterConfig) -> Metrics:
-        rows = examples.rows(np.arange(len(examples)))
-        return self.metric().compute(
-            predictions=[int(prediction["label"]) for prediction in predictions],
-            references=examples.values("label"),
-            identifiers=[row["id"] for row in rows],
-            sentences=[row["text"] or row["input_ids"] for row in rows],
-        )
-
     def judge(self, predictions: list[Record], examples: Examples, config: UniterConfig) -> Judgement:
-        """A sentence's consistency counts at its first row."""
         given, truth = [str(p["label"]) for p in predictions], [str(bool(label)) for label in examples.each("label")]
         confidence = [max(p["probability_true"], 1 - p["probability_true"]) for p in predictions]
         judged, rows = by_agreement(given, truth, confidence, True), examples.rows(np.arange(len(examples)))
-        sentences = [sentence_group(row["id"], row["text"] or row["input_ids"]) for row in rows]
-        _, firsts, groups = np.unique(sentences, return_index=True, return_inverse=True)
-        consistent = np.full(len(rows), np.nan)
-        consistent[firsts] = np.bincount(groups, 1 - judged.credit) == 0
-        return replace(judged, figures=means_of({"accuracy": judged.credit, "consistency": consistent}))
+        ids, sentences = [row["id"] for row in rows], [row["text"] or row["input_ids"] for row in rows]
+        return replace(judged, figures=means_of(nlvr2_credits(judged.credit, ids, sentences)))
 
     def write(self, predictions: list[Record], examples: Examples, path: Path) -> None:
         write_csv(([record["id"], record.get("label", record.get("error"))] for record in predictions), path)

@@ -1,4 +1,4 @@
-"""Pre-training on captions."""
+"""Pre-training on captions: the built-in objectives, their mix, and the task."""
 
 import re
 from collections import Counter, defaultdict
@@ -40,6 +40,12 @@ from .task import (
     means_of,
 )
 from .twins import TWIN
+
+logger = logging.get_logger(__name__)
+
+CAPTION_COLUMNS: tuple[Column, ...] = (IMAGE, replace(TEXT, one_example_each=True), *SHARED_COLUMNS)
+
+VALIDATION_SEED = 0
 
 
 class BuiltIn(Objective):
@@ -153,17 +159,8 @@ class Contrast(BuiltIn):
         return self.sums(output["loss"], inputs["labels"].gather(1, output["logits"].argmax(1, keepdim=True)))
 
 
-_BUILT_IN = (
-    Matching,
-    MaskedWords,
-    FeatureRegression,
-    RegionClass,
-    RegionDistribution,
-    Contrast,
-    Reading,
-    Judging,
-    Binding,
-)
+_OF_THE_PAPER = (Matching, MaskedWords, FeatureRegression, RegionClass, RegionDistribution)
+_BUILT_IN = (*_OF_THE_PAPER, Contrast, Reading, Judging, Binding)
 OBJECTIVES: Registry[Objective] = Registry("objective", {entry.name: entry() for entry in _BUILT_IN})
 
 
@@ -206,9 +203,6 @@ def parse_mix(mix: object) -> dict[str, float]:
     return typed("objectives", mix, Mix)
 
 
-logger = logging.get_logger(__name__)
-
-CAPTION_COLUMNS: tuple[Column, ...] = (IMAGE, replace(TEXT, one_example_each=True), *SHARED_COLUMNS)
 OBJECTIVE_SETTINGS = {
     "objectives": Setting(Mix, "objectives and their ratios, such as itm=2,mlm=2,mrfr=1,mrc_kl=1"),
     "word_mask_rate": Setting(Share, "share of words to mask"),
@@ -220,7 +214,6 @@ OBJECTIVE_SETTINGS = {
     "hard_negative_rate": HARD_NEGATIVE_RATE,
     "anchored_start": ANCHORED_START,
 }
-VALIDATION_SEED = 0
 
 
 @dataclass
@@ -282,11 +275,8 @@ class PreTrainingCollator(CorruptingCollator):
         if any(OBJECTIVES[name].needs_negatives for name in mix) and examples.is_empty("is_true"):
             self.require_negatives(examples)
         misled = [name for name in mix if not OBJECTIVES[name].takes_false_rows]
-        if (
-            misled
-            and not examples.is_empty("is_true")
-            and (row := pc.index(examples.table["is_true"], False).as_py()) >= 0
-        ):
+        row = -1 if examples.is_empty("is_true") else pc.index(examples.table["is_true"], False).as_py()
+        if misled and row >= 0:
             raise UserError(
                 f"{examples.where(row)} is false, and {misled[0]} would learn it as true. "
                 f"Give this table --objectives itm."

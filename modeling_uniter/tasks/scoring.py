@@ -1,14 +1,16 @@
-"""The rules of the official scorers: VQA's of March 2021, NLVR2's, and the original's for boxes."""
+"""The rules of the official scorers: VQA's of March 2021, NLVR2's, VCR's, and the original's for boxes."""
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
+
+Credits = dict[str, np.ndarray]  # for each figure, what each example earns: NaN where it does not count
 
 RIGHT_IOU = 0.5
 FULL_AGREEMENT = 3
@@ -51,10 +53,25 @@ def answer_accuracy(prediction: str, answers: Sequence[str]) -> float:
     return agreement_score(given.count(prediction), len(given))
 
 
-def sentence_group(identifier: object, sentence: object) -> str:
-    """The official group of an identifier `split-set-pair-sentence`; for other ids, the sentence itself."""
-    official = re.fullmatch(r"([^-]+-\d+)-\d+-(\d+)", str(identifier))
-    return "-".join(official.groups()) if official else f"sentence {sentence}"
+def nlvr2_credits(right: np.ndarray, identifiers: Sequence[object], sentences: Sequence[object]) -> Credits:
+    """Consistency counts at a group's first row. Official ids (`split-set-pair-sentence`) group, or sentences."""
+
+    def group(identifier: object, sentence: object) -> str:
+        official = re.fullmatch(r"([^-]+-\d+)-\d+-(\d+)", str(identifier))
+        return "-".join(official.groups()) if official else f"sentence {sentence}"
+
+    named = [group(*pair) for pair in zip(identifiers, sentences, strict=True)]
+    _, firsts, groups = np.unique(named, return_index=True, return_inverse=True)
+    consistent = np.full(len(right), np.nan)
+    consistent[firsts] = np.bincount(groups, 1 - right) == 0
+    return {"accuracy": right, "consistency": consistent}
+
+
+def vcr_credits(predictions: Sequence[Mapping[str, Any]], references: Sequence[Mapping[str, int]]) -> Credits:
+    pairs = list(zip(predictions, references, strict=True))
+    answers = np.array([np.argmax(p["answer_scores"]) == r["label"] for p, r in pairs])
+    rationales = np.array([np.argmax(p["rationale_scores"][r["label"]]) == r["rationale_label"] for p, r in pairs])
+    return {"q_a": answers, "qa_r": rationales, "q_ar": answers & rationales}
 
 
 def box_iou(boxes: ArrayLike, target: ArrayLike) -> np.ndarray:

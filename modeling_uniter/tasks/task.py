@@ -1,4 +1,4 @@
-"""The base of every task."""
+"""The base of every task, with its settings and the judgement of its examples."""
 
 import importlib
 import re
@@ -25,7 +25,17 @@ from .collator import Collator
 from .prediction_files import write_records
 from .running import Network, forward, run_batches
 
+if TYPE_CHECKING:
+    from evaluate import Metric
+
 Settings = Mapping[str, Any]
+Figures = dict[str, float]
+Record = dict[str, Any]
+Metrics = dict[str, Any]
+
+RECIPES = Path(__file__).with_name("recipes")
+_NOT_SCORES = "loss$|^train_"  # of a run's result
+SHARED_COLUMNS = (ID, EXTRA_IMAGE, INPUT_IDS, TOKENIZER)
 
 
 class Setting(NamedTuple):
@@ -55,9 +65,6 @@ GROUNDING = Setting(bool, "give a text model the starter's binding of words to `
 HARD_NEGATIVE_RATE = Setting(Share, "share of wrong photos that are look-alikes of the right one", is_addition=True)
 LINEAR_STEPS = Setting(NonNegativeInt, "updates that fit the shortlist's linear path; 0 for none", is_addition=True)
 MARGIN = Setting(NonNegativeFloat, "margin of the ranking loss")
-
-
-Figures = dict[str, float]
 
 
 @dataclass
@@ -118,17 +125,6 @@ def sigmoid_divergence(student: torch.Tensor, teacher: torch.Tensor, temperature
     """The same, summed over columns that are each right or wrong on their own."""
     against_zero = (functional.pad(logits.reshape(-1, 1), (1, 0)) for logits in (student, teacher))
     return softmax_divergence(next(against_zero), next(against_zero), temperature) * student.shape[1]
-
-
-if TYPE_CHECKING:
-    from evaluate import Metric
-
-Record = dict[str, Any]
-Metrics = dict[str, Any]
-
-RECIPES = Path(__file__).with_name("recipes")
-_NOT_SCORES = "loss$|^train_"  # of a run's result
-SHARED_COLUMNS = (ID, EXTRA_IMAGE, INPUT_IDS, TOKENIZER)
 
 
 class Task:
@@ -234,6 +230,8 @@ class Task:
 
     def score(self, predictions: list[Record], examples: Examples, config: UniterConfig) -> Metrics:
         """The figures of these predictions, in percent."""
+        if type(self).judge is not Task.judge:
+            return self.judge(predictions, examples, config).figures(np.arange(len(examples)))
         labels = [prediction["label"] for prediction in predictions]
         return self.metric().compute(predictions=labels, references=examples.values("label"))
 

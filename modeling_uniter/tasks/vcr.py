@@ -32,6 +32,7 @@ from .collator import Collator
 from .prediction_files import write_csv
 from .pretrain import OBJECTIVE_SETTINGS, PreTraining, PreTrainingCollator
 from .running import Inputs
+from .scoring import vcr_credits
 from .task import SHARED_COLUMNS, Judgement, Metrics, Record, Settings, Task, means_of
 
 PERSON_TOKENS = tuple(f"person_{index}" for index in range(81))
@@ -103,10 +104,8 @@ class VcrCollator(MultipleChoiceCollator):
 
     def collate(self, examples: Examples, batch: Batch, objective: str) -> Inputs:
         rows, labels = [], []
-        for row, segments in zip(
-            examples.rows(batch.indices), self.segment_tokens(examples, batch.indices), strict=True
-        ):
-            question, answers, rationales = segments
+        tokens = self.segment_tokens(examples, batch.indices)
+        for row, (question, answers, rationales) in zip(examples.rows(batch.indices), tokens, strict=True):
             rows.append([(question, answer) for answer in answers])
             rows.append([(question, answers[row["label"]], rationale) for rationale in rationales])
             labels += [row["label"], row["rationale_label"]]
@@ -170,12 +169,6 @@ class Vcr(Task):
             for answer in ranked_choices(logits, row["choices"], top_k)
         ]
 
-    def score(self, predictions: list[Record], examples: Examples, config: UniterConfig) -> Metrics:
-        return self.metric().compute(
-            predictions=[{key: p[key] for key in ("answer_scores", "rationale_scores")} for p in predictions],
-            references=examples.table.select(["label", "rationale_label"]).to_pylist(),
-        )
-
     def judge(self, predictions: list[Record], examples: Examples, config: UniterConfig) -> Judgement:
         def in_words(answers: list[int], rationales: list[int]) -> list[str]:
             parts = worded(answers, examples.values("choices")), worded(rationales, examples.values("rationales"))
@@ -183,11 +176,9 @@ class Vcr(Task):
 
         true = examples.values("label"), examples.values("rationale_label")
         chosen = [p["label"] for p in predictions], [p["rationale_label"] for p in predictions]
-        reasons = [np.argmax(p["rationale_scores"][label]) for p, label in zip(predictions, true[0], strict=True)]
-        answers, rationales = np.equal(chosen[0], true[0]), np.equal(reasons, true[1])
-        figures = means_of({"q_a": answers, "qa_r": rationales, "q_ar": answers & rationales})
+        credits = vcr_credits(predictions, examples.table.select(["label", "rationale_label"]).to_pylist())
         confidence = [sureness(prediction["answer_scores"]) for prediction in predictions]
-        return Judgement(answers & rationales, confidence, in_words(*chosen), in_words(*true), figures)
+        return Judgement(credits["q_ar"], confidence, in_words(*chosen), in_words(*true), means_of(credits))
 
     def write(self, predictions: list[Record], examples: Examples, path: Path) -> None:
         shapes = {np.shape(record["rationale_scores"]) for record in predictions if "error" not in record}

@@ -101,5 +101,17 @@ def test_an_export_runs_on_the_device_that_is_named(monkeypatch, tmp_path):
     monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: [opening.GPU, opening.CPU])
     monkeypatch.setattr(onnxruntime, "InferenceSession", lambda path, options, providers: providers)
     export = opening.OnnxModel(tmp_path, SimpleNamespace(task="vqa", entries={}), "vqa")
-    assert export.graphs.session(opening.GRAPH) == [opening.CPU]
-    assert export.to(torch.device("cuda:1")).graphs.session(opening.GRAPH)[0] == (opening.GPU, {"device_id": 1})
+    assert export.session(opening.GRAPH) == [opening.CPU]
+    assert export.to(torch.device("cuda:1")).session(opening.GRAPH)[0] == (opening.GPU, {"device_id": 1})
+
+
+def test_the_runtime_reaches_the_extractor(pretrained, scenes, monkeypatch):
+    seen, find = [], PixelsExtractor.find
+    monkeypatch.setattr(PixelsExtractor, "find", lambda self, image: seen.append(self.runtime) or find(self, image))
+    photos = [{"image": scenes.photos.joinpath(f"0039{n}.png").as_posix(), "text": "a", "foil": "b"} for n in range(3)]
+    mu.predict(pretrained, photos[:1], runtime="torch")
+    mu.evaluate_model(pretrained, photos[1:2], task="foils", runtime="torch")
+    pipeline("uniter-pretrain", model=str(pretrained), runtime="torch")(photos[2])
+    assert seen == ["torch"] * 3
+    with pytest.raises(mu.UserError, match="runtime must be"):
+        pipeline("uniter-pretrain", model=str(pretrained), runtime="onnx")

@@ -15,7 +15,7 @@ from transformers.pipelines.pt_utils import KeyDataset
 
 import modeling_uniter as mu
 from modeling_uniter.inference import answering
-from modeling_uniter.inference.pipeline_inputs import read_call
+from modeling_uniter.inference.pipelines import read_call
 from modeling_uniter.processing.pixels import PixelsExtractor
 from modeling_uniter.tasks.registry import TASKS
 
@@ -120,8 +120,8 @@ def test_columns_side_by_side(ask, scenes):
 def test_a_column_of_lists_holds_one_for_each_example():
     table = datasets.Dataset.from_dict({"images": [["a", "b"], ["c", "d"]], "choices": [["x", "y"], ["z"]]})
     for form in (table.__getitem__, partial(KeyDataset, table), table.to_pandas().__getitem__):
-        call = read_call({"image": 1, "choices": 1}, {}, None, None, {name: form(name) for name in table.features})
-        assert [[*row["image"], *row["choices"]] for row in call.rows] == [list("abxy"), list("cdz")]
+        rows, _ = read_call({"image": 1, "choices": 1}, {}, None, None, {name: form(name) for name in table.features})
+        assert [[*row["image"], *row["choices"]] for row in rows] == [list("abxy"), list("cdz")]
 
 
 @pytest.mark.parametrize("place", [0, 2])

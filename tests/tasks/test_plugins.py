@@ -130,3 +130,15 @@ def test_a_broken_plugin_is_named_and_stops_nothing_else(install, caplog):
 def test_a_built_in_name_cannot_be_taken():
     with pytest.raises(mu.UserError, match="'vqa' is built in"):
         mu.register_task(type("Mine", (mu.Task,), {"name": "vqa"}))
+
+
+def test_a_task_may_add_to_the_inherited_score(scenes):
+    class Counted(mu.Task):
+        def score(self, predictions, examples, config):
+            return super().score(predictions, examples, config) | {"count": len(examples)}
+
+    examples = mu.load_examples("entailment", scenes.table("entailment")).select([0, 1])
+    right, other = examples.values("label")
+    predictions = [{"label": right}, {"label": (other + 1) % 3}]
+    assert Counted().score(predictions, examples, None) == {"accuracy": 50, "count": 2}
+    assert Counted().judge(predictions, examples, None).mistakes().tolist() == [1]

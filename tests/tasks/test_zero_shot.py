@@ -38,7 +38,7 @@ def test_the_joint_model_goes_as_deep_as_it_disagrees(scenes, monkeypatch, count
     monkeypatch.setattr(classification, "score_pairs", score_pairs)
     examples = mu.load_examples("retrieval", [{"image": name, "text": "-"} for name in PHOTOS], scenes.store)
     logits, joint = classification.label_logits(
-        SimpleNamespace(config=None), None, examples, list(map(str, range(count)))
+        SimpleNamespace(config=mu.UniterConfig()), None, examples, list(map(str, range(count)))
     )
     expected, is_scored = truth[[0, 1, 0, 2, 3, 4]], ~joint.isnan()
     assert len(set(scored)) == len(scored) <= 5 * min(count, 64 if noise > 1 else 24)
@@ -49,6 +49,21 @@ def test_the_joint_model_goes_as_deep_as_it_disagrees(scenes, monkeypatch, count
         assert len(scored) == 5 * 64
     else:
         assert torch.equal(logits.argmax(1), expected.argmax(1))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_starter_stops_once_no_label_can_lead(scenes, monkeypatch, seed):
+    generator, config = torch.Generator().manual_seed(seed), SimpleNamespace(is_grounded=True, is_aligned=True)
+    cosines, verdicts = 0.03 * torch.randn(5, 300, generator=generator), torch.randn(5, 300, generator=generator)
+    weights = classification.CLASS_WEIGHT * (torch.rand(300, generator=generator) < 0.5)
+    monkeypatch.setattr(classification, "embed_photos", lambda *_: cosines)
+    monkeypatch.setattr(classification, "embed_texts", lambda *_: torch.eye(300))
+    monkeypatch.setattr(classification, "_truth_weights", lambda *_: weights)
+    monkeypatch.setattr(classification, "score_pairs", lambda *given: verdicts[given[4], given[3]])
+    examples = mu.load_examples("retrieval", [{"image": name, "text": "-"} for name in PHOTOS[1:]], scenes.store)
+    logits, joint = classification.label_logits(SimpleNamespace(config=config), None, examples, ["label"] * 300)
+    whole = cosines / Reranking.of(config).weight + weights * verdicts.sigmoid().log()
+    assert torch.equal(logits.argmax(1), whole.argmax(1)) and (~joint.isnan()).sum(1).max() <= 16
 
 
 @pytest.mark.parametrize("checkpoint", ["pretrained", "searchable"])
