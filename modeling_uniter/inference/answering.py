@@ -43,6 +43,11 @@ KEPT_PHOTOS = 512
 _recent, _turn = LRUCache[object, Regions](KEPT_PHOTOS), threading.Lock()
 
 
+def is_name(photo: object) -> bool:
+    """A path or a key, and not a picture in base64."""
+    return isinstance(photo, str | os.PathLike) and decoded_text(photo) is None
+
+
 def recent_regions(extractor: Extractor, photo: object, name: object = None, boxes: object = None) -> Regions:
     """The latest photos are known by their content, to every model that has such an extractor."""
     if (encoded := photo.read_bytes() if isinstance(photo, Path) else held_bytes(photo)) is not None:
@@ -125,15 +130,15 @@ class Answering:
 
     def regions(self, photo: object, name: str, boxes: object = None, store: RegionSource | None = None) -> Regions:
         """With a store, a photo's name is one of its keys. Others are extracted once, however often they come."""
-        is_name = isinstance(photo, str | os.PathLike) and decoded_text(photo) is None
-        if boxes is not None and (isinstance(photo, Regions) or (is_name and store is not None)):
+        named = is_name(photo)
+        if boxes is not None and (isinstance(photo, Regions) or (named and store is not None)):
             raise UserError("`boxes` need the photo itself: the features of stored regions are already fixed.")
         if isinstance(photo, Regions):
             return photo
-        if is_name and store is not None:
+        if named and store is not None:
             return store[find_key(photo, store, store.name)]
-        path = photo if is_name else photo.get("path") if isinstance(photo, Mapping) else getattr(photo, "filename", "")
-        photo, name = Path(str(photo)) if is_name else photo, name.capitalize() + (f": {path}" if path else "")
+        path = photo if named else photo.get("path") if isinstance(photo, Mapping) else getattr(photo, "filename", "")
+        photo, name = Path(str(photo)) if named else photo, name.capitalize() + (f": {path}" if path else "")
         found = recent_regions(self.extractor(), photo, name, boxes)
         return found.first(self.max_regions or len(found)) if boxes is None else found
 

@@ -148,11 +148,7 @@ def _mistake(index: int, judged: Judgement, examples: Examples, read: Callable[[
     (row,), keys = examples.rows([index]), examples.keys.take(examples.photos[index]).to_pylist()
     given: Any = judged.given[index]
     truth: Any = judged.truth[index]
-    details = (
-        {"predicted": given or "nothing", "true": truth or "nothing"}
-        if isinstance(given, list)
-        else {"predicted": given, "true": truth}
-    )
+    details = {role: "nothing" if cell == [] else cell for role, cell in (("predicted", given), ("true", truth))}
     if judged.has_boxes:
         marks, (width, height) = [Mark(given, "predicted"), Mark(truth, "true")], photo_sizes(examples)[index]
         pictures, details = picture_or_reason(read, keys[0], marks, (width, height)), {}
@@ -176,18 +172,9 @@ def _photos(
         held = {key: content for one in job.tables for key, content in one.pictures(job.task.columns) if key in keys}
     origins = examples.regions.origins()
     stores = {Path(origins[key].removesuffix(f"/{key}")).parent for key in keys if key in origins}
-    beside = [Path(), *(Path(one.name).parent for one in job.tables)]
-    with PhotoFinder(list(map(PhotoSources, stores)), images) as finder:
-
-        def read(key: str) -> bytes:
-            try:
-                return held.get(key) or finder.read(key)
-            except FileNotFoundError:
-                if file := next((folder / key for folder in beside if (folder / key).is_file()), None):
-                    return file.read_bytes()
-                raise
-
-        yield read
+    beside = ["", *(os.path.dirname(one.name) for one in job.tables)]
+    with PhotoFinder(list(map(PhotoSources, stores)), images, beside) as finder:
+        yield lambda key: held.get(key) or finder.read(key)
 
 
 def evaluate_model(

@@ -20,7 +20,6 @@ from ..data.table_files import NumberedTable
 from ..data.table_photos import Photos, is_index, places_of, rows_showing, stored_photos
 from ..data.tables import Table, TableSource, as_tables
 from ..processing.extractor_base import Device
-from ..processing.photo import decoded_text
 from ..runtime.errors import UserError
 from ..runtime.files import PathLike
 from ..runtime.outputs import OwnedFile
@@ -29,7 +28,7 @@ from ..tasks.classification import ZeroShot
 from ..tasks.prediction_files import RECORD_SUFFIXES, write_records
 from ..tasks.running import EVALUATION_TOKENS
 from ..tasks.task import Record, Task
-from .answering import ROW_FIELDS
+from .answering import ROW_FIELDS, is_name
 from .inputs import RegionsLike
 from .opening import Model
 from .records import carrying, input_rows
@@ -175,8 +174,7 @@ def _by_hand(job: TableJob, asked: Record, photos: Sequence[object]) -> Table:
 
 
 def _name_of(number: int, photo: object) -> str:
-    is_path = isinstance(photo, str | os.PathLike) and decoded_text(photo) is None
-    return parse_image(os.fsencode(str(photo)).decode(errors="replace")) if is_path else f"photo {number}"
+    return parse_image(os.fsencode(str(photo)).decode(errors="replace")) if is_name(photo) else f"photo {number}"
 
 
 def _album_records(
