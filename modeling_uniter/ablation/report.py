@@ -14,7 +14,7 @@ from typing_extensions import TypedDict
 
 from ..runtime.files import json_text
 from ..runtime.outputs import OwnedFolder
-from ..training.result_tables import Cell, ResultTable, Spread, spread, write_tables
+from ..training.seeds import Cell, ResultTable, Spread, spread, write_tables
 from .rows import FINDINGS, META_SUM, PRETRAINING, ROWS, Finding, Row
 
 T = TypeVar("T")

@@ -13,10 +13,10 @@ from ..checkpoints.starter import TEXT_MODEL
 from ..inference.inputs import RegionsLike, open_regions
 from ..runtime.errors import UserError
 from ..runtime.files import PathLike
-from ..runtime.options import Options, one_of, typed_options
+from ..runtime.options import Options, one_of, read_options, typed_options
 from ..tasks.pretrain import OBJECTIVES, parse_mix
 from ..tasks.registry import TASKS
-from ..training.recipes import beside, checked_options, override, read_options_file, read_recipe
+from ..training.recipes import beside, checked_options, override, read_recipe
 from .rows import META_SUM_TASKS, PRETRAINING, ROWS, Row, Stage
 
 CORPORA = ("in_domain", "out_of_domain")
@@ -48,9 +48,8 @@ class Study:
         if not Path(path).is_file():
             raise FileNotFoundError(f"The study '{path}' is neither a file nor '{SCENES}'.")
         kinds = {"rows": dict[str, dict | None], "tasks": list[str], "extends": one_of(SCENES)}
-        entries = _by_name(
-            read_options_file(Path(path).absolute()), kinds | dict.fromkeys(CORPORA, list[dict]), str(path)
-        )
+        written = beside(Path(path).absolute().parent, read_options(Path(path)))
+        entries = _by_name(written, kinds | dict.fromkeys(CORPORA, list[dict]), str(path))
         if entries.pop("extends", None) and scenes:
             base = cls.read(file := scenes()).entries
             own = beside(file.parent, entries)

@@ -46,14 +46,14 @@ class SplitPlan:
     """What to train on and what to validate on.
 
     Args:
-        released: The run was begun by format 1, and goes on with the rows and the split that it had.
+        by_appearance: `fraction` goes by the order of the rows, and not by the photos, as it did for some stored runs.
     """
 
     corpora: list[DataSet]
     validation: list[DataSet] = field(default_factory=list)
     fraction: float | None = None
     allow_overlap: bool = False
-    released: bool = False
+    by_appearance: bool = False
 
     @classmethod
     def of(
@@ -65,7 +65,8 @@ class SplitPlan:
         validation_split: str | None = None,
         validation_fraction: float | None = None,
         allow_overlap: bool = False,
-        released: bool = False,
+        by_appearance: bool = False,
+        ignore_splits: bool = False,
         corpora: Iterable[Mapping[str, object]] | None = None,
         validation_sets: Iterable[Mapping[str, object]] | None = None,
         **shared: object,
@@ -75,9 +76,7 @@ class SplitPlan:
         def data_set(role: Role, table: TableSource, **entry: Any) -> DataSet:
             split, columns, *reading = (entry.pop(n, None) for n in ("split", "columns", "encoding", "list_separator"))
             tables = as_tables(table, split, columns, role, *reading)
-            if released:
-                tables = [table.whole().changed(list_separator="none") for table in tables]
-            return DataSet(tables, **entry)
+            return DataSet([table.whole() for table in tables] if ignore_splits else tables, **entry)
 
         if validation is None and validation_split is not None:
             validation = train
@@ -91,9 +90,9 @@ class SplitPlan:
             raise UserError("Give a table to train on with --train, or a recipe that lists `corpora`.")
         if held_out and validation_fraction is not None:
             raise UserError("Give --validation or --validation-fraction, not both.")
-        if not (held_out or released) and validation_fraction is None:
+        if not (held_out or ignore_splits) and validation_fraction is None:
             held_out = list(filter(None, map(DataSet.own_validation, parts)))
-        return cls(parts, held_out, validation_fraction, allow_overlap, released)
+        return cls(parts, held_out, validation_fraction, allow_overlap, by_appearance)
 
     @property
     def has_validation(self) -> bool:
@@ -103,12 +102,12 @@ class SplitPlan:
         """The examples to train and to validate on, given those of each corpus and then of each validation set."""
         corpora, validation = list(parts[: len(self.corpora)]), list(parts[len(self.corpora) :])
         if self.fraction is None:
-            if validation and not (self.allow_overlap or self.released):
+            if validation and not self.allow_overlap:
                 corpora = _without_stray_copies(corpora, validation)
             return corpora, validation
-        ids = _by_appearance(corpora) if self.released else same_photos(corpora)
+        ids = _by_appearance(corpora) if self.by_appearance else same_photos(corpora)
         photos = [its_ids[corpus.photos] for its_ids, corpus in zip(ids, corpora, strict=True)]
-        masks = photos_aside(photos, self.fraction, by_appearance=self.released)
+        masks = photos_aside(photos, self.fraction, by_appearance=self.by_appearance)
         kept, aside = zip(*map(Examples.split_at, corpora, masks), strict=True)
         return list(kept), list(aside)
 

@@ -2,20 +2,23 @@
 
 import logging
 from collections.abc import Mapping, Sequence
+from itertools import product
 from typing import cast
 
 import numpy as np
 import pyarrow.compute as pc
 import torch
+from sklearn.model_selection import GroupKFold
 from torch import nn
 from torch.nn import functional
 
+from ..checkpoints.checkpoint import Checkpoint
 from ..data.examples import Examples
 from ..model.additions import Pair
 from ..model.binding import Binding
 from ..model.configuration_uniter import Additions, GroundingEntry, UniterConfig
 from ..model.grounding import Grounding, Network, Truth
-from ..model.modeling_uniter import UniterModel, UniterPreTrainedModel
+from ..model.modeling_uniter import UniterModel, UniterPreTrainedModel, classification_loss, with_label_offsets
 from ..model.packing import PhotoInputs, TextInputs
 from ..model.reading import PIECE, PLURAL
 from ..model.shared_space import COSINE_SCALE, AnswerVectors, LabelScore
@@ -23,20 +26,22 @@ from ..processing.processing_uniter import UniterProcessor
 from ..runtime.errors import UserError
 from ..sentences.layout import PERSON, plain_names
 from ..tasks.collator import Collator
-from .anchoring import answer_frequencies
-from .fitter import Fitter
-from .label_probe import fit_probe
-from .minimising import sample
+from ..tasks.task import Settings
+from .linear_fit import answer_frequencies, sample
 
 logger = logging.getLogger(__name__)
 
 PROBED_ROWS, PROBED_TEXTS = 20_000, 4000
 PART = 256
+LABEL_PROBE = f"{LabelScore.name}.probe.weight"
 MOST_WORDS, SAMPLED = 8000, 1000
 LOOK_GAIN, PLACE_GAIN, EVIDENCE_STD = 0.15, 0.3, 0.015
+PULLS, GUESS_SHARES = (3e-4, 1e-3, 3e-3, 1e-2, 3e-2, 0.3, 3.0), (0.0, 0.5, 1.0)
+FOLDS, MOST_TRIED = 5, 1500
+BIAS_SCALE = 0.3  # as a feature, so that the bias is pulled less than the weights
 
 
-def name_vectors(encoder: UniterModel, processor: UniterProcessor, names: Sequence[str | None]) -> torch.Tensor:
+def _name_vectors(encoder: UniterModel, processor: UniterProcessor, names: Sequence[str | None]) -> torch.Tensor:
     """What the binding makes of each class's name, and zeros for a class that nothing is to name."""
     words = processor.tokenizer([f"a {name or 'a'}" for name in names], padding=True, return_tensors="pt")
     ids, real = words["input_ids"].to(encoder.device), words["attention_mask"].bool().to(encoder.device)
@@ -47,47 +52,48 @@ def name_vectors(encoder: UniterModel, processor: UniterProcessor, names: Sequen
     return functional.normalize((meanings * is_name[..., None]).sum(1)) * is_named[:, None]
 
 
-class AlignedFitter(Fitter):
-    earlier_classes: list[str] | None = None
-
-    def entries(self, start: UniterConfig, config: UniterConfig, examples: Examples) -> Additions:
-        if not start.is_aligned and self.settings.get("grounding"):
-            if not examples.regions.class_names or (examples.regions.extractor or {}).get("name") != "aligned":
-                raise UserError(
-                    f"--grounding needs regions of the `aligned` extractor, unlike {examples.regions.name}."
-                )
-            grounding = GroundingEntry(words=min(MOST_WORDS, config.vocab_size), tokens=config.vocab_size)
-            return {"aligned": {"classes": examples.regions.class_names}, "grounding": grounding}
-        if not start.is_aligned:
-            return {}
-        own = start.entries["aligned"]["classes"]
-        classes = examples.regions.class_names or own
-        self.earlier_classes = own if classes != own else None
+def aligned_entries(start: UniterConfig, config: UniterConfig, examples: Examples, settings: Settings) -> Additions:
+    """What of the starter goes on the model of `config`, which is about to be built from a checkpoint with `start`."""
+    regions = examples.regions
+    if start.is_aligned:
         kept = Additions(grounding=start.entries["grounding"]) if start.is_grounded else {}
-        return {"aligned": {"classes": classes}, **kept}
+        return {"aligned": {"classes": regions.class_names or start.entries["aligned"]["classes"]}, **kept}
+    if not settings.get("grounding"):
+        return {}
+    if not regions.class_names or (regions.extractor or {}).get("name") != "aligned":
+        raise UserError(f"--grounding needs regions of the `aligned` extractor, unlike {regions.name}.")
+    grounding = GroundingEntry(words=min(MOST_WORDS, config.vocab_size), tokens=config.vocab_size)
+    return {"aligned": {"classes": regions.class_names}, "grounding": grounding}
 
-    @torch.no_grad()
-    def before_training(self, model: UniterPreTrainedModel, collator: Collator, corpora: Sequence[Examples]) -> None:
-        processor = collator.processor
-        if "uniter.grounding.vocabulary.rows" in model.new_weights:
-            _start_grounding(model, collator, corpora)
-        elif self.earlier_classes and model.config.is_grounded:
-            _name_classes(model, processor, self.earlier_classes, model.start_classes)
-        elif self.earlier_classes:
-            names = plain_names(model.config.entries["aligned"]["classes"])[1:]
-            Binding.on(model.uniter).classes.copy_(name_vectors(model.uniter, processor, names))
+
+@torch.no_grad()
+def fit_aligned(
+    model: UniterPreTrainedModel, start: Checkpoint, collator: Collator, corpora: Sequence[Examples]
+) -> None:
+    processor, classes = collator.processor, model.config.entries["aligned"]["classes"]
+    if "uniter.grounding.vocabulary.rows" in model.new_weights:
+        _start_grounding(model, collator, corpora)
+    elif classes != (earlier := start.config.entries["aligned"]["classes"]):
+        if model.config.is_grounded:
+            _name_classes(model, processor, earlier, start.state)
+        else:
+            Binding.on(model.uniter).classes.copy_(_name_vectors(model.uniter, processor, plain_names(classes)[1:]))
             model.new_weights = sorted({*model.new_weights, "uniter.binding.classes"})
-        if AnswerVectors.is_on(model):
-            vectors, priors = AnswerVectors.on(model).vectors, AnswerVectors.on(model).priors
-            frequencies = answer_frequencies(collator, corpora[0]).to(priors)
-            priors.copy_(priors.softmax(0).lerp(frequencies, 0.5).log())
-            if model.config.is_grounded and not vectors.any():
-                model.get_parameter("vqa_output.3.bias").copy_(frequencies.logit(1e-6))
-            if new := (~vectors.any(1)).nonzero()[:, 0].tolist():
-                logger.info("Encoding %d new answers.", len(new))
-                vectors[new] = processor.text_features([model.config.labels[place] for place in new]).to(vectors)
-        if LabelScore.is_on(model) and f"{LabelScore.name}.probe.weight" in model.new_weights:
-            _start_labels(model, collator, corpora[0])
+    if AnswerVectors.is_on(model):
+        priors = AnswerVectors.on(model).priors
+        _start_answers(model, processor, frequencies := answer_frequencies(collator, corpora[0]).to(priors))
+        priors.copy_(priors.softmax(0).lerp(frequencies, 0.5).log())
+    if LABEL_PROBE in model.new_weights:
+        _start_labels(model, collator, corpora[0])
+
+
+def _start_answers(model: UniterPreTrainedModel, processor: UniterProcessor, frequencies: torch.Tensor) -> None:
+    vectors = AnswerVectors.on(model).vectors
+    if model.config.is_grounded and not vectors.any():
+        model.get_parameter("vqa_output.3.bias").copy_(frequencies.logit(1e-6))
+    if new := (~vectors.any(1)).nonzero()[:, 0].tolist():
+        logger.info("Encoding %d new answers.", len(new))
+        vectors[new] = processor.text_features([model.config.labels[place] for place in new]).to(vectors)
 
 
 def _start_grounding(model: UniterPreTrainedModel, collator: Collator, corpora: Sequence[Examples]) -> None:
@@ -181,3 +187,49 @@ def _start_labels(model: UniterPreTrainedModel, collator: Collator, examples: Ex
     LabelScore.on(model).probe.load_state_dict(probe)
     for weight in model.get_submodule("classifier").parameters():
         weight.zero_()
+
+
+def fit_probe(
+    features: torch.Tensor, labels: torch.Tensor, photos: np.ndarray, guess: torch.Tensor, config: UniterConfig
+) -> dict[str, torch.Tensor]:
+    """The state of a linear layer that is pulled towards `guess`, labels × features, and not towards zero.
+
+    So a label with few rows is known by its name, and one with many by them. Cross-validation sets the pull.
+    """
+    centre = features.mean(0)
+    is_regression = config.problem_type == "regression"
+    level, spread = (labels.mean(), labels.std(correction=0) + 1e-9) if is_regression else (0, 1)
+    labels, guess = ((labels - level) / spread, 0 * guess) if is_regression else (labels, guess)
+    inputs = torch.nn.functional.pad(features - centre, (0, 1), value=BIAS_SCALE)
+    guess = torch.nn.functional.pad(guess, (0, 1))
+    terms = config.num_labels if config.problem_type == "multi_label_classification" else 1
+
+    def fitted(rows: np.ndarray, pull: float, share: float, start: torch.Tensor | None = None) -> torch.Tensor:
+        change = (torch.zeros_like(guess) if start is None else start - share * guess).requires_grad_()
+        optimizer = torch.optim.LBFGS([change], max_iter=40, history_size=10, line_search_fn="strong_wolfe")
+        own = inputs[rows]
+
+        @torch.enable_grad()
+        def loss() -> torch.Tensor:
+            optimizer.zero_grad()
+            logits = with_label_offsets(own @ (share * guess + change).T, config)
+            fit = classification_loss(logits, labels[rows], config) * len(rows) * terms
+            (total := fit + pull / 2 * change.square().sum()).backward()
+            return total
+
+        optimizer.step(loss)
+        return share * guess + change.detach()
+
+    tried = np.arange(len(inputs))[:: len(inputs) // MOST_TRIED + 1]
+    losses = dict.fromkeys(product(GUESS_SHARES[: 1 if is_regression else None], reversed(PULLS)), 0.0)
+    if (folds := min(FOLDS, len(set(photos[tried])))) > 1:
+        for kept, aside in GroupKFold(folds).split(tried, groups=photos[tried]):
+            weight = None
+            for share, pull in losses:
+                weight = fitted(tried[kept], pull, share, None if pull == PULLS[-1] else weight)
+                losses[share, pull] += float(
+                    classification_loss(inputs[tried[aside]] @ weight.T, labels[tried[aside]], config)
+                )
+    share, pull = min(losses, key=losses.__getitem__)
+    weight = fitted(np.arange(len(inputs)), pull, share) * spread
+    return {"weight": weight[:, :-1], "bias": BIAS_SCALE * weight[:, -1] - weight[:, :-1] @ centre + level}

@@ -2,7 +2,7 @@
 
 import copy
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import fields
 
 import numpy as np
@@ -15,21 +15,26 @@ from ..checkpoints.loading import read_checkpoint
 from ..checkpoints.starter import STARTER, TEXT_MODEL, located, shared_space, suits_starter
 from ..data.examples import Examples, TrainingInputs
 from ..model.additions import takes_aligned_inputs
-from ..model.configuration_uniter import UNNAMED_LABELS, UniterConfig
+from ..model.configuration_uniter import UNNAMED_LABELS, Additions, LinearPathEntry, ScoreWeightsEntry, UniterConfig
+from ..model.linear_path import AnswerMatcher
 from ..model.modeling_uniter import UniterPreTrainedModel
 from ..model.transfer import REGION_PROJECTION, summarise_weights
 from ..processing.extractor_base import require_same_extractor
 from ..processing.processing_uniter import UniterProcessor
 from ..runtime.errors import UserError
 from ..runtime.files import PathLike
+from ..tasks.recall import has_shortlist
 from ..tasks.registry import checked_settings, get_collator, get_task
 from ..tasks.task import Settings, label_fields
-from .fitters import make_fitters
+from .aligned_fit import aligned_entries, fit_aligned
+from .linear_fit import anchor, fit_linear_path
 
 logger = logging.getLogger(__name__)
 
-FITTED_SETTINGS = ("anchored_start", "linear_steps", "vqa_shortcut")  # the starter needs none of them
+FITTED_SETTINGS = ("anchored_start", "linear_steps")  # the starter needs none of them
 LABEL_FIELDS = ("id2label", "label2id", "problem_type")
+# Beside a cosine. At this weight the joint model changes the order as far as it is sure, and untrained not at all.
+RERANK_WEIGHT = 0.03
 Device = torch.device | str
 
 
@@ -56,8 +61,7 @@ def start_model(
     corpora = [examples] if isinstance(examples, Examples) else list(examples)
     if model is None:
         is_suited = corpora[0].regions.without_photos or suits_starter(corpora[0].regions.extractor)
-        is_suited = is_suited and not any(map(settings.get, (*FITTED_SETTINGS, "grounding")))
-        model = STARTER if is_suited else TEXT_MODEL
+        model = STARTER if is_suited and not wants_text_model(settings) else TEXT_MODEL
     with torch.random.fork_rng(devices=[]):  # so that a seed gives the new weights that it gives the command
         start = model if isinstance(model, Checkpoint) else read_checkpoint(located(model, corpora[0].task))
     if "linear_path" in start.config.entries and not start.config.converted:
@@ -66,6 +70,10 @@ def start_model(
         settings = {name: value for name, value in task.recipes()["laptop"].items() if name in added} | settings
     aside = [validation] if isinstance(validation, Examples) else validation
     return prepare_model(corpora, start, settings, device, aside)
+
+
+def wants_text_model(settings: Settings) -> bool:
+    return any(map(settings.get, (*FITTED_SETTINGS, "grounding")))
 
 
 def prepare_model(
@@ -125,26 +133,61 @@ def build_fitted(
     settings: Settings,
     device: Device,
 ) -> UniterPreTrainedModel:
-    """The model of `config` with the additions that the settings ask for.
-
-    It keeps their `fitters`, and the hashes of the photos that it is `fitted_to`, for the trainer.
-    """
-    task, fitters = get_task(corpora[0].task), make_fitters(settings)
+    """The model of `config` with the additions that the settings ask for, fitted to the corpora."""
+    task, steps = get_task(corpora[0].task), settings.get("linear_steps")
     first = next((corpus for corpus in corpora if corpus.num_classes), corpora[0])
-    entries = (fitter.entries(start.config, config, first) for fitter in fitters)
-    config.additions = {name: entry for own in entries for name, entry in own.items()}
-    model = start.build(task.model_class, config)
-    model.to(device)
+    entries, stored = aligned_entries(start.config, config, first, settings), start.config.entries
+    if task.name in AnswerMatcher.tasks:
+        entries |= _stored_answer_heads(stored, config)
+    elif steps:
+        entries["linear_path"] = stored.get("linear_path", LinearPathEntry(classes=first.num_classes or 0))
+        entries["score_weights"] = ScoreWeightsEntry(encoder=0.0, rerank=RERANK_WEIGHT)
+    elif "linear_path" in stored and "linear_steps" in task.settings:
+        logger.info("Leaving the start's linear path behind: `linear_steps` is not set.")
+    config.additions = entries
+    model = start.build(task.model_class, config).to(device)
     collator = get_collator(task.name, processor, model.config, **settings)
     if has_additions := any(value and task.settings[name].is_addition for name, value in settings.items()):
         for examples in corpora:
             collator.check_once(examples)
-    for fitter in fitters:
-        fitter.before_training(model, collator, corpora)
-    model.fitters = fitters
+    if config.is_aligned:
+        fit_aligned(model, start, collator, corpora)
+    if settings.get("anchored_start"):
+        anchor(model, collator, corpora[0])
+    if steps:
+        fit_linear_path(model, collator, corpora, steps)
+    if "shortcut.answers.3.weight" in model.new_weights:  # that of a state, which began by adding nothing
+        torch.nn.init.zeros_(model.get_parameter("shortcut.answers.3.weight"))
+    if AnswerMatcher.is_on(model):  # beside one that knows the questions, the head would have little left to learn
+        AnswerMatcher.on(model).rests_in_training = True
     if has_additions or task.names_its_logits:  # the latter come with an answer list, class weights or a probe
         model.fitted_to = np.concatenate([corpus.photo_hashes for corpus in corpora])
     return model
+
+
+def _stored_answer_heads(stored: Additions, config: UniterConfig) -> Additions:
+    """No run adds these, but a checkpoint that has them keeps them."""
+    kept = Additions(shortcut={}) if "shortcut" in stored else {}
+    if stored.get("matcher") == {"answers": config.labels_checksum} and "linear_path" in stored:
+        kept |= {"linear_path": stored["linear_path"], "matcher": stored["matcher"]}
+    return kept
+
+
+def search_by_encoder(config: UniterConfig) -> None:
+    """For a run that teaches the encoder to embed texts and photos alone: those vectors then serve as a shortlist."""
+    if not has_shortlist(config):
+        config.additions = {**config.entries, "score_weights": ScoreWeightsEntry(encoder=1.0, rerank=RERANK_WEIGHT)}
+
+
+def require_not_fitted(model: UniterPreTrainedModel, validation: Iterable[Examples]) -> None:
+    """Refuse validation photos that `start_model` was given."""
+    for examples in validation:
+        if len(seen := np.flatnonzero(np.isin(examples.photo_hashes, getattr(model, "fitted_to", ())))):
+            raise UserError(
+                f"{examples.where_photo(seen[0])}: `start_model` fitted this model to {len(seen)} of the "
+                f"{len(examples.keys)} validation photos, so the score would reward remembering them. Split first, and "
+                f"call start_model(train, validation=validation)."
+            )
 
 
 def _add_tokens(tokenizer: PreTrainedTokenizerBase, tokens: Sequence[str], vocab_size: int) -> int:

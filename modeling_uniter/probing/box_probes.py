@@ -15,8 +15,19 @@ from ..data.examples import Examples
 from ..data.extraction import GivenBoxes
 from ..data.store import RegionStore
 from ..runtime.errors import UserError
-from .metrics import NEGATIVE, POSITIVE, UNKNOWN, attribute_scores, object_scores
-from .probe import Probe, Recipes, Samples, Scores, Standardise, rows_by_photo
+from .probe import (
+    NEGATIVE,
+    POSITIVE,
+    UNKNOWN,
+    Probe,
+    Recipes,
+    Samples,
+    Scores,
+    Standardise,
+    attribute_scores,
+    object_scores,
+    rows_by_photo,
+)
 
 logger = logging.getLogger(__name__)
 

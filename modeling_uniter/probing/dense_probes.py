@@ -20,11 +20,22 @@ from ..processing.photo import Size
 from ..processing.regions import Regions
 from ..runtime.errors import UserError
 from ..runtime.options import typed
-from .dense_heads import STRIDE, InstanceHead, MaskTransformer
+from .dense_heads import FINENESS, STRIDE, InstanceHead, MaskTransformer, SeedHead
 from .masks import coco_masks, draw_mask, encode_mask, parse_mask, require_fit
-from .metrics import BACKGROUND, Overlap, Record, SplitScore, average_precision, coco_map
-from .probe import Head, LabelMap, Probe, Samples, Scores, rows_by_photo
-from .seed_head import FINENESS, SeedHead
+from .probe import (
+    BACKGROUND,
+    Head,
+    LabelMap,
+    Overlap,
+    Probe,
+    Record,
+    Samples,
+    Scores,
+    SplitScore,
+    average_precision,
+    coco_map,
+    rows_by_photo,
+)
 
 LIGHT, MASK_RCNN = INSTANCE_HEADS = ("light", "mask-rcnn")
 KEPT_TARGETS = 4096  # a small table's masks are drawn once

@@ -1,11 +1,14 @@
-"""What every probe has: a table's columns, a head, the head's data, and scores."""
+"""What every probe has: a table's columns, a head, the head's data, and scores in percent, as in docs/studies.md."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import redirect_stdout
 from dataclasses import dataclass, field
+from io import StringIO
 from typing import ClassVar, Generic, TypeVar
 
 import numpy as np
 import torch
+from sklearn.metrics import accuracy_score, average_precision_score, recall_score
 
 from ..data.columns import Column
 from ..data.examples import Examples
@@ -13,6 +16,7 @@ from ..data.extraction import GivenBoxes
 from ..data.store import RegionStore
 from ..processing.photo import Size
 from ..processing.regions import require_pixel_boxes
+from ..runtime.errors import extra_module
 from ..tasks.labels import label_indices, merge_spellings, plain_label
 
 Scores = dict[str, float]
@@ -21,6 +25,10 @@ Samples = dict[str, tuple[LabelMap, LabelMap]]  # for a few photos, the predicte
 Recipes = dict[str, dict[str, object]]
 Rows = TypeVar("Rows")
 Head = TypeVar("Head", bound=torch.nn.Module)
+NEGATIVE, POSITIVE, UNKNOWN = 0, 1, 2
+BACKGROUND = 0
+
+Record = dict[str, object]  # one of COCO's annotations or detections
 
 
 @dataclass
@@ -92,3 +100,93 @@ class Standardise(torch.nn.Module):
 
     def forward(self, features: torch.Tensor) -> torch.Tensor:
         return (features - self.centre) / self.spread
+
+
+def average_precision(scores: np.ndarray, is_positive: np.ndarray) -> float:
+    return float(average_precision_score(is_positive, scores)) if is_positive.any() else 0.0
+
+
+def attribute_scores(scores: np.ndarray, labels: np.ndarray, groups: Mapping[str, Sequence[int]]) -> dict[str, float]:
+    """As VAW's evaluator, which leaves out each attribute's unknown instances."""
+    columns = zip(scores.T, labels.T, strict=True)
+    each = 100 * np.array(
+        [average_precision(s[truth != UNKNOWN], truth[truth != UNKNOWN] == POSITIVE) for s, truth in columns]
+    )
+    return {"map": float(each.mean())} | {
+        f"map_{name}": float(each[list(part)].mean()) for name, part in groups.items()
+    }
+
+
+def object_scores(predicted: np.ndarray, labels: np.ndarray, majority: int) -> dict[str, float]:
+    return {
+        "accuracy": 100 * float(accuracy_score(labels, predicted)),
+        "mean_class_accuracy": 100 * float(recall_score(labels, predicted, labels=np.unique(labels), average="macro")),
+        "majority_accuracy": 100 * float((labels == majority).mean()),
+    }
+
+
+class Overlap:
+    """Pixel counts over all photos."""
+
+    def __init__(self, classes: int) -> None:
+        self.shared, self.either = np.zeros((2, classes), np.int64)
+
+    def add(self, predicted: np.ndarray, truth: np.ndarray) -> None:
+        shared, *sides = (
+            np.bincount(part.ravel(), minlength=len(self.shared))
+            for part in (truth[predicted == truth], predicted, truth)
+        )
+        self.shared += shared
+        self.either += sides[0] + sides[1] - shared
+
+    def mean_iou(self) -> float:
+        return 100 * float((self.shared[self.either > 0] / self.either[self.either > 0]).mean())
+
+
+class SplitScore:
+    """A segmentation's two halves: which classes are in the photo, and where anything is."""
+
+    def __init__(self, classes: int) -> None:
+        self.right, self.said, self.present = np.zeros((3, classes))
+        self.foreground = Overlap(2)
+
+    def add(self, said: Iterable[int], present: Iterable[int], found: np.ndarray, true: np.ndarray) -> None:
+        said, present = set(said) - {BACKGROUND}, set(present) - {BACKGROUND}
+        for counts, labels in ((self.right, said & present), (self.said, said), (self.present, present)):
+            counts[list(labels)] += 1
+        self.foreground.add(found, true)
+
+    def scores(self) -> dict[str, float]:
+        seen = self.said + self.present > 0
+        precision, recall = (
+            float((self.right / counts.clip(1)).sum() / max(seen.sum(), 1)) for counts in (self.said, self.present)
+        )
+        return {
+            "label_f1": 200 * precision * recall / (precision + recall or 1),
+            "foreground_miou": self.foreground.mean_iou(),
+        }
+
+
+def coco_map(found: list[Record], true: list[Record], photos: int, kind: str, by_class: bool) -> float:
+    """pycocotools' mAP over IoU 0.5 to 0.95, of `bbox` or `segm`. Records have both, and an `image_id` from 0."""
+    coco, evaluation = (extra_module(f"pycocotools.{name}", "probing") for name in ("coco", "cocoeval"))
+    labels = {record["category_id"] for record in [*found, *true]}
+
+    def indexed(records: list[Record]) -> object:
+        index = coco.COCO()
+        index.dataset = {
+            "images": [{"id": photo, "height": 0, "width": 0} for photo in range(photos)],  # masks have their sizes
+            "categories": [{"id": label} for label in labels],
+            "annotations": [record | {"id": number} for number, record in enumerate(records, 1)],
+        }
+        index.createIndex()
+        return index
+
+    with redirect_stdout(StringIO()):
+        judge = evaluation.COCOeval(indexed(true), indexed(found), kind)
+        judge.params.useCats, judge.params.maxDets = int(by_class), [100]
+        del judge.params.areaRng[1:]
+        judge.evaluate()
+        judge.accumulate()
+    precisions = judge.eval["precision"]
+    return 100 * float(precisions[precisions >= 0].mean()) if (precisions >= 0).any() else 0.0

@@ -1,11 +1,15 @@
-"""The results in a probing folder, as JSON, as tables, and as one self-contained page."""
+"""A probing folder: each probe's study, each backbone's result, and their report as JSON, tables and a page."""
 
 import base64
 import io
+import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
 from html import escape
 from pathlib import Path
+from typing import NotRequired, TypedDict
 
 import matplotlib
 import numpy as np
@@ -14,13 +18,23 @@ from matplotlib.figure import Figure
 from PIL import Image
 
 from ..data.photos import PhotoReaders
-from ..inference.pages import data_url
+from ..inference.pages import PAGE as FRAME
+from ..inference.pages import STYLE, data_url, scrolling
 from ..processing.photo import read_photo
-from ..runtime.files import json_text, read_json
-from ..training.result_tables import ResultTable, Spread, spread, write_tables
-from .folder import PAGE, PAGE_TITLE, PLOT, REPORT, ProbeFolder, Result
+from ..runtime.errors import MISTAKES, UserError
+from ..runtime.files import PathLike, json_text, read_json
+from ..runtime.identity import Identity, changed_parts, digest
+from ..runtime.outputs import OwnedFolder
+from ..training.seeds import ResultTable, Spread, spread, write_tables
+from ..training.states import STATE_FILES, remove_states
 from .probe import Samples, Scores
 
+OWNER = "probe"
+STUDY, RESULT, REPORT, PAGE = "study.json", "result.json", "report.json", "report.html"
+TABLES, PLOT = ("report.csv", "report.tex"), "report.png"
+PAGE_TITLE = "Semantics against localization"
+PHOTOS = "the photos"  # among a study's settings
+_STATE_FILES = rf"{STATE_FILES}|training_args\.bin"
 Spreads = dict[str, dict[str, Spread]]  # by backbone, and then by score
 
 HEADLINES = (
@@ -29,27 +43,87 @@ HEADLINES = (
 )
 THUMBNAIL = (256, 256)
 MARKERS = "osD^vP<X>*"
-TEMPLATE = """<!doctype html>
-<html lang="en">
-<meta charset="utf-8">
-<meta name="viewport" content="width=device-width, initial-scale=1">
-<title>{title}</title>
-<style>
-body {{ font: 15px/1.4 system-ui, sans-serif; margin: 2rem; overflow-wrap: break-word }}
-div {{ overflow-x: auto }}
-table {{ border-collapse: collapse }}
-th, td {{ border-bottom: 1px solid #ddd; padding: 0.3rem 0.6rem; text-align: right }}
-th:first-child, .samples * {{ text-align: left; vertical-align: top }}
-.samples th {{ max-width: 256px }}
-.plot {{ max-width: 100%; margin-top: 1rem }}
-small {{ display: block; max-width: 256px }}
-</style>
-<h1>{title}</h1>
-<p>Frozen backbones under small heads. Scores are in percent, ± the standard deviation over any seeds.
-The best of each column is bold.</p>
-{sections}
-</html>
+OWN_STYLE = """.results .samples :is(th, td) { text-align: left; vertical-align: top }
+.samples th, .samples small { max-width: 256px }
+.plot { margin-top: 1rem; max-width: 100% }
 """
+LEGEND = """<p>Frozen backbones under small heads. Scores are in percent, ± the standard deviation over any seeds.
+The best of each column is bold.</p>"""
+
+
+class Study(TypedDict):
+    settings: Identity
+    classes: list[str]
+    sample: dict[str, dict[str, int]]
+
+
+class Result(TypedDict):
+    backbone: str
+    run: str
+    scores: Scores
+    samples: list[str]
+    seed: NotRequired[int]  # if it is one of several
+
+
+def backbone_folder(backbone: str) -> str:
+    return f"{re.sub(r'[^A-Za-z0-9]+', '-', backbone).strip('-')[-60:]}-{digest(backbone)[:6]}"
+
+
+class ProbeFolder(OwnedFolder):
+    def __init__(self, path: PathLike, probes: Iterable[str]) -> None:
+        super().__init__(path, OWNER)
+        self.probes = list(probes)
+
+    def adopt_unrecorded(self) -> None:
+        for probe in self.probes:
+            if _fields_of(self.path / probe / STUDY) == Study.__required_keys__:
+                self.adopt(f"{probe}/{STUDY}", partial(self._adopted_files, self.path / probe))
+
+    def _adopted_files(self, probe: Path) -> Iterator[str]:
+        for head in probe.glob("*/head-*/"):
+            states = (file for file in head.glob("checkpoint-*/*") if re.fullmatch(_STATE_FILES, file.name))
+            OwnedFolder(head, OWNER).claim(*(file.relative_to(head).as_posix() for file in states))
+        results = [file for file in probe.glob(f"*/{RESULT}") if _fields_of(file) == Result.__required_keys__]
+        for file in [*results, *probe.glob("sample-?.*"), *probe.glob("*/sample-?.*")]:
+            yield file.relative_to(self.path).as_posix()
+        if (reported := _fields_of(self.path / REPORT)) and reported <= set(self.probes):
+            yield REPORT
+        if (self.path / PAGE).is_file() and f"<title>{PAGE_TITLE}".encode() in (self.path / PAGE).read_bytes():
+            yield PAGE
+
+    def study(self, probe: str) -> Study:
+        return read_json(self.path / probe / STUDY)
+
+    def results(self, probe: str) -> dict[Path, Result]:
+        """By each backbone's folder."""
+        names = [name for name in sorted(self.recorded_files(probe)) if name.endswith(RESULT) and self.owns(name)]
+        return {(self.path / name).parent: read_json(self.path / name) for name in names}
+
+    def begin(self, probe: str, study: Study, overwrite: bool) -> None:
+        """One folder's backbones are compared, so all of them must have had the same data and options."""
+        earlier = self.study(probe)["settings"] if self.owns(f"{probe}/{STUDY}") else {}
+        earlier.setdefault(PHOTOS, study["settings"][PHOTOS])  # format 1 did not record them
+        if changed := changed_parts(earlier, study["settings"]):
+            if self.results(probe) and not overwrite:
+                raise UserError(
+                    f"{self.path / probe} holds results that differ in {', '.join(changed)}. Choose another "
+                    f"--output-dir, or replace them with --overwrite, which keeps the features."
+                )
+            self.remove(self.recorded_files(probe))
+        self.write_json(f"{probe}/{STUDY}", study)
+
+    def head_states(self, backbone: Path, run: str) -> OwnedFolder:
+        """The folder of this run's states. Those of the backbone's other runs are removed."""
+        own = backbone / f"head-{run[:8]}"
+        for other in set(backbone.glob("head-*/")) - {own}:
+            remove_states(OwnedFolder(other, OWNER), kept=[])
+        return OwnedFolder(own, OWNER)
+
+
+def _fields_of(file: Path) -> set[str]:
+    with suppress(*MISTAKES):
+        return set(content) if isinstance(content := read_json(file), dict) else set()
+    return set()
 
 
 def _colours(labels: np.ndarray | list[int]) -> np.ndarray:
@@ -95,7 +169,7 @@ def write_report(folder: ProbeFolder) -> None:
         if plot:
             (draft / PLOT).write_bytes(plot)
         opening = [_table(overview) if len(every) > 1 else "", _image(plot, PAGE_TITLE) if plot else ""]
-        page = TEMPLATE.format(title=PAGE_TITLE, sections="\n".join(filter(None, [*opening, *sections])))
+        page = FRAME.format(title=PAGE_TITLE, style=STYLE + OWN_STYLE, body="".join([LEGEND, *opening, *sections]))
         (draft / PAGE).write_text(page, "utf-8", newline="")
         (draft / REPORT).write_text(json_text(report), "utf-8", newline="")
         folder.install(draft, stale=[PLOT])
@@ -133,7 +207,7 @@ def _table(table: ResultTable) -> str:
         for row, value in zip(rows, values, strict=True):
             row[place] = f"<b>{row[place]}</b>" if value == max(known) > min(known) else row[place]
     lines = (f"<tr><th>{name}</th>{''.join(f'<td>{cell}</td>' for cell in cells)}</tr>" for name, *cells in rows)
-    return f"<div><table><tr>{''.join(f'<th>{name}</th>' for name in header)}</tr>{''.join(lines)}</table></div>"
+    return scrolling(f"<tr>{''.join(f'<th>{name}</th>' for name in header)}</tr>{''.join(lines)}")
 
 
 @matplotlib.rc_context({"text.parse_math": False})  # names stay text
@@ -194,4 +268,4 @@ def _samples(folder: Path, results: Mapping[Path, Result], classes: Sequence[str
     keys = next(iter(results.values()))["samples"]
     titles = "".join(f"<th>{escape(name)}</th>" for name in ["truth", *(part["backbone"] for part in results.values())])
     rows = ("".join(cell(source, place, key) for source in [folder, *results]) for place, key in enumerate(keys))
-    return f'<div><table class="samples"><tr>{"</tr><tr>".join([titles, *rows])}</tr></table></div>' if keys else ""
+    return scrolling(f'<tbody class="samples"><tr>{"</tr><tr>".join([titles, *rows])}</tr></tbody>') if keys else ""

@@ -1,17 +1,18 @@
 """`uniter probe` as a function."""
 
 import logging
+import math
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, fields
+from pathlib import Path
 from typing import Any
 
 import torch
 from pydantic import PositiveInt
 from tqdm.auto import tqdm
-from transformers import TrainingArguments, set_seed
+from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments, set_seed
 
 from ..data.digests import table_digest
 from ..data.photos import PhotoReaders
@@ -22,27 +23,49 @@ from ..data.table_photos import Photos, without_photos
 from ..data.tables import TableSource
 from ..processing.extractor_base import Extractor
 from ..processing.photo import Size, read_photo
-from ..runtime.errors import MISTAKES, UserError
+from ..runtime.errors import MISTAKES, UserError, refusals_as_mistakes
 from ..runtime.files import PathLike, json_text, sole_writer
 from ..runtime.identity import digest
 from ..runtime.options import Options, one_of, typed, typed_options
-from ..runtime.processes import on_main
+from ..runtime.outputs import OwnedFolder
+from ..runtime.processes import gather, is_main, on_main, rank_and_count
+from ..training.arguments import UniterTrainingArguments
 from ..training.recipes import ARGUMENT_TYPES, checked_options, override
-from ..training.run_identity import options_identity
+from ..training.run_folder import options_identity
 from ..training.seeds import checked_seeds, over_seeds
+from ..training.states import install_state, latest_state, rotate_states, saving_before_a_stop, shared_draft
 from .box_probes import AttributeProbe, ObjectProbe
 from .dense_probes import INSTANCE_HEADS, LIGHT, InstanceProbe, PartProbe
 from .features import cache_features, open_features
-from .folder import PAGE, PHOTOS, PLOT, REPORT, RESULT, STUDY, TABLES, ProbeFolder, Result, Study, backbone_folder
-from .head_training import ARGUMENTS, head_arguments, train_head
 from .probe import Probe, Scores
-from .report import save_samples, write_report
+from .report import (
+    PAGE,
+    PHOTOS,
+    PLOT,
+    REPORT,
+    RESULT,
+    STUDY,
+    TABLES,
+    ProbeFolder,
+    Result,
+    Study,
+    backbone_folder,
+    save_samples,
+    write_report,
+)
 
 logger = logging.getLogger(__name__)
 
 PROBES: dict[str, type[Probe]] = {kind.name: kind for kind in (ObjectProbe, AttributeProbe, InstanceProbe, PartProbe)}
 SHAPE = {"head_width": PositiveInt, "head": one_of(*INSTANCE_HEADS)}
-OPTIONS = {name: ARGUMENT_TYPES[name] for name in ARGUMENTS} | {"batch_size": PositiveInt} | SHAPE
+SGD_MOMENTUM = 0.9  # Segmenter's, with Nesterov's rule
+_STOCK = {field.name: field.default for field in fields(TrainingArguments) if field.init}
+_DEFAULTS = {name: _STOCK[name] for name in ("adam_beta2", "adam_epsilon", "weight_decay")}
+_DEFAULTS |= {"save_steps": 0.25, "save_total_limit": 2, "logging_steps": 0.1, "logging_nan_inf_filter": False}
+# A head is no Transformers model, takes its own loss, and is scored once, so these would do nothing or fail.
+_FOREIGN = ("label_smoothing", "neftune", "gradient_checkpointing", "eval_", "load_best", "metric_for", "push_to")
+OPTIONS = {name: ARGUMENT_TYPES[name] for name in _STOCK if not name.startswith((*_FOREIGN, "hub_", "resume_from"))}
+OPTIONS |= {"batch_size": PositiveInt} | SHAPE
 
 
 def run_probe(
@@ -104,8 +127,7 @@ def run_probe(
         folder, names, numbers, typed("backbone_size", backbone_size, PositiveInt), typed("overwrite", overwrite, bool)
     )
     splits = {
-        name: partial(
-            SplitPlan.of,
+        name: SplitPlan.of(
             _own(train, name),
             _own(validation, name),
             train_split=train_split,
@@ -119,7 +141,6 @@ def run_probe(
         for name in plans
     }
     for name, plan in plans.items():  # a mistake must not wait for the probes before it
-        splits[name](released=False)
         run.extractors(PROBES[name], plan)
     on_main(folder.adopt_unrecorded)
     found = {
@@ -162,7 +183,7 @@ class _Run:
     overwrite: bool
 
     def extractors(self, kind: type[Probe], plan: Options) -> dict[str, Extractor]:
-        args = _arguments(plan, None)
+        args = head_arguments(plan, None)
         return {
             name: open_features(name, self.size, args.bf16, kind.of_boxes, str(args.device)) for name in self.backbones
         }
@@ -171,22 +192,20 @@ class _Run:
         self,
         kind: type[Probe],
         plan: Options,
-        split_plan: "partial[SplitPlan]",
+        splits: SplitPlan,
         images: Photos | None,
         groups: Mapping[str, Sequence[str]],
     ) -> dict[int | None, dict[str, Scores]]:
         folder, probe, extractors = self.folder, kind.name, self.extractors(kind, plan)
         results = [f"{probe}/{_folder_name(name, seed)}/{RESULT}" for name in extractors for seed in self.seeds]
         on_main(lambda: folder.require_free([REPORT, PAGE, *TABLES, PLOT, f"{probe}/{STUDY}", *results]))
-        released = not self.overwrite and folder.is_of_format_1(probe)
-        splits = split_plan(released=released and split_plan.keywords["validation_fraction"] is not None)
         with splits.open_photos(probe, kind.columns, images) as (*parts, named), ExitStack() as held:
             sizes, contents = on_main(lambda: _survey(named))
             photos = {key: named[key] for key in sizes}
             training, held_out = (without_photos(part, named.keys() - sizes) for part in parts)
             task = kind(training, held_out, self.size, plan.get("head_width", 0), groups, plan.get("head"))
             on_main(lambda: task.check(sizes))
-            study = _study(task, plan if released else plan | {PHOTOS: contents})
+            study = _study(task, plan | {PHOTOS: contents})
             on_main(lambda: held.enter_context(sole_writer(folder.path)))
             on_main(lambda: folder.begin(probe, study, self.overwrite))
             scores: dict[int | None, dict[str, Scores]] = {seed: {} for seed in self.seeds}
@@ -196,13 +215,9 @@ class _Run:
                 cache = folder.path / (probe if kind.of_boxes else "patches") / backbone_folder(name)
                 store = cache_features(extractors.pop(name), photos, task.boxes(), cache)  # and its weights go
                 for seed in self.seeds:
-                    scores[seed][name] = _probe_one(task, name, seed, store, photos, _arguments(plan, seed), folder)
+                    scores[seed][name] = _probe_one(task, name, seed, store, photos, head_arguments(plan, seed), folder)
                 on_main(lambda: write_report(folder))
         return scores
-
-
-def _arguments(plan: Options, seed: int | None) -> TrainingArguments:
-    return head_arguments(override({name: value for name, value in plan.items() if name not in SHAPE}, {"seed": seed}))
 
 
 def _folder_name(backbone: str, seed: int | None) -> str:
@@ -247,7 +262,7 @@ def _probe_one(
         return earlier["scores"]
     set_seed(args.seed)
     rows = task.dataset(task.train, store)
-    train_head(head := task.head(rows), rows, args, on_main(lambda: folder.head_states(own, run)))
+    _train_head(head := task.head(rows), rows, args, on_main(lambda: folder.head_states(own, run)))
 
     def finish() -> Scores:
         with torch.no_grad():
@@ -261,3 +276,47 @@ def _probe_one(
         return scores
 
     return on_main(finish)
+
+
+def head_arguments(plan: Options, seed: int | None) -> TrainingArguments:
+    options = override({name: value for name, value in plan.items() if name not in SHAPE}, {"seed": seed})
+    with refusals_as_mistakes("The training arguments"):
+        args = UniterTrainingArguments(**(_DEFAULTS | options | {"remove_unused_columns": False}))
+    if args.batch_size:
+        args.per_device_train_batch_size = math.ceil(args.batch_size / rank_and_count()[1])
+    return args
+
+
+class _Watch(TrainerCallback):
+    """Moves each state out of the draft that Trainer saves in, and ends a run that diverges."""
+
+    def __init__(self, states: OwnedFolder) -> None:
+        self.states = states
+
+    def on_save(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
+        gather(None)  # every process has now written its part
+        on_main(lambda: install_state(self.states, Path(args.output_dir, f"checkpoint-{state.global_step}"), {}))
+        on_main(lambda: rotate_states(self.states, args.save_total_limit, state.global_step, None))
+
+    def on_log(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, logs: dict[str, float], **_: object
+    ) -> None:
+        if not math.isfinite(loss := logs.get("loss", logs.get("train_loss", 0.0))):
+            raise UserError(f"The head's loss is {loss} by update {state.global_step}. Lower --learning-rate.")
+
+
+def _as_batched(batch: object) -> object:
+    return batch
+
+
+def _train_head(head: torch.nn.Module, dataset: object, args: TrainingArguments, states: OwnedFolder) -> None:
+    sgd = (torch.optim.SGD, {"lr": args.learning_rate, "momentum": SGD_MOMENTUM, "nesterov": True})
+    state = on_main(lambda: latest_state(states.path))
+    with shared_draft(states, saves=is_main()) as draft:
+        args.output_dir, optimizer = str(draft), sgd if args.optim == "sgd" else None
+        trainer = Trainer(
+            head, args, _as_batched, dataset, callbacks=[_Watch(states)], optimizer_cls_and_kwargs=optimizer
+        )
+        with saving_before_a_stop(trainer):
+            trainer.train(resume_from_checkpoint=state and str(state))
+    trainer.accelerator.unwrap_model(head, keep_fp32_wrapper=False).eval()

@@ -16,8 +16,8 @@ from ..runtime.files import PathLike
 from ..runtime.outputs import OwnedFolder
 from ..sentences.scenes import VALIDATION_SHARE, draw_scenes
 from ..tasks.recall import RANKS
-from .checkpoint_folder import checkpoint_folder, holds_weights, require_room
 from .run import train_model
+from .run_folder import checkpoint_folder, holds_weights, require_room
 
 logger = logging.getLogger(__name__)
 

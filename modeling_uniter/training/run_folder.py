@@ -1,22 +1,153 @@
-"""A run's output folder: which run it holds, and so whether a command starts, resumes, returns or is refused."""
+"""A run's output folder: the files that are ours, and whether a command starts, resumes, returns or is refused."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass
+import logging
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from pydantic import TypeAdapter
+from transformers.dynamic_module_utils import get_relative_import_files
 
-from ..checkpoints.hub_files import CONFIG
-from ..runtime.errors import refusals_as_mistakes
+from ..checkpoints.hub_files import ADAPTER_CONFIG, CONFIG, CURVES, PROCESSOR
+from ..checkpoints.starter import VERSION
+from ..model.additions import CARRIED_AS, WITH_ADDITIONS, UniterConfig
+from ..runtime.errors import MISTAKES, UserError, refusals_as_mistakes
 from ..runtime.files import PathLike, read_json, require_known_version
 from ..runtime.identity import Identity, changed_parts, digest, identity_of
-from .checkpoint_folder import RESULTS, RUN, RUN_FORMAT, checkpoint_folder, holds_run, holds_weights, require_room
-from .run_identity import OtherRun, options_identity
-from .states import TRAINER_STATE, latest_state, remove_states, require_free_states, step_of
+from ..runtime.outputs import CARD, RECORD, OwnedFolder
+from .recipes import DEFAULT_RECIPE
+from .states import (
+    STATE_FILES,
+    STATE_RECORD,
+    TRAINER_STATE,
+    latest_state,
+    remove_states,
+    require_free_states,
+    states_in,
+    step_of,
+)
 
-RUN_VERSION = 2
-_GONE = ("centred_boxes", "answer_epochs")
-TASK = "the task"  # the first release did not record it, which tells its runs from later ones
+logger = logging.getLogger(__name__)
+
+RUN, RESULTS = "run.json", "results.json"
+RUN_FORMAT, RUN_VERSION = "uniter-run", 2
+_MODEL_FILES = (CONFIG, "model.safetensors", ADAPTER_CONFIG, "adapter_model.safetensors")
+_OTHER_FILES = (PROCESSOR, "tokenizer.json", "tokenizer_config.json", "training_args.bin", CURVES)
+_FORMAT_1_CARD = "<!-- Written by modeling_uniter"
+_PACKAGE = Path(__file__).parent.parent
+# These do not shape the weights, so they may change when a run goes on.
+_FREE_OPTIONS = (
+    *("output_dir", "resume_from_checkpoint", "disable_tqdm", "report_to", "run_name", "project", "push_to_hub"),
+    *("log_", "logging_", "save_", "dataloader_", "hub_", "ddp_", "use_cpu", "eval_batch_tokens", "torch_compile"),
+    *("gradient_checkpointing", "activation_checkpointing"),
+)
+TASK, ANSWERS = "the task", "the answer list"  # among a run's inputs
+_GONE_OPTIONS = ("centred_boxes", "answer_epochs", "vqa_shortcut")
+
+
+def checkpoint_folder(path: PathLike, models: Iterable[PathLike | None] = ()) -> OwnedFolder:
+    """`models` are those that the work reads. Their files are never replaced; their subfolders may be written to."""
+    inputs = [[model] if Path(model).is_file() else _files_in(Path(model)) for model in models if model]
+    folder = OwnedFolder(path, "checkpoint", inputs)
+    if holds_run(folder.path):
+        folder.adopt(RUN, lambda: _unrecorded_files(folder.path))
+    elif not (folder.path / RECORD).exists() and _holds_model(folder.path) and _has_format_1_card(folder.path):
+        folder.adopt(CONFIG, lambda: _unrecorded_files(folder.path))
+    return folder
+
+
+def require_room(folder: OwnedFolder, overwrite: bool) -> None:
+    """Refuse, before any work, a folder in which a model could not be saved."""
+    code = [file.name for part in ("model", "processing") for file in (_PACKAGE / part).glob("[a-z]*.py")]
+    folder.require_free([*_MODEL_FILES, *_OTHER_FILES, *code, f"{CARRIED_AS}.py", f"{WITH_ADDITIONS}.py"])
+    if not overwrite and holds_weights(folder):
+        raise UserError(f"{folder.path} already holds a model. Choose another --output-dir, or add --overwrite.")
+
+
+def holds_run(folder: Path) -> bool:
+    return _says(folder / RUN, "format", RUN_FORMAT)
+
+
+def holds_weights(folder: OwnedFolder) -> bool:
+    return any(Path(name).name == CONFIG for name in folder.recorded_files())
+
+
+def install_model(folder: OwnedFolder, draft: Path, same_run: bool = False) -> None:
+    """Put a saved model in the place of any earlier one, which takes its run's record and states with it."""
+    stale = folder.recorded_files()
+    if same_run:
+        stale = [name for name in stale if "/" not in name and name not in (RUN, TRAINER_STATE)]
+    folder.install(draft, last=CONFIG, stale=stale)
+    if (folder.path / CARD).exists() and not folder.owns(CARD):
+        logger.warning("%s may be your own work, so it stays. Delete it to get this model's card.", folder.path / CARD)
+
+
+def _files_in(folder: Path) -> list[Path]:
+    return [file for file in folder.glob("*") if file.is_file()]
+
+
+def _says(file: Path, key: str, value: object) -> bool:
+    with suppress(*MISTAKES):
+        return isinstance(content := read_json(file), dict) and content.get(key) == value
+    return False
+
+
+def _holds_model(folder: Path) -> bool:
+    return _says(folder / CONFIG, "model_type", UniterConfig.model_type)
+
+
+def _has_format_1_card(folder: Path) -> bool:
+    return (folder / CARD).is_file() and _FORMAT_1_CARD.encode() in (folder / CARD).read_bytes()
+
+
+def _unrecorded_files(folder: Path) -> Iterator[str]:
+    """What a run of format 1 wrote. One that had not saved its model yet had left the user's files of those names."""
+    if _holds_model(folder):
+        yield from _saved_files(folder)
+        if _says(folder / RUN, "finished", True):
+            yield from (RESULTS, TRAINER_STATE)
+    for state in states_in(folder):
+        if (state / STATE_RECORD).is_file():
+            progress = [file.name for file in _files_in(state) if re.fullmatch(STATE_FILES, file.name)]
+            yield from (f"{state.name}/{name}" for name in (*_saved_files(state), *progress, STATE_RECORD, CARD))
+
+
+def _saved_files(folder: Path) -> Iterator[str]:
+    yield from (*_MODEL_FILES, *_OTHER_FILES)
+    for config in (CONFIG, PROCESSOR):
+        with suppress(*MISTAKES):
+            for target in read_json(folder / config).get("auto_map", {}).values():
+                yield (code := folder / f"{target.partition('.')[0]}.py").name
+                yield from (Path(file).name for file in get_relative_import_files(code))
+
+
+class OtherRun(UserError):
+    """The output folder holds a run that differs from this one in the parts named by `changed`."""
+
+    def __init__(self, folder: Path, finished: bool, changed: list[str], remedy: str = "") -> None:
+        self.changed = [name if " " in name else f"--{name.replace('_', '-')}" for name in changed]
+        super().__init__(
+            f"{folder} holds {'a finished' if finished else 'an unfinished'} run that differs from this one in "
+            f"{', '.join(self.changed)}. Choose another --output-dir{remedy}, or replace it with --overwrite."
+        )
+
+
+def options_identity(options: Mapping[str, object]) -> Identity:
+    return identity_of({name: value for name, value in options.items() if not name.startswith(_FREE_OPTIONS)})
+
+
+@dataclass
+class Defaults:
+    """What a command means where it says nothing. A run keeps those that it began with."""
+
+    starter_version: int = VERSION
+    recipe: str | None = None
+    options: dict[str, Any] = field(default_factory=dict)
+    splits: dict[str, Any] = field(default_factory=dict)  # arguments of `SplitPlan.of`
+    saves_best: bool = False  # the best weights are a state of their own, as under Trainer
 
 
 @dataclass
@@ -25,6 +156,8 @@ class _Record:
     resumed_from: bool | str | None
     options: Identity
     inputs: Identity
+    id: str = ""  # its states bear it
+    defaults: Defaults = field(default_factory=Defaults)
     format_version: int = RUN_VERSION
 
 
@@ -34,13 +167,28 @@ def _read_record(folder: Path) -> _Record | None:
     content = read_json(folder / RUN)
     require_known_version(content.get("format_version"), RUN_VERSION, folder, "run")
     with refusals_as_mistakes(f"{folder / RUN} is damaged"):
-        return TypeAdapter(_Record).validate_python(content)
+        record = TypeAdapter(_Record).validate_python(content)
+    record.id = record.id or digest(record.options, record.inputs)
+    return record if record.format_version == RUN_VERSION else _migrated(record)
 
 
-def took_the_first_starter(folder: Path, overwrite: bool) -> bool:
-    """To the run in this folder, if it goes on, `starter` means version 1."""
-    record = _read_record(folder)
-    return record is not None and record.format_version == 1 and not overwrite
+def _migrated(record: _Record) -> _Record:
+    """A record of format 1 left its defaults unsaid. One that lacks the task is from before tables were split."""
+    options = {name: value for name, value in record.options.items() if name not in _GONE_OPTIONS}
+    if TASK in record.inputs:
+        return replace(record, options=options, defaults=Defaults(starter_version=1))
+    last = {} if "metric_for_best_model" in options else {"load_best_model_at_end": False}
+    splits = {"ignore_splits": True, "by_appearance": True, "allow_overlap": True, "list_separator": "none"}
+    inputs = record.inputs | {ANSWERS: options.pop("answers", identity_of({ANSWERS: None})[ANSWERS])}
+    defaults = Defaults(1, DEFAULT_RECIPE, last, splits, saves_best=not last)
+    return replace(record, options=identity_of(last) | options, inputs=inputs, defaults=defaults)
+
+
+def defaults_of(folder: Path, overwrite: bool, resume: bool | str | None) -> Defaults:
+    """Those of the run that a command would go on with, or else today's."""
+    folder = Path(resume).parent if isinstance(resume, str) else folder
+    goes_on = ((folder / CONFIG).exists() or states_in(folder)) and (resume or not overwrite)
+    return record.defaults if goes_on and (record := _read_record(folder)) else Defaults()
 
 
 class RunFolder:
@@ -51,40 +199,25 @@ class RunFolder:
         models: Those that the run reads.
     """
 
-    def __init__(self, path: Path, overwrite: bool, resume: bool | str | None, models: Iterable[PathLike]) -> None:
+    def __init__(
+        self, path: Path, overwrite: bool, resume: bool | str | None, models: Iterable[PathLike], defaults: Defaults
+    ) -> None:
         self.path, self.overwrite, self.resume, self.models = path, overwrite, resume, list(models)
+        self.defaults = defaults
         self.options: Identity = {}
         self.inputs: Identity = {}  # once the data is read
+        self.former_inputs: Identity = {}  # some of the same, as the oldest records digested them
 
-    def continues_first_release(self) -> bool:
-        """Such a run goes on with the rows, the split and the digests that it began with."""
-        folder = Path(self.resume).parent if isinstance(self.resume, str) else self.path
-        record = _read_record(folder)
-        if record is None or TASK in record.inputs:
-            return False
-        return bool(self.resume) or (not self.overwrite if record.finished else latest_state(folder) is not None)
-
-    def set_options(self, options: Mapping[str, object], first_release: bool) -> None:
-        self.options, self.inputs = options_identity(options), {}
-        if first_release and (earlier := _read_record(self.path)):
-            # The last state was kept unasked, and some options are gone.
-            if options.get("load_best_model_at_end") is False and "load_best_model_at_end" not in earlier.options:
-                del self.options["load_best_model_at_end"]
-            self.options |= {name: value for name, value in earlier.options.items() if name in _GONE}
-            self.options = dict(sorted(self.options.items()))
-
-    def set_inputs(self, inputs: Mapping[str, object]) -> None:
-        self.inputs = identity_of(inputs)
-
-    @property
     def run_id(self) -> str:
-        return digest(self.options, self.inputs)
+        return record.id if (record := self.same_run()) else digest(self.options, self.inputs)
 
     def same_run(self) -> _Record | None:
         """The record of the folder's run, if that is this one as far as is known. Another is refused, unless asked."""
         if (record := _read_record(self.path)) is None:
             return None
-        changed = changed_parts(record.options | (record.inputs if self.inputs else {}), self.options | self.inputs)
+        known = {name: (its, self.former_inputs.get(name)) for name, its in self.inputs.items()}
+        changed = changed_parts(record.options, self.options)
+        changed += [name for name, its in record.inputs.items() if name in known and its not in known[name]]
         if changed and not (self.overwrite or self.resume) and holds_weights(checkpoint_folder(self.path)):
             going_on = "" if self.inputs else ", go on under the new options with --resume-from-checkpoint true"
             raise OtherRun(self.path, record.finished, changed, going_on)
@@ -105,7 +238,7 @@ class RunFolder:
     def state_to_resume(self) -> Path | None:
         record = self.same_run()
         is_own = record and self._repeats(record) and not (record.finished and self.overwrite)
-        if is_own and (state := latest_state(self.path, self.run_id)):
+        if record and is_own and (state := latest_state(self.path, record.id)):
             return state
         return latest_state(self.path) if self.resume is True else Path(self.resume) if self.resume else None
 
@@ -124,6 +257,5 @@ class RunFolder:
         return self.resume in (None, True, record.resumed_from)
 
     def _write(self, finished: bool, provenance: Mapping[str, object]) -> None:
-        version = 1 if took_the_first_starter(self.path, self.overwrite) else RUN_VERSION
-        record = asdict(_Record(finished, self.resume, self.options, self.inputs, version)) | dict(provenance)
-        checkpoint_folder(self.path).write_json(RUN, {"format": RUN_FORMAT} | record)
+        record = asdict(_Record(finished, self.resume, self.options, self.inputs, self.run_id(), self.defaults))
+        checkpoint_folder(self.path).write_json(RUN, {"format": RUN_FORMAT, **record, **provenance})

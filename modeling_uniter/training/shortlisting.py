@@ -9,7 +9,6 @@ from accelerate import PartialState
 from ..checkpoints.cards import code, derive_card
 from ..checkpoints.loading import read_checkpoint
 from ..data.tables import TableSource, as_tables
-from ..fitting.fitters import Fitting
 from ..fitting.starting import build_fitted
 from ..inference.inputs import RegionsLike, load_examples
 from ..processing.extractor_base import require_same_extractor
@@ -18,8 +17,8 @@ from ..runtime.files import PathLike
 from ..runtime.processes import on_main
 from ..tasks.objective import MatchingCollator
 from ..tasks.registry import get_task
-from .checkpoint_folder import checkpoint_folder, install_model, require_room
-from .run_record import data_name
+from .reporting import data_name
+from .run_folder import checkpoint_folder, install_model, require_room
 
 SETTINGS = {"linear_steps": 200}
 
@@ -34,10 +33,8 @@ def fit_shortlist(
     columns: Mapping[str, str] | None = None,
     encoding: str | None = None,
     overwrite: bool = False,
-) -> dict[str, str | float]:
+) -> dict[str, str]:
     """Save a copy of a checkpoint with a shortlist fitted to pairs, and its own weights untouched.
-
-    Returns the scores' weights, and the recalls on the photos that they were weighed on.
 
     Args:
         model: A pre-trained or retrieval checkpoint.
@@ -57,7 +54,6 @@ def fit_shortlist(
     collator.require_negatives(examples)
     config, device = copy.deepcopy(start.config), PartialState().device
     fitted = build_fitted(start, config, start.processor, [examples], SETTINGS, device).eval()
-    figures = Fitting(fitted, collator, [examples], objectives=()).after_training(fitted)
 
     def save() -> None:
         with folder.draft() as draft:
@@ -68,4 +64,4 @@ def fit_shortlist(
             install_model(folder, draft)
 
     on_main(save)
-    return {"output_dir": str(output_dir), **figures}
+    return {"output_dir": str(output_dir)}

@@ -1,28 +1,69 @@
-"""The `checkpoint-N` folders of a run: which are whole, which are ours, and which go when there are too many."""
+"""The `checkpoint-N` folders of a run: what they hold, which are whole and ours, and saving one before a stop."""
 
 import logging
 import re
 import zipfile
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Self
 
 import torch
+from accelerate import Accelerator
 from safetensors import SafetensorError, safe_open
+from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
+from ..data.sampling import Cursor
 from ..runtime.errors import MISTAKES, UserError
 from ..runtime.files import json_text, read_json, require_known_version, writing
 from ..runtime.outputs import CARD, OwnedFolder
-from ..runtime.processes import on_every_process, rank_and_count
+from ..runtime.processes import on_every_process, rank_and_count, stops_deferred
+from ..tasks.task import Metrics
 
 logger = logging.getLogger(__name__)
 
-STATE_RECORD, STATE_VERSION = "resume.json", 1
+STATE_RECORD, STATE_VERSION = "resume.json", 2
 TRAINER_STATE, SCHEDULER = "trainer_state.json", "scheduler.pt"
 STATE_FILES = (
     r"trainer_state\.json|(optimizer|scheduler|scaler)\.pt|rng_state(_\d+)?\.pth|(optimizer|pytorch_model_fsdp)\.bin"
     r"|(model(-\d+-of-\d+)?|adapter_model|best)\.safetensors"
 )
+
+
+@dataclass
+class Progress:
+    """What a run has done so far, beyond Trainer's own state. A state holds it, so a resumed run reports all."""
+
+    cursors: dict[int, Cursor] = field(default_factory=dict)  # by source
+    results: dict[int, dict[str, Metrics]] = field(default_factory=dict)  # by update, then by data set
+    loss_sum: float = 0.0  # of this process
+    updates: int = 0  # that `loss_sum` covers
+    unlogged: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))  # losses, by objective
+
+    @classmethod
+    def read(cls, state: Path) -> Self:
+        record = read_record(state)
+        cursors = {int(source): cursor for source, cursor in record.get("cursors", {}).items()}
+        results = {int(step): figures for step, figures in record.get("results", {}).items()}
+        return cls(cursors, results, *record.get("loss", ()))
+
+    def record(self, accelerator: Accelerator) -> dict[str, object]:
+        return {"cursors": self.cursors, "results": self.results, "loss": (self._total(accelerator), self.updates)}
+
+    def mean_loss(self, accelerator: Accelerator) -> float:
+        return self._total(accelerator) / max(self.updates, 1)
+
+    def take_losses(self, objectives: list[str], accelerator: Accelerator) -> dict[str, float]:
+        """Each objective's mean since the last call, over all processes."""
+        losses = [self.unlogged.pop(name, []) for name in objectives]
+        table = torch.tensor([[sum(values), len(values)] for values in losses], device=accelerator.device)
+        rows = zip(objectives, accelerator.reduce(table.float(), "sum").tolist(), strict=True)
+        return {f"{name}_loss": total / count for name, (total, count) in rows if count}
+
+    def _total(self, accelerator: Accelerator) -> float:
+        return float(accelerator.reduce(torch.tensor(self.loss_sum, device=accelerator.device), "mean"))
 
 
 def step_of(state: Path) -> int:
@@ -125,3 +166,43 @@ def _is_whole(file: Path) -> bool:
         return bool(read_json(file)) if file.suffix == ".json" else zipfile.is_zipfile(file)
     except (*MISTAKES, SafetensorError):
         return False
+
+
+class _Stopped(Exception):
+    """Leaves Trainer's loop without finishing the run."""
+
+
+class _StopAfterSaving(TrainerCallback):
+    def __init__(self, trainer: Trainer, signals: list[int]) -> None:
+        self.trainer, self.signals = trainer, signals
+
+    def _is_asked(self) -> bool:
+        """A signal to one process stops them all."""
+        count = torch.tensor(len(self.signals), device=self.trainer.args.device)
+        return bool(self.trainer.accelerator.reduce(count, "sum"))
+
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
+        control.should_save |= self._is_asked()
+
+    on_evaluate = on_step_end
+
+    def on_save(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
+        if self._is_asked():
+            logger.warning("Stopped after update %d, which is saved.", state.global_step)
+            raise _Stopped
+
+
+@contextmanager
+def saving_before_a_stop(trainer: Trainer) -> Iterator[None]:
+    """Around any `trainer.train()`: Ctrl-C or SIGTERM ends it once the update in progress is made and saved."""
+    stopped = False
+    with stops_deferred() as signals:
+        trainer.add_callback(callback := _StopAfterSaving(trainer, signals))
+        try:
+            yield
+        except _Stopped:
+            stopped = True
+        finally:
+            trainer.remove_callback(callback)
+    if stopped:  # another process got the signal, or the program's own handler let it pass
+        raise KeyboardInterrupt

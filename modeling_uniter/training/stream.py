@@ -1,7 +1,7 @@
 """The batches of a whole run as one stream. It follows from the seed alone, so a run resumes exactly on any rank."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import islice, repeat
@@ -62,16 +62,10 @@ class TrainingStream(Dataset):
         if min(source.ratio for source in self.sources) < 0 or not any(source.ratio for source in self.sources):
             raise UserError("A corpus's ratio cannot be negative, and at least one must be above 0.")
         self.start: tuple[int, Mapping[int, Cursor]] = (0, {})  # updates to pass over, and each source's cursor then
-        self._early_sources, self._late_start = len(self.sources), 0
 
     def _sources_of(self, corpus: Corpus) -> list[Source]:
         ratios = self.collator.mix(corpus.examples, corpus.mix)
         return [Source(corpus.examples, objective, ratio * corpus.ratio) for objective, ratio in ratios.items()]
-
-    def add_late(self, examples: Examples, start_of: Callable[[int], int]) -> None:
-        """These take every other update, from the one that `start_of` gives for the run's length."""
-        self.sources[self._early_sources :] = self._sources_of(Corpus(examples, self.corpora[0].mix))
-        self._late_start = start_of(self.num_updates)
 
     @cached_property
     def updates_per_epoch(self) -> int:
@@ -136,22 +130,15 @@ class TrainingStream(Dataset):
             parts, cursors = zip(*islice(batches, count), strict=True)
             yield list(parts), cursors[-1]
 
-    def _source_of_each_update(self) -> np.ndarray:
-        rng, ratios = np.random.default_rng(self._seed), np.array([source.ratio for source in self.sources])
-        early, late = np.split(ratios, [self._early_sources])
-        places = rng.choice(len(early), self.num_updates, p=early / early.sum())
-        if len(late):
-            shared = places[self._late_start :: 2]
-            shared[:] = len(early) + rng.choice(len(late), len(shared), p=late / late.sum())
-        return places
-
     def __len__(self) -> int:
         return self.num_updates * self.args.gradient_accumulation_steps
 
     def __iter__(self) -> Iterator[list[BatchKey]]:
         updates = [self._updates(place) for place in range(len(self.sources))]
         yield from repeat([], self.start[0] * self.args.gradient_accumulation_steps)  # Trainer skips these unread
-        for place in self._source_of_each_update()[self.start[0] :]:
+        ratios = np.array([source.ratio for source in self.sources])
+        places = np.random.default_rng(self._seed).choice(len(ratios), self.num_updates, p=ratios / ratios.sum())
+        for place in places[self.start[0] :]:
             batches, cursor = next(updates[place])
             parts = regroup(batches, parts_per_update(self.args))
             for part in parts[self.args.process_index :: self.args.world_size]:

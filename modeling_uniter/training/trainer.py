@@ -6,15 +6,18 @@ import math
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
+from accelerate import FullyShardedDataParallelPlugin
 from accelerate.utils import TorchDynamoPlugin
 from huggingface_hub import CommitInfo
+from safetensors.torch import load_file, save_file
 from torch.utils.data import DataLoader, Dataset
-from transformers import PreTrainedModel, Trainer, TrainerState, TrainingArguments
+from transformers import PreTrainedModel, Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 from transformers.trainer_utils import PredictionOutput, TrainOutput, denumpify_detensorize
 from transformers.utils import ModelOutput
 
@@ -23,7 +26,7 @@ from ..checkpoints.hub_files import CONFIG, PROCESSOR
 from ..checkpoints.publishing import Repository
 from ..data.examples import Examples
 from ..data.splits import require_apart
-from ..fitting.fitters import Fitting, require_not_fitted
+from ..fitting.starting import require_not_fitted, search_by_encoder
 from ..processing.processing_uniter import UniterDataCollator, UniterProcessor
 from ..runtime.errors import UserError
 from ..runtime.files import PathLike, writing
@@ -36,38 +39,39 @@ from ..tasks.retrieval import JOINT
 from ..tasks.running import Inputs
 from ..tasks.task import Metrics
 from .arguments import fit_to_dataset, fit_to_examples, own_options, parts_per_update, use_one_gpu
-from .best import (
+from .distillation import Teacher, TeacherSource
+from .reporting import Uploads, data_name, describe_run, repository_of
+from .run_folder import checkpoint_folder, install_model
+from .states import (
+    TRAINER_STATE,
+    Progress,
+    excuse_tied_weights,
+    install_state,
+    latest_state,
+    read_record,
+    require_free_states,
+    require_whole,
+    rotate_states,
+    saving_before_a_stop,
+    shared_draft,
+)
+from .stream import Corpus, TrainingStream
+from .validation import (
     BestWeights,
     EarlyStopping,
+    Validation,
+    Weights,
     default_metric,
     figure_of,
     metric_to_follow,
     rises_with_merit,
     trained_weights,
+    whole_tensor,
 )
-from .checkpoint_folder import checkpoint_folder, install_model
-from .distillation import Teacher, TeacherSource
-from .progress import Progress
-from .run_record import data_name, describe_run
-from .schedule import Schedule, callbacks_first
-from .sharding import fill_unused_moments, require_finite, skeleton_of, unsharded
-from .states import (
-    TRAINER_STATE,
-    excuse_tied_weights,
-    install_state,
-    latest_state,
-    read_record,
-    require_whole,
-    rotate_states,
-    shared_draft,
-)
-from .stopping import saving_before_a_stop
-from .stream import Corpus, TrainingStream
-from .uploads import Uploads, repository_of
-from .validation import Validation
 
 logger = logging.getLogger(__name__)
 
+BEST = "best.safetensors"  # in a state whose own weights are not the best so far
 Data = Examples | Dataset
 
 
@@ -151,7 +155,6 @@ class UniterTrainer(Trainer):
             None if teacher is None else Teacher(teacher, get_task(name), self._collator_for(name), args.device)
         )
         self.progress, self.uploads = Progress(), Uploads()
-        self.fitted: dict[str, float] = {}  # what the fitters report after training
         self.settings: dict[str, object] = {}  # the task's, for the card, where no config or collator keeps them
         self.run_id: str | None = None  # marks the states that the same command may go on from
         self.continues_another_run = False
@@ -159,8 +162,8 @@ class UniterTrainer(Trainer):
         self.when_trained: Callable[[], None] = lambda: None  # no signal comes between training and this
         self.final_dataset: Data | Mapping[str, Data] | None = None  # all of what `eval_dataset` is a sample of
         self.final_scores: Scores | None = None  # of the weights that training ended with, if it compared them
-        self.given_start: Callable[[], PreTrainedModel] | None = None  # the checkpoint, where fitters changed it
-        self._starts: dict[int, dict[str, torch.Tensor]] = {}  # by their updates
+        self.given_start: Callable[[], PreTrainedModel] | None = None  # the checkpoint, where fitting changed it
+        self._starts: dict[int, Weights] = {}  # by their updates
         self._best: BestWeights | None = None
         self._resumed: Path | None = None
         self._trial_to_run: object = None
@@ -202,16 +205,16 @@ class UniterTrainer(Trainer):
         for name in own_options(args).freeze or ():
             for weight in _weights_called(model, name):
                 weight.requires_grad_(False)
-        self.fitting = Fitting(model, collator, [corpus.examples for corpus in self.corpora], set().union(*mixes))
-        for examples, mix in zip(self.fitting.kept, mixes, strict=True):
-            collator.begin_training(model, examples)
+        if any(collator.trains_vectors(mix) for mix in mixes):
+            search_by_encoder(model.config)
+        for corpus, mix in zip(self.corpora, mixes, strict=True):
+            collator.begin_training(model, corpus.examples)
             if self.teacher is not None:
-                self.teacher.check(examples, mix)
+                self.teacher.check(corpus.examples, mix)
         if self.corpora:
-            kept = zip(self.fitting.kept, self.corpora, strict=True)
-            self.stream = TrainingStream([replace(corpus, examples=part) for part, corpus in kept], collator, args)
+            self.stream = TrainingStream(self.corpora, collator, args)
         if self.is_fsdp_enabled:
-            self._skeleton = skeleton_of(model, self.accelerator.state.fsdp_plugin)
+            self._skeleton = _skeleton_of(model, self.accelerator.state.fsdp_plugin)
 
     def call_model_init(self, trial: object = None) -> PreTrainedModel:
         model = super().call_model_init(trial)
@@ -254,48 +257,52 @@ class UniterTrainer(Trainer):
             logger.info("Resuming from %s.", state)
         self.continues_another_run = bool(self._resumed and read_record(self._resumed).get("run") != self.run_id)
         self.progress = Progress.read(self._resumed) if self._resumed else Progress()
-        self._best = BestWeights(self._resumed) if self.keep_best else None
         self._starts = {}
         if self.model_init is None:
             self.remember_start(self.model)
+        best = self._resumed / BEST if self._resumed else None
+        self._best = BestWeights(load_file(best) if best and best.exists() else {}) if self.keep_best else None
         stopping = EarlyStopping(patience) if (patience := own_options(self.args).early_stopping_patience) else None
-        with callbacks_first(self, Schedule(self), self._best, stopping), saving_before_a_stop(self):
+        with _callbacks_first(self, _Schedule(self), self._best, stopping), saving_before_a_stop(self):
             try:
                 output = super().train(state and str(state), trial, ignore_keys_for_eval)
             finally:  # loader workers ignore the signals, so nothing else would end them
                 getattr(self._batches, "_shutdown_workers", lambda: None)()
-            self.fitted, self.final_scores = self._settle_weights(), None
+            self.final_scores = None
+            self._take_best_weights()
             if self._starts:
                 self._end_no_worse_than_the_start()
             self.when_trained()
         self.uploads.wait()
         loss = self.progress.mean_loss(self.accelerator)
-        return TrainOutput(output.global_step, loss, output.metrics | {"train_loss": loss} | self.fitted)
+        return TrainOutput(output.global_step, loss, output.metrics | {"train_loss": loss})
 
     def require_resumable(self, state: Path | None) -> None:
-        if state is not None:
-            require_whole(state)
-            if read_record(state).get("data", self._data_digest()) != self._data_digest():
-                raise UserError(
-                    f"{state} was trained on other data, so it cannot be resumed. Give the same tables and regions, "
-                    f"or start a new run from its weights with --model {state}."
-                )
+        if state is None:
+            return
+        require_whole(state)
+        record = read_record(state)
+        # In format 1, a run with a shortlist left some photos out of its digest.
+        is_partial = record.get("format_version") == 1 and "score_weights" in self.model.config.entries
+        if not is_partial and record.get("data", self._data_digest()) != self._data_digest():
+            raise UserError(
+                f"{state} was trained on other data, so it cannot be resumed. Give the same tables and regions, "
+                f"or start a new run from its weights with --model {state}."
+            )
 
     def _data_digest(self) -> str:
-        return digest([examples.digest() for examples in self.fitting.kept])
+        return digest([corpus.examples.digest() for corpus in self.corpora])
 
-    def _settle_weights(self) -> dict[str, float]:
-        """The best weights replace the last, and what is fitted to the trained model is fitted."""
+    def _take_best_weights(self) -> None:
         state, keeps_best = self.state, self.keep_best or self.args.load_best_model_at_end
         step = (keeps_best and state.best_global_step) or state.global_step
         if self.args.load_best_model_at_end and self.args.save_total_limit == 1 and self.args.should_save:
             rotate_states(self.run_folder(), 1, step, step)
-        if self._best is not None or self._starts or getattr(self.model, "fitters", None):
+        if self._best is not None or self._starts:
             self.stop_sharding()
         if self._best is not None:
             self.model.load_state_dict(self._best.weights, strict=False)
         self.progress.results[state.global_step] = self.progress.results.get(step, {})
-        return self.fitting.after_training(self.model, state, step)
 
     def remember_start(self, model: PreTrainedModel, step: int = 0) -> None:
         """Keep its weights, which the run must not end below. Those of step 0 are taken before a state is loaded."""
@@ -321,18 +328,15 @@ class UniterTrainer(Trainer):
             return is_clear and (ours > theirs or (math.isnan(theirs) and not math.isnan(ours)))
 
         trained = best = self._final_scores(model, data)
-        kept = trained_weights(model), model.config.additions
+        kept = trained_weights(model)
         while self._starts:
             step, weights = self._starts.popitem()
             model.load_state_dict(weights, strict=False)
-            fitted = self.fitting.after_training(model, state, step)
             if beats(scores := self._final_scores(model, data), best):
-                best, kept = scores, (weights, model.config.additions)
-                self.fitted, state.best_global_step = fitted, step
-        model.load_state_dict(kept[0], strict=False)
-        model.config.additions = kept[1]
+                best, kept, state.best_global_step = scores, weights, step
+        model.load_state_dict(kept, strict=False)
         if self.given_start and beats(scores := self._final_scores(given := self.given_start(), data), best):
-            best, self.fitted, state.best_global_step = scores, {}, 0
+            best, state.best_global_step = scores, 0
             self.model = self.model_wrapped = given
         self.final_scores, self.progress.results[state.global_step] = best, best.results
         if best is not trained:
@@ -363,8 +367,6 @@ class UniterTrainer(Trainer):
         self._start_workers_safely()
         if self.stream is None:
             return super().get_train_dataloader()
-        if self.fitting.late is not None:
-            self.stream.add_late(self.fitting.late, self.fitting.joins_at)
         if self._resumed and not self.args.ignore_data_skip:
             done = TrainerState.load_from_json(self._resumed / TRAINER_STATE).global_step
             self.progress.cursors = self.progress.cursors or self.stream.cursors_after(done)
@@ -442,7 +444,7 @@ class UniterTrainer(Trainer):
     # Evaluating
 
     def whole_model(self) -> PreTrainedModel:
-        return unsharded(self.model, self._skeleton, self.args.device) if self.is_fsdp_enabled else self.model
+        return _unsharded(self.model, self._skeleton, self.args.device) if self.is_fsdp_enabled else self.model
 
     def stop_sharding(self) -> None:
         """After training: from here on, every process holds the whole model."""
@@ -531,14 +533,14 @@ class UniterTrainer(Trainer):
 
         def install() -> None:
             state.save_to_json(draft / name / TRAINER_STATE)
-            if self._best is not None:
-                self._best.save(draft / name, state)
+            if self._best is not None and self._best.weights and state.best_global_step != state.global_step:
+                save_file(self._best.weights, draft / name / BEST)
             install_state(folder, draft / name, {"run": self.run_id, "data": self._data_digest()} | record)
             best_step = None if self.keep_best else state.best_global_step
             rotate_states(folder, args.save_total_limit, state.global_step, best_step)
 
         if self.is_fsdp_enabled:
-            fill_unused_moments(self.optimizer)
+            _fill_unused_moments(self.optimizer)
         with shared_draft(folder, args.should_save) as draft:
             self._state_draft = draft
             try:
@@ -557,7 +559,7 @@ class UniterTrainer(Trainer):
 
     def save_model(self, output_dir: PathLike | None = None, _internal_call: bool = False) -> None:
         path = Path(output_dir or self.args.output_dir)
-        require_finite(self.model, self.is_fsdp_enabled, self.state.global_step)
+        _require_finite(self.model, self.is_fsdp_enabled, self.state.global_step)
         if self._state_draft or not self.args.should_save:
             super().save_model(str(path), _internal_call=True)
             self._describe(path, path, path.parent.parent / path.name)
@@ -650,3 +652,77 @@ def _dataset_scores(metrics: dict[str, float]) -> Scores:
 
 def _numbers(figures: Metrics, prefix: str) -> dict[str, float]:
     return {f"{prefix}_{name}": value for name, value in figures.items() if not isinstance(value, str)}
+
+
+class _Schedule(TrainerCallback):
+    """What must hold as a run begins, and the ends of the epochs of a stream."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self.trainer = trainer
+
+    def on_train_begin(self, args: TrainingArguments, state: TrainerState, *_: object, **__: object) -> None:
+        state.compute_steps(args, state.max_steps)  # a resumed state has the intervals of its own time
+        folder, steps = self.trainer.run_folder(), range(state.global_step + 1, state.max_steps + 1)
+        on_every_process(lambda: require_free_states(folder, steps) if args.should_save else None)
+        best = folder.path / f"checkpoint-{state.best_global_step}"
+        if args.load_best_model_at_end and not state.best_model_checkpoint and best.is_dir():  # the folder has moved
+            state.best_model_checkpoint = str(best)
+        if self.trainer.continues_another_run:  # so that state is a start too
+            self.trainer.remember_start(self.trainer.model, state.global_step)
+        if args.label_smoothing_factor:
+            self.trainer.model.config.label_smoothing = args.label_smoothing_factor
+
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
+        if (stream := self.trainer.stream) is None:
+            return
+        state.epoch = state.global_step / stream.updates_per_epoch
+        if state.epoch.is_integer() and state.global_step < state.max_steps:  # Trainer knows only of the last one
+            control.should_log |= args.logging_strategy == "epoch"
+            control.should_evaluate |= args.eval_strategy == "epoch" and state.epoch >= args.eval_delay
+            control.should_save |= args.save_strategy == "epoch"
+
+
+@contextmanager
+def _callbacks_first(trainer: Trainer, *callbacks: TrainerCallback | None) -> Iterator[None]:
+    """For the length of the block, they are called before the user's."""
+    ours = list(filter(None, callbacks))
+    trainer.callback_handler.callbacks[:0] = ours
+    try:
+        yield
+    finally:
+        for callback in ours:
+            trainer.remove_callback(callback)
+
+
+def _skeleton_of(model: PreTrainedModel, plugin: FullyShardedDataParallelPlugin) -> PreTrainedModel:
+    """The model without its values, taken before it is sharded."""
+    if plugin.fsdp_version != 2 or plugin.cpu_ram_efficient_loading:
+        raise UserError("Set `fsdp_version: 2` and `fsdp_cpu_ram_efficient_loading: false`, as in examples/fsdp.yaml.")
+    return copy.deepcopy(model).to("meta")
+
+
+def _require_finite(model: PreTrainedModel, is_sharded: bool, step: int) -> None:
+    weights = (getattr(weight, "to_local", weight.detach)() for weight in model.parameters())
+    is_finite = all(bool(weight.isfinite().all()) for weight in weights)
+    if not all(gather(is_finite) if is_sharded else [is_finite]):
+        raise UserError(
+            f"The weights are no longer finite after update {step}, so they are not saved. "
+            f"Lower the learning rate, or train without fp16."
+        )
+
+
+def _unsharded(model: PreTrainedModel, skeleton: PreTrainedModel, device: torch.device) -> PreTrainedModel:
+    """Scoring calls the model's parts, and processes take unequal numbers of batches. FSDP allows neither."""
+    whole = copy.deepcopy(skeleton, {id(skeleton.config): model.config}).to_empty(device=device)
+    whole.tie_weights()
+    whole.load_state_dict({name: whole_tensor(value) for name, value in model.state_dict().items()})
+    return whole
+
+
+def _fill_unused_moments(optimizer: torch.optim.Optimizer) -> None:
+    """FSDP refuses to load a state that lacks a weight, and unused heads have had no gradient yet."""
+    template: dict[str, torch.Tensor] = next(iter(optimizer.state.values()), {})
+    for weight in (weight for group in optimizer.param_groups for weight in group["params"]):
+        if template and not optimizer.state[weight]:
+            zeros = {name: torch.zeros_like(weight if value.ndim else value) for name, value in template.items()}
+            optimizer.state[weight] = zeros

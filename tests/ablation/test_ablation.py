@@ -8,7 +8,7 @@ from support import ROOT, read_json, read_lines, write_lines
 from transformers import BertForMaskedLM
 
 import modeling_uniter as mu
-from modeling_uniter.ablation import scene_study
+from modeling_uniter.ablation import run as scene_study
 from modeling_uniter.ablation.report import adopt_report, summarise, write_report
 from modeling_uniter.ablation.rows import FINDINGS, ROWS
 from modeling_uniter.ablation.study import Study
@@ -119,7 +119,7 @@ def test_verdicts_by_hand():
 
 
 def test_the_scenes_have_data_for_every_row(tmp_path, monkeypatch):
-    monkeypatch.setattr(scene_study, "SCENES", 20)
+    monkeypatch.setattr(scene_study, "SCENE_COUNT", 20)
     monkeypatch.setattr(scene_study, "TEXT_STEPS", 2)
     study = Study.read(scene_study.prepare_scene_study(OwnedFolder(tmp_path, "ablate")))
     assert study.choose_rows(None) == list(ROWS) and mu.RegionStore(tmp_path / "in_domain/store").num_classes == 4
@@ -172,7 +172,7 @@ def test_a_mistake_in_a_row_is_named(write_study, tmp_path, rows, message):
 
 
 def test_the_example_study_ends_in_a_latex_table(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(scene_study, "SCENES", 20)
+    monkeypatch.setattr(scene_study, "SCENE_COUNT", 20)
     monkeypatch.setattr(scene_study, "TEXT_STEPS", 1)
     tiny = {"pretrain": {"max_steps": 8, "batch_size": 4}, "referring": {"max_steps": 1}, "vqa": {"max_steps": 1}}
     study = yaml.safe_load((ROOT / "examples/study/study.yaml").read_text()) | tiny

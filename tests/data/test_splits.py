@@ -17,7 +17,7 @@ from modeling_uniter.data.near_duplicates import as_thumbnails, copy_groups, hav
 from modeling_uniter.data.splits import SplitPlan, require_apart
 from modeling_uniter.data.tables import Table
 from modeling_uniter.sentences.scenes import Scene, Shape, paint
-from modeling_uniter.training.parts import read_training_data
+from modeling_uniter.training.run import read_training_data
 
 REGIONS = {f"{number}{copy}": random_regions(seed=number) for number in range(100) for copy in ("", " copy")}
 MARKED = ["Train", "training", "train. ", "val", "Dev", "test", "testA"]
@@ -47,7 +47,7 @@ def test_a_split_column_is_obeyed_unasked_and_counted(caplog):
     assert "validating on validation (2 rows)" in caplog.text
     assert parts(rows, train_split="train") == [["0", "1", "2"], []]
     assert parts(rows, train_split="train, val", validation_split="testA") == [list("01234"), ["6"]]
-    assert parts(rows, train_split="all") == parts(rows, released=True) == [list("0123456"), []]
+    assert parts(rows, train_split="all") == parts(rows, ignore_splits=True) == [list("0123456"), []]
     kept, aside = parts(rows, validation_fraction=0.3)
     assert sorted(kept + aside) == ["0", "1", "2"] and len(aside) == 1
     assert [len(mu.load_examples("pretrain", rows, split=split)) for split in (None, "all")] == [3, 7]

@@ -12,7 +12,7 @@ from modeling_uniter.probing.box_probes import attribute_weights
 from modeling_uniter.probing.dense_heads import MaskTransformer
 from modeling_uniter.probing.dense_probes import Segment, _extent, _record, parse_crowd
 from modeling_uniter.probing.masks import draw_mask, encode_mask, parse_mask
-from modeling_uniter.probing.metrics import (
+from modeling_uniter.probing.probe import (
     Overlap,
     SplitScore,
     attribute_scores,

@@ -19,7 +19,7 @@ from transformers import Trainer, TrainingArguments
 
 import modeling_uniter as mu
 import uniter_command
-from modeling_uniter.probing.head_training import head_arguments
+from modeling_uniter.probing.run import head_arguments
 from modeling_uniter.processing.backbone import Backbone
 from modeling_uniter.runtime.errors import UserError
 
@@ -162,7 +162,7 @@ def test_a_wrong_option_is_refused(project, options, message):
 
 def test_several_gpus_without_a_launch_give_one(monkeypatch):
     monkeypatch.setattr(TrainingArguments, "n_gpu", property(lambda args: 4 if args._n_gpu != 1 else 1))
-    assert head_arguments({"batch_size": 8}).train_batch_size == 8
+    assert head_arguments({"batch_size": 8}, None).train_batch_size == 8
 
 
 def test_drawing_keeps_a_users_file(tmp_path):

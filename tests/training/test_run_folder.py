@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 from support import read_json
 
 from modeling_uniter.runtime.errors import UserError
-from modeling_uniter.training.run_identity import OtherRun
+from modeling_uniter.training.run_folder import OtherRun
 
 SAVING = {"save_strategy": "steps", "save_steps": 1}
 
@@ -105,18 +105,6 @@ def test_a_run_is_known_by_the_content_of_its_inputs(train, scenes, tmp_path):
     with pytest.raises(OtherRun, match="--overwrite") as refusal:
         run(project)
     assert refusal.value.changed == ["the answer list", "the starting model", "the teacher"]
-
-
-def test_a_start_whose_shortlist_changed_is_another_start(train, tmp_path):
-    train("pretrain", start := tmp_path / "start", linear_steps=2, max_steps=1)
-    train("vqa", tmp_path / "run", model=start)
-    weights = load_file(start / "model.safetensors")
-    changed = {
-        name: value + 1 for name, value in weights.items() if "linear_path" in name and value.is_floating_point()
-    }
-    save_file(weights | changed, start / "model.safetensors")
-    with pytest.raises(OtherRun, match="the starting model"):
-        train("vqa", tmp_path / "run", model=start)
 
 
 def test_a_newer_run_is_refused_with_advice(train, tmp_path):

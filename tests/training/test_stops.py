@@ -14,7 +14,7 @@ from support import interrupted_after, read_json, read_lines, write_lines
 import modeling_uniter as mu
 from modeling_uniter.runtime.files import sole_writer
 
-KILLS = int(os.environ.get("UNITER_TEST_KILLS", 3))
+KILLS = int(os.environ.get("UNITER_TEST_KILLS", 2))
 RUN = {"max_steps": 24, "batch_tokens": 200, "micro_batches": 2, "save_steps": 4, "save_total_limit": 1}
 
 

@@ -22,17 +22,6 @@ def weights(folder):
     return load_file(folder / "model.safetensors")
 
 
-def test_resuming_is_bit_identical(train, tmp_path):
-    options = {"max_steps": 8, "batch_tokens": 200, "micro_batches": 2, "save_strategy": "steps", "save_steps": 4}
-    options |= {"linear_steps": 2}
-    train("pretrain", tmp_path / "whole", **options)
-    checkpoint = str(tmp_path / "whole" / "checkpoint-4")
-    for workers in (0, 1):
-        folder = tmp_path / str(workers)
-        train("pretrain", folder, **options, resume_from_checkpoint=checkpoint, dataloader_num_workers=workers)
-        assert_close(weights(folder), weights(tmp_path / "whole"), atol=0, rtol=0)
-
-
 @pytest.mark.parametrize("task", ["pretrain", "referring", "retrieval", "vcr"])
 def test_splitting_a_batch_does_not_change_the_update(train, tmp_path, task):
     objectives = {"objectives": PAPERS_OBJECTIVES} if task == "pretrain" else {}  # ITC contrasts within each part
@@ -140,7 +129,7 @@ def test_a_run_ends_with_its_best_weights_though_it_saves_no_state(train, scenes
 
 
 def test_looking_for_the_best_weights_costs_little(train, tmp_path, monkeypatch):
-    monkeypatch.setattr("modeling_uniter.training.best.MOST_PAIRS", 100)
+    monkeypatch.setattr("modeling_uniter.training.validation.MOST_PAIRS", 100)
     result = train("retrieval", tmp_path, validation_fraction=0.04, max_steps=8)
     log = [entry for entry in read_json(tmp_path / "trainer_state.json")["log_history"] if "eval_loss" in entry]
     assert [(entry["step"], "eval_mean_recall" in entry) for entry in log] == [

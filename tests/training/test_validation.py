@@ -138,7 +138,7 @@ def test_a_run_that_only_does_harm_ends_with_its_start_also_when_resumed(lora, d
 
 
 def test_the_start_is_compared_on_all_rows_and_not_on_the_sample(doomed, train, tmp_path, monkeypatch):
-    monkeypatch.setattr("modeling_uniter.training.best._sample", lambda examples: examples.select([0]))
+    monkeypatch.setattr("modeling_uniter.training.validation._sample", lambda examples: examples.select([0]))
     flattering = doomed["validation"][0] | {"answers": doomed["train"][0]["answers"]}
     result = train("vqa", tmp_path, **doomed | {"validation": [flattering, *doomed["validation"][1:]]})
     assert (result["best_step"], round(result["accuracy"])) == (0, 67)

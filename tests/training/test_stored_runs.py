@@ -1,4 +1,4 @@
-"""Runs that the first release began. Each ignored its table's `split` column, and none has a record of its files."""
+"""Runs that earlier releases began. Those of 0.1.0 ignored their tables' `split`, and have no record of their files."""
 
 import shutil
 from pathlib import Path
@@ -7,7 +7,7 @@ import pytest
 from support import ROOT, read_json
 
 import modeling_uniter as mu
-from modeling_uniter.training.run_identity import OtherRun
+from modeling_uniter.training.run_folder import OtherRun
 
 
 @pytest.fixture
@@ -31,8 +31,28 @@ def test_a_run_ends_as_it_would_have(stored, task):
 
 def test_a_run_with_a_shortlist_goes_on(stored, caplog):
     caplog.set_level("INFO", "modeling_uniter")
-    result = mu.train_model(output_dir="unfinished-pretrain", **stored["calls"]["pretrain"], overwrite=True)
-    assert "Resuming from" in caplog.text and result["steps"] == 6 and "aside_shortlist_recall" in result
+    result = mu.train_model(output_dir="unfinished-pretrain", **stored["calls"]["pretrain"])
+    assert "Resuming from" in caplog.text and result["steps"] == 6
+    assert "linear_path" in read_json("unfinished-pretrain/config.json")["additions"]
+
+
+@pytest.mark.parametrize(("version", "name"), [("v2", "unfinished-retrieval"), ("v3", "stopped-nlvr2")])
+def test_a_later_run_goes_on_with_its_best_weights(stored, version, name, caplog):
+    """The first kept some of its photos out of its first updates, and out of its state's digest."""
+    shutil.copytree(ROOT / "tests/formats" / version / "runs", ".", dirs_exist_ok=True)
+    earlier = read_json(f"{name}/checkpoint-10/trainer_state.json")
+    caplog.set_level("INFO", "modeling_uniter")
+    result = mu.train_model(output_dir=name, **read_json("call.json"))
+    assert "Resuming from" in caplog.text and result["steps"] == 12
+    assert read_json(f"{name}/trainer_state.json")["best_metric"] >= earlier["best_metric"]
+
+
+def test_a_run_keeps_its_split_when_it_is_made_longer_or_goes_on_elsewhere(stored):
+    call = stored["calls"]["nlvr2"] | {"max_steps": 3}
+    began = read_json("unfinished-nlvr2/checkpoint-2/resume.json")["data"]
+    for folder, state in (("elsewhere", "unfinished-nlvr2/checkpoint-2"), ("unfinished-nlvr2", True)):
+        mu.train_model(output_dir=folder, **call | {"save_strategy": "steps"}, resume_from_checkpoint=state)
+        assert read_json(f"{folder}/checkpoint-3/resume.json")["data"] == began
 
 
 def test_a_finished_run_is_recognised_and_can_be_replaced(stored):
@@ -40,6 +60,8 @@ def test_a_finished_run_is_recognised_and_can_be_replaced(stored):
     assert mu.train_model(**call, load_best_model_at_end=False) == stored["results"]["nlvr2"]
     with pytest.raises(OtherRun, match="--learning-rate"):
         mu.train_model(**call | {"learning_rate": 0.1})
+    with pytest.raises(OtherRun, match="the starting model"):
+        mu.train_model(**call | {"model": ROOT / "tests/formats/v1/model"})
     Path("finished-nlvr2/notes.py").write_text("mine")
     result = mu.train_model(**call, overwrite=True)
     assert "best_step" in result and mu.train_model(**call) == result and Path("finished-nlvr2/notes.py").exists()

@@ -1,3 +1,5 @@
+"""What is fitted before training: the shortlist, the anchored start, and the probe of labels."""
+
 import math
 
 import numpy as np
@@ -7,12 +9,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file
 from support import CLASSES, random_inputs, random_regions, read_json, read_lines, tiny_config
+from torch.nn import functional
 from torch.testing import assert_close
+from transformers import set_seed
 
 import modeling_uniter as mu
 from modeling_uniter.data.sampling import NONE, Negatives
-from modeling_uniter.fitting.calibration import fit_weight
-from modeling_uniter.fitting.set_aside import photos_to_set_aside
+from modeling_uniter.fitting.aligned_fit import fit_probe
 from modeling_uniter.model.linear_path import log_odds
 from modeling_uniter.model.modeling_uniter import contrastive_loss
 from modeling_uniter.tasks.recall import embed_photos, embed_texts, shortlist_of
@@ -67,33 +70,42 @@ def test_a_hard_negative_is_a_look_alike_and_never_a_true_pair(pairs, seed):
         assert drawn == NONE or (drawn, captions[row]) not in pairs
 
 
-def test_a_score_gets_weight_only_if_it_helps():
-    truth, base = torch.eye(200, dtype=torch.bool), torch.randn(200, 200) + 2 * torch.eye(200)
-
-    def weight_of(extra, gain=0):
-        return fit_weight(base, extra, truth, lambda w: truth[range(200), (base + w * extra).argmax(1)].sum(), gain)
-
-    equal = 10 * (torch.randn(200, 200) + 2 * truth)  # as good as the base, at ten times its scale
-    assert weight_of(equal) == pytest.approx(0.1, rel=0.3) and weight_of(equal, gain=150) == 0
-    assert weight_of(torch.randn(200, 200) - truth.float()) == weight_of(torch.ones(200, 200)) == 0
-
-
 def test_log_odds_stay_exact_for_a_sure_answer():
     assert_close(log_odds(torch.tensor([[40.0, 0], [1, 0], [0, 0]])), torch.tensor([[40.0, -40], [1, -1], [0, 0]]))
 
 
-def test_the_same_photos_are_set_aside_in_any_order(scenes):
-    rows = read_lines(scenes.table("pretrain"))
-    forwards, backwards, few = (
-        photos_to_set_aside(mu.load_examples("pretrain", part, scenes.store, split="all"))
-        for part in (rows, rows[::-1], rows[:31])
-    )
-    assert forwards == backwards and len(forwards) == 40 and few == []
+def test_python_and_the_command_give_the_same_model(scenes, tmp_path):
+    rows = [{"image": row["image"], "text": row["text"]} for row in read_lines(scenes.table("retrieval"))[:40]]
+    settings, run = {"linear_steps": 5, "hard_negative_rate": 0.5}, {"max_steps": 4, "batch_size": 4}
+    recipe = {"extends": None, "save_strategy": "no", **run, **settings}
+    data = {"regions": scenes.store, "model": scenes.bert, "recipe": recipe}
+    mu.train_model("retrieval", rows, output_dir=tmp_path / "command", **data)
+
+    examples, arguments = mu.load_examples("retrieval", rows, scenes.store), mu.UniterTrainingArguments(tmp_path, **run)
+    set_seed(arguments.seed)
+    model, processor = mu.start_model(examples, scenes.bert, **settings)
+    collator = mu.get_collator("retrieval", processor, model.config, **settings)
+    mu.UniterTrainer(model, arguments, collator, examples, None, processor).train()
+    assert_close(model.state_dict(), load_file(tmp_path / "command" / "model.safetensors"))
+    assert model.config.additions == read_json(tmp_path / "command" / "config.json")["additions"]
 
 
-def test_a_run_reports_each_stage_and_ends_no_worse_than_its_linear_path(searchable):
-    result = read_json(searchable / "results.json")
-    assert result["aside_reranked_recall"] >= result["aside_shortlist_recall"] >= result["aside_linear_recall"] > 50
+def test_a_starts_linear_path_is_replaced_only_by_a_better_one(train, scenes, tmp_path):
+    def path_after(rows, steps):
+        model = mu.start_model(mu.load_examples("retrieval", rows, scenes.store), tmp_path, linear_steps=steps)[0]
+        return model.linear_path.photo_map.weight if steps else model.config.additions
+
+    rows = read_lines(scenes.table("retrieval"))
+    train("retrieval", tmp_path, linear_steps=1, max_steps=1)
+    own = weights(tmp_path)["linear_path.photo_map.weight"]
+    assert not path_after(rows, 40).equal(own)
+    assert path_after(rows[-8:], 40).equal(own) and path_after(rows[-8:], 0) == {}
+
+
+def test_an_encoder_that_learns_vectors_is_its_own_shortlist(train, tmp_path):
+    train("pretrain", tmp_path, objectives="itm=1,itc=1", max_steps=1)
+    scores = read_json(tmp_path / "config.json")["additions"]["score_weights"]
+    assert scores["encoder"] == 1 and scores["rerank"] > 0
 
 
 def test_evaluation_says_how_it_scored(searchable, scenes):
@@ -112,7 +124,7 @@ def test_the_sentence_model_stays_the_text_model(searchable, scenes):
 @pytest.mark.parametrize("task", ["pretrain", "retrieval", "vqa"])
 def test_the_papers_recipes_have_no_addition(task, train, searchable, tmp_path):
     for name, recipe in get_task(task).recipes().items():
-        added = {"linear_steps", "hard_negative_rate", "anchored_start", "vqa_shortcut"}
+        added = {"linear_steps", "hard_negative_rate", "anchored_start"}
         assert name == "laptop" or not (added & recipe.keys() or "itc" in recipe.get("objectives", ()))
     small = {"num_negatives": 1, "num_hard_negatives": 0} if task == "retrieval" else {}
     train(task, tmp_path, model=searchable, recipe="base", **small)
@@ -178,3 +190,26 @@ def test_an_adapter_keeps_what_was_fitted(start, train, searchable, scenes, tmp_
     reloaded = mu.evaluate_model(tmp_path, held_out, regions=scenes.store)
     assert reloaded == pytest.approx({name: trained[name] for name in reloaded})
     assert hasattr(mu.load_model(tmp_path)[0], "linear_path")
+
+
+def drawn(count, names):
+    labels = torch.arange(count) % len(names)
+    return functional.normalize(names[labels] + 0.1 * torch.randn(count, names.shape[1])), labels
+
+
+@pytest.mark.parametrize("are_names_right", [True, False])
+def test_names_count_as_far_as_the_rows_bear_them_out(are_names_right):
+    names = functional.normalize(torch.randn(6, 32))
+    (features, labels), (unseen, truth) = drawn(18, names), drawn(300, names)
+    guess = 20 * (names if are_names_right else names.roll(1, 0))
+    kept = labels < 5  # the last label has no row
+    probe = fit_probe(features[kept], labels[kept], np.arange(15), guess, tiny_config(num_labels=6))
+    is_right = functional.linear(unseen, **probe).argmax(1) == truth
+    assert is_right[truth < 5].float().mean() > 0.9 and (is_right[truth == 5].float().mean() > 0.5) == are_names_right
+
+
+def test_numbers_come_back_in_their_own_units():
+    features = functional.normalize(torch.randn(60, 8))
+    values, config = 1000 + 50 * features[:, 0], tiny_config(num_labels=1, problem_type="regression")
+    probe = fit_probe(features, values, np.arange(60), torch.ones(1, 8), config)
+    assert functional.linear(features, **probe)[:, 0].tolist() == pytest.approx(values.tolist(), abs=1)
