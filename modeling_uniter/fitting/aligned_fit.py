@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Mapping, Sequence
 from itertools import product
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 import pyarrow.compute as pc
@@ -12,20 +12,25 @@ from sklearn.model_selection import GroupKFold
 from torch import nn
 from torch.nn import functional
 
-from ..checkpoints.checkpoint import Checkpoint
+from ..checkpoints.checkpoint import ENCODER, Checkpoint
+from ..checkpoints.hub_files import local_folder
+from ..checkpoints.loading import read_checkpoint
 from ..data.examples import Examples
 from ..model.additions import Pair
 from ..model.binding import Binding
-from ..model.configuration_uniter import Additions, GroundingEntry, UniterConfig
+from ..model.configuration_uniter import UNNAMED_LABELS, Additions, GroundingEntry, UniterConfig
 from ..model.grounding import Grounding, Network, Truth
 from ..model.modeling_uniter import UniterModel, UniterPreTrainedModel, classification_loss, with_label_offsets
 from ..model.packing import PhotoInputs, TextInputs
 from ..model.reading import PIECE, PLURAL
-from ..model.shared_space import COSINE_SCALE, AnswerVectors, LabelScore
+from ..model.shared_space import COSINE_SCALE, EVEN_COSINE, AnswerVectors, LabelScore
+from ..processing.model_names import HubOptions
 from ..processing.processing_uniter import UniterProcessor
 from ..runtime.errors import UserError
+from ..runtime.files import PathLike
 from ..sentences.layout import PERSON, plain_names
 from ..tasks.collator import Collator
+from ..tasks.labels import label_indices, plain_label
 from ..tasks.task import Settings
 from .linear_fit import answer_frequencies, sample
 
@@ -33,6 +38,7 @@ logger = logging.getLogger(__name__)
 
 PROBED_ROWS, PROBED_TEXTS = 20_000, 4000
 PART = 256
+BY_ANSWER = ("vqa_output.3.", f"{AnswerVectors.name}.")  # the weights with a row for each answer
 LABEL_PROBE = f"{LabelScore.name}.probe.weight"
 MOST_WORDS, SAMPLED = 8000, 1000
 LOOK_GAIN, PLACE_GAIN, EVIDENCE_STD = 0.15, 0.3, 0.015
@@ -81,14 +87,40 @@ def fit_aligned(
             model.new_weights = sorted({*model.new_weights, "uniter.binding.classes"})
     if AnswerVectors.is_on(model):
         priors = AnswerVectors.on(model).priors
-        _start_answers(model, processor, frequencies := answer_frequencies(collator, corpora[0]).to(priors))
+        _start_answers(model, start, processor, frequencies := answer_frequencies(collator, corpora[0]).to(priors))
         priors.copy_(priors.softmax(0).lerp(frequencies, 0.5).log())
     if LABEL_PROBE in model.new_weights:
         _start_labels(model, collator, corpora[0])
 
 
-def _start_answers(model: UniterPreTrainedModel, processor: UniterProcessor, frequencies: torch.Tensor) -> None:
-    vectors = AnswerVectors.on(model).vectors
+@torch.no_grad()
+def start_from_names(model: UniterPreTrainedModel, source: PathLike, options: Mapping[str, Any]) -> None:
+    """For `from_pretrained` with labels of one's own, and no data: the new head knows them by their names alone."""
+    hub = {name: options[name] for name in ("subfolder", "revision", *HubOptions.__annotations__) if name in options}
+    start, labels = read_checkpoint(local_folder(source, **hub)), model.config.labels
+    has_names = len(labels) > 1 and labels[0] != UNNAMED_LABELS[0]
+    if AnswerVectors.is_on(model) and has_names:
+        model.get_parameter("vqa_output.3.weight").zero_()
+        _start_answers(model, start, start.processor, torch.full([len(labels)], 1 / len(labels)))
+    if LABEL_PROBE in model.new_weights:
+        weight = _label_guess(model, start.processor) if has_names else 0 * model.get_parameter(LABEL_PROBE)
+        _set_probe(
+            model, {"weight": weight, "bias": torch.full([len(labels)], -COSINE_SCALE * EVEN_COSINE * has_names)}
+        )
+
+
+def _start_answers(
+    model: UniterPreTrainedModel, start: Checkpoint, processor: UniterProcessor, frequencies: torch.Tensor
+) -> None:
+    """An answer that the start knew keeps its weights, wherever it is in the new list. Others start as rare ones."""
+    vectors, known = AnswerVectors.on(model).vectors, label_indices(start.config.id2label)
+    rows = torch.tensor([known.get(plain_label(answer), -1) for answer in model.config.labels])
+    for name in (name for name in model.new_weights if name in start.state and not name.startswith(ENCODER)):
+        stored = start.state[name]
+        if name.startswith(BY_ANSWER):
+            unknown = stored.median() if stored.ndim == 1 else torch.zeros_like(stored[0])
+            stored = torch.cat([stored, unknown[None]])[rows]
+        model.get_parameter(name).copy_(stored)
     if model.config.is_grounded and not vectors.any():
         model.get_parameter("vqa_output.3.bias").copy_(frequencies.logit(1e-6))
     if new := (~vectors.any(1)).nonzero()[:, 0].tolist():
@@ -181,10 +213,19 @@ def _start_labels(model: UniterPreTrainedModel, collator: Collator, examples: Ex
     rows = np.sort(sample(len(examples), PROBED_ROWS if examples.is_empty("text") else PROBED_TEXTS))
     parts = (collator.inputs(examples, part) for part in np.array_split(rows, len(rows) // PART + 1))
     features = torch.cat([LabelScore.features(Pair(TextInputs.of(part), PhotoInputs.of(part))) for part in parts])
-    names = collator.processor.text_features([f"a photo of {label}".replace("_", " ") for label in model.config.labels])
-    guess = COSINE_SCALE * functional.pad(names, (0, names.shape[1]))
-    probe = fit_probe(features, collator.labels(examples, rows), examples.photos[rows, 0], guess, model.config)
-    LabelScore.on(model).probe.load_state_dict(probe)
+    labels, guess = collator.labels(examples, rows), _label_guess(model, collator.processor)
+    _set_probe(model, fit_probe(features, labels, examples.photos[rows, 0], guess, model.config))
+
+
+def _label_guess(model: UniterPreTrainedModel, processor: UniterProcessor) -> torch.Tensor:
+    """The probe's weights that classify a photo as the dual encoder does, by the labels' names."""
+    names = processor.text_features([f"a photo of {label}".replace("_", " ") for label in model.config.labels])
+    return COSINE_SCALE * functional.pad(names, (0, names.shape[1]))
+
+
+def _set_probe(model: UniterPreTrainedModel, state: Mapping[str, torch.Tensor]) -> None:
+    """The Transformer then learns what the probe leaves."""
+    LabelScore.on(model).probe.load_state_dict(state)
     for weight in model.get_submodule("classifier").parameters():
         weight.zero_()
 

@@ -1,5 +1,6 @@
 """A run's options: a named or user-written recipe, the flags that beat it, and the arguments that follow."""
 
+import math
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
@@ -7,7 +8,7 @@ from pathlib import Path
 from typing import Annotated, Self
 
 import torch
-from pydantic import BeforeValidator, PositiveInt
+from pydantic import BeforeValidator, PositiveFloat, PositiveInt
 from transformers.trainer_utils import IntervalStrategy
 
 from ..original.configs import is_original_config, translate_config
@@ -30,15 +31,18 @@ RUN_OPTIONS = {
     "teacher": str,
     "corpora": list[dict[str, object]],
     "validation_sets": list[dict[str, object]],
+    "max_epochs": PositiveFloat,
     "lora": bool,
     "lora_rank": PositiveInt,
     **{"conf_th": float, "min_bb": int, "max_bb": int, "num_bb": int},
 }
 # Setting one of a group cancels what an earlier set said about the others.
-_ALTERNATIVES = (("batch_size", "batch_tokens", "per_device_train_batch_size"), ("max_steps", "num_train_epochs"))
+_BATCH, _LENGTH = ("batch_size", "batch_tokens", "per_device_train_batch_size"), ("max_steps", "num_train_epochs")
+_CANCELLED = {_BATCH: (*_BATCH, "micro_batches"), _LENGTH: (*_LENGTH, "max_epochs")}
 _PATH_OPTIONS = ("table", "regions", "extra_regions", "model", "tokenizer", "teacher", "answers")
 LORA_LEARNING_RATE = 1e-3
-EVALUATIONS_FOR_CHOSEN_METRIC, EVALUATIONS_FOR_STOPPING, FEWEST_LOGS = 10, 20, 10
+EVALUATIONS_FOR_CHOSEN_METRIC, EVALUATIONS_FOR_STOPPING = 10, 20
+FEWEST_UPDATES, FEWEST_LOGS = 100, 10
 PATIENCE = "early_stopping_patience"
 # These are known by content, not by path.
 INPUT_OPTIONS = ("model", "model_config", "tokenizer", "teacher", "corpora", "validation_sets", "answers")
@@ -118,9 +122,7 @@ def checked_options(options: Mapping[str, object], origin: str, task: str | None
 
 def override(earlier: Mapping[str, object], later: Mapping[str, object]) -> Options:
     later = {name: value for name, value in later.items() if value is not None}
-    cancelled = {name for group in _ALTERNATIVES if later.keys() & group for name in group}
-    if later.keys() & _ALTERNATIVES[0]:
-        cancelled.add("micro_batches")
+    cancelled = {name for group, names in _CANCELLED.items() if later.keys() & group for name in names}
     return {name: value for name, value in earlier.items() if name not in cancelled} | later
 
 
@@ -202,9 +204,14 @@ class RunPlan:
                 values.setdefault("eval_steps", 1 / EVALUATIONS_FOR_CHOSEN_METRIC)
         if "eval_steps" in values:
             values.setdefault("eval_strategy", "steps")
-        if "logging_steps" not in self.given and values.get("max_steps", 0) > 0:  # a short run has curves too
-            values["logging_steps"] = min(values.get("logging_steps", 500), max(values["max_steps"] // FEWEST_LOGS, 1))
         return UniterTrainingArguments(**values)
+
+    def fit_length(self, args: UniterTrainingArguments, updates_per_epoch: int) -> None:
+        """`max_epochs` shortens a run on a small table, and a short run logs often enough to have curves."""
+        if args.max_steps > 0 and (epochs := self.options.get("max_epochs")):
+            args.max_steps = min(args.max_steps, max(math.ceil(epochs * updates_per_epoch), FEWEST_UPDATES))
+        if args.max_steps > 0 and "logging_steps" not in self.given:
+            args.logging_steps = min(args.logging_steps, max(args.max_steps // FEWEST_LOGS, 1))
 
     def require_no_evaluation(self) -> None:
         asks_when = "eval_steps" in self.given or self.given.get("eval_strategy", "no") != IntervalStrategy.NO

@@ -359,6 +359,7 @@ class _Run:
         if given:
             trainer.given_start = lambda: self._as_trained(load_model(given, self.plan.task)[0].to(args.device))
         assert trainer.stream is not None
+        self.plan.fit_length(args, trainer.stream.updates_per_epoch)
         updates, parts = trainer.stream.num_updates, parts_per_update(args)
         batch = f"{args.batch_tokens} tokens" if args.batch_tokens else f"{examples_per_update(args)} examples"
         logger.info(
