@@ -5,8 +5,8 @@
 Without a folder, it takes the sample photos that come with scikit-learn and Matplotlib, and the mirror image of one.
 """
 
+import argparse
 import shutil
-import sys
 import tempfile
 from pathlib import Path
 
@@ -30,8 +30,13 @@ def sample_photos(folder):
     return folder
 
 
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("photos", nargs="?", help="a folder or an archive")
+parser.add_argument("queries", nargs="*", default=QUERIES)
+given = parser.parse_args()
+
 with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
-    photos = sys.argv[1] if sys.argv[1:] else sample_photos(Path(scratch, "photos"))
+    photos = given.photos or sample_photos(Path(scratch, "photos"))
     index = build_index(images=photos, output_dir=Path(scratch, "index"))
-    for query in sys.argv[2:] or QUERIES:
+    for query in given.queries:
         print(f"{query}: {', '.join(hit['image'] for hit in index.search(query, top_k=2))}")

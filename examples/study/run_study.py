@@ -3,7 +3,7 @@
 python examples/study/run_study.py OUTPUT_DIR [STUDY]
 """
 
-import sys
+import argparse
 from pathlib import Path
 
 import torch
@@ -30,7 +30,9 @@ class Mirror(Objective):
 
 
 if __name__ == "__main__":
-    if len(sys.argv) not in (2, 3):
-        sys.exit(__doc__)
-    run_ablation(sys.argv[2] if len(sys.argv) == 3 else Path(__file__).with_name("study.yaml"), sys.argv[1])
-    print(Path(sys.argv[1], "ablation.tex").read_text(encoding="utf-8"))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("output_dir", type=Path)
+    parser.add_argument("study", nargs="?", default=Path(__file__).with_name("study.yaml"))
+    given = parser.parse_args()
+    run_ablation(given.study, given.output_dir)
+    print((given.output_dir / "ablation.tex").read_text(encoding="utf-8"))

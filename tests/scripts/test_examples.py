@@ -1,57 +1,80 @@
 import csv
 import runpy
 import sys
+from types import SimpleNamespace
 
 import pytest
-from support import ROOT, hub_model, read_lines
+from support import ROOT, hub_model, read_json, read_lines
 
-from modeling_uniter import load_model
+import modeling_uniter as mu
 from modeling_uniter.training.recipes import read_recipe
 
-
-def run_example(monkeypatch, script, *arguments):
-    monkeypatch.setattr(sys, "argv", [script, *map(str, arguments), "--max_steps", "2", "--save_strategy", "no"])
-    runpy.run_path(str(ROOT / "examples" / script), run_name="__main__")
-
-
-def test_every_example_is_run():
-    tests = "".join(path.read_text("utf-8") for path in ROOT.glob("tests/*/test_*.py"))
-    assert all(path.name in tests for path in ROOT.glob("examples/*.py"))
+EXAMPLES = {"run_pretraining.py": "pretrain", "run_vqa.py": "vqa", "run_retrieval.py": "retrieval"}
+EXAMPLES |= {"run_classification.py": "classification"}
+QUICK = ("--max_steps", 2, "--save_strategy", "no")
 
 
-@pytest.mark.parametrize("task", ["vqa", "retrieval", "vcr-pretrain"])
-def test_fine_tuning(task, scenes, pretrained, tmp_path, monkeypatch):
-    arguments = (task, pretrained, scenes.table(task), scenes.store, "--output_dir", tmp_path)
-    run_example(monkeypatch, "run_fine_tuning.py", *arguments)
-    assert load_model(tmp_path)[0].task == task
+@pytest.fixture
+def run_example(monkeypatch):
+    def run(script, *arguments):
+        monkeypatch.setattr(sys, "argv", [script, *map(str, arguments)])
+        runpy.run_path(str(ROOT / "examples" / script), run_name="__main__")
+
+    return run
 
 
-def test_pretraining_with_the_stock_trainer(scenes, tmp_path, monkeypatch):
-    arguments = (scenes.bert, scenes.table("pretrain"), scenes.store, "--output_dir", tmp_path)
-    run_example(monkeypatch, "run_pretraining.py", *arguments)
-    assert load_model(tmp_path)[0].task == "pretrain"
+@pytest.fixture(scope="module")
+def few(tmp_path_factory):
+    """Ten drawn scenes, with the regions that the starter reads."""
+    list(map(hub_model, ("google/siglip2-base-patch16-224", "facebook/detr-resnet-50")))
+    folder = mu.draw_scenes(tmp_path_factory.mktemp("few"), 10)
+    mu.extract_regions(folder / "photos", folder / "store", mu.load_extractor())
+    return SimpleNamespace(photos=folder / "photos", store=folder / "store", table=lambda t: folder / f"{t}.jsonl")
 
 
-def test_lora_on_a_csv(scenes, pretrained, tmp_path, monkeypatch):
+def test_every_example_is_run_and_has_a_help(run_example, capsys):
+    for path in ROOT.glob("examples/**/run_*.py"):
+        assert any(path.name in test.read_text("utf-8") for test in ROOT.glob("tests/*/test_*.py"))
+    for path in ROOT.glob("examples/*.py"):
+        with pytest.raises(SystemExit, match="0"):
+            run_example(path.name, "--help")
+        assert path.name in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("script", "task"), EXAMPLES.items())
+def test_from_the_starter_to_a_checkpoint_with_a_card(script, task, run_example, few, tmp_path):
+    data = ("--dataset", few.table(task), "--regions", few.store, "--validation_fraction", 0.25)
+    run_example(script, *data, "--output_dir", tmp_path, "--batch_size", 2, *QUICK)
+    config = mu.load_model(tmp_path)[0].config
+    assert config.task == task and config.is_grounded and "`loss`" in (tmp_path / "README.md").read_text("utf-8")
+
+
+def test_from_a_text_model_and_photos_to_a_submission(run_example, few, scenes, tmp_path):
+    start = ("--model_name_or_path", scenes.bert, "--extractor", "pixels", "--images", few.photos)
+    data = ("--dataset", few.table("vqa"), "--test_dataset", few.table("vqa"))
+    run_example("run_vqa.py", *start, *data, "--output_dir", tmp_path, *QUICK)
+    assert len(read_json(tmp_path / "answers.json")) == len(read_lines(few.table("vqa")))
+
+
+def test_from_a_checkpoint_and_a_csv_to_an_adapter(run_example, scenes, pretrained, tmp_path):
     with (tmp_path / "mine.csv").open("w", newline="") as stream:
         rows = [(row["image"], row["text"], row["label"]) for row in read_lines(scenes.table("classification"))[:80]]
-        csv.writer(stream).writerows([("image", "text", "label"), *rows])
-    run_example(
-        monkeypatch,
-        "run_lora_on_csv.py",
-        pretrained,
-        tmp_path / "mine.csv",
-        scenes.photos,
-        "--output_dir",
-        tmp_path / "o",
-    )
-    assert (tmp_path / "o/adapter_model.safetensors").exists() and load_model(tmp_path / "o")[0].config.num_labels == 4
+        csv.writer(stream).writerows([("image", "text", "kind"), *rows])
+    data = ("--dataset", tmp_path / "mine.csv", "--label_column", "kind", "--images", scenes.photos)
+    start = ("--model_name_or_path", pretrained, "--lora_rank", 2)
+    run_example("run_classification.py", *data, *start, "--output_dir", out := tmp_path / "out", *QUICK)
+    assert (out / "adapter_model.safetensors").exists() and mu.load_model(out)[0].config.num_labels == 4
 
 
-def test_searching_the_sample_photos(monkeypatch, capsys):
+def test_any_task_from_a_store(run_example, scenes, pretrained, tmp_path):
+    arguments = ("nlvr2", pretrained, scenes.table("nlvr2"), scenes.store, "--output_dir", tmp_path)
+    run_example("run_fine_tuning.py", *arguments, *QUICK)
+    assert mu.load_model(tmp_path)[0].task == "nlvr2"
+
+
+def test_searching_the_sample_photos(run_example, capsys):
     hub_model("google/siglip2-base-patch16-224")
-    monkeypatch.setattr(sys, "argv", ["run_search.py"])
-    runpy.run_path(str(ROOT / "examples" / "run_search.py"))
+    run_example("run_search.py")
     best = [line.partition(": ")[2].partition(",")[0] for line in capsys.readouterr().out.splitlines()]
     assert best == ["china.jpg", "flower.jpg", "portrait.jpg", "portrait_mirrored.jpg"]
 
