@@ -15,9 +15,9 @@ from pathlib import Path
 from typing import Any
 
 from linear_baseline import linear_baseline
+from modeling_uniter.fitting import calibration
 
 from modeling_uniter import evaluate_model, get_collator, load_examples, load_model, train_model
-from modeling_uniter.fitting import calibration
 from modeling_uniter.tasks.prediction_files import write_records
 from modeling_uniter.tasks.recall import embed_photos, embed_texts, recalls
 

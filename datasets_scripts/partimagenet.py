@@ -13,7 +13,7 @@ from conversion import argument_parser, convert
 from layouts import Reader, Row
 from PIL import Image
 
-from modeling_uniter.probing.masks import encode_mask
+from modeling_uniter.probing.segmentation import encode_mask
 from modeling_uniter.runtime.errors import UserError, refusals_as_mistakes
 
 PARTS = {

@@ -11,9 +11,9 @@ import modeling_uniter as mu
 from modeling_uniter import UniterTrainer
 
 PACKAGE = ROOT / "modeling_uniter"
-LAYERS = ["cli", "serve", "ablation", "probing", "training", "fitting", "search", "inference", "checkpoints"]
+LAYERS = ["cli", "serve", "ablation", "probing", "training", "search", "inference", "checkpoints"]
 LAYERS += ["original", "tasks", "sentences", "data", "runtime"]
-UPWARDS = ("index_writer.py", "training.shortlisting")  # a model that has no shortlist gets one trained for its index
+UPWARDS = ("index_writer.py", "training.starting")  # a model that has no shortlist gets one trained for its index
 TRAVELLING = {"model": {"torch", "transformers", "huggingface_hub"}}
 TRAVELLING["processing"] = TRAVELLING["model"] | {"numpy", "PIL", "pillow_heif", "safetensors", "torchvision"}
 
@@ -77,7 +77,7 @@ def test_searching_and_predicting_load_no_training_library():
     code = "import sys, modeling_uniter.cli.search_commands, modeling_uniter.cli.inference_commands\n"
     code += "import modeling_uniter.serve.service\n"
     unneeded = {"datasets", "evaluate", "peft", "ot", "lmdb", "gradio", "sklearn", "matplotlib"}
-    unneeded |= {"modeling_uniter.training", "modeling_uniter.fitting"}
+    unneeded |= {"modeling_uniter.training"}
     code += f"print({unneeded} & sys.modules.keys())"
     assert run_python("-c", code).strip() == "set()"
 

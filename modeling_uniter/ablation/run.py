@@ -1,14 +1,21 @@
-"""`uniter ablate` as a function, and the data of its built-in study on drawn scenes."""
+"""`uniter ablate` as a function: its runs, their report, and the data of its built-in study on drawn scenes."""
 
 import logging
 import tempfile
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from importlib import resources
 from pathlib import Path
+from typing import TypeVar
 
+import numpy as np
 import torch
 from accelerate import PartialState
+from matplotlib.figure import Figure
+from pydantic import TypeAdapter, ValidationError
+from scipy import stats
 from transformers import (
     AutoConfig,
     AutoModelForMaskedLM,
@@ -17,6 +24,7 @@ from transformers import (
     Trainer,
     set_seed,
 )
+from typing_extensions import TypedDict
 
 from ..checkpoints.loading import read_checkpoint
 from ..data.store_writer import save_regions
@@ -32,20 +40,131 @@ from ..sentences.scenes import FORMS, draw_scenes
 from ..tasks.registry import get_task
 from ..training.arguments import UniterTrainingArguments
 from ..training.demo import save_tiny_bert
+from ..training.reporting import Cell, ResultTable, Spread, checked_seeds, spread, write_tables
 from ..training.run import train_model
 from ..training.run_folder import OtherRun
-from ..training.seeds import checked_seeds
-from .report import REPORTS, Scores, Summary, adopt_report, summarise, write_report
-from .rows import ROWS, Row, Stage
-from .study import SCENES, Study
+from .study import FINDINGS, META_SUM, PRETRAINING, ROWS, SCENES, Finding, Row, Stage, Study
 
 logger = logging.getLogger(__name__)
 
+T = TypeVar("T")
+Scores = dict[str, list[dict[str, float]]]  # for each row, each seed's scores
+SUMMARY, TABLES, PLOT, *_ = REPORTS = tuple(f"ablation.{kind}" for kind in ("json", "md", "png", "csv", "tex"))
+Rows = dict[str, dict[str, Spread]]  # each row's figures
 OWNER = "ablate"
 ORIGIN = "origin.json"  # the digest of the text model that an untrained copy has the shape of
 STUDY = "study.yaml"
 SCENE_COUNT, TEXT_STEPS = 1000, 300
 DETECTOR_LEAD = 3.0  # of the true class's logit, under noise of deviation 1: right about 95 times in 100
+
+
+class Gain(Spread):
+    claim: str
+    rows: list[str]
+    paper: float | None
+    verdict: str
+
+
+class Summary(TypedDict):
+    seeds: list[int]
+    rows: Rows
+    findings: list[Gain]
+
+
+def summarise(scores: Scores, seeds: list[int], known: Mapping[str, Row] = ROWS) -> Summary:
+    """A row's first figure is the one that it is compared by."""
+    rows = {}
+    for name, runs in scores.items():
+        if known[name].comparison == PRETRAINING:
+            runs = [{META_SUM: sum(run.values())} | run for run in runs]
+        rows[name] = {figure: spread([run[figure] for run in runs]) for figure in runs[0]}
+    findings, own = (
+        [],
+        [Finding(f"{name} beats {row.against}", name, row.against) for name, row in known.items() if row.against],
+    )
+    for claim, better, worse in (*FINDINGS, *own):
+        if better in rows and worse in rows:
+            gain = spread(np.subtract(_first(rows[better])["seeds"], _first(rows[worse])["seeds"]).tolist())
+            theirs = [figure for name in (better, worse) if (figure := known[name].paper) is not None]
+            paper = round(theirs[0] - theirs[1], 2) if len(theirs) == 2 else None
+            findings.append(Gain(claim=claim, rows=[better, worse], paper=paper, verdict=_verdict(gain), **gain))
+    return Summary(seeds=seeds, rows=rows, findings=findings)
+
+
+def _first(named: dict[str, T]) -> T:
+    return next(iter(named.values()))
+
+
+def _verdict(gain: Spread) -> str:
+    """By the 95% t-interval of the differences, seed for seed."""
+    if gain["std"] is None:
+        return "needs more seeds"
+    count = len(gain["seeds"])
+    if abs(gain["mean"]) <= stats.t.ppf(0.975, count - 1) * gain["std"] / count**0.5:
+        return "not shown"
+    return "shows" if gain["mean"] > 0 else "reversed"
+
+
+def adopt_report(folder: OwnedFolder) -> None:
+    """A report that has no record is ours if its tables are those of its summary."""
+    with suppress(OSError, UnicodeError, ValidationError):
+        summary = TypeAdapter(Summary).validate_json((folder.path / SUMMARY).read_bytes())
+        is_unedited = (folder.path / TABLES).read_text("utf-8") == _markdown(summary)
+        folder.adopt(SUMMARY, lambda: [TABLES, PLOT] if is_unedited else [PLOT])
+
+
+def write_report(summary: Summary, folder: OwnedFolder) -> None:
+    with folder.draft() as draft:
+        (draft / SUMMARY).write_text(json_text(summary), "utf-8")
+        (draft / TABLES).write_text(_markdown(summary), "utf-8")
+        write_tables(_tables(summary), draft / TABLES)
+        _plot(_comparisons(summary), draft / PLOT)
+        folder.install(draft)
+
+
+def _comparisons(summary: Summary) -> dict[str, Rows]:
+    comparisons: dict[str, Rows] = defaultdict(dict)
+    for name, figures in summary["rows"].items():
+        comparisons[ROWS[name].comparison if name in ROWS else PRETRAINING][name] = figures
+    return comparisons
+
+
+def _tables(summary: Summary) -> list[ResultTable]:
+    def of_paper(name: str) -> dict[str, Cell]:
+        return {"The paper's": ROWS[name].paper} if name in ROWS else {}
+
+    tables = [
+        ResultTable(title, {name: {**figures, **of_paper(name)} for name, figures in rows.items()})
+        for title, rows in _comparisons(summary).items()
+    ]
+    findings: dict[str, dict[str, Cell]] = {
+        gain["claim"]: {
+            "The paper's gain": gain["paper"],
+            "Gain here": spread(gain["seeds"]),
+            "Verdict": gain["verdict"],
+        }
+        for gain in summary["findings"]
+    }
+    return tables + [ResultTable("Finding", findings, "+.1f")] * bool(findings)
+
+
+def _markdown(summary: Summary) -> str:
+    opening = f"Mean ± standard deviation over the seeds {', '.join(map(str, summary['seeds']))}, in percent.\n"
+    return "\n".join([opening, *(table.markdown() for table in _tables(summary))])
+
+
+def _plot(comparisons: dict[str, Rows], path: Path) -> None:
+    heights = [len(rows) + 0.5 for rows in comparisons.values()]
+    figure = Figure((7, 0.27 * sum(heights) + 0.9 * len(heights)), layout="constrained")
+    panels = figure.subplots(len(heights), squeeze=False, height_ratios=heights)[:, 0]
+    for panel, (title, rows) in zip(panels, comparisons.items(), strict=True):
+        for place, figures in enumerate(map(_first, rows.values())):
+            panel.errorbar(figures["mean"], place, xerr=figures["std"], fmt="o", color="tab:blue", capsize=3)
+            panel.plot(figures["seeds"], [place] * len(figures["seeds"]), "|", color="black")
+        panel.set(yticks=range(len(rows)), yticklabels=list(rows), ylim=(len(rows) - 0.5, -0.5), title=title)
+        panel.set_xlabel(f"{next(iter(_first(rows)))}: mean, standard deviation and each seed")
+        panel.grid(axis="x", alpha=0.3)
+    figure.savefig(path, dpi=110)
 
 
 def run_ablation(

@@ -97,7 +97,7 @@ def _search(
 
 def shortlist_command(parser: Parser) -> Run:
     """Copy a checkpoint with a shortlist fitted to a table of pairs. Its own weights stay as they are."""
-    from ..training.shortlisting import fit_shortlist  # it brings Trainer, which takes seconds to import
+    from ..training.starting import fit_shortlist  # it brings Trainer, which takes seconds to import
 
     parser.add_argument("model", metavar="MODEL", help="a pre-trained or retrieval checkpoint")
     parser.add_list("--data", "TABLE", "rows of `image` and `text`", required=True)

@@ -2,10 +2,10 @@
 
 from transformers import TrainingArguments
 
-from ..ablation.rows import ROWS
 from ..ablation.run import run_ablation
-from ..probing.dense_probes import INSTANCE_HEADS
+from ..ablation.study import ROWS
 from ..probing.run import PROBES, run_probe
+from ..probing.segmentation import INSTANCE_HEADS
 from .parser import Parser, Run
 
 MAIN_PROBE_OPTIONS = (

@@ -25,8 +25,8 @@ from ..runtime.errors import MISTAKES, UserError
 from ..runtime.files import PathLike, json_text, read_json
 from ..runtime.identity import Identity, changed_parts, digest
 from ..runtime.outputs import OwnedFolder
-from ..training.seeds import ResultTable, Spread, spread, write_tables
-from ..training.states import STATE_FILES, remove_states
+from ..training.reporting import ResultTable, Spread, spread, write_tables
+from ..training.run_folder import STATE_FILES, remove_states
 from .probe import Samples, Scores
 
 OWNER = "probe"

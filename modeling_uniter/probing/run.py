@@ -1,4 +1,4 @@
-"""`uniter probe` as a function."""
+"""`uniter probe` as a function: each backbone's features, computed once, and a head trained on them."""
 
 import logging
 import math
@@ -6,38 +6,51 @@ import os
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, fields
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
+from PIL import Image
 from pydantic import PositiveInt
 from tqdm.auto import tqdm
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments, set_seed
 
+from ..checkpoints.loading import read_checkpoint
 from ..data.digests import table_digest
+from ..data.extraction import GivenBoxes, fill_store
 from ..data.photos import PhotoReaders
 from ..data.splits import SplitPlan
 from ..data.store import RegionStore
 from ..data.table_files import json_document
 from ..data.table_photos import Photos, without_photos
 from ..data.tables import TableSource
-from ..processing.extractor_base import Extractor
+from ..model.modeling_uniter import UniterModel
+from ..processing.backbone import Backbone, model_type, pick_layer, unit_scale
+from ..processing.extractor_base import Extractor, without_places
+from ..processing.extractors import BackboneExtractor, grid_boxes
+from ..processing.model_names import BackboneName
 from ..processing.photo import Size, read_photo
+from ..processing.regions import Regions
 from ..runtime.errors import MISTAKES, UserError, refusals_as_mistakes
 from ..runtime.files import PathLike, json_text, sole_writer
 from ..runtime.identity import digest
 from ..runtime.options import Options, one_of, typed, typed_options
 from ..runtime.outputs import OwnedFolder
 from ..runtime.processes import gather, is_main, on_main, rank_and_count
+from ..tasks.running import forward
 from ..training.arguments import UniterTrainingArguments
 from ..training.recipes import ARGUMENT_TYPES, checked_options, override
-from ..training.run_folder import options_identity
-from ..training.seeds import checked_seeds, over_seeds
-from ..training.states import install_state, latest_state, rotate_states, saving_before_a_stop, shared_draft
-from .box_probes import AttributeProbe, ObjectProbe
-from .dense_probes import INSTANCE_HEADS, LIGHT, InstanceProbe, PartProbe
-from .features import cache_features, open_features
-from .probe import Probe, Scores
+from ..training.reporting import checked_seeds, over_seeds
+from ..training.run_folder import (
+    install_state,
+    latest_state,
+    options_identity,
+    rotate_states,
+    saving_before_a_stop,
+    shared_draft,
+)
+from .probe import AttributeProbe, ObjectProbe, Probe, Scores
 from .report import (
     PAGE,
     PHOTOS,
@@ -53,6 +66,7 @@ from .report import (
     save_samples,
     write_report,
 )
+from .segmentation import INSTANCE_HEADS, LIGHT, InstanceProbe, PartProbe
 
 logger = logging.getLogger(__name__)
 
@@ -66,6 +80,87 @@ _DEFAULTS |= {"save_steps": 0.25, "save_total_limit": 2, "logging_steps": 0.1, "
 _FOREIGN = ("label_smoothing", "neftune", "gradient_checkpointing", "eval_", "load_best", "metric_for", "push_to")
 OPTIONS = {name: ARGUMENT_TYPES[name] for name in _STOCK if not name.startswith((*_FOREIGN, "hub_", "resume_from"))}
 OPTIONS |= {"batch_size": PositiveInt} | SHAPE
+
+
+@dataclass
+class PatchFeatures(BackboneExtractor):
+    """Every patch as a region or, given boxes, what `detr` and `grid` would give for them."""
+
+    name = "patches"
+    bf16: bool = False
+
+    @cached_property
+    def backbone_model(self) -> Backbone:
+        backbone = super().backbone_model
+        for layer in backbone.model.modules() if self.bf16 else []:  # or autocast would convert them for every photo
+            if isinstance(layer, torch.nn.Linear):
+                layer.bfloat16()
+        return backbone
+
+    def __call__(self, photo: object, boxes: object = None) -> Regions:
+        with torch.autocast(torch.device(self.device).type, torch.bfloat16, enabled=self.bf16):
+            return super().__call__(photo, boxes)
+
+    def find(self, image: Image.Image) -> Regions:
+        grid, _ = self.backbone_model(image)
+        return Regions(unit_scale(grid.flatten(0, 1)), grid_boxes(image.size, len(grid)), image.size)
+
+
+@dataclass
+class UniterFeatures(Extractor):
+    """The states that UNITER gives a photo's boxes, seen together beside an empty text."""
+
+    name = "uniter"
+    checkpoint: str = ""
+
+    def __post_init__(self) -> None:
+        self.parsed = BackboneName.parse(self.checkpoint)
+        self.start = read_checkpoint(self.parsed.model)
+        if self.start.processor.extractor is None:
+            raise UserError(f"{self.checkpoint} records no extractor, so it cannot be given photos.")
+
+    @cached_property
+    def settings(self) -> dict[str, object]:
+        """The weights by their content, wherever they lie."""
+        return {"name": self.name, "checkpoint": self.parsed.at(self.start.digest())}
+
+    @cached_property
+    def encoder(self) -> UniterModel:
+        if not self.parsed.untrained:
+            return self.start.whole().base_model.eval().to(self.device)
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(0)
+            return UniterModel(self.start.config).eval().to(self.device)
+
+    def load(self, detect: bool) -> None:
+        _ = self.encoder
+        self.start.processor.get_extractor(self.device).load(detect=False)
+
+    def describe(self, image: Image.Image, boxes: torch.Tensor) -> Regions:
+        processor = self.start.processor
+        inputs = processor(text="", regions=processor.get_extractor(self.device)(image, boxes))
+        layers = forward(self.encoder, dict(inputs) | {"output_hidden_states": True}).hidden_states
+        states = pick_layer(layers, -1 if self.parsed.layer is None else self.parsed.layer)
+        return Regions(unit_scale(states[0, -len(boxes) :].cpu()), boxes, image.size)
+
+
+def open_features(backbone: str, size: int, bf16: bool, of_boxes: bool, device: str) -> Extractor:
+    model = BackboneName.parse(backbone).model
+    extractor = PatchFeatures(backbone, backbone_size=size, bf16=bf16, device=device)
+    if model_type(model, extractor.backbone_revision) != "uniter":
+        return extractor
+    if not of_boxes:
+        raise UserError(f"{model} is a UNITER checkpoint, which has no patches. It takes `objects` and `attributes`.")
+    return UniterFeatures(extractor.backbone, device=device)
+
+
+def cache_features(
+    extractor: Extractor, photos: PhotoReaders, boxes: Mapping[str, GivenBoxes] | None, folder: Path
+) -> RegionStore:
+    store = folder / f"features-{digest(without_places(extractor.settings), [])[:8]}"  # as format 1 named a Hub model's
+    if skipped := fill_store(photos.items(), len(photos), store, extractor, boxes, shared=True).skipped:
+        raise UserError(f"These photos could be read at the start, and now cannot: {', '.join(skipped):.300}.")
+    return RegionStore(store)
 
 
 def run_probe(

@@ -73,7 +73,7 @@ class IndexWriter:
         pairs, fitted = pairs_of(texts), self.folder.path / FITTED_MODEL
         fitted_to = self.manifest.get("fitted_to", digest(pairs_of(self.texts.each_entry())))
         if self.manifest["model"] != FITTED_MODEL or not fitted_to or (has_new_texts and fitted_to != digest(pairs)):
-            from ..training.shortlisting import fit_shortlist  # it brings Trainer, which takes seconds to import
+            from ..training.starting import fit_shortlist  # it brings Trainer, which takes seconds to import
 
             logger.info("%s has no shortlist, so one is fitted to the index's %d pairs.", self.model.name, len(pairs))
             self.manifest |= {"refitting": True, "fitted_to": None}

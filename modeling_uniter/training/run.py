@@ -24,7 +24,6 @@ from ..data.splits import SplitPlan
 from ..data.store import RegionSource, require_same_features
 from ..data.table_photos import Photos, extract_named, with_stored_regions, without_photos
 from ..data.tables import TableSource
-from ..fitting.starting import prepare_model, wants_text_model
 from ..inference.inputs import Answers, RegionsLike, is_selected, open_regions, read_examples, with_databases
 from ..model.configuration_uniter import UniterConfig
 from ..model.linear_path import AnswerMatcher, VqaShortcut
@@ -44,10 +43,9 @@ from ..tasks.vqa import read_answer_list
 from .arguments import UniterTrainingArguments, examples_per_update, parts_per_update
 from .distillation import INPUT_FIELDS
 from .recipes import INPUT_OPTIONS, RunPlan
-from .reporting import provenance, repository_of
-from .run_folder import ANSWERS, TASK, Defaults, RunFolder, defaults_of, options_identity
-from .seeds import checked_seeds, train_each_seed
-from .states import require_whole
+from .reporting import checked_seeds, provenance, repository_of, train_each_seed
+from .run_folder import ANSWERS, TASK, Defaults, RunFolder, defaults_of, options_identity, require_whole
+from .starting import prepare_model, wants_text_model
 from .stream import Corpus
 from .trainer import UniterTrainer
 from .validation import watch_for_best

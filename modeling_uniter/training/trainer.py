@@ -26,7 +26,6 @@ from ..checkpoints.hub_files import CONFIG, PROCESSOR
 from ..checkpoints.publishing import Repository
 from ..data.examples import Examples
 from ..data.splits import require_apart
-from ..fitting.starting import require_not_fitted, search_by_encoder
 from ..processing.processing_uniter import UniterDataCollator, UniterProcessor
 from ..runtime.errors import UserError
 from ..runtime.files import PathLike, writing
@@ -41,11 +40,12 @@ from ..tasks.task import Metrics
 from .arguments import fit_to_dataset, fit_to_examples, own_options, parts_per_update, use_one_gpu
 from .distillation import Teacher, TeacherSource
 from .reporting import Uploads, data_name, describe_run, repository_of
-from .run_folder import checkpoint_folder, install_model
-from .states import (
+from .run_folder import (
     TRAINER_STATE,
     Progress,
+    checkpoint_folder,
     excuse_tied_weights,
+    install_model,
     install_state,
     latest_state,
     read_record,
@@ -55,6 +55,7 @@ from .states import (
     saving_before_a_stop,
     shared_draft,
 )
+from .starting import require_not_fitted, search_by_encoder
 from .stream import Corpus, TrainingStream
 from .validation import (
     BestWeights,

@@ -9,9 +9,8 @@ from transformers import BertForMaskedLM
 
 import modeling_uniter as mu
 from modeling_uniter.ablation import run as scene_study
-from modeling_uniter.ablation.report import adopt_report, summarise, write_report
-from modeling_uniter.ablation.rows import FINDINGS, ROWS
-from modeling_uniter.ablation.study import Study
+from modeling_uniter.ablation.run import adopt_report, summarise, write_report
+from modeling_uniter.ablation.study import FINDINGS, ROWS, Study
 from modeling_uniter.runtime.errors import UserError
 from modeling_uniter.runtime.outputs import RECORD, OwnedFolder
 from modeling_uniter.tasks.pretrain import OBJECTIVES

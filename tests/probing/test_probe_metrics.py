@@ -8,16 +8,23 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
 from support import read_json, shared
 
-from modeling_uniter.probing.box_probes import attribute_weights
-from modeling_uniter.probing.dense_heads import MaskTransformer
-from modeling_uniter.probing.dense_probes import Segment, _extent, _record, parse_crowd
-from modeling_uniter.probing.masks import draw_mask, encode_mask, parse_mask
 from modeling_uniter.probing.probe import (
     Overlap,
     SplitScore,
     attribute_scores,
+    attribute_weights,
     coco_map,
     object_scores,
+)
+from modeling_uniter.probing.segmentation import (
+    MaskTransformer,
+    Segment,
+    _extent,
+    _record,
+    draw_mask,
+    encode_mask,
+    parse_crowd,
+    parse_mask,
 )
 
 

@@ -14,8 +14,8 @@ from support import ROOT, read_json, read_lines, shared
 
 from modeling_uniter import load_examples
 from modeling_uniter.data.tables import Table
-from modeling_uniter.probing.masks import draw_mask
 from modeling_uniter.probing.run import PROBES
+from modeling_uniter.probing.segmentation import draw_mask
 
 FORMATS, LAYOUTS = "data/formats", "reference/scorers/layouts"
 REFCOCO = [f"{LAYOUTS}/refs(unc).p", f"{LAYOUTS}/instances.json"]

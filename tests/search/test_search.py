@@ -138,7 +138,7 @@ def test_a_shortlist_is_fitted_again_when_its_table_changes(pretrained, regions,
     changed = [row | {"text": other["text"]} for row, other in pairwise(rows[:9])]
     before = build("index", rows[:8])
     with monkeypatch.context() as patch:
-        patch.delattr("modeling_uniter.training.shortlisting.fit_shortlist")
+        patch.delattr("modeling_uniter.training.starting.fit_shortlist")
         assert build("index", rows[7::-1]) == before
     with monkeypatch.context() as patch, pytest.raises(AttributeError):
         patch.delattr(index_model.IndexModel, "text_vectors")

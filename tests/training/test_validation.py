@@ -98,7 +98,7 @@ def test_a_model_that_was_started_on_validation_rows_is_refused(scenes, tmp_path
 
 
 def test_a_shortlist_sees_no_validation_row(pretrained, scenes, tmp_path, monkeypatch):
-    monkeypatch.setitem(mu.fit_shortlist.__globals__["SETTINGS"], "linear_steps", 3)
+    monkeypatch.setitem(mu.fit_shortlist.__globals__["SHORTLIST"], "linear_steps", 3)
     rows = read_lines(scenes.table("pretrain"))[::20]
     for seed in (0, 1):
         table = tossed(rows, [row["split"] != "train" for row in rows], seed)
@@ -165,7 +165,7 @@ def unlearn(trainer, model, *_):
 def test_where_fitting_did_the_harm_the_run_ends_with_the_checkpoint(lora, aligned, train, tmp_path):
     run = misleading(aligned["model"], aligned["regions"]) | aligned
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("modeling_uniter.fitting.aligned_fit.answer_frequencies", lambda c, e: 1e30 * c.labels(e, [0])[0])
+        patch.setattr("modeling_uniter.training.fitting.answer_frequencies", lambda c, e: 1e30 * c.labels(e, [0])[0])
         result = train("vqa", tmp_path / "run", **run, lora=lora)
     assert (result["best_step"], result["accuracy"], accuracy(tmp_path / "run", run, run["regions"])) == (0, 100, 100)
 

@@ -15,11 +15,11 @@ from transformers import set_seed
 
 import modeling_uniter as mu
 from modeling_uniter.data.sampling import NONE, Negatives
-from modeling_uniter.fitting.aligned_fit import fit_probe
 from modeling_uniter.model.linear_path import log_odds
 from modeling_uniter.model.modeling_uniter import contrastive_loss
 from modeling_uniter.tasks.recall import embed_photos, embed_texts, shortlist_of
 from modeling_uniter.tasks.registry import get_task
+from modeling_uniter.training.fitting import fit_probe
 
 ADDED = ("sentences.", "linear_path.", "matcher.")
 
@@ -153,7 +153,7 @@ def test_a_shortlist_is_fitted_to_a_checkpoint_without_one(uniter, pretrained, s
 
 
 def test_a_shortlist_over_an_earlier_run_leaves_only_the_users_files(train, pretrained, scenes, tmp_path, monkeypatch):
-    monkeypatch.setattr("modeling_uniter.training.shortlisting.SETTINGS", {"linear_steps": 2})
+    monkeypatch.setattr("modeling_uniter.training.starting.SHORTLIST", {"linear_steps": 2})
     rows, folder, table = read_lines(scenes.table("retrieval"))[:6], tmp_path / "model", tmp_path / "pairs.csv"
     table.write_text("image,text\n" + "".join(f"{row['image']},{row['text']} é\n" for row in rows), "cp1252")
     train("retrieval", folder, train=rows, train_split=None, model=pretrained, lora=True, max_steps=1)

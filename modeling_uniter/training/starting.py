@@ -1,19 +1,24 @@
-"""The model that a run starts from: a checkpoint fitted to a task and its data."""
+"""The model that a run starts from: a checkpoint fitted to a task and its data. `uniter shortlist` saves one."""
 
 import copy
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import fields
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import torch
+from accelerate import PartialState
 from transformers import AddedToken, PreTrainedTokenizerBase
 
+from ..checkpoints.cards import code, derive_card
 from ..checkpoints.checkpoint import Checkpoint
 from ..checkpoints.loading import read_checkpoint
 from ..checkpoints.starter import STARTER, TEXT_MODEL, located, shared_space, suits_starter
 from ..data.examples import Examples, TrainingInputs
+from ..data.tables import TableSource, as_tables
+from ..inference.inputs import RegionsLike, load_examples
 from ..model.additions import takes_aligned_inputs
 from ..model.configuration_uniter import UNNAMED_LABELS, Additions, LinearPathEntry, ScoreWeightsEntry, UniterConfig
 from ..model.linear_path import AnswerMatcher
@@ -23,11 +28,14 @@ from ..processing.extractor_base import require_same_extractor
 from ..processing.processing_uniter import UniterProcessor
 from ..runtime.errors import UserError
 from ..runtime.files import PathLike
+from ..runtime.processes import on_main
+from ..tasks.objective import MatchingCollator
 from ..tasks.recall import has_shortlist
 from ..tasks.registry import checked_settings, get_collator, get_task
 from ..tasks.task import Settings, label_fields
-from .aligned_fit import aligned_entries, fit_aligned
-from .linear_fit import anchor, fit_linear_path
+from .fitting import aligned_entries, anchor, fit_aligned, fit_linear_path
+from .reporting import data_name
+from .run_folder import checkpoint_folder, install_model, require_room
 
 logger = logging.getLogger(__name__)
 
@@ -35,6 +43,7 @@ FITTED_SETTINGS = ("anchored_start", "linear_steps")  # the starter needs none o
 LABEL_FIELDS = ("id2label", "label2id", "problem_type")
 # Beside a cosine. At this weight the joint model changes the order as far as it is sure, and untrained not at all.
 RERANK_WEIGHT = 0.03
+SHORTLIST = {"linear_steps": 200}  # the settings of `uniter shortlist`
 Device = torch.device | str
 
 
@@ -195,3 +204,47 @@ def _add_tokens(tokenizer: PreTrainedTokenizerBase, tokens: Sequence[str], vocab
     known = tokenizer.get_added_vocab()
     added = tokenizer.add_tokens([AddedToken(token, single_word=True) for token in tokens if token not in known])
     return min(vocab_size + added, max(vocab_size, len(tokenizer)))
+
+
+def fit_shortlist(
+    model: PathLike,
+    data: TableSource,
+    output_dir: PathLike,
+    *,
+    regions: RegionsLike,
+    split: str | None = None,
+    columns: Mapping[str, str] | None = None,
+    encoding: str | None = None,
+    overwrite: bool = False,
+) -> dict[str, str]:
+    """Save a copy of a checkpoint with a shortlist fitted to pairs, and its own weights untouched.
+
+    Args:
+        model: A pre-trained or retrieval checkpoint.
+        data, regions, split, columns, encoding: As for `load_examples`.
+        output_dir: Where the copy goes.
+        overwrite: Replace a model that an earlier command saved there.
+    """
+    start = read_checkpoint(model)
+    if start.config.task is None or "linear_steps" not in get_task(start.config.task).settings:
+        raise UserError(f"{model} does not match texts to photos. Give a pre-trained or retrieval checkpoint.")
+    folder = on_main(lambda: checkpoint_folder(output_dir, start.sources))
+    on_main(lambda: require_room(folder, overwrite))
+    examples = load_examples(start.config.task, as_tables(data, split, columns, "train", encoding), regions)
+    require_same_extractor(start.processor.extractor, examples.regions.extractor, start.name, examples.regions.name)
+    collator = MatchingCollator(start.processor, start.config)
+    collator.check_once(examples)
+    collator.require_negatives(examples)
+    config, device = copy.deepcopy(start.config), PartialState().device
+    fitted = build_fitted(start, config, start.processor, [examples], SHORTLIST, device).eval()
+
+    def save() -> None:
+        with folder.draft() as draft:
+            start.processor.save_pretrained(draft)
+            fitted.save_pretrained(draft)
+            note = f"A shortlist for search was then fitted to {code(data_name(examples))}; no other weight changed."
+            derive_card(model, draft, str(Path(output_dir).absolute()), note, keeps_results=False)
+            install_model(folder, draft)
+
+    on_main(save)
+    return {"output_dir": str(output_dir)}

@@ -1,6 +1,18 @@
-"""The segmentation heads. Each takes patch grids, B,rows,columns,D, and is built from a sample of patches."""
+"""`instances` and `parts`: COCO's masks, the heads that segment a patch grid, and their probes."""
 
+import ast
+import json
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from functools import cache
+from types import ModuleType
+from typing import NamedTuple, TypedDict, cast
+
+import numpy as np
+import pyarrow as pa
 import torch
+from PIL import Image
 from torch import nn
 from torch.nn import functional
 from torchvision.models.convnext import LayerNorm2d
@@ -10,21 +22,137 @@ from torchvision.models.detection.image_list import ImageList
 from torchvision.models.detection.mask_rcnn import MaskRCNN, MaskRCNNHeads, MaskRCNNPredictor
 from torchvision.models.detection.rpn import RPNHead
 from torchvision.ops import MultiScaleRoIAlign, masks_to_boxes
+from tqdm.auto import tqdm
 
-from .probe import Standardise
+from ..data.columns import BOX, ID, IMAGE, Column, as_list, parse_count, parse_number, parse_text
+from ..data.examples import Examples
+from ..data.store import RegionStore
+from ..processing.photo import Size
+from ..processing.regions import Regions
+from ..runtime.errors import UserError, extra_module
+from ..runtime.options import typed
+from .probe import (
+    BACKGROUND,
+    Head,
+    LabelMap,
+    Overlap,
+    Probe,
+    Record,
+    Samples,
+    Scores,
+    SplitScore,
+    Standardise,
+    average_precision,
+    coco_map,
+    rows_by_photo,
+)
 
+LONGEST_SIDE = 100_000
+_EXPECTED = 'expected polygons, such as [[x1, y1, x2, y2, x3, y3]], or COCO\'s {"size": [height, width], "counts": …}'
+
+# The heads take patch grids, B,rows,columns,D, and are built from a sample of patches.
 STRIDE = 16
 LEVELS = ["4", "8", "16", "32"]
 ANCHOR_SHARES = (1 / 16, 1 / 8, 1 / 4, 1 / 2, 1)  # of the side; ViTDet's sizes assume 1024 pixels
 VITDET_WIDTH, SEGMENTER_WIDTH = 256, 768
 SPARSE_STEP = 4  # pixels; it divides STRIDE
-
 Tensors = dict[str, torch.Tensor]
 FINENESS = 2  # a mask has this many cells to a patch's side
 KEY_WIDTH, DROPOUT = 16, 0.5
 NEIGHBOURS = 2  # on each side of a patch, whose likeness to it shows the edges around it
 LEAST_COVER = 0.3  # of a patch, for it to be taught an object
 SAME_MASK, MOST_FOUND, CLASSES_OF_EACH = 0.5, 50, 2
+
+LIGHT, MASK_RCNN = INSTANCE_HEADS = ("light", "mask-rcnn")
+KEPT_TARGETS = 4096  # a small table's masks are drawn once
+SAMPLES = 4  # on the page
+SAMPLED_PHOTOS = 64  # to standardise by
+LONGEST_SCORED_SIDE = 1024
+SHOWN_SCORE = 0.3  # detections from here up make an instance head's segmentation map
+
+
+class Runs(TypedDict):
+    size: list[int]  # height, width
+    counts: list[int]
+
+
+Mask = Runs | list[list[float]]
+
+
+def coco_masks() -> ModuleType:
+    return extra_module("pycocotools.mask", "probing")
+
+
+def parse_mask(cell: object) -> str:
+    """Checked here, where the row is known, since pycocotools trusts its input. Kept as JSON."""
+    if isinstance(cell, str) and cell.lstrip().startswith("{"):
+        try:
+            cell = ast.literal_eval(cell.strip())
+        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            raise UserError(_EXPECTED) from None
+    if isinstance(cell, Mapping):
+        return json.dumps(_checked_runs(cell))
+    if (polygons := as_list(cell)) is None:
+        raise UserError(_EXPECTED)
+    if polygons and as_list(polygons[0]) is None:
+        polygons = [polygons]
+    outlines = [[parse_number(value) for value in as_list(polygon) or []] for polygon in polygons]
+    if any(len(outline) % 2 or max(map(abs, outline), default=0) > LONGEST_SIDE for outline in outlines):
+        raise UserError(_EXPECTED)
+    return json.dumps([outline for outline in outlines if len(outline) >= 6])  # fewer points enclose nothing
+
+
+def _checked_runs(cell: Mapping[str, object]) -> Runs:
+    size, counts = list(map(parse_count, as_list(cell.get("size")) or [])), cell.get("counts")
+    counts = counts.decode("ascii") if isinstance(counts, bytes) else counts
+    runs = _expand(counts) if isinstance(counts, str) else list(map(parse_count, as_list(counts) or []))
+    if len(size) != 2 or not runs:
+        raise UserError(_EXPECTED)
+    if min(runs) < 0 or sum(runs) != size[0] * size[1]:
+        raise UserError(f"its runs do not cover the {size[0]} × {size[1]} pixels of its size")
+    return {"size": size, "counts": runs}
+
+
+def _expand(text: str) -> list[int]:
+    """COCO's compressed runs: five bits a character and, from the fourth on, differences from two before."""
+    runs: list[int] = []
+    value = shift = 0
+    for bits in (ord(character) - 48 for character in text):
+        value, shift = value | (bits & 31) << shift, shift + 5
+        if not 0 <= bits < 64 or shift > 40:
+            raise UserError(_EXPECTED)
+        if not bits & 32:
+            runs.append(value - (1 << shift if bits & 16 else 0) + (runs[-2] if len(runs) > 2 else 0))
+            value = shift = 0
+    return runs
+
+
+def require_fit(mask: Mask, photo: Size, where: str) -> None:
+    if isinstance(mask, dict):
+        fits = tuple(mask["size"][::-1]) == photo
+    else:  # published outlines overshoot a little
+        fits = all((np.abs(np.reshape(outline, (-1, 2)) / photo - 0.5) <= 0.6).all() for outline in mask)
+    if not fits:
+        raise UserError(
+            f"{where}: The mask does not fit its {photo[0]}×{photo[1]} photo. Give it in that photo's pixels."
+        )
+
+
+def draw_mask(mask: Mask, photo: Size, canvas: Size) -> np.ndarray:
+    """Booleans, rows by columns, of the photo squeezed to `canvas`."""
+    if isinstance(mask, dict):
+        pixels = (np.arange(len(mask["counts"])) % 2 == 1).repeat(mask["counts"]).reshape(photo).T
+        return np.array(Image.fromarray(pixels).resize(canvas, Image.Resampling.NEAREST))
+    if not mask:
+        return np.zeros(canvas[::-1], bool)
+    outlines = [(np.reshape(outline, (-1, 2)) * canvas / photo).ravel().tolist() for outline in mask]
+    tools = coco_masks()
+    return tools.decode(tools.merge(tools.frPyObjects(outlines, *canvas[::-1]))).astype(bool, order="C")
+
+
+def encode_mask(pixels: np.ndarray) -> dict[str, object]:
+    runs = coco_masks().encode(np.asfortranarray(pixels, np.uint8))
+    return runs | {"counts": runs["counts"].decode()}
 
 
 class MaskTransformer(nn.Module):
@@ -287,3 +415,215 @@ def _places(cells: int, device: torch.device) -> torch.Tensor:
     """cells²,2: the centres of a grid's cells, from −0.5 to 0.5."""
     line = (torch.arange(cells, device=device) + 0.5) / cells - 0.5
     return torch.cartesian_prod(line, line)
+
+
+class Segment(NamedTuple):
+    label: int
+    mask: np.ndarray
+    box: np.ndarray
+    crowd: bool
+
+
+def label_map(segments: list[Segment], canvas: Size) -> LabelMap:
+    """Smaller segments lie on top."""
+    labels = np.full(canvas[::-1], BACKGROUND)
+    for segment in sorted(segments, key=lambda segment: -segment.mask.sum()):
+        labels[segment.mask] = segment.label
+    return labels
+
+
+class Photos:
+    """Each photo's patch grid, with its segments drawn at any size."""
+
+    def __init__(self, probe: "DenseProbe", examples: Examples, store: RegionStore) -> None:
+        self.probe, self.examples, self.store = probe, examples, store
+        self.photos = list(rows_by_photo(examples).items())
+        self._kept: dict[int, object] = {}
+
+    def __len__(self) -> int:
+        return len(self.photos)
+
+    def sample(self) -> torch.Tensor:
+        places = np.random.default_rng(0).permutation(len(self))[:SAMPLED_PHOTOS]
+        return torch.cat([self.store[self.photos[place][0]].features.float() for place in places])
+
+    def read(self, place: int, canvas_for: Callable[[Size], Size]) -> tuple[torch.Tensor, list[Segment], Size]:
+        key, rows = self.photos[place]
+        regions, segments = self.store[key], []
+        canvas = canvas_for(regions.size)
+        for row in (row for row in self.examples.rows(rows) if row["label"] is not None):
+            mask = draw_mask(json.loads(row["mask"]), regions.size, canvas)
+            box = _extent(mask) if row["box"] is None else np.multiply(row["box"], canvas * 2) / (regions.size * 2)
+            segments.append(Segment(self.probe.index_of(row["label"]), mask, box, bool(row["crowd"])))
+        return _grid(regions), segments, canvas
+
+    def __getitems__(self, places: list[int]) -> dict[str, object]:
+        grids = [_grid(self.store[self.photos[place][0]]) for place in places]
+        return {"grids": torch.stack(grids), "labels": list(map(self._target, places))}
+
+    def _target(self, place: int) -> object:
+        if (target := self._kept.get(place)) is None:
+            target = self.probe.target(*self.read(place, lambda _: (self.probe.side,) * 2)[1:])
+        if len(self) <= KEPT_TARGETS:
+            self._kept[place] = target
+        return target
+
+    def to_score(self, head: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor, list[Segment], Size]]:
+        for place in tqdm(range(len(self)), "Scoring", leave=False, delay=3):
+            grid, segments, canvas = self.read(place, _scored_size)
+            yield self.photos[place][0], grid.to(next(head.parameters()).device), segments, canvas
+
+
+def _grid(regions: Regions) -> torch.Tensor:
+    return regions.features.float().unflatten(0, (math.isqrt(len(regions)), -1))
+
+
+def _scored_size(photo: Size) -> Size:
+    width, height = (max(round(side * min(LONGEST_SCORED_SIDE / max(photo), 1)), 1) for side in photo)
+    return width, height
+
+
+def _extent(mask: np.ndarray) -> np.ndarray:
+    columns, rows = (np.flatnonzero(mask.any(axis)) for axis in (0, 1))
+    return np.array([columns[0], rows[0], columns[-1] + 1, rows[-1] + 1] if len(rows) else [0] * 4, float)
+
+
+def parse_crowd(cell: object) -> bool:
+    return _is_set(str(cell))
+
+
+@cache  # COCO has a million of them
+def _is_set(text: str) -> bool:
+    return typed("it", text, bool)
+
+
+class DenseProbe(Probe[Photos, Head]):
+    of_boxes = False
+    columns = (
+        *(ID, IMAGE, replace(BOX, target=False), Column("label", pa.string(), parse_text)),
+        *(Column("mask", pa.string(), parse_mask), Column("crowd", pa.bool_(), parse_crowd)),
+    )
+
+    @property
+    def side(self) -> int:
+        return max(self.backbone_size // STRIDE, 2) * STRIDE
+
+    def prepare(self) -> None:
+        coco_masks()
+        for examples in (self.train, self.validation):
+            has_label, has_mask = (examples.table[name].is_valid().to_numpy() for name in ("label", "mask"))
+            if (has_label != has_mask).any() or not has_label.any():
+                raise UserError(
+                    f"{examples.where(int((has_label != has_mask).argmax()))}: give both `label` and `mask`, or "
+                    f"neither for a photo with nothing in it. --column maps other names."
+                )
+        self.name_classes(list(filter(None, [*self.train.each("label"), *self.validation.each("label")])), first=1)
+
+    def check(self, sizes: Mapping[str, Size]) -> None:
+        super().check(sizes)
+        for examples in (self.train, self.validation):
+            for row, (key, mask) in enumerate(zip(examples.each("image"), examples.each("mask"), strict=True)):
+                require_fit(json.loads(mask or "[]"), sizes[key], examples.where(row))
+
+    def dataset(self, examples: Examples, store: RegionStore) -> Photos:
+        return Photos(self, examples, store)
+
+    def target(self, segments: list[Segment], canvas: Size) -> object:
+        raise NotImplementedError
+
+
+class PartProbe(DenseProbe[MaskTransformer]):
+    name = "parts"
+    recipes = {
+        "laptop": {"head_width": 128, "learning_rate": 1e-3, "batch_size": 8, "max_steps": 400, "warmup_steps": 0.05},
+        "paper": {"head_width": 768, "learning_rate": 1e-3, "batch_size": 8, "num_train_epochs": 64, "optim": "sgd"}
+        | {
+            "lr_scheduler_type": "polynomial",
+            "lr_scheduler_kwargs": {"power": 0.9, "lr_end": 1e-5},
+            "max_grad_norm": 0,
+        },
+    }
+
+    def target(self, segments: list[Segment], canvas: Size) -> torch.Tensor:
+        return torch.from_numpy(label_map(segments, canvas))
+
+    def head(self, train: Photos) -> MaskTransformer:
+        return MaskTransformer(train.sample(), self.head_width, len(self.classes) + 1)
+
+    def score(self, head: MaskTransformer, validation: Photos) -> tuple[Scores, Samples]:
+        overlap, split = Overlap(len(self.classes) + 1), SplitScore(len(self.classes) + 1)
+        precisions, samples = [], {}
+        for place, (key, grid, segments, canvas) in enumerate(validation.to_score(head)):
+            probs, truth = head.logits(grid[None], canvas[::-1])[0].softmax(0), label_map(segments, canvas)
+            predicted = probs.max(0).indices.cpu().numpy()
+            overlap.add(predicted, truth)
+            split.add(np.unique(predicted), np.unique(truth), predicted != BACKGROUND, truth != BACKGROUND)
+            if truth.any():
+                precisions.append(average_precision(-probs[BACKGROUND].cpu().numpy().ravel(), truth.ravel() > 0))
+            if place < SAMPLES:
+                samples[key] = (predicted, truth)
+        foreground = 100 * sum(precisions) / max(len(precisions), 1)
+        return {"miou": overlap.mean_iou()} | split.scores() | {"foreground_map": foreground}, samples
+
+
+class InstanceProbe(DenseProbe[InstanceHead | SeedHead]):
+    name = "instances"
+    recipes = {
+        "laptop": {"head": LIGHT, "head_width": 96, "learning_rate": 2e-3, "batch_size": 8, "max_steps": 1200}
+        | {"warmup_steps": 0.05, "weight_decay": 0.05},
+        "paper": {"head_width": 256, "learning_rate": 1e-4, "batch_size": 64, "num_train_epochs": 100}
+        | {"weight_decay": 0.1, "warmup_steps": 250, "lr_scheduler_type": "cosine", "max_grad_norm": 0},
+    }
+
+    def target(self, segments: list[Segment], canvas: Size) -> dict[str, torch.Tensor]:
+        kept = [part for part in segments if not part.crowd and (part.box[2:] > part.box[:2]).all()]
+        if self.head_kind == LIGHT:
+            crowds = np.any([np.zeros(canvas[::-1], bool), *(part.mask for part in segments if part.crowd)], axis=0)
+            masks = torch.tensor(np.array([crowds, *(part.mask for part in kept)]), dtype=torch.float32)
+            shares, labels = functional.avg_pool2d(masks, STRIDE // FINENESS), [part.label for part in kept]
+            return {"masks": shares[1:], "ignored": shares[0], "labels": torch.tensor(labels, dtype=torch.long)}
+        return {
+            "boxes": torch.tensor(np.array([part.box for part in kept]), dtype=torch.float32).view(-1, 4),
+            "labels": torch.tensor([part.label for part in kept], dtype=torch.long),
+            "masks": torch.tensor(np.array([part.mask for part in kept], np.uint8)).view(-1, *canvas[::-1]),
+        }
+
+    def head(self, train: Photos) -> InstanceHead | SeedHead:
+        if self.head_kind == LIGHT:
+            return SeedHead(train.sample(), self.head_width, len(self.classes) + 1, self.side // STRIDE)
+        return InstanceHead(train.sample(), self.head_width, len(self.classes) + 1, self.side)
+
+    def score(self, head: InstanceHead | SeedHead, validation: Photos) -> tuple[Scores, Samples]:
+        found: list[Record] = []
+        true: list[Record] = []
+        split, samples = SplitScore(len(self.classes) + 1), {}
+        for photo, (key, grid, segments, canvas) in enumerate(validation.to_score(head)):
+            output = {name: value.cpu().numpy() for name, value in head.detect(grid, canvas[::-1]).items()}
+            parts = zip(output["labels"].tolist(), output["masks"][:, 0] > 0.5, output["boxes"], strict=True)
+            scored = list(zip((Segment(*part, False) for part in parts), output["scores"].tolist(), strict=True))
+            found += [_record(photo, segment) | {"score": score} for segment, score in scored]
+            true += [_record(photo, segment) for segment in segments]
+            shown = [segment for segment, score in scored if score >= SHOWN_SCORE]
+            predicted, truth = label_map(shown, canvas), label_map(segments, canvas)
+            said, present = ([segment.label for segment in side] for side in (shown, segments))
+            split.add(said, present, predicted != BACKGROUND, truth != BACKGROUND)
+            if photo < SAMPLES:
+                samples[key] = (predicted, truth)
+        boxes, masks = (coco_map(found, true, len(validation), kind, True) for kind in ("bbox", "segm"))
+        anything = coco_map(_each_mask_once(found), true, len(validation), "segm", False)
+        return {"box_map": boxes, "mask_map": masks} | split.scores() | {"foreground_map": anything}, samples
+
+
+def _each_mask_once(found: list[Record]) -> list[Record]:
+    """A mask that is offered under several classes is one detection when classes are ignored."""
+    merged: dict[str, Record] = {}
+    for record in found:
+        earlier = merged.setdefault(str((record["image_id"], record["segmentation"])), record | {"score": 0.0})
+        earlier["score"] = cast(float, earlier["score"]) + cast(float, record["score"])
+    return list(merged.values())
+
+
+def _record(photo: int, segment: Segment) -> Record:
+    box = [*segment.box[:2].tolist(), *(segment.box[2:] - segment.box[:2]).tolist()]
+    shape = {"bbox": box, "segmentation": encode_mask(segment.mask), "area": int(segment.mask.sum())}
+    return {"image_id": photo, "category_id": segment.label, "iscrowd": int(segment.crowd)} | shape

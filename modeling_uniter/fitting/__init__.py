@@ -1,1 +1,0 @@
-"""What is fitted outside the training loop."""
