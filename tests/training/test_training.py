@@ -1,5 +1,6 @@
 import json
 import shutil
+from dataclasses import replace
 
 import datasets
 import pytest
@@ -149,7 +150,7 @@ def test_the_papers_model_gets_only_the_additions_asked_for(train, pretrained, t
 
 
 def test_use_cpu_reaches_the_extractor(train, scenes, tmp_path):
-    elsewhere = mu.load_extractor("pixels", cells=2, device="meta")
+    elsewhere = replace(mu.load_extractor("pixels", cells=2), device="meta")
     rows = read_lines(scenes.table("vqa"))[:4]
     train("vqa", tmp_path, train=rows, regions=None, images=scenes.photos, extractor=elsewhere, use_cpu=True)
     key = rows[0]["image"]
