@@ -29,15 +29,11 @@ COMMANDS = {
     "import": "import the original's databases, npz files or bottom-up TSV files",
 }
 MODULES = {  # of `modeling_uniter.cli`, each with a function NAME_command for these
-    "train_commands": ("train", "demo"),
-    "inference_commands": ("evaluate", "predict", "explain"),
+    "train_commands": ("train", "demo", "ablate", "probe"),
+    "inference_commands": ("evaluate", "predict", "explain", "serve"),
     "search_commands": ("index", "search", "shortlist"),
-    "serve_commands": ("serve",),
     "data_commands": ("extract", "describe", "filter", "import", "convert", "export", "push"),
-    "study_commands": ("ablate", "probe"),
 }
-# These join the processes of a launch before they run. `train` does so by its arguments.
-JOINING = ("extract", "describe", "evaluate", "predict", "index", "shortlist", "ablate", "probe")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -61,7 +57,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             gc.disable()
         if command == "search" and "modeling_uniter" not in sys.modules:
             os.environ["UNITER_DEFERS_REGISTERING"] = "1"  # the package takes it out again
-        from modeling_uniter.cli.parser import parse_and_run
+        from modeling_uniter.cli.parser import run_command
         from modeling_uniter.runtime.errors import MISTAKES
 
         mistakes = MISTAKES
@@ -70,12 +66,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         if is_own_process:
             gc.freeze()
             gc.enable()
-        if command == "search":
-            parse_and_run(command, declare, argv[1:])
-        else:
-            from modeling_uniter.cli.running import run_command
-
-            run_command(command, declare, argv[1:], joins=command in JOINING)
+        run_command(command, declare, argv[1:])
     except KeyboardInterrupt:
         print(f"uniter {command}: interrupted", file=sys.stderr)
         return 130

@@ -13,7 +13,7 @@ from modeling_uniter import UniterTrainer
 PACKAGE = ROOT / "modeling_uniter"
 LAYERS = ["cli", "serve", "ablation", "probing", "training", "search", "inference", "checkpoints"]
 LAYERS += ["original", "tasks", "sentences", "data", "runtime"]
-UPWARDS = ("index_writer.py", "training.starting")  # a model that has no shortlist gets one trained for its index
+UPWARDS = ("indexing.py", "training.starting")  # a model that has no shortlist gets one trained for its index
 TRAVELLING = {"model": {"torch", "transformers", "huggingface_hub"}}
 TRAVELLING["processing"] = TRAVELLING["model"] | {"numpy", "PIL", "pillow_heif", "safetensors", "torchvision"}
 

@@ -19,7 +19,7 @@ from .measuring import Row
 from .precision_rows import bfloat16_rows, int8_rows
 
 CPU_TOKENS = 1450  # 32 pairs
-WAITING = ("indexing", "searching", "warm-query", "questions")
+WAITING = ("indexing", "searching", "warm-query", "recall", "update", "questions", "epoch")
 WITH_STORES = (*WAITING, "int8", "loading", "detr", "bottom-up")
 
 
@@ -28,7 +28,7 @@ def main() -> None:
     def waiting() -> Any:
         from .waiting_rows import Waiting  # the encoder's rows need only torch and transformers
 
-        return Waiting(setup, options.photos)
+        return Waiting(setup, options)
 
     def with_photos(name: str) -> Iterable[Row]:
         return getattr(waiting(), name.replace("-", "_"))() if options.photos else [Row(f"{name} (needs --photos)", [])]
@@ -48,6 +48,10 @@ def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.speed", description=__doc__)
     parser.add_argument("--only", nargs="+", choices=list(parts), default=list(parts))
     parser.add_argument("--photos", help="a folder or archive, for the rows that download models")
+    parser.add_argument("--store", help="the regions that the large index varies; default: those of --photos")
+    parser.add_argument("--work-dir", help="keep the large index here for later runs, at 30 kB an entry")
+    parser.add_argument("--earlier", metavar="CHECKOUT", help="of release 0.2.0, the peer of the second epoch")
+    parser.add_argument("--scale", type=float, default=1, help="of the numbers of photos, entries and questions")
     parser.add_argument("--rounds", type=int, default=3, help="each on another batch")
     parser.add_argument("--tokens", type=int, help=f"in a batch: {CPU_TOKENS} on a CPU, {MICRO_BATCH_TOKENS} on a GPU")
     parser.add_argument("--compile", action="store_true", help="compile the layers of both models")

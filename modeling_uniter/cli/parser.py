@@ -1,12 +1,13 @@
 """The parser that every command fills, the flags that several share, and what holds while any command runs.
 
-A search starts without PyTorch and Transformers, so the flags that need them import them.
+A search starts without PyTorch and Transformers, so what needs them imports them.
 """
 
 import argparse
 import errno
 import io
 import json
+import os
 import sys
 import warnings
 from collections.abc import Callable, Collection, Sequence
@@ -25,6 +26,8 @@ Options = dict[str, Any]
 Run = Callable[..., object]  # it gets the flags that were given as keywords, and its result is printed
 
 MOST_PIXELS = 500_000_000  # Pillow's own limit would refuse a 200-megapixel phone photo
+# These join the processes of a launch before they run. `train` does so by its arguments.
+JOINING = ("extract", "describe", "evaluate", "predict", "index", "shortlist", "ablate", "probe")
 _OF_EXTRACTOR = "extractor."  # before the names of its settings, which a plugin chooses
 
 
@@ -171,10 +174,8 @@ def pop_extractor_settings(options: Options) -> Options:
     return given | ({"name": options.pop("extractor")} if "extractor" in options else {})
 
 
-def parse_and_run(
-    name: str, declare: Callable[[Parser], Run], argv: Sequence[str], begin: Callable[[Options], object] = id
-) -> None:
-    """Parse the flags that `declare` adds, show them to `begin`, call the function that it returns, and print."""
+def run_command(name: str, declare: Callable[[Parser], Run], argv: Sequence[str]) -> None:
+    """Parse the flags that `declare` adds, call the function that it returns, and print the result."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # a pipe on Windows would take only the local code page
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     parser = Parser(name, declare.__doc__)
@@ -183,7 +184,8 @@ def parse_and_run(
     Image.MAX_IMAGE_PIXELS = MOST_PIXELS // 2  # Pillow warns at this, and refuses at twice this
     warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
     use_runtime(options.pop("runtime", None))
-    begin(options)
+    if name != "search":
+        _take_device(options, name in JOINING)
     noted = arguments.set([name, *argv])
     try:
         with termination_unwinds(), redirect_stdout(sys.stderr):  # libraries print; standard output is for the result
@@ -196,3 +198,17 @@ def parse_and_run(
         arguments.reset(noted)
     if is_main() and result is not None:
         print(json.dumps(result, indent=2, ensure_ascii=False))
+
+
+def _take_device(options: Options, joins: bool) -> None:
+    """A device that is not there is refused before any work."""
+    import torch
+    from accelerate import PartialState
+
+    from ..processing.extractor_base import choose_device
+
+    named = choose_device(options["device"]).type if "device" in options else None
+    if joins:  # Accelerate joins CPUs only when told that there is nothing else, and Apple's GPU joins none
+        is_launched = int(os.environ.get("WORLD_SIZE", 1)) > 1
+        only_cpus = not torch.accelerator.is_available() or (is_launched and torch.backends.mps.is_available())
+        PartialState(cpu=named in ("cpu", "mps") or bool(options.get("use_cpu")) or only_cpus)

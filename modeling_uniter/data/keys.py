@@ -3,7 +3,7 @@
 import logging
 import os
 import re
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path, PurePosixPath
@@ -14,9 +14,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ..runtime.errors import MISTAKES, UserError
+from ..runtime.identity import file_stamp
 from .digests import photo_digest
 from .near_duplicates import are_alike, as_thumbnails, traits_of
-from .photo_sources import PhotoSources
+from .photo_sources import PhotoSources, Sighting
 from .photos import PhotoListing, image_key, photo_file
 from .store import RegionSource, RegionStore
 from .tables import split_name
@@ -153,6 +154,20 @@ def _origins(known: Holder, keys: list[str]) -> dict[str, str]:
         return {key: known[key].origin for key in keys}
     files = (pair for store in stores_in(known) for pair in PhotoSources(store.path).files_of(keys).items())
     return {key: first.path for key, (first, *_) in files if not first.is_in_store}
+
+
+def path_of(store: RegionStore, key: str, files: Iterable[Sighting]) -> str | None:
+    """A file that has got another content since it was read is not this photo's."""
+    for file in filter(lambda file: os.path.isfile(file.path), files):
+        is_unchanged = file.photo == store.photo_of(key) and file.stamp == file_stamp(file.path)
+        with suppress(OSError):
+            if is_unchanged or may_be_photo(store, key, photo_file(file.path)()):
+                return file.path
+    return None
+
+
+def may_be_photo(store: RegionStore, key: str, content: bytes) -> bool:
+    return photo_digest(content) == store.photo_of(key) or not store.knows_file(key)
 
 
 def stores_in(source: RegionSource) -> list[RegionStore]:

@@ -22,6 +22,7 @@ from transformers import AttentionInterface
 from .graphs import GRAPH, Graph, Unfit
 
 Inputs = Mapping[str, torch.Tensor]
+Axes = Mapping[str, Sequence[int]]
 Range = tuple[float, float]
 
 OPSET, LEVELS = 21, 127
@@ -101,7 +102,9 @@ def quiet_exporter() -> Iterator[None]:
         logging.disable(earlier)
 
 
-def export(module: nn.Module, inputs: Inputs, folder: Path, free: Mapping[str, Sequence[int]] | None = None) -> Graph:
+def export(
+    module: nn.Module, inputs: Inputs, folder: Path, free: Axes | None = None, outputs: Sequence[str] | None = None
+) -> Graph:
     """Write `module(**inputs)`. The `free` axes of an input may take any size, and must be longer than 1 here."""
     shapes = {name: dict.fromkeys((free or {}).get(name, ()), torch.export.Dim.DYNAMIC) for name in inputs}
     try:
@@ -110,6 +113,7 @@ def export(module: nn.Module, inputs: Inputs, folder: Path, free: Mapping[str, S
                 module.eval(),
                 kwargs=dict(inputs),
                 input_names=list(inputs),
+                output_names=outputs,
                 dynamic_shapes=shapes,
                 opset_version=OPSET,
                 optimize=False,  # ONNX Runtime does so, and far sooner

@@ -93,6 +93,12 @@ class Graph:
     def __call__(self, inputs: Mapping[str, np.ndarray]) -> list[np.ndarray]:
         return self._session().run(None, inputs)
 
+    def by_names(self, arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        """Its named outputs, from those of `arrays` that it takes."""
+        session = self._session()
+        outputs = session.run(None, {node.name: arrays[node.name] for node in session.get_inputs()})
+        return {node.name: values for node, values in zip(session.get_outputs(), outputs, strict=True)}
+
     def _session(self) -> Any:
         """A session's threads are fixed, and a fork leaves them behind."""
         threads, process = self.threads(), os.getpid()

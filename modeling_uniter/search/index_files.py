@@ -1,20 +1,27 @@
-"""The files of a search index. docs/formats.md describes them."""
+"""The files of a search index, which docs/formats.md describes, and those in the cache that read its queries."""
 
 import json
 import logging
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+import os
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
-from typing import Literal, NotRequired, TypedDict
+from typing import Any, Literal, NotRequired, Self, TypedDict
 
 import numkong
 import numpy as np
 import pyarrow as pa
+from tokenizers import Tokenizer
 
-from ..data.shards import FORMAT_VERSION, Manifest, Shard, ShardedFolder, read_listing
+from ..data.shards import FORMAT_VERSION, Manifest, Shard, ShardedFolder, cells_at, read_listing
 from ..data.table_files import plain_name
+from ..processing.graphs import graphs_folder, saved_text_tower
 from ..runtime.errors import UserError
-from ..tasks.ranking import Things
+from ..runtime.files import PathLike
+from ..runtime.identity import digest, file_stamp, places_to_try
+from ..tasks.ranking import Query, Steps, Things, code_digest, graph_steps
+from .gallery import Found
 
 logger = logging.getLogger(__name__)
 
@@ -110,19 +117,18 @@ class Shelf:
         return sum(len(shard.table) for shard in self.shards)
 
     def by_key(self, column: str) -> dict[str, str]:
-        parts = (
-            zip(shard.table["key"].to_pylist(), shard.table[column].to_pylist(), strict=True) for shard in self.shards
-        )
-        return {key: cell for part in parts for key, cell in part}
+        return dict(zip(self.column("key").to_pylist(), self.column(column).to_pylist(), strict=True))
 
     def each_entry(self, with_damaged: bool = False) -> Iterator[Entry]:
         """A shard of which only the vectors are damaged still has its entries."""
         shards = [*self.shards, *self._damaged * with_damaged]
         return (json.loads(fields) for shard in shards for fields in shard.table["fields"].to_pylist())
 
+    def column(self, name: str) -> pa.ChunkedArray:
+        return pa.chunked_array([chunk for shard in self.shards for chunk in shard.table[name].chunks], pa.string())
+
     def entries_at(self, rows: np.ndarray) -> list[Entry]:
-        cells = pa.chunked_array([chunk for shard in self.shards for chunk in shard.table["fields"].chunks])
-        return [json.loads(cells[row].as_py()) for row in rows.tolist()]
+        return list(map(json.loads, cells_at(self.column("fields"), rows)))
 
     def vectors_at(self, rows: np.ndarray) -> np.ndarray:
         starts = np.cumsum([0, *(len(shard.table) for shard in self.shards)])
@@ -171,3 +177,47 @@ class Shelf:
 def vectors_of(shard: Shard, column: str = "vector") -> np.ndarray:
     shard.check()
     return shard.table[column].chunk(0).flatten().to_numpy().reshape(len(shard.table), -1)
+
+
+def found_box(box: Any, words: str) -> Found:
+    return {"box": [round(edge, 1) for edge in box.tolist()], "words": words}
+
+
+class Reader:
+    """What a descendant of the starter needs to search by a text. `tokenizer` is in JSON, and cuts at `limit`."""
+
+    def __init__(self, steps: Steps, tokenizer: str, limit: int, vector_of: Callable[[str], np.ndarray]) -> None:
+        self.steps, self.tokenizer, self.vector_of = steps, Tokenizer.from_str(tokenizer), vector_of
+        self.tokenizer.enable_truncation(limit)
+        self.tokenizer.no_padding()
+
+    def __call__(self, text: str) -> tuple[Query, list[str]]:
+        """With the words that name each of its things."""
+        encoded = self.tokenizer.encode(text)
+        query = Query(self.steps, np.array(encoded.ids, np.int64), self.vector_of(text))
+        spans = (np.array(encoded.offsets)[tokens > 0] for tokens in query.claims["tokens"])
+        return query, [text[own.min() : own.max()] if len(own) else "" for own in spans]
+
+    @staticmethod
+    def note_of(folder: Path, manifest: Manifest, model: PathLike | None, extractor: object) -> Path:
+        """Where it is noted that this model suits such an index. A change to its files or our code gives another."""
+        places = [str(model)] if model else places_to_try(manifest["model"], manifest.get("model_relative"), folder)
+        starters = Path(__file__).parents[1] / "checkpoints" / "starters"
+        files = [sorted(map(str, map(file_stamp, Path(place).glob("[!.]*")))) for place in (*places, starters)]
+        made_from = digest(list(map(os.path.basename, places)), files, manifest["probe"], extractor, code_digest())
+        return graphs_folder().with_name("readers") / f"{made_from}.json"
+
+    @staticmethod
+    def save(note: Path, *parts: object) -> None:
+        """The identity of its graphs, its tokenizer and limit, and its extractor's settings."""
+        with suppress(OSError):
+            note.parent.mkdir(parents=True, exist_ok=True)
+            note.write_text(json.dumps(parts))
+
+    @classmethod
+    def saved(cls, note: Path, otherwise: Steps) -> Self | None:
+        with suppress(OSError, ValueError):  # it is missing, or not yet whole
+            identity, tokenizer, limit, extractor = json.loads(note.read_bytes())
+            if tower := saved_text_tower(extractor):
+                return cls(graph_steps(identity, otherwise), tokenizer, limit, lambda text: tower([text])[0])
+        return None

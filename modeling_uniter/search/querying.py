@@ -1,100 +1,67 @@
-"""`uniter search` as a class."""
+"""`uniter search` as a class. With the starter or a descendant, it needs PyTorch only to read a new photo."""
+
+from __future__ import annotations
 
 import logging
 import os
 import unicodedata
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import nullcontext, suppress
-from functools import cached_property
+from functools import cache, cached_property
 from html import escape
-from itertools import count as numbers_from
+from itertools import count, islice, takewhile
 from pathlib import Path
-from typing import Any, NamedTuple, TypedDict, Unpack
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-import pyarrow as pa
 import pyarrow.compute as pc
 
 from ..data.columns import TEXT
-from ..data.digests import photo_digest
-from ..data.keys import find_key
-from ..data.photo_sources import PhotoFinder, PhotoSources, Sighting
+from ..data.digests import DIGITS, photo_digest
+from ..data.keys import find_key, may_be_photo, path_of
+from ..data.photo_sources import PhotoFinder, PhotoSources
 from ..data.photos import photo_file, photo_key
 from ..data.store import RegionStore
-from ..data.table_photos import Photos
 from ..data.tables import read_list
-from ..inference.opening import Model
 from ..inference.pages import page_file, picture, picture_or_reason, write_page
 from ..inference.records import carrying
-from ..processing.extractor_base import Device
-from ..processing.graphs import READ_CHARACTERS, use_runtime
-from ..processing.photo import decoded_text, read_photo
-from ..processing.regions import Regions
+from ..processing.graphs import READ_CHARACTERS, runs_graphs, use_runtime
+from ..processing.photo import Photo, decoded_text, read_photo
 from ..runtime.errors import MISTAKES, UserError
 from ..runtime.files import PathLike
-from ..runtime.identity import file_stamp
-from ..tasks.ranking import POOL, Query, highest, log_odds, pool_size, sigmoid
-from ..tasks.ranking_steps import photo_arrays
+from ..tasks.ranking import POOL, Arrays, Query, Ranked, Ranking, descending, sigmoid
 from .filters import Filters, Selection, Where
 from .gallery import EVEN_MATCH, Found, Hit, gallery
-from .index_files import REGIONS, Entry, Shelf, joined, read_manifest
-from .index_model import find_model
-from .other_models import Pairs, depth_of, judged, point
+from .index_files import REGIONS, Entry, Reader, Shelf, found_box, joined, read_manifest
+
+if TYPE_CHECKING:
+    from ..data.table_photos import Photos
+    from ..inference.opening import Model
+    from ..processing.extractor_base import Device
+    from .index_model import IndexModel
 
 logger = logging.getLogger(__name__)
 
-MOST_HITS = 1000
-POINTED_AT_ONCE = 32
+MOST_HITS, POINTED_AT_ONCE = 1000, 32
 LIKENESS_ODDS = (13.06, -10.89)  # of a cosine and 1: that a caption of one photo fits the other
 SURE_BOX = 0.7  # where DETR's counts are most often those that people drew
+KEPT_READ = 2048  # photos, after which their pages are given back, or a large store would fill the process
 NO_FILE = "have no file of their own that is as it was indexed"
-RELEASED_FROM, RELEASED_EVERY = (
-    50_000,
-    2,
-)  # photos and queries of a large index, whose pages would otherwise fill the process
 
 
 class IndexedKey(str):
     """The key of an indexed photo, which is never taken for a path."""
 
 
-class Options(TypedDict, total=False):
-    top_k: int | None
-    rerank: bool
-    where: Where | None
-    min_match: float | None
-    copy_to: PathLike | None
-    paths: bool
-
-
 class Asked(NamedTuple):
+    shelf: Shelf
+    allowed: Selection | None
+    passes: np.ndarray  # for each of the shelf's rows
+    rows: np.ndarray  # the candidates, which a `Ranked.place` is among: one for all of a photo's copies
     top_k: int | None  # None for all that reach `least`
     least: float
     rerank: bool
-    allowed: Selection | None
-    but: str | None  # the key of the query's own photo
-
-    def among(self, shelf: Shelf) -> int:
-        return int(self.allowed.entries.sum()) if self.allowed else len(shelf)
-
-    def best(self, values: np.ndarray, count: int) -> np.ndarray:
-        """The rows that pass the filters and have the highest values, in that order."""
-        if not self.allowed:
-            return highest(values, count)
-        rows = np.flatnonzero(self.allowed.entries)
-        return rows[highest(values[rows], count)]
-
-
-class Judged(NamedTuple):
-    """Rows of a shelf, best first."""
-
-    rows: np.ndarray
-    scores: np.ndarray
-    matches: np.ndarray
-
-
-Judge = Callable[[int], Judged]  # gives so many rows, or all that there are
 
 
 class SearchIndex:
@@ -114,14 +81,34 @@ class SearchIndex:
         self._photos, self._texts = (Shelf(self.path, kind, self._manifest) for kind in ("photos", "texts"))
         if not len(self._photos) or self._manifest.get("refitting"):
             raise UserError(f"{path} is unfinished: its photos are not embedded yet. Run `uniter index` again.")
-        self.store, self.model = RegionStore(self.path / REGIONS), find_model(self.path, self._manifest, model, device)
-        self.model.go_on_with(self.store.extractor)
+        self.store, self._given, self._device = RegionStore(self.path / REGIONS), model, device
+        is_named = isinstance(model, str | os.PathLike | None)
+        self._note = Reader.note_of(self.path, self._manifest, model, self.store.extractor) if is_named else None  # type: ignore[arg-type]
+        self._is_noted = bool(self._note and self._note.exists() and runs_graphs(str(device or "cpu")))
+        if not self._is_noted:
+            _ = self.model  # refuses another
         settings = self.store.extractor or {}
         sure = max(float(str(settings.get("threshold", 0))), SURE_BOX * (settings.get("name") == "aligned"))
         known = self.store.table, self.store.class_names or [], sure, lambda: self._sources
         self._filters = {shelf: Filters(shelf, *known) for shelf in (self._photos, self._texts)}
-        self._asked, self._known_gone = numbers_from(1), set[str]()
+        self._photos_read, self._known_gone = 0, set[str]()
         self.report: dict[str, object] = {}  # what `build_index` extracted, removed and left out
+
+    @cached_property
+    def model(self) -> IndexModel:
+        from .index_model import find_model
+
+        model = find_model(self.path, self._manifest, self._given, self._device)
+        model.go_on_with(self.store.extractor)
+        return model
+
+    @cached_property
+    def _reader(self) -> Reader | None:
+        """A model that is given loaded may be a passing one, so no graphs are made for it."""
+        own = cache(lambda: self.model.reader(self._note))
+        if self._note and self._is_noted and (saved := Reader.saved(self._note, lambda *step: own().steps(*step))):
+            return saved
+        return own() if self.model.has_steps else None
 
     @property
     def num_photos(self) -> int:
@@ -176,39 +163,39 @@ class SearchIndex:
                 f"similar photos with --like."
             )
         file = None if html is None else page_file(html, "search")
-        allowed = self._filters[self._photos if image is None else self._texts].select(where)
-        key, photo = self._key_or_photo(like if image is None else image)
-        asked = Asked(top_k, least, rerank, allowed, None if like is None else key or self._key_of_file(like))
+        shelf = self._photos if image is None else self._texts
+        allowed, (own_key, photo) = self._filters[shelf].select(where), self._photo_of(like if image is None else image)
+        passes = np.ones(len(shelf), bool) if allowed is None else allowed.entries.copy()
+        if image is None:
+            passes &= (self._store_rows >= 0) & (self._store_rows != (self.store.row_of(own_key) if own_key else -1))
+        rows = np.flatnonzero(passes)
+        if text is None and photo is None:
+            rows = rows[pc.sort_indices(shelf.column("key").take(rows)).to_numpy()]
+        if image is None:
+            rows = rows[np.sort(np.unique(self._copies[rows], return_index=True)[1])]
+        asked = Asked(shelf, allowed, passes, rows, top_k, least, rerank)
         if allowed and allowed.complaint:
             logger.warning(allowed.complaint)
+        if not len(rows):
             hits = []
-        elif key is None and photo is None:
-            hits = self._photos_passing(asked) if text is None else self._photos_for(text, None, asked)
+        elif text is not None:
+            hits = self._photos_for(unicodedata.normalize("NFC", text.lstrip()[:READ_CHARACTERS]), photo, asked)
+        elif photo is None:
+            hits = self._hits((Ranked(place, 0.0, 1.0) for place in range(len(rows))), asked)
         else:
-            regions = self._regions_of(photo) if key is None else self.store[key]
-            if like is None:
-                hits = self._texts_for(regions, asked)
-            else:
-                hits = self._photos_like(regions, asked) if text is None else self._photos_for(text, regions, asked)
+            hits = self._hits((self._photos_like if image is None else self._texts_for)(photo, asked), asked)
         with self.photo_finder(images) if images or file or copy_to else nullcontext(self._finder) as finder:
             sightings = finder.sightings({hit["image"] for hit in hits})
             for hit in hits:
-                hit["path"] = self._path_of(hit["image"], sightings[hit["image"]])
+                hit["path"] = path_of(self.store, hit["image"], sightings[hit["image"]])
             if copy_to:
                 self._copy(hits, finder, Path(copy_to))
             if file:
-                shown = picture_or_reason(finder.read, key) if key else ""
-                shown = shown if photo is None or isinstance(photo, Regions) else picture(photo, "The query")
-                title = "Photos" if like is None else "Photos like this one"
-                title = text or (title if image is None else "Texts that fit this photo")
-                write_page(
-                    file,
-                    title,
-                    shown + gallery(hits, finder.read, self.store, by_likeness=like is not None and not text),
-                )
-        if len(self._photos) > RELEASED_FROM and not next(self._asked) % RELEASED_EVERY:
-            for shard in self.store.shards:
-                shard.release()
+                shown = picture_or_reason(finder.read, photo) if isinstance(photo, str) else ""
+                shown += picture(photo, "The query") if isinstance(photo, Photo) else ""
+                title = "Texts that fit this photo" if image is not None else "Photos" + " like this one" * bool(photo)
+                found = gallery(hits, finder.read, self.store, by_likeness=like is not None and not text)
+                write_page(file, text or title, shown + found)
         return paths_of(hits) if paths else hits
 
     def search_many(
@@ -217,7 +204,7 @@ class SearchIndex:
         *,
         html: PathLike | None = None,
         images: Photos | None = None,
-        **options: Unpack[Options],
+        **options: Any,
     ) -> list[list[Any]]:
         """The hits of each text, as `search` gives them.
 
@@ -244,114 +231,105 @@ class SearchIndex:
     def photo_finder(self, images: Photos | None = None) -> PhotoFinder:
         return PhotoFinder([self._sources], images, self._manifest["sources"])
 
-    def _photos_for(self, text: str, like: Regions | None, asked: Asked) -> list[Hit]:
+    def _photos_for(self, text: str, like: object, asked: Asked) -> list[Hit]:
         """Beside a photo, those that the text is likely true of come first, the most alike leading."""
-        text = unicodedata.normalize("NFC", text[:READ_CHARACTERS])
-        vector, likeness = self.model.text_vector(text), None if like is None else self._likeness(like)
-        ids, spans = self.model.tokens(text)
-        query = self.model.steps and Query(self.model.steps, ids, vector)
+        rows, stored = asked.rows, self._store_rows[asked.rows]
+        query, words = self._reader(text) if self._reader else (None, [])
+        likeness = None if like is None else self._likeness(like)[rows]
+
+        def estimate() -> np.ndarray:
+            assert query
+            odds = query.estimates(self._photos.compare, self._photos.things)[rows]
+            return odds if likeness is None else likeness + np.minimum(odds, 0) / 20
+
         if query and asked.rerank:
-            first = query.estimates(self._photos.compare, self._photos.things)
-        else:
-            first = self._photos.compare(vector[None])[0]
-
-        def judge(count: int) -> Judged:
-            if not query:
-                size = depth_of(self.model, count, asked.rerank)
-            else:
-                size = pool_size(asked.among(self._photos), count) if asked.rerank else count
-            if likeness is None:
-                return judge_pool(asked.best(first, size), count, asked.least)
-            hopes = likeness + (np.minimum(first, 0) / 20 if query and asked.rerank else first)
-            rows, _, matches = judge_pool(asked.best(hopes, max(size, POOL)), None, asked.least)
-            order = np.lexsort((-likeness[rows], -np.minimum(matches, EVEN_MATCH)))[:count]
-            return Judged(rows[order], likeness[rows[order]], matches[order])
-
-        def judge_pool(rows: np.ndarray, count: int | None, least: float) -> Judged:
-            rows, stored = self._stored(
-                rows[np.argsort(-first[rows], kind="stable")] if not query or not asked.rerank else np.sort(rows)
+            sizes = self.store.table["num_regions"].to_numpy()[stored]
+            ranked = query.hits(
+                lambda places: self._inputs(stored[places]),
+                sizes,
+                estimate if asked.top_k else None,
+                asked.least,
+                likeness,
             )
-
-            def read(places: np.ndarray) -> list[Regions]:
-                return [self.store.read_row(row) for row in stored[places].tolist()]
-
-            def pairs(places: np.ndarray) -> tuple[list[str], np.ndarray, list[Regions]]:
-                return [text] * len(places), np.tile(vector, (len(places), 1)), read(places)
-
-            if not (query and asked.rerank):
-                return self._judged_jointly(rows, first[rows], pairs, asked)
-            bounds = query.bounds(photos := lambda places: photo_arrays(read(places)), self._sizes[stored])
-            places, scores = query.best(photos, bounds, count, log_odds(least))
-            return Judged(rows[places], scores, sigmoid(scores))
-
-        hits = self._hits(self._photos, judge, asked)
+        else:
+            ranked = self._by_shortlist(text, likeness, asked)
+        hits = self._hits(ranked, asked)
         for start in range(0, len(hits), POINTED_AT_ONCE):
-            photos = [self.store[hit["image"]] for hit in hits[start : start + POINTED_AT_ONCE]]
-            found = _members(query, text, spans, photos) if query else point(self.model, text, vector, photos)
-            for hit, boxes in zip(hits[start:], found, strict=False):
+            own = np.array([self.store.row_of(hit["image"]) for hit in hits[start : start + POINTED_AT_ONCE]])
+            if query:
+                found = _members(query, words, self._inputs(own))
+            else:
+                found = self.model.point(text, list(map(self.store.read_row, own.tolist())))
+            for hit, boxes in zip(hits[start : start + len(own)], found, strict=True):
                 hit["boxes"] = boxes
         return hits
 
-    def _texts_for(self, photo: Regions, asked: Asked) -> list[Hit]:
-        similarities = self._texts.compare(self.model.photo_vector(photo)[None])[0]
+    def _by_shortlist(self, text: str, likeness: np.ndarray | None, asked: Asked) -> Iterator[Ranked]:
+        vector = self.model.text_vector(text)
+        similarities, stored = self._photos.compare(vector[None])[0][asked.rows], self._store_rows[asked.rows]
+        depth = asked.top_k or len(stored)
+        pool = (
+            np.arange(len(stored)) if likeness is None else next(descending(likeness + similarities, max(depth, POOL)))
+        )
 
-        def judge(count: int) -> Judged:
-            rows = asked.best(similarities, depth_of(self.model, count, asked.rerank))
+        def pairs(places: np.ndarray) -> tuple[list[str], np.ndarray, list[Any]]:
+            photos = list(map(self.store.read_row, stored[pool[places]].tolist()))
+            return [text] * len(places), np.tile(vector, (len(places), 1)), photos
 
-            def pairs(places: np.ndarray) -> tuple[list[str], np.ndarray, list[Regions]]:
-                texts = [entry["text"] for entry in self._texts.entries_at(rows[places])]
-                return texts, self._texts.vectors_at(rows[places]), [photo] * len(places)
+        if likeness is None:
+            return self.model.judged(similarities, pairs, depth, asked.least, asked.rerank)
+        judged = self.model.judged(similarities[pool], pairs, len(pool), asked.least, asked.rerank)
+        places, _, matches = np.array(list(judged)).reshape(-1, 3).T
+        with np.errstate(divide="ignore"):
+            (ranking := Ranking(None, 0, likeness)).add(pool[places.astype(int)], np.log(matches / (1 - matches)))
+        return ranking
 
-            return self._judged_jointly(rows, similarities[rows], pairs, asked)
+    def _texts_for(self, photo: object, asked: Asked) -> Iterator[Ranked]:
+        regions = self.store[photo] if isinstance(photo, str) else self.model.regions_of(photo, self.store.feature_size)
+        similarities = self._texts.compare(self.model.photo_vector(regions)[None])[0][asked.rows]
 
-        return self._hits(self._texts, judge, asked)
+        def pairs(places: np.ndarray) -> tuple[list[str], np.ndarray, list[Any]]:
+            texts = [entry["text"] for entry in self._texts.entries_at(asked.rows[places])]
+            return texts, self._texts.vectors_at(asked.rows[places]), [regions] * len(places)
 
-    def _judged_jointly(self, rows: np.ndarray, similarities: np.ndarray, pairs: Pairs, asked: Asked) -> Judged:
-        if not len(rows):
-            return Judged(rows, similarities, similarities)
-        places, scores, matches = judged(self.model, similarities, pairs, asked.rerank)
-        return Judged(*(values[matches >= asked.least] for values in (rows[places], scores, matches)))
+        return self.model.judged(similarities, pairs, asked.top_k or len(asked.rows), asked.least, asked.rerank)
 
-    def _likeness(self, photo: Regions) -> np.ndarray:
+    def _photos_like(self, photo: object, asked: Asked) -> Iterator[Ranked]:
+        likeness, (slope, bias) = self._likeness(photo)[asked.rows], LIKENESS_ODDS
+        matches = sigmoid(slope * likeness + bias) if "aligned" in self._manifest["probe"] else likeness.clip(0, 1)
+        places = (place for part in descending(likeness, POOL) for place in part.tolist())
+        ranked = (Ranked(place, float(likeness[place]), float(matches[place])) for place in places)
+        return takewhile(lambda hit: hit.match >= asked.least, ranked)
+
+    def _likeness(self, photo: object) -> np.ndarray:
         """The cosine, for vectors of unit length."""
-        return 1 - self._photos.compare(self.model.photo_vector(photo)[None], "sqeuclidean")[0] / 2
+        if isinstance(photo, str) and len(rows := np.flatnonzero(self._store_rows == self.store.row_of(photo))):
+            vector = self._photos.vectors_at(rows)[0]
+        else:
+            regions = self.store[photo] if isinstance(photo, str) else photo
+            vector = self.model.photo_vector(self.model.regions_of(regions, self.store.feature_size))
+        return 1 - self._photos.compare(vector[None], "sqeuclidean")[0] / 2
 
-    def _photos_like(self, photo: Regions, asked: Asked) -> list[Hit]:
-        likeness, (slope, bias) = self._likeness(photo), LIKENESS_ODDS
-        matches = sigmoid(slope * likeness + bias) if self.model.network.config.is_aligned else likeness.clip(0, 1)
-
-        def judge(count: int) -> Judged:
-            rows = asked.best(likeness, count)
-            return Judged(*(values[matches[rows] >= asked.least] for values in (rows, likeness[rows], matches[rows])))
-
-        return self._hits(self._photos, judge, asked)
-
-    def _photos_passing(self, asked: Asked) -> list[Hit]:
-        """A photo's copies are neighbours, so that none is cut off."""
-        assert asked.allowed is not None
-        keys, photo_of, rows_of = self._keys.to_pylist(), self.store.photos(), defaultdict(list)
-        for row in sorted(np.flatnonzero(asked.allowed.entries).tolist(), key=keys.__getitem__):
-            rows_of[photo_of.get(keys[row])].append(row)
-        rows = np.concatenate(list(rows_of.values()))
-        everything = Judged(rows, np.zeros(len(rows)), np.ones(len(rows)))
-        return self._hits(self._photos, lambda count: Judged(*(values[:count] for values in everything)), asked)
-
-    @cached_property
-    def _keys(self) -> pa.ChunkedArray:
-        return pa.chunked_array([chunk for shard in self._photos.shards for chunk in shard.table["key"].chunks])
-
-    @cached_property
-    def _sizes(self) -> np.ndarray:
-        return self.store.table["num_regions"].to_numpy()
+    def _inputs(self, rows: np.ndarray) -> Arrays:
+        self._photos_read += len(rows)
+        if self._photos_read > KEPT_READ < len(self.store):
+            self._photos_read = 0
+            for shard in self.store.shards:
+                shard.release()
+        return self.store.model_inputs(rows)
 
     @cached_property
     def _store_rows(self) -> np.ndarray:
-        return pc.index_in(self._keys, self.store.table["key"].combine_chunks()).fill_null(-1).to_numpy()
+        """For each of the shelf's photos, or −1 where a stopped update has taken its regions."""
+        return (
+            pc.index_in(self._photos.column("key"), self.store.table["key"].combine_chunks()).fill_null(-1).to_numpy()
+        )
 
-    def _stored(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Those that have regions, which a stopped update may have taken, and their rows in the store."""
-        rows = rows[self._store_rows[rows] >= 0]
-        return rows, self._store_rows[rows]
+    @cached_property
+    def _copies(self) -> np.ndarray:
+        """For each of the shelf's photos, a number that its copies share."""
+        photos = pc.utf8_slice_codeunits(self.store.table["fingerprint"], -DIGITS).combine_chunks()
+        return np.append(photos.dictionary_encode().indices, -1)[self._store_rows]
 
     @cached_property
     def _finder(self) -> PhotoFinder:
@@ -362,56 +340,26 @@ class SearchIndex:
     def _sources(self) -> PhotoSources:
         return PhotoSources(self.path / REGIONS)
 
-    def _hits(self, shelf: Shelf, judge: Judge, asked: Asked) -> list[Hit]:
-        depth = asked.top_k + 2 if asked.top_k else len(shelf) + 1  # one more shows that the last has all its copies
-        while True:
-            rows, scores, matches = judge(depth)
-            entries = shelf.entries_at(rows := rows[:depth])
-            groups = self._present(shelf, entries, asked.but)
-            if len(rows) < depth or len(groups) > (asked.top_k or 0):
-                break
-            depth *= 2
+    def _hits(self, ranked: Iterator[Ranked], asked: Asked) -> list[Hit]:
+        """Those whose files have not gone since the last update, with a photo's copies together."""
+        hits, wanted = list[Hit](), asked.top_k or len(asked.rows)
+        groups = self._copies if asked.shelf is self._photos else np.arange(len(asked.shelf))
+        while best := list(islice(ranked, wanted - len(hits))):
+            own = groups[asked.rows[[one.place for one in best]]]
+            rows, files = np.flatnonzero(asked.passes & np.isin(groups, own)), defaultdict(list)
+            entries = asked.shelf.entries_at(rows)
+            gone = self._gone({entry["image"] for entry in entries})
+            for row, entry in zip(rows, entries, strict=True):
+                files[groups[row]] += [(row, entry)] * (entry["image"] not in gone)
+            hits += [_hit(one, files[its], asked.allowed) for one, its in zip(best, own, strict=True) if files[its]]
+        return hits
 
-        def precedence(place: int) -> tuple[bool, int, str]:
-            """Among copies, one that a table names stands for all, and then the one with the plainest name."""
-            entry = entries[place]
-            return entry.get("is_copy", not (entry["fields"] or "text" in entry)), len(entry["image"]), entry["image"]
-
-        def hit(places: list[int]) -> Hit:
-            shown, *copies = sorted(places, key=precedence)
-            entry = entries[shown]
-            row = asked.allowed.shown(rows[shown], entry) if asked.allowed else joined([entry])
-            own: Hit = {"image": entry["image"]} | ({"text": row["text"]} if "text" in row else {})
-            own |= {"path": None, "score": float(scores[places[0]]), "match": float(matches[places[0]]), "boxes": []}
-            return carrying(own | {"copies": [entries[place]["image"] for place in copies]}, row["fields"])
-
-        return list(map(hit, groups[: asked.top_k]))
-
-    def _present(self, shelf: Shelf, entries: Sequence[Entry], but: str | None) -> list[list[int]]:
-        """The places of those whose files have not gone since the last update, with a photo's copies together."""
-        keys = {entry["image"] for entry in entries}
+    def _gone(self, keys: set[str]) -> set[str]:
         gone = {key for key in keys if key not in self.store} | self._sources.missing(self._sources.files_of(keys))[0]
         if gone - self._known_gone:
             logger.warning("Left out %d deleted or moved photos. `uniter index` follows those that moved.", len(gone))
             self._known_gone |= gone
-        groups = defaultdict(list)
-        for place, entry in enumerate(entries):
-            if (key := entry["image"]) not in gone and key != but:
-                groups[self.store.photo_of(key) if shelf is self._photos else place].append(place)
-        return list(groups.values())
-
-    def _path_of(self, key: str, files: Sequence[Sighting]) -> str | None:
-        """A file that has got another content since the last update is not this photo's."""
-        photo = self.store.photo_of(key)
-        for file in filter(lambda file: os.path.isfile(file.path), files):
-            is_unchanged = file.photo == photo and file.stamp == file_stamp(file.path)
-            with suppress(OSError):
-                if is_unchanged or self._is_photo(key, photo_file(file.path)()):
-                    return file.path
-        return None
-
-    def _is_photo(self, key: str, content: bytes) -> bool:
-        return photo_digest(content) == self.store.photo_of(key) or not self.store.knows_file(key)
+        return gone
 
     def _copy(self, hits: Sequence[Hit], finder: PhotoFinder, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
@@ -420,7 +368,7 @@ class SearchIndex:
             content = None
             with suppress(*MISTAKES):
                 content = photo_file(path)() if path else finder.read(key)
-            if content is None or not (path or self._is_photo(key, content)):
+            if content is None or not (path or may_be_photo(self.store, key, content)):
                 lacking.append(key)
             elif (copy := _write_new(folder / Path(path or key).name, content)) and path:
                 with suppress(OSError):  # not every drive keeps dates
@@ -428,29 +376,33 @@ class SearchIndex:
         if lacking:
             logger.warning("%d hits, such as %s, %s, and were not copied.", len(lacking), lacking[0], NO_FILE)
 
-    def _key_or_photo(self, image: object) -> tuple[str | None, object]:
-        """A file of that name beats an indexed photo."""
-        if isinstance(image, IndexedKey):
-            return image, None
-        if isinstance(image, str | os.PathLike) and not os.path.isfile(image) and decoded_text(image) is None:
-            return find_key(image, self.store, f"There is no such file, and {self.path}"), None
-        return None, image if image is None or isinstance(image, Regions) else read_photo(image)
+    def _photo_of(self, image: object) -> tuple[str | None, object]:
+        """Its key, if it is indexed; and that key again where the index has its regions, or else the photo itself."""
+        if image is None or isinstance(image, IndexedKey) or hasattr(image, "class_probs"):  # the last are `Regions`
+            return image if isinstance(image, str) else None, image
+        if not isinstance(image, str | os.PathLike) or decoded_text(image) is not None:
+            return None, read_photo(image)
+        if not os.path.isfile(image):  # a file of that name beats an indexed photo
+            return (key := find_key(image, self.store, f"There is no such file, and {self.path}")), key
+        file = photo_file(image)
+        parts = photo_key(file.origin).split("/")
+        keys = [key for key in (file.origin, *("/".join(parts[n:]) for n in range(len(parts)))) if key in self.store]
+        seen = ((key, one.path) for key, its in self._finder.sightings(keys).items() for one in its)
+        own = next((key for key, path in seen if os.path.isfile(path) and os.path.samefile(path, image)), None)
+        return own, own if own and photo_digest(file()) == self.store.photo_of(own) else read_photo(image)
 
-    def _key_of_file(self, image: object) -> str | None:
-        if not isinstance(image, str | os.PathLike) or not os.path.isfile(image):
-            return None
-        origin = photo_file(image).origin
-        parts = photo_key(origin).split("/")
-        keys = [key for key in (origin, *("/".join(parts[start:]) for start in range(len(parts)))) if key in self.store]
-        files = ((key, file.path) for key, its in self._finder.sightings(keys).items() for file in its)
-        return next((key for key, path in files if os.path.isfile(path) and os.path.samefile(path, image)), None)
 
-    def _regions_of(self, image: object) -> Regions:
-        regions = image if isinstance(image, Regions) else self.model.extractor()(image)
-        self.model.processor(regions=regions)  # refuses another extractor's
-        if regions.features.shape[1] != self.store.feature_size:
-            raise UserError(f"The index takes features of width {self.store.feature_size}, and these have another.")
-        return regions
+def _hit(ranked: Ranked, files: list[tuple[int, Entry]], allowed: Selection | None) -> Hit:
+    def precedence(file: tuple[int, Entry]) -> tuple[bool, int, str]:
+        """Among copies, one that a table names stands for all, and then the one with the plainest name."""
+        entry = file[1]
+        return entry.get("is_copy", not (entry["fields"] or "text" in entry)), len(entry["image"]), entry["image"]
+
+    (place, entry), *copies = sorted(files, key=precedence)
+    row = allowed.shown(place, entry) if allowed else joined([entry])
+    own: Hit = {"image": entry["image"]} | ({"text": row["text"]} if "text" in row else {})
+    own |= {"path": None, "score": ranked.score, "match": ranked.match, "boxes": []}
+    return carrying(own | {"copies": [copy["image"] for _, copy in copies]}, row["fields"])
 
 
 def _check(text: object, top_k: int | None, min_match: float) -> None:
@@ -470,7 +422,7 @@ def paths_of(hits: Sequence[Hit]) -> list[str]:
 
 def _write_new(wanted: Path, content: bytes) -> Path | None:
     """Under that name or, where another file has it, as `name (2)`. None if the folder has it already."""
-    for number in numbers_from(1):
+    for number in count(1):
         path = wanted.with_stem(f"{wanted.stem} ({number})") if number > 1 else wanted
         if not os.path.lexists(path):
             break
@@ -486,17 +438,12 @@ def _write_new(wanted: Path, content: bytes) -> Path | None:
     return path
 
 
-def _members(query: Query, text: str, spans: np.ndarray, photos: Sequence[Regions]) -> list[list[Found]]:
+def _members(query: Query, words: list[str], photos: Arrays) -> list[list[Found]]:
     """Each box that is likely one of the things asked for, with the words that name it."""
-    places = (spans[tokens > 0] for tokens in query.claims["tokens"])
-    words = [text[own.min() : own.max()] if len(own) else "" for own in places]
-
-    def found(photo: Regions, members: np.ndarray) -> Iterator[Found]:
-        for region in np.flatnonzero(members.max(0) > EVEN_MATCH):
-            box = [round(edge, 1) for edge in photo.boxes[region].tolist()]
-            yield {"box": box, "words": words[members[:, region].argmax()]}
-
-    return [list(found(*own)) for own in zip(photos, query.members(photo_arrays(photos)), strict=True)]
+    return [
+        [found_box(boxes[n], words[members[:, n].argmax()]) for n in np.flatnonzero(members.max(0) > EVEN_MATCH)]
+        for boxes, members in zip(photos["region_boxes"], query.run("bound", photos)["members"], strict=True)
+    ]
 
 
 def read_queries(path: PathLike, encoding: str | None = None) -> list[str]:

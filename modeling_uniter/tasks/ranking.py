@@ -5,22 +5,31 @@ take too long, so it goes in three steps: an estimate for all, from what an inde
 the most that the model could give; and the whole model where that could make a hit.
 """
 
+import heapq
 from collections.abc import Callable, Iterator, Mapping
-from functools import lru_cache
-from typing import NamedTuple
+from functools import cache, lru_cache
+from itertools import islice
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 from tqdm.auto import tqdm
 
+from ..processing.graphs import cached_graph
+from ..runtime.errors import UserError
+from ..runtime.identity import digest, file_digest
+
 Arrays = Mapping[str, np.ndarray]
 Scores = Callable[[np.ndarray], np.ndarray]  # of candidates, by their places
+Estimate = Callable[[], np.ndarray]  # of every candidate's score
 Photos = Callable[[np.ndarray], Arrays]  # the model's inputs for candidates, by their places
 Steps = Callable[[str, Arrays], Arrays]  # the model's `read`, `bound` and `score`, in PyTorch or as graphs
 
-# A pool does not depend on the number of hits, up to so many. So the first ten of a hundred are the ten.
-STEADY_HITS, POOL = 128, 256
-ALL_UP_TO = 1000  # photos are all in the pool
-BOUNDED_AT_ONCE, SCORED_AT_ONCE = 64, 8
+# The first pool gives the first hits, and each later one doubles both. So no hit depends on how many are asked for.
+POOL, STEADY_HITS = 256, 128
+ALL_UP_TO = 1000  # photos are all in the first pool
+BOUNDED_AT_ONCE, SCORED_AT_ONCE = 64, 4
+PROGRESS: dict[str, Any] = {"unit": " photos", "leave": False, "delay": 2}
 
 # What an index keeps of each of a photo's likeliest classes, after the class itself. This is part of its format.
 KEPT_CLASSES, COUNTS = 12, 12
@@ -33,17 +42,9 @@ LEAST = 1e-3
 
 
 class Ranked(NamedTuple):
-    """Best first."""
-
-    places: np.ndarray
-    scores: np.ndarray
-
-
-def pool_size(photos: int, count: int | None) -> int:
-    """For `count` hits, or with None for all that pass."""
-    if count is None or photos <= ALL_UP_TO:
-        return photos
-    return min(photos, POOL * max(count, STEADY_HITS) // STEADY_HITS)
+    place: int
+    score: float
+    match: float
 
 
 def highest(values: np.ndarray, count: int) -> np.ndarray:
@@ -52,35 +53,67 @@ def highest(values: np.ndarray, count: int) -> np.ndarray:
     return near[np.argsort(-values[near], kind="stable")[:count]]
 
 
-def ranked(bounds: np.ndarray, score: Scores | None, count: int | None, least: float = -np.inf) -> Ranked:
-    """The `count` best that reach `least`. No score is above its bound, and without `score` each is its bound."""
-    hopeful = np.flatnonzero(bounds >= least)
-    order = hopeful[highest(bounds[hopeful], len(hopeful))]
-    scores = bounds[order].copy()
-    for start in _progress(len(order), SCORED_AT_ONCE) if score else ():
-        if count and start >= count and bounds[order[start]] <= np.partition(scores[:start], -count)[-count]:
-            order, scores = order[:start], scores[:start]
-            break
-        scores[start : start + SCORED_AT_ONCE] = score(order[start : start + SCORED_AT_ONCE])  # type: ignore[misc]
-    best = np.lexsort((order, -scores))[:count]
-    best = best[scores[best] >= least]
-    return Ranked(order[best], scores[best])
+def descending(values: np.ndarray, count: int) -> Iterator[np.ndarray]:
+    """The same in parts, each of which doubles the places so far. Most are never sorted."""
+    done = 0
+    while done < len(values):
+        yield highest(values, count)[done:]
+        done, count = count, 2 * count
 
 
-def _progress(total: int, step: int) -> Iterator[int]:
-    with tqdm(total=total, desc="Scoring", unit="photo", leave=False, delay=2) as progress:
-        for start in range(0, total, step):
-            yield start
-            progress.update(step)
+def pools(count: int, estimate: Estimate | None) -> Iterator[np.ndarray]:
+    """The candidates to look at, in turn. Without an estimate, it is all at once."""
+    return iter([np.arange(count)]) if estimate is None or count <= ALL_UP_TO else descending(estimate(), POOL)
 
 
-def log_odds(probability: float) -> float:
-    with np.errstate(divide="ignore"):
-        return float(np.log(probability) - np.log(1 - probability))
+class Ranking(Iterator[Ranked]):
+    """Candidates come out best first. One is scored, as log-odds, only once its bound leads.
+
+    Args:
+        score: None where the bounds are the scores.
+        least: The lowest match that comes out.
+        likeness: For each candidate, a cosine. It then orders those that likely fit, and they come before the others.
+    """
+
+    def __init__(self, score: Scores | None, least: float = 0.0, likeness: np.ndarray | None = None) -> None:
+        self._score, self._least, self._likeness = score, least, likeness
+        self.waiting: list[tuple[float, int, float, bool]] = []
+
+    def add(self, places: np.ndarray, odds: np.ndarray, are_scores: bool = False) -> None:
+        if np.isnan(odds).any():
+            raise UserError("Some retrieval scores are NaN: the model has diverged.")
+        merits = odds if self._likeness is None else np.where(odds >= 0, self._likeness[places], odds - 1)
+        for cost, place, match in zip((-merits).tolist(), places.tolist(), sigmoid(odds).tolist(), strict=True):
+            if match >= self._least:
+                heapq.heappush(self.waiting, (cost, place, match, are_scores or not self._score))
+
+    def __next__(self) -> Ranked:
+        while self._score and self.waiting and not self.waiting[0][3]:
+            places: list[int] = []
+            while self.waiting and not self.waiting[0][3] and len(places) < SCORED_AT_ONCE:
+                places.append(heapq.heappop(self.waiting)[1])
+            self.add(np.array(places), self._score(np.array(places)), are_scores=True)
+        if not self.waiting:
+            raise StopIteration
+        cost, place, match, _ = heapq.heappop(self.waiting)
+        return Ranked(place, -cost, match)
 
 
 def sigmoid(odds: np.ndarray) -> np.ndarray:
     return np.exp(-np.logaddexp(0, -odds))
+
+
+@cache
+def code_digest() -> str:
+    """Of all that a step's graph is made from."""
+    files = [*Path(__file__).parents[1].glob("model/*.py"), Path(__file__).with_stem("ranking_steps")]
+    return digest(list(map(file_digest, sorted(files))))
+
+
+def graph_steps(identity: str, otherwise: Steps) -> Steps:
+    """By the graphs that `ranking_steps.steps_of` has made. Each is opened when it is first needed."""
+    opened = cache(lambda name: cached_graph((f"{name} step", identity)))
+    return lambda name, arrays: graph.by_names(arrays) if (graph := opened(name)) else otherwise(name, arrays)
 
 
 class Things:
@@ -116,30 +149,49 @@ class Query:
         self._read = read | {"other": read["other"][:, :, :slots]}
         self.claims = {name: values[0] for name, values in self._read.items()}
 
-    def bounds(self, photos: Photos, sizes: np.ndarray) -> np.ndarray:
-        """The most that each candidate can score. `sizes` are their numbers of regions, which are padded together."""
-        order, bounds = np.argsort(sizes, kind="stable"), np.empty(len(sizes), np.float32)
-        for start in _progress(len(order), BOUNDED_AT_ONCE):
-            block = order[start : start + BOUNDED_AT_ONCE]
-            bounds[block] = self._steps("bound", {**self._read, **photos(block)})["bound"]
+    def run(self, step: str, photos: Arrays) -> Arrays:
+        """`bound` also gives B,M,K `members`: the probability that each detected box is each wanted thing."""
+        if not (classes := photos["region_classes"]).shape[2]:
+            shape = *classes.shape[:2], self.claims["names"].shape[1] + 1
+            photos = {**photos, "region_classes": np.zeros(shape, np.half)}
+        return self._steps(step, {**self._read, **photos})
+
+    def bounds(self, photos: Photos, places: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+        """The most that these candidates can score. `sizes` are the numbers of regions, so that little is padded."""
+        order, bounds = np.argsort(sizes[places], kind="stable"), np.empty(len(places), np.float32)
+        with tqdm(total=len(places), desc="Looking at", **PROGRESS) as progress:
+            for block in np.split(order, range(BOUNDED_AT_ONCE, len(order), BOUNDED_AT_ONCE)):
+                bounds[block] = self.run("bound", photos(places[block]))["bound"]
+                progress.update(len(block))
         return bounds
 
-    def best(self, photos: Photos, bounds: np.ndarray, count: int | None, least: float = -np.inf) -> Ranked:
+    def ranking(self, photos: Photos, least: float = 0.0, likeness: np.ndarray | None = None) -> Ranking:
         def score(places: np.ndarray) -> np.ndarray:
-            return self._steps("score", {**self._read, **photos(places)})["score"]
+            return self.run("score", photos(places))["score"]
 
-        return ranked(bounds, score if self.claims["reach"].any() else None, count, least)
+        return Ranking(score if self.claims["reach"].any() else None, least, likeness)
 
-    def members(self, photos: Arrays) -> np.ndarray:
-        """B,M,K: the probability that each detected box is each of the things that the sentence asks for."""
-        return self._steps("bound", {**self._read, **photos})["members"]
+    def hits(
+        self, photos: Photos, sizes: np.ndarray, estimate: Estimate | None, least: float, likeness: np.ndarray | None
+    ) -> Iterator[Ranked]:
+        """Of all the candidates, best first. The arguments are as for `bounds`, `pools` and `Ranking`."""
+        ranking, given = self.ranking(photos, least, likeness), 0
+        for turn, pool in enumerate(pools(len(sizes), estimate)):
+            waited = len(ranking.waiting)
+            ranking.add(pool, self.bounds(photos, pool, sizes))
+            if len(ranking.waiting) == waited or len(pool) == len(sizes):  # later pools are no likelier to pass
+                break
+            for hit in islice(ranking, (STEADY_HITS << turn) - given):
+                given += 1
+                yield hit
+        yield from tqdm(ranking, "Scoring", len(ranking.waiting), **PROGRESS)
 
     def estimates(self, cosines: Callable[[np.ndarray], np.ndarray], things: Things | None) -> np.ndarray:
         """Of every photo's score, as `Truth` gives it. `cosines` takes Q,D vectors to Q,N, with the whole photos."""
         claims = self.claims
         slots = np.flatnonzero(claims["is_thing"]).tolist()
         by_look = [slot for slot in slots if claims["exact"][slot] < 0.5 or things is None]
-        linear, *looks = cosines(np.concatenate([claims["linear"][None], claims["vectors"][by_look]]))
+        linear, *looks = cosines(np.concatenate([claims["direction"][None], claims["vectors"][by_look]]))
         facts = {
             slot: things.of(names)
             for slot in slots

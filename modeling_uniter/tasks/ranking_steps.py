@@ -1,6 +1,8 @@
 """The starter's part in the ranking: the steps that `ranking.Query` takes, and what an index keeps of a photo."""
 
 from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -12,13 +14,18 @@ from ..model.grounding import Grounding, Scene, Truth, inside
 from ..model.packing import Embedded, PhotoInputs, TextInputs, tokens_of
 from ..model.reading import ACROSS, RELATIONS, UPRIGHT, Claims
 from ..model.shared_space import COSINE_SCALE, EVEN_COSINE
+from ..processing.graph_making import export, undisturbed
+from ..processing.graphs import Unfit, cached_graph, runs_graphs
 from ..processing.regions import Regions, pad_regions
-from .ranking import KEPT_CLASSES, Arrays
+from ..runtime.identity import digest, weights_digest
+from .ranking import KEPT_CLASSES, OF_EACH_THING, Arrays, Steps, code_digest, graph_steps
 from .running import Network
 
 Tensors = dict[str, torch.Tensor]
 
 PHOTO_INPUTS = ("region_features", "region_positions", "region_mask", "region_classes")
+FREE_AXES = dict.fromkeys([*OF_EACH_THING, "input_ids", "words", "word_vectors"], (1,))
+FREE_AXES |= dict.fromkeys(["tokens", "other"], (1, 2)) | dict.fromkeys(PHOTO_INPUTS, (0, 1))
 
 
 class Step(nn.Module):
@@ -53,7 +60,7 @@ class Read(Step):
         return claims._asdict() | {
             "words": self.model.uniter.embeddings(text).slots().float(),
             "reach": truth.reach(claims),
-            "linear": COSINE_SCALE * linear,
+            "direction": COSINE_SCALE * linear,
             "offset": weights["bias"] + COSINE_SCALE * (offset - weights["photo_hubness"] * (usual_photo @ usual_text)),
             "presence_weights": torch.cat([weights["presence"] * (1 - claims.says_more), weights["log_presence"]], 1),
         }
@@ -84,15 +91,44 @@ class Score(Step):
 STEPS: dict[str, type[Step]] = {"read": Read, "bound": Bound, "score": Score}
 
 
-class TorchSteps:
-    def __init__(self, model: Network) -> None:
-        self.model = model
+@torch.no_grad()
+def torch_step(model: Network, name: str, arrays: Arrays) -> Arrays:
+    step = STEPS[name](model)
+    given = {name: torch.as_tensor(arrays[name], device=model.device) for name in step.inputs}
+    return {name: values.cpu().numpy() for name, values in step(**given).items()}
 
-    @torch.no_grad()
-    def __call__(self, name: str, arrays: Arrays) -> Arrays:
-        step = STEPS[name](self.model)
-        given = {name: torch.as_tensor(arrays[name], device=self.model.device) for name in step.inputs}
-        return {name: values.cpu().numpy() for name, values in step(**given).items()}
+
+def steps_of(model: Network, makes_graphs: bool = False) -> tuple[Steps, str | None]:
+    """As graphs where these suit and are there, with their identity. Making them takes a minute."""
+    on_torch = partial(torch_step, model)
+    if not runs_graphs(str(model.device)) or model.dtype != torch.float32:
+        return on_torch, None
+    sizes = [model.config.num_attention_heads, model.config.hidden_act, model.config.layer_norm_eps]
+    identity = digest(weights_digest(model.state_dict()), type(model).__name__, sizes, code_digest())
+    for name in STEPS if makes_graphs else ():
+        cached_graph((f"{name} step", identity), partial(_make_graph, model, name))
+    return graph_steps(identity, on_torch), identity
+
+
+@undisturbed()
+def _make_graph(model: Network, name: str, folder: Path) -> None:
+    """It is traced at some sizes, and checked at others."""
+    torch.manual_seed(0)
+    traced, checked = _sample(model, 7, 3, 5), _sample(model, 4, 1, 8)
+    expected, step = torch_step(model, name, checked), STEPS[name](model)
+    inputs = {name: torch.tensor(traced[name]) for name in step.inputs}
+    found = export(step, inputs, folder, FREE_AXES, list(expected)).by_names(checked)
+    if not all(np.allclose(found[part], expected[part], 1e-3, 1e-3) for part in expected if part not in OF_EACH_THING):
+        raise Unfit("its graph gives other values")
+
+
+def _sample(model: Network, tokens: int, photos: int, regions: int) -> Arrays:
+    width, classes = model.config.region_feature_size, len(model.config.entries["aligned"]["classes"])
+    ids, vector = torch.randint(model.config.vocab_size, (1, tokens)), functional.normalize(torch.randn(1, width))
+    text = {"input_ids": ids.numpy(), "text_features": vector.numpy()}
+    boxes, probs = (50 * torch.rand(regions, 4)).cumsum(1), (5 * torch.randn(regions, classes)).softmax(1)
+    photo = Regions(torch.randn(regions, width), boxes, (200, 200), probs)
+    return {**text, **torch_step(model, "read", text), **photo_arrays([photo] * photos)}
 
 
 def has_steps(model: nn.Module) -> bool:
@@ -101,7 +137,9 @@ def has_steps(model: nn.Module) -> bool:
 
 
 def photo_arrays(photos: Sequence[Regions]) -> Arrays:
-    return {name: values.numpy() for name, values in pad_regions(photos, classes=True).items()}
+    """As `RegionStore.model_inputs` gives them."""
+    arrays = {name: values.numpy() for name, values in pad_regions(photos, classes=True).items()}
+    return arrays | {name: arrays[name].astype(np.half) for name in ("region_features", "region_classes")}
 
 
 @torch.no_grad()

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache, lru_cache
+from itertools import islice
 
 import numpy as np
 import torch
@@ -19,8 +20,8 @@ from ..runtime.errors import UserError
 from .collator import Collator
 from .objective import MatchingCollator
 from .pretrain import CAPTION_COLUMNS
-from .ranking import STEADY_HITS, Arrays, Query, Things, highest, pool_size, ranked
-from .ranking_steps import TorchSteps, has_steps, kept_things, photo_arrays
+from .ranking import STEADY_HITS, Query, Ranked, Ranking, Things, highest, pools
+from .ranking_steps import has_steps, kept_things, photo_arrays, steps_of
 from .recall import (
     DEPTH,
     RANKS,
@@ -42,7 +43,6 @@ logger = logging.getLogger(__name__)
 
 JOINT = "joint_"  # before the figures of scoring every pair, where the checkpoint itself ranks by a shortlist
 CACHED_PHOTOS, CACHED_BLOCKS = 5000, 20
-LOWEST = -1e30
 
 
 @dataclass
@@ -181,43 +181,40 @@ def _as_searched(
     model: Network, collator: Collator, examples: Examples, texts: np.ndarray, photos: np.ndarray
 ) -> Shortlists:
     """The first ten hits of each text and of each photo, given the vectors of both."""
-    steps, sizes, count = TorchSteps(model), examples.catalog["num_regions"], max(RANKS)
-
-    @lru_cache(CACHED_BLOCKS)  # in a small table, every text has the same pool
-    def block(places: tuple[int, ...]) -> Arrays:
-        return photo_arrays(list(map(regions, places)))
-
+    steps, sizes = steps_of(model)[0], examples.catalog["num_regions"]
     regions = lru_cache(CACHED_PHOTOS)(lambda place: collator.photos(examples, np.array([place]), class_probs=True)[0])
+    block = lru_cache(CACHED_BLOCKS)(lambda places: photo_arrays(list(map(regions, places))))
     kept = embed_photos(model, collator, examples, lambda inputs: kept_things(model, PhotoInputs.of(inputs)))
     things = Things([kept.half().numpy()])
-    text_pools = np.sort([highest(texts @ vector, STEADY_HITS) for vector in photos])
+    # A photo's candidates are the nearest texts. Their bounds are found with each text's own, while it is read.
+    text_pools = np.stack([highest(texts @ vector, STEADY_HITS) for vector in photos])
     pairs = np.argsort(text_pools, axis=None, kind="stable")
-    pairs_of = np.split(pairs, text_pools.ravel()[pairs].searchsorted(np.arange(1, len(texts))))
+    askers = np.split(pairs // text_pools.shape[1], text_pools.ravel()[pairs].searchsorted(np.arange(1, len(texts))))
 
-    def for_text(row: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """With its bounds for the photos whose pools it is in."""
+    def for_text(row: int) -> tuple[list[Ranked], np.ndarray]:
         query = Query(steps, collator.text_inputs(examples, np.array([row]))["input_ids"][0].numpy(), texts[row])
-        pool = highest(query.estimates(lambda vectors: vectors @ photos.T, things), pool_size(len(photos), count))
-        chosen = np.union1d(pool, askers := pairs_of[row] // text_pools.shape[1])
-        bounds = query.bounds(lambda places: block(tuple(chosen[places])), sizes[chosen])
-        hopes = np.where(np.isin(chosen, pool), bounds, -np.inf)
-        best = query.best(lambda places: photo_arrays(list(map(regions, chosen[places]))), hopes, count, LOWEST)
-        return chosen[best.places], best.scores, bounds[chosen.searchsorted(askers)]
+        pool = next(pools(len(photos), lambda: query.estimates(lambda vectors: vectors @ photos.T, things)))
+        chosen, bounds = np.union1d(pool, askers[row]), np.empty(len(photos), np.float32)
+        bounds[chosen] = query.bounds(lambda places: block(tuple(places)), chosen, sizes)  # often the last text's too
+        ranking = query.ranking(lambda places: photo_arrays(list(map(regions, places))))
+        ranking.add(pool, bounds[pool])
+        return list(islice(ranking, max(RANKS))), bounds[askers[row]]
 
-    *of_texts, its_bounds = zip(*run_batches(model, range(len(texts)), for_text), strict=True)
+    of_texts, its_bounds = zip(*run_batches(model, range(len(texts)), for_text), strict=True)
     text_bounds = np.concatenate(its_bounds)[pairs.argsort()].reshape(text_pools.shape)
 
-    def for_photo(photo: int) -> tuple[np.ndarray, np.ndarray]:
-        def score(places: np.ndarray) -> np.ndarray:
-            inputs = collator.text_inputs(examples, text_pools[photo, places])
-            return joint_scores(model, inputs | pad_regions([regions(photo)] * len(places), True)).cpu().numpy()
+    def for_photo(photo: int) -> list[Ranked]:
+        def score(rows: np.ndarray) -> np.ndarray:
+            inputs = collator.text_inputs(examples, rows) | pad_regions([regions(photo)] * len(rows), True)
+            return joint_scores(model, inputs).cpu().numpy()
 
-        best = ranked(text_bounds[photo], score, count)
-        return text_pools[photo, best.places], best.scores
+        (ranking := Ranking(score)).add(text_pools[photo], text_bounds[photo])
+        return list(islice(ranking, max(RANKS)))
 
-    of_photos = zip(*run_batches(model, range(len(photos)), for_photo), strict=True)
-    sides = (Candidates(*(torch.from_numpy(np.stack(part)) for part in side)) for side in (of_texts, of_photos))
-    return Shortlists(next(sides), next(sides), torch.arange(len(photos)))
+    of_photos = run_batches(model, range(len(photos)), for_photo)
+    sides = (torch.tensor(side, dtype=torch.double) for side in (of_texts, of_photos))
+    for_texts, for_photos = (Candidates(side[..., 0].long(), side[..., 1].float()) for side in sides)
+    return Shortlists(for_texts, for_photos, torch.arange(len(photos)))
 
 
 def _all_pairs(model: Network, collator: Collator, examples: Examples, tokens: int) -> Shortlists:

@@ -8,7 +8,8 @@ import torch
 from support import write_lines
 
 import uniter_command
-from modeling_uniter.cli import running, train_commands
+from modeling_uniter.cli import train_commands
+from modeling_uniter.cli.parser import run_command
 from modeling_uniter.processing.graphs import chosen_runtime
 from modeling_uniter.tasks.registry import TASKS
 
@@ -75,8 +76,8 @@ def test_a_launch_on_apple_silicon_joins_on_the_cpu(monkeypatch, processes, on_c
     for backend in (torch.accelerator, torch.backends.mps):
         monkeypatch.setattr(backend, "is_available", lambda: True)
     asked = []
-    monkeypatch.setattr(running, "PartialState", lambda cpu: asked.append(cpu))
-    running.run_command("evaluate", lambda parser: dict, [], joins=True)
+    monkeypatch.setattr("accelerate.PartialState", lambda cpu: asked.append(cpu))
+    run_command("evaluate", lambda parser: dict, [])
     assert asked == [on_cpu]
 
 

@@ -1,5 +1,8 @@
 """The ranking, with a tiny untrained model of the starter's kind."""
 
+from functools import partial
+from itertools import islice
+
 import numpy as np
 import pytest
 import torch
@@ -11,8 +14,9 @@ from torch.nn import functional
 import modeling_uniter as mu
 from modeling_uniter.processing.regions import Regions, pad_regions
 from modeling_uniter.sentences.layout import plain_names
-from modeling_uniter.tasks.ranking import Query, highest, ranked
-from modeling_uniter.tasks.ranking_steps import TorchSteps, photo_arrays
+from modeling_uniter.tasks import ranking
+from modeling_uniter.tasks.ranking import Query, Ranking, highest
+from modeling_uniter.tasks.ranking_steps import photo_arrays, torch_step
 from modeling_uniter.tasks.twins import as_detected
 
 seeds = st.integers(0, 10**6)
@@ -29,12 +33,33 @@ def model():
     return model
 
 
-@given(seeds, st.integers(1, 30), st.floats(-2, 2))
-def test_stopping_early_gives_the_best_of_all(seed, count, least):
-    rng = np.random.default_rng(seed)
+@given(seeds, st.integers(1, 30), st.floats(0.1, 0.9))
+def test_scoring_only_the_leaders_gives_the_best_of_all(seed, count, least):
+    rng, scored = np.random.default_rng(seed), []
     scores = rng.normal(size=100).round(2)
-    best = ranked(scores + 0.001 + rng.random(100), scores.__getitem__, count, least)
-    assert best.places.tolist() == [place for place in highest(scores, count) if scores[place] >= least]
+    best = Ranking(lambda places: scored.extend(places) or scores[places], least)
+    best.add(np.arange(100), scores + rng.random(100) / 10)
+    passing = [place for place in highest(scores, count) if ranking.sigmoid(scores[place]) >= least]
+    assert [hit.place for hit in islice(best, count)] == passing and len(set(scored)) == len(scored) < 60
+
+
+def test_beside_a_photo_those_that_fit_come_first_and_the_most_alike_of_them_leads():
+    (best := Ranking(None, likeness=np.array([0.9, -0.2, 0.3, 0.8]))).add(np.arange(4), np.array([-3, 5, 0.1, -0.1]))
+    places, scores, _ = zip(*best, strict=True)
+    assert places == (2, 1, 3, 0) and list(scores) == sorted(scores, reverse=True)
+
+
+@given(seeds, st.sampled_from([0, 0.5]))
+def test_later_pools_give_each_candidate_once_and_leave_the_first_hits_as_they_are(seed, least):
+    scores, noise = np.random.default_rng(seed).normal(size=(2, 1500)).astype(np.float32)
+    query, looked = Query.__new__(Query), []
+    query.claims = {"reach": np.zeros(1)}
+    query.run = lambda step, places: looked.extend(places) or {"bound": scores[places]}
+    hits = query.hits(np.array, np.ones(1500), lambda: scores + noise / 4, least, None)
+    first = [hit.place for hit in islice(hits, 10)]
+    assert first == highest(scores, 10).tolist() and len(looked) == ranking.POOL
+    every = first + [hit.place for hit in hits]
+    assert len(every) == len(set(every)) and (least or len(every) == 1500) and len(every) > 0.95 * (scores > 0).sum()
 
 
 @given(seeds)
@@ -47,10 +72,10 @@ def test_a_hits_score_is_the_models_own_whatever_it_is_padded_with(model, seed):
     def read(places):
         return photo_arrays([photos[place] for place in places])
 
-    query = Query(TorchSteps(model), ids.numpy(), vector[0].numpy())
-    bounds = query.bounds(read, np.array(list(map(len, photos))))
-    assert (bounds >= np.array(own) - 1e-3).all()
-    assert query.best(read, bounds, 2).scores == pytest.approx(sorted(own)[:-3:-1], abs=1e-3)
+    query, sizes = Query(partial(torch_step, model), ids.numpy(), vector[0].numpy()), np.array(list(map(len, photos)))
+    assert (query.bounds(read, np.arange(5), sizes) >= np.array(own) - 1e-3).all()
+    scores = [hit.score for hit in query.hits(read, sizes, None, 0, None)]
+    assert scores == pytest.approx(sorted(own, reverse=True), abs=1e-3)
 
 
 @given(seeds)
