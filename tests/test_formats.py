@@ -1,4 +1,4 @@
-"""What version 1 of each format wrote. These files are never made again: a new version adds a folder."""
+"""What each version of each format wrote. These files are never made again: a new version adds a folder."""
 
 import json
 import shutil
@@ -57,9 +57,10 @@ def test_a_vqa_model_keeps_its_extra_heads_for_more_questions_and_no_other_task(
     assert mu.start_model(verdicts, "vqa")[0].config.additions == {}
 
 
+@pytest.mark.parametrize("kind", ["v2/aligned", "v3/grounded"])
 @pytest.mark.parametrize("task", ["retrieval", "referring", "vqa", "classification"])
-def test_an_aligned_checkpoint_gives_the_logits_that_it_gave(task):
-    folder = ROOT / "tests/formats/v2" / f"aligned-{task}"
+def test_a_descendant_of_a_starter_gives_the_logits_that_it_gave(kind, task):
+    folder = ROOT / "tests/formats" / f"{kind}-{task}"
     inputs = load_file(folder / "case.safetensors")
     expected = inputs.pop("logits")
     assert_close(TASKS[task].model_class.from_pretrained(folder)(**inputs).logits, expected, atol=1e-3, rtol=1e-4)

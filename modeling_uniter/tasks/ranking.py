@@ -143,7 +143,7 @@ class Query:
 
     def __init__(self, steps: Steps, input_ids: np.ndarray, vector: np.ndarray) -> None:
         self._steps, self.vector = steps, vector
-        read = dict(steps("read", {"input_ids": input_ids[None], "text_features": vector[None]}))
+        read = dict(steps("read", {"input_ids": input_ids[None], "sentence": vector[None]}))
         slots = max(int(read["is_thing"].sum()), 2)  # the others are empty
         read |= {name: read[name][:, :slots] for name in OF_EACH_THING}
         self._read = read | {"other": read["other"][:, :, :slots]}

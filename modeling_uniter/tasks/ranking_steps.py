@@ -45,11 +45,11 @@ class Step(nn.Module):
 
 
 class Read(Step):
-    inputs = ("input_ids", "text_features")
+    inputs = ("input_ids", "sentence")  # a graph's input takes the name of an output that it is passed on as
 
     def forward(self, **given: torch.Tensor) -> Tensors:
         """Beside the claims and the embedded words, the terms of `Truth` that need only a photo's own vector."""
-        text, truth = TextInputs.of(given), Truth.on(self.model)
+        text, truth = TextInputs(input_ids=given["input_ids"], text_features=given["sentence"]), Truth.on(self.model)
         claims = Grounding.on(self.model.uniter).read(text, self.model.uniter)
         weights = dict(zip(truth.START, truth.weights(claims).split(1, 1), strict=True))
         usual_photo, usual_text = truth.centres.float()
@@ -125,7 +125,7 @@ def _make_graph(model: Network, name: str, folder: Path) -> None:
 def _sample(model: Network, tokens: int, photos: int, regions: int) -> Arrays:
     width, classes = model.config.region_feature_size, len(model.config.entries["aligned"]["classes"])
     ids, vector = torch.randint(model.config.vocab_size, (1, tokens)), functional.normalize(torch.randn(1, width))
-    text = {"input_ids": ids.numpy(), "text_features": vector.numpy()}
+    text = {"input_ids": ids.numpy(), "sentence": vector.numpy()}
     boxes, probs = (50 * torch.rand(regions, 4)).cumsum(1), (5 * torch.randn(regions, classes)).softmax(1)
     photo = Regions(torch.randn(regions, width), boxes, (200, 200), probs)
     return {**text, **torch_step(model, "read", text), **photo_arrays([photo] * photos)}

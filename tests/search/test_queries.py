@@ -1,4 +1,4 @@
-"""Similar photos, filters, many queries, matches and boxes, and the codes of a large index."""
+"""Similar photos, filters, many queries, matches and boxes."""
 
 import datetime
 import shutil
