@@ -3,11 +3,13 @@
 from typing import Any, NamedTuple
 
 import torch
+from torch.nn import functional
 from transformers import PreTrainedTokenizerBase
 
 from ..model.binding import Binding
 from ..model.grounding import Grounding
 from ..model.packing import PhotoInputs, TextInputs
+from ..model.reading import THINGS
 from ..model.shared_space import COSINE_SCALE
 from ..processing.processing_uniter import UniterProcessor
 from ..tasks.running import Inputs, on_device
@@ -36,19 +38,37 @@ def word_regions(encoder: Any, processor: UniterProcessor, inputs: Inputs, piece
     """W,K for a descendant of the starter and one pair: how surely each region is what each word names."""
     text, photo = TextInputs.of(inputs := on_device(encoder, inputs)), PhotoInputs.of(inputs)
     if encoder.config.is_grounded:
-        found = Grounding.on(encoder).find(Grounding.on(encoder).read(text, encoder), photo)
-        tokens, members = found.claims.tokens[0], found.members[0]
-        # A beach or a dress is none of the detector's classes. It gets the region that looks most like it.
-        nouns = [f"a photo of {processor.tokenizer.decode(inputs['input_ids'][0, its > 0])}" for its in tokens]
-        cosines = processor.text_features(nouns).to(members) @ found.scene.looks[0].T
-        is_likest = cosines >= cosines.amax(1, keepdim=True).clamp(min=SEEN_COSINE)
-        likest = is_likest * (COSINE_SCALE * (cosines - SEEN_COSINE)).sigmoid()
-        is_missed = (found.claims.exact[0] < 0.5) & (members.amax(1) < NAMED)
-        named = tokens.T @ torch.where(is_missed[:, None], likest, members)
+        tokens = _noun_tokens(encoder, ids := inputs["input_ids"])
+        nouns = [processor.tokenizer.decode(ids[0, its > 0]) for its in tokens]
+        named = tokens.T @ _members(encoder, processor, nouns or [""], photo)[: len(nouns)]
     else:
         names = Binding.on(encoder).names(encoder.get_input_embeddings()(text.input_ids), text.real())
         named = (names @ Binding.on(encoder).scene(text, photo).classes.mT)[0]
     return (pieces[..., None] * named.float().cpu()).amax(1)
+
+
+def _noun_tokens(encoder: Any, ids: torch.Tensor) -> torch.Tensor:
+    """M,T with ones at each noun. The model reads only the first few, so the rest of the text is read again."""
+    tokens = Grounding.on(encoder).read(TextInputs(ids), encoder).tokens[0]
+    if len(tokens := tokens[tokens.any(1)]) < THINGS:
+        return tokens
+    end = int(tokens[-1].nonzero().max()) + 1
+    rest = _noun_tokens(encoder, torch.cat([ids[:, :1], ids[:, end:]], 1))
+    return torch.cat([tokens, functional.pad(rest[:, 1:], (end, 0))])
+
+
+def _members(encoder: Any, processor: UniterProcessor, nouns: list[str], photo: PhotoInputs) -> torch.Tensor:
+    """M,K. Each noun is read alone: within "a dog or a cat", both stand for either."""
+    grounding, vectors = Grounding.on(encoder), processor.text_features([f"a photo of {noun}" for noun in nouns])
+    alone = {**processor.tokenizer(nouns, padding=True, return_tensors="pt"), "text_features": vectors}
+    claims = grounding.read(TextInputs.of(on_device(encoder, alone)), encoder)
+    found = grounding.find(claims, photo.map(lambda its: its.expand(len(nouns), *its.shape[1:])))
+    members = (found.members * claims.is_thing[..., None]).amax(1)
+    # A beach or a dress is none of the detector's classes. It gets the region that looks most like it.
+    cosines = claims.sentence @ found.scene.looks[0].T
+    is_likest = cosines >= cosines.amax(1, keepdim=True).clamp(min=SEEN_COSINE)
+    is_missed = (claims.exact.amax(1) < 0.5) & (members.amax(1) < NAMED)
+    return torch.where(is_missed[:, None], is_likest * (COSINE_SCALE * (cosines - SEEN_COSINE)).sigmoid(), members)
 
 
 @torch.no_grad()
