@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from ..runtime.errors import UserError, refusals_as_mistakes
 from ..tasks.task import Record
 from .app import Routes
-from .requests import Predict
+from .requests import Predict, each_once
 from .service import Service
 
 if TYPE_CHECKING:
@@ -24,8 +24,8 @@ class EndpointHandler:
         if not isinstance(data, Mapping) or not isinstance(parameters := data.get("parameters") or {}, Mapping):
             raise UserError("The request, and its `parameters`, must be objects.")
         inputs = data.get("inputs", data)
-        fields = {**(inputs if isinstance(inputs, Mapping) else {"image": inputs}), **parameters}
-        return self.service.predict(Predict.read(fields))
+        fields = inputs if isinstance(inputs, Mapping) else {"image": inputs}
+        return self.service.predict(Predict.read(each_once([*fields.items(), *parameters.items()])))
 
 
 def endpoint_app(handler: EndpointHandler) -> "FastAPI":

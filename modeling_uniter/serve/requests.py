@@ -1,6 +1,9 @@
 """What a request may hold, and its limits. A photo is its content or a hit's key, and never a path or a URL."""
 
 import io
+import json
+from collections import Counter
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Annotated, ClassVar, Self
 
@@ -20,6 +23,13 @@ class Refusal(UserError):
     def __init__(self, status: int, message: str, plain: str | None = None) -> None:
         super().__init__(message)
         self.status, self.plain = status, plain or message
+
+
+def each_once(fields: Sequence[tuple[str, object]]) -> dict[str, object]:
+    """JSON's readers let the last of two win."""
+    if repeated := [name for name, count in Counter(name for name, _ in fields).items() if count > 1]:
+        raise Refusal(422, f"`{repeated[0]:.50}` is given twice. Give it once.")
+    return dict(fields)
 
 
 def _photo(given: object) -> bytes | Image.Image:
@@ -84,9 +94,11 @@ class Request(BaseModel):
                 cause = cause.removeprefix("Value error, ")
                 raise Refusal(422, f"{where}: {cause}.", f"{cause[0].upper()}{cause[1:]}.") from None
             if first["type"] == "extra_forbidden":
-                cause = f"there is no such field, or it is given twice. The fields are: {', '.join(cls.model_fields)}"
+                cause = f"there is no such field, or it repeats another. The fields are: {', '.join(cls.model_fields)}"
             plain = f"A text may have {LONGEST_TEXT:,} characters, and a list {MOST_ITEMS} items."
             raise Refusal(422, f"{where}: {cause}.", plain) from None
+        if isinstance(body, bytes):
+            json.loads(body, object_pairs_hook=each_once, parse_int=str)
         for names in cls.rivals:
             if len(given := [name for name in names if getattr(request, name) is not None]) > 1:
                 raise Refusal(422, f"`{given[0]}` and `{given[1]}` conflict. Give one of them.")

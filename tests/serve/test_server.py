@@ -116,6 +116,7 @@ def test_a_bad_request_gets_its_cause(served, photo, monkeypatch):
         ("search", b"{", 422, "JSON"),
         ("search", b'{"text": "\\ud800"}', 422, "JSON"),
         ("search", b"[" * 100_000, 422, "JSON"),
+        ("search", b'{"where": {"odd": 0, "odd": 1}}', 422, "`odd` is given twice"),
         ("search", {}, 422, "`where`"),
         ("search", {"text": "a", "image": photo.text}, 422, "`image` and `text` conflict"),
         ("search", {"like": photo.text, "like_key": "a"}, 422, "`like` and `like_key` conflict"),
@@ -391,3 +392,5 @@ def test_the_starter_on_photos(page, tmp_path):
         words = page.frame_locator("iframe").locator("#words button:not(.idle)")
         expect(words).to_have_text(["woman", "skis", "snow"])
         expect(page.frame_locator("iframe").locator(".lit")).to_have_count(1)
+        page.goto(f"{served.url}/?photo={ZEBRAS}&tab=explain&explain={'a bus, a cake, ' * 3}and a dog or a zebra")
+        expect(words).to_have_text(["zebra"])
