@@ -3,7 +3,7 @@
     python benchmarks/additions.py TABLE STORE FOLDER [--max-steps 300]
 
 Each run adds one thing to the one before. Its joint score ranks all pairs of a small pool. The last run's shortlist is
-then scored part by part on every photo set aside, beside the linear baseline.
+then scored on every photo set aside, beside the linear baseline.
 """
 
 import argparse
@@ -15,11 +15,10 @@ from pathlib import Path
 from typing import Any
 
 from linear_baseline import linear_baseline
-from modeling_uniter.fitting import calibration
 
-from modeling_uniter import evaluate_model, get_collator, load_examples, load_model, train_model
+from modeling_uniter import evaluate_model, load_examples, train_model
+from modeling_uniter.checkpoints.starter import TEXT_MODEL
 from modeling_uniter.tasks.prediction_files import write_records
-from modeling_uniter.tasks.recall import embed_photos, embed_texts, recalls
 
 ASIDE, POOL = 308, 100
 ADDITIONS: dict[str, dict[str, Any]] = {
@@ -46,32 +45,20 @@ def write_tables(table: str, folder: Path) -> tuple[Path, Path]:
     return pairs, pool
 
 
-def shortlist_parts(checkpoint: Path, pairs: Path, store: str) -> dict[str, Any]:
-    model, processor = load_model(checkpoint, "retrieval")
-    examples = load_examples("retrieval", pairs, store, split="aside")
-    collator = get_collator("retrieval", processor, model.config)
-    texts, photos = (embed(model, collator, examples) for embed in (embed_texts, embed_photos))
-    size = model.config.hidden_size  # a vector is the linear path's, its two hub terms, and the encoder's
-    widths = {"linear_path": size, "hub_penalty": size + 2, "encoder": None}
-    return {
-        name: recalls((texts[:, :width] @ photos[:, :width].T).numpy(), examples.photos[:, 0])
-        for name, width in widths.items()
-    } | {"reranking": evaluate_model(checkpoint, pairs, split="aside", regions=store, task="retrieval")}
-
-
 def main(table: str, store: str, folder: Path, max_steps: int) -> dict[str, Any]:
     folder.mkdir(parents=True, exist_ok=True)
-    calibration.LEAST_RERANKING_GAIN = 0.0  # so that its gain shows, however small
     pairs, pool = write_tables(table, folder)
-    options: dict[str, Any] = {"max_steps": max_steps, "save_strategy": "no", "disable_tqdm": True}
+    options: dict[str, Any] = {"model": TEXT_MODEL, "max_steps": max_steps, "save_strategy": "no", "disable_tqdm": True}
     joint = {}
     for name, addition in ADDITIONS.items():
         options |= addition
-        if not (folder / name / "results.json").exists():
-            train_model("pretrain", pairs, train_split="fit", regions=store, output_dir=folder / name, **options)
+        train_model("pretrain", pairs, train_split="fit", regions=store, output_dir=folder / name, **options)
         joint[name] = evaluate_model(folder / name, pool, regions=store, task="retrieval", all_pairs=True)
-    baseline = {"linear_baseline": linear_baseline(str(pairs), store, "fit", "aside", seeds=[0])}
-    return {"joint_score": joint, "shortlist": baseline | shortlist_parts(folder / name, pairs, store)}
+    return {
+        "joint_score": joint,
+        "shortlist": evaluate_model(folder / name, pairs, split="aside", regions=store, task="retrieval"),
+        "linear_baseline": linear_baseline(str(pairs), store, "fit", "aside", seeds=[0]),
+    }
 
 
 if __name__ == "__main__":
