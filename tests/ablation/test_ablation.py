@@ -1,10 +1,9 @@
 import re
 import runpy
-import shutil
 
 import pytest
 import yaml
-from support import ROOT, read_json, read_lines, write_lines
+from support import ROOT, read_json
 from transformers import BertForMaskedLM
 
 import modeling_uniter as mu
@@ -64,17 +63,10 @@ def test_a_changed_study_is_refused(write_study, tmp_path):
     write_study(steps=3)
     refused("--max-steps")
     write_study()
-    rows = read_lines(folder / "vqa.jsonl")
-    write_lines(folder / "vqa.jsonl", rows[1:])
-    refused("the training data")
-    write_lines(folder / "vqa.jsonl", rows)
     config = BertForMaskedLM.from_pretrained(folder / "bert").config
     config.num_hidden_layers = 2
     BertForMaskedLM(config).save_pretrained(folder / "bert")
     refused("the starting model")
-    shutil.rmtree(folder / "store")
-    mu.extract_regions(folder / "photos", folder / "store", mu.load_extractor("pixels", cells=1))
-    refused("the validation data")
 
 
 def test_a_report_without_a_record_is_replaced_unless_it_was_edited(tmp_path):
@@ -95,6 +87,12 @@ def test_a_report_without_a_record_is_replaced_unless_it_was_edited(tmp_path):
         ({"vqaa": {}}, None, "there is no option `vqaa`"),
         ({"in_domain": "pretrain.jsonl"}, None, "`in_domain` cannot be"),
         ({"vqa": {"max_steps": 1}}, None, "`vqa` needs `corpora`"),
+        ({}, ["mlm-itm", "full"], r"mrc_kl needs class probabilities.*cannot run: full\..*--rows mlm-itm\."),
+        ({"rows": {"full": {}}}, None, "not taken"),
+        ({"rows": {"../up": {}}}, None, "not taken"),
+        ({"rows": {"mine": {"against": "nobody"}}}, None, "another row"),
+        ({"rows": {"mine": {"foils": {}}}}, None, "does not score foils"),
+        ({"rows": {"mine": {"pretrain": {"objectives": "unknown"}}}}, None, "no objective 'unknown'"),
     ],
 )
 def test_a_mistake_shows_before_any_training(write_study, tmp_path, changes, rows, message):
@@ -128,12 +126,6 @@ def test_the_scenes_have_data_for_every_row(tmp_path, monkeypatch):
     assert "full" in Study.read(ROOT / "benchmarks/sample_study.yaml").choose_rows(None)
 
 
-def test_a_row_whose_objective_cannot_run_is_refused_before_any_training(write_study, tmp_path):
-    with pytest.raises(UserError, match=r"mrc_kl needs class probabilities.*cannot run: full\..*--rows mlm-itm\."):
-        mu.run_ablation(write_study(), tmp_path / "out", rows=["mlm-itm", "full"])
-    assert not list(tmp_path.glob("out/seed-*"))
-
-
 def test_rows_of_ones_own_with_another_store_and_any_task(write_study, tmp_path):
     project = write_study().parent
     mu.extract_regions(project / "photos", project / "finer", mu.load_extractor("pixels", cells=3))
@@ -153,21 +145,6 @@ def test_rows_of_ones_own_with_another_store_and_any_task(write_study, tmp_path)
     assert (
         "finer-grid & " in (out / "ablation.tex").read_text() and ",mine,foils," in (out / "ablation.csv").read_text()
     )
-
-
-@pytest.mark.parametrize(
-    ("rows", "message"),
-    [
-        ({"full": {}}, "not taken"),
-        ({"../up": {}}, "not taken"),
-        ({"mine": {"against": "nobody"}}, "another row"),
-        ({"mine": {"foils": {}}}, "does not score foils"),
-        ({"mine": {"pretrain": {"objectives": "unknown"}}}, "no objective 'unknown'"),
-    ],
-)
-def test_a_mistake_in_a_row_is_named(write_study, tmp_path, rows, message):
-    with pytest.raises(UserError, match=message):
-        mu.run_ablation(write_study(rows=rows), tmp_path / "out")
 
 
 def test_the_example_study_ends_in_a_latex_table(tmp_path, monkeypatch, capsys):

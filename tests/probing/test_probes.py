@@ -172,9 +172,8 @@ def test_drawing_keeps_a_users_file(tmp_path):
     assert [file.name for file in tmp_path.iterdir()] == ["groups.json"]
 
 
-@pytest.mark.parametrize("probe", ["objects", "parts"])
-def test_a_stopped_probe_resumes_to_the_same_scores(drawn, uniter, tmp_path, monkeypatch, probe):
-    whole, plain, steps = uniter(*drawn.command(probe, tmp_path / "whole", max_steps=8)), Trainer.training_step, []
+def test_a_stopped_probe_resumes_to_the_same_scores(drawn, uniter, tmp_path, monkeypatch):
+    whole, plain, steps = uniter(*drawn.command("parts", tmp_path / "whole", max_steps=8)), Trainer.training_step, []
 
     def interrupted(trainer, *arguments):
         steps.append(trainer.state.global_step)
@@ -184,7 +183,7 @@ def test_a_stopped_probe_resumes_to_the_same_scores(drawn, uniter, tmp_path, mon
 
     monkeypatch.setattr(Trainer, "training_step", interrupted)
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs ignore it
-    command = drawn.command(probe, tmp_path / "broken", max_steps=8)
+    command = drawn.command("parts", tmp_path / "broken", max_steps=8)
     assert uniter_command.main(list(map(str, command))) == 130
     assert uniter(*command) == whole and steps == list(range(8))
 

@@ -14,7 +14,7 @@ from modeling_uniter.checkpoints.loading import read_checkpoint
 from modeling_uniter.processing.extractors import PixelsExtractor
 from modeling_uniter.training.reporting import ResultTable, spread, write_tables
 
-VALIDATED = {"validation_split": "validation"}
+VALIDATED = {"validation_fraction": 0.05}
 WORDS = "uniter.embeddings.word_embeddings.weight"
 
 
@@ -49,14 +49,6 @@ def test_a_run_that_gains_nothing_stops_early(train, tmp_path):
     assert train("referring", tmp_path / "a", **still, **VALIDATED)["steps"] == 8
     learning = still | {"learning_rate": 1e-3, "max_steps": 12, "metric_for_best_model": "loss"}
     assert train("referring", tmp_path / "b", **learning, **VALIDATED)["steps"] == 12
-    with pytest.raises(ValueError, match="needs --validation"):
-        train(
-            "classification",
-            tmp_path / "c",
-            train=[{"image": "00000.png", "label": n} for n in "ab"],
-            train_split=None,
-            early_stopping_patience=1,
-        )
 
 
 def test_another_tokenizer_keeps_the_vectors_of_the_words_that_both_have(train, scenes, pretrained, tmp_path):

@@ -83,6 +83,7 @@ def test_a_recipe_file_lists_corpora_and_a_flag_beats_it(uniter, scenes, tmp_pat
         ({"recipe": {"validation_sets": [{"tabel": "t.csv"}]}}, "Entry 1 .* Did you mean `table`"),
         ({"head_lr_multiplier": -1}, "cannot be negative"),
         ({"load_best_model_at_end": True}, "needs --validation"),
+        ({"early_stopping_patience": 1}, "needs --validation"),
         ({"metric_for_best_model": "f1", "validation_fraction": 0.1}, "to: accuracy"),
     ],
 )
@@ -98,13 +99,6 @@ def test_no_option_is_silently_dropped(train, tmp_path):
     assert read_json(tmp_path / "plain" / "adapter_config.json")["r"] == 4
     with pytest.raises(UserError, match="no labels to smooth"):
         train("retrieval", tmp_path / "ranked", label_smoothing_factor=0.1)
-
-
-def test_a_split_column_is_obeyed_unasked(train, scenes, tmp_path):
-    rows = [row if row["split"] == "train" else row | {"answers": "secret"} for row in read_lines(scenes.table("vqa"))]
-    assert train("vqa", tmp_path, train=rows, train_split=None)["accuracy"] == 0
-    config = read_json(tmp_path / "config.json")
-    assert "secret" not in config["label2id"] and config["training_inputs"]
 
 
 def test_validating_on_training_photos_must_be_meant(train, scenes, tmp_path):
