@@ -16,8 +16,8 @@ from torch.nn import functional
 from transformers import get_linear_schedule_with_warmup
 
 from ..checkpoints.checkpoint import ENCODER, Checkpoint
-from ..checkpoints.hub_files import local_folder
-from ..checkpoints.loading import read_checkpoint
+from ..checkpoints.hub_files import PROCESSOR, find_file, local_folder
+from ..checkpoints.loading import read_checkpoint, read_config
 from ..data.examples import Examples
 from ..data.shards import cells_at
 from ..model.additions import Pair
@@ -322,16 +322,18 @@ def fit_aligned(
 def start_from_names(model: UniterPreTrainedModel, source: PathLike, options: Mapping[str, Any]) -> None:
     """For `from_pretrained` with labels of one's own, and no data: the new head knows them by their names alone."""
     hub = {name: options[name] for name in ("subfolder", "revision", *HubOptions.__annotations__) if name in options}
-    start, labels = read_checkpoint(local_folder(source, **hub)), model.config.labels
-    has_names = len(labels) > 1 and labels[0] != UNNAMED_LABELS[0]
+    folder, labels = local_folder(source, **hub), model.config.labels
+    stored = read_config(folder)
+    if (stored.task, stored.labels) == (model.task, labels) or not find_file(folder, PROCESSOR):
+        return
+    start = read_checkpoint(folder)
+    has_names = len(labels) > 1 and labels[0] != UNNAMED_LABELS[0] and start.processor.extractor is not None
     if AnswerVectors.is_on(model) and has_names:
         model.get_parameter("vqa_output.3.weight").zero_()
         _start_answers(model, start, start.processor, torch.full([len(labels)], 1 / len(labels)))
-    if LABEL_PROBE in model.new_weights:
-        weight = _label_guess(model, start.processor) if has_names else 0 * model.get_parameter(LABEL_PROBE)
-        _set_probe(
-            model, {"weight": weight, "bias": torch.full([len(labels)], -COSINE_SCALE * EVEN_COSINE * has_names)}
-        )
+    if LabelScore.is_on(model) and has_names:
+        bias = torch.full([len(labels)], -COSINE_SCALE * EVEN_COSINE)
+        _set_probe(model, {"weight": _label_guess(model, start.processor), "bias": bias})
 
 
 def _start_answers(
