@@ -11,7 +11,7 @@ from collections.abc import Callable
 import numpy as np
 from PIL import Image, ImageEnhance, ImageOps
 
-from modeling_uniter.data.near_duplicates import as_thumbnails, copy_groups, have_near_duplicate, traits_of
+from modeling_uniter.data.digests import as_thumbnails, copy_groups, have_near_duplicate, traits_of
 from modeling_uniter.data.photos import open_photos
 from modeling_uniter.processing.photo import load_photo
 

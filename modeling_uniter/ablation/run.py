@@ -29,7 +29,7 @@ from typing_extensions import TypedDict
 from ..checkpoints.loading import read_checkpoint
 from ..data.store_writer import save_regions
 from ..data.table_files import json_lines
-from ..processing.extractors import load_extractor
+from ..processing.extractor_base import load_extractor
 from ..processing.regions import Regions
 from ..runtime.errors import UserError
 from ..runtime.files import PathLike, json_text, read_json

@@ -1,4 +1,4 @@
-"""Opening checkpoints: UNITER's own, LoRA adapters, the original's files and text models."""
+"""Opening checkpoints: UNITER's own, LoRA adapters, text models, and the original's, which `uniter convert` saves."""
 
 import copy
 import logging
@@ -14,16 +14,18 @@ from transformers import AutoConfig, PreTrainedConfig
 from ..model.configuration_uniter import UniterConfig
 from ..model.modeling_uniter import WORD_TABLES, UniterModel, UniterPreTrainedModel
 from ..model.transfer import REGION_PROJECTION, summarise_weights
-from ..original.checkpoints import CASED_TOKENIZER, open_original
+from ..original.checkpoints import CASED_TOKENIZER, Answers, Config, open_original
+from ..original.databases import UNITER_FEATURES
 from ..processing.model_names import TOKENIZER, model_folder, places_near
 from ..processing.processing_uniter import UniterProcessor, require_own_tokenizer
 from ..runtime.errors import MISTAKES, UserError
 from ..runtime.files import PathLike, read_json
 from ..runtime.options import typed
+from ..runtime.outputs import OwnedFolder
 from ..tasks.registry import TASKS, get_task
 from ..tasks.task import Task, label_fields
+from .cards import Origin, code, public_name, write_card
 from .checkpoint import ENCODER, Checkpoint, State, read_text_model, with_tokenizer
-from .converting import CONVERTED
 from .hub_files import (
     ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
@@ -31,6 +33,7 @@ from .hub_files import (
     CONFIG,
     PROCESSOR,
     RUN,
+    WEIGHTS,
     find_file,
     has_config,
     is_export,
@@ -48,6 +51,16 @@ _WORD_TABLE = r"uniter\.embeddings\.word_embeddings(\.token_adapter)?(\.base_lay
 
 _TOKENIZER_FILES = ("tokenizer.json", "vocab.txt", "vocab.json", "sentencepiece.bpe.model")
 _PARSERS_RAISE = (Exception,)  # that of tokenizers raises nothing narrower
+
+CONVERTED = "Its weights were converted, not trained"
+STORY = (
+    f"{CONVERTED}, from a file in the format of the "
+    "[original release](https://github.com/ChenRocks/UNITER) by Yen-Chun Chen, Linjie Li, Licheng Yu, Ahmed El Kholy, "
+    "Faisal Ahmed, Zhe Gan, Yu Cheng and Jingjing Liu, or of its relatives VILLA and MMF. Credit for the weights "
+    "belongs to whoever trained that file. The paper's figures were not measured on this conversion, and its "
+    "extractor is a port of the original's detector, so results from raw photos may differ from them."
+)
+LICENCE = "The weights keep the terms under which their file was released, and those of its training data."
 
 
 def stated_base(adapter: Path) -> str:
@@ -277,3 +290,48 @@ def _read_original(name: str, config: PathLike | None, tokenizer: str) -> Checkp
     if REGION_PROJECTION not in state:  # an `-init` file has seen no features, so it takes any
         processor.extractor = None
     return Checkpoint(name, model.config, state, processor)
+
+
+def convert_checkpoint(
+    checkpoint: PathLike,
+    output_dir: PathLike,
+    *,
+    config: Config = None,
+    answers: Answers = None,
+    tokenizer: PathLike = CASED_TOKENIZER,
+    weights: PathLike | None = None,
+) -> dict[str, object]:
+    """Write a checkpoint of the original release, VILLA or MMF as an ordinary one, and report on its keys.
+
+    Args:
+        checkpoint, config: As for `load_original_checkpoint`.
+        output_dir: Where to write it. Only an earlier conversion there is replaced.
+        answers: VQA's answer list; by default the run folder's ans2label.json.
+        tokenizer: A local copy of the cased BERT tokenizer, for machines without the Hub.
+        weights: The bottom-up detector to read photos with: a Hub name or a file.
+    """
+    output = OwnedFolder(output_dir, "convert", [checkpoint, config, answers, tokenizer, weights])
+    output.require_free([CONFIG, PROCESSOR, WEIGHTS])
+    with output.draft() as draft:
+        model, processor, report = open_original(checkpoint, config, answers, tokenizer)
+        if weights is not None:
+            processor.extractor = UNITER_FEATURES | {
+                "weights": str(Path(weights).absolute() if Path(weights).exists() else weights)
+            }
+        model.save_pretrained(draft)
+        processor.save_pretrained(draft)
+        facts = {"Converted from": code(public_name(str(checkpoint).partition("?")[0]))}
+        if report.new:
+            facts["Not in that file, and so untrained"] = code(summarise_weights(report.new))
+        write_card(draft, Origin(STORY, facts, licence=LICENCE), str(Path(output_dir).absolute()))
+        output.install(draft, last=CONFIG, stale=output.recorded_files())
+    return {
+        "output_dir": str(output_dir),
+        "task": model.task,
+        "class": type(model).__name__,
+        "parameters": model.num_parameters(),
+        "keys_loaded": len(report.loaded),
+        "keys_unused": report.unused,
+        "keys_unexplained": report.unexplained,
+        "newly_initialised": report.new,
+    }

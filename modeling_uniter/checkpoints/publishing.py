@@ -46,9 +46,9 @@ from .cards import (
     metadata_entry,
     requirements,
 )
-from .converting import convert_checkpoint
 from .hub_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CARD, CONFIG, GRAPHS, is_export, is_hub_name
 from .loading import (
+    convert_checkpoint,
     is_original,
     read_checkpoint,
     read_config,

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from ..checkpoints.converting import convert_checkpoint
+from ..checkpoints.loading import convert_checkpoint
 from ..checkpoints.publishing import push_to_hub
 from ..checkpoints.starter import STARTER_TASKS
 from ..data.extraction import extract_photos, extract_regions, extractor_for
-from ..data.overlap import remove_overlap
+from ..data.splits import remove_overlap
 from ..data.store import RegionStore
 from ..inference.export import export_model
 from ..inference.inputs import open_regions

@@ -2,14 +2,14 @@
 
 from typing import Any
 
+from ..data.records import without_inputs
+from ..inference.answering import task_for
 from ..inference.evaluating import evaluate_model
 from ..inference.explanation import explain
 from ..inference.inputs import open_regions
 from ..inference.opening import Model, on_device
 from ..inference.predicting import predict
-from ..inference.records import without_inputs
-from ..inference.table_job import task_for
-from ..original.region_records import SELECTION_OPTIONS, Selection
+from ..original.databases import SELECTION_OPTIONS, Selection
 from ..runtime.options import Options
 from ..tasks.registry import TASKS
 from .parser import Parser, Run

@@ -154,7 +154,7 @@ class Parser(argparse.ArgumentParser):
 
     def add_extractor_flags(self) -> None:
         """One for each setting of the extractors. Add them last: a plugin's may bear a name that is taken."""
-        from ..processing.extractors import DEFAULT_EXTRACTOR, EXTRACTORS
+        from ..processing.extractor_base import DEFAULT_EXTRACTOR, EXTRACTORS
 
         self._add_runtime_flag()
         group = self.add_argument_group("extractor")

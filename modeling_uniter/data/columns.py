@@ -1,4 +1,4 @@
-"""Columns of tables, and how a cell as people write it becomes a value."""
+"""Columns of tables, and how a cell or a label as people write it becomes a value."""
 
 import ast
 import hashlib
@@ -7,7 +7,8 @@ import json
 import math
 import re
 import unicodedata
-from collections.abc import Callable, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -193,3 +194,22 @@ INPUT_IDS = Column("input_ids", pa.list_(pa.int32()), list_of(parse_count))
 TOKENIZER = Column("tokenizer", pa.string(), parse_text)
 FOIL = Column("foil", pa.list_(pa.string()), parse_texts)
 BOX = Column("box", pa.list_(pa.float64()), parse_box, target=True)
+
+
+def plain_label(label: str) -> str:
+    """A label without regard to case or spacing; `2.0` is `2`."""
+    label = unicodedata.normalize("NFC", " ".join(label.split())).casefold()
+    return re.sub(r"^(-?\d+)\.0+$", r"\1", label)
+
+
+def merge_spellings(labels: Iterable[str]) -> Counter[str]:
+    """How often each label occurs, under the most frequent of its spellings."""
+    spellings: dict[str, Counter[str]] = defaultdict(Counter)
+    for label, count in Counter(labels).items():
+        spellings[plain_label(label)][label] = count
+    return Counter({counts.most_common(1)[0][0]: counts.total() for counts in spellings.values()})
+
+
+def label_indices(id2label: Mapping[int, str]) -> dict[str, int]:
+    """Plain labels to their indices."""
+    return {plain_label(name): index for index, name in sorted(id2label.items(), reverse=True)}

@@ -19,9 +19,8 @@ from ..processing.regions import Regions
 from ..runtime.errors import UserError
 from ..runtime.identity import digest
 from .columns import INPUT_IDS, TEXT, Column
-from .digests import cell_hashes, table_digest
+from .digests import THUMBNAIL, as_thumbnails, cell_hashes, copy_groups, table_digest
 from .keys import find_keys, find_places
-from .near_duplicates import THUMBNAIL, as_thumbnails, copy_groups
 from .sampling import mix
 from .shards import cells_at, take_rows
 from .store import RegionSource, append_regions, require_same_features

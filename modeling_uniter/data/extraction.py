@@ -26,10 +26,9 @@ from ..runtime.files import PathLike
 from ..runtime.identity import digest
 from ..runtime.processes import gather, on_main, rank_and_count
 from .columns import BOX, IMAGE, Column, as_list, list_of, parse_box, parse_count, parse_text
-from .digests import photo_digest
+from .digests import Traits, photo_digest, traits_of
 from .examples import Examples
 from .keys import find_keys
-from .near_duplicates import Traits, traits_of
 from .photo_sources import Sighting
 from .photos import PhotoFile, open_photos
 from .store import MANIFEST, RegionStore, read_manifest

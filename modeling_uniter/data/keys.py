@@ -15,8 +15,7 @@ import pyarrow.compute as pc
 
 from ..runtime.errors import MISTAKES, UserError
 from ..runtime.identity import file_stamp
-from .digests import photo_digest
-from .near_duplicates import are_alike, as_thumbnails, traits_of
+from .digests import are_alike, as_thumbnails, photo_digest, traits_of
 from .photo_sources import PhotoSources, Sighting
 from .photos import PhotoListing, image_key, photo_file
 from .store import RegionSource, RegionStore

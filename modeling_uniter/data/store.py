@@ -19,8 +19,7 @@ import pyarrow.compute as pc
 from ..runtime.errors import UserError
 from ..runtime.files import PathLike, read_json
 from ..runtime.identity import digest
-from .digests import DIGITS, cell_hashes, copy_digest, regions_digest, stored_digest
-from .near_duplicates import Traits
+from .digests import DIGITS, Traits, cell_hashes, copy_digest, regions_digest, stored_digest
 from .shards import Manifest, Shard, cached, damaged, read_listing
 
 if TYPE_CHECKING:

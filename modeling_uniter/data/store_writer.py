@@ -17,8 +17,7 @@ from ..runtime.errors import UserError
 from ..runtime.files import PathLike
 from ..runtime.identity import digest
 from ..runtime.processes import on_every_process, stops_deferred, termination_unwinds
-from .digests import DIGITS, regions_digest, stored_digest
-from .near_duplicates import Traits
+from .digests import DIGITS, Traits, regions_digest, stored_digest
 from .photo_sources import SOURCES, SOURCES_OF_FORMAT_1, Claim, PhotoSources, Sighting
 from .shards import FORMAT_VERSION, Manifest, ShardDraft, ShardedFolder
 from .store import ARRAY_TYPES, FORMAT, INFO, MANIFEST, SCHEMA, STATE, RegionStore, read_manifest, shard_names

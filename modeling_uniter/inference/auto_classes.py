@@ -21,8 +21,7 @@ from ..model.modeling_uniter import (
     UniterPreTrainedModel,
 )
 from ..model.transport import word_region_alignment
-from ..processing.extractor_base import Extractor, Products
-from ..processing.extractors import load_extractor, register_extractor
+from ..processing.extractor_base import Extractor, Products, load_extractor, register_extractor
 from ..processing.model_names import HubOptions, model_folder
 from ..processing.processing_uniter import UniterDataCollator, UniterProcessor
 from ..processing.regions import Regions

@@ -24,10 +24,10 @@ from ..runtime.processes import on_main
 from ..tasks.referring import photo_sizes
 from ..tasks.running import EVALUATION_TOKENS
 from ..tasks.task import Judgement, Metrics
+from .answering import Labels, TableJob
 from .inputs import RegionsLike
 from .opening import Model
 from .pages import Mark, card, cards, note, page_file, picture_or_reason, scrolling, shortened, table, write_page
-from .table_job import Labels, TableJob
 
 RESAMPLES, RESAMPLES_AT_ONCE = 1000, 50
 

@@ -10,8 +10,7 @@ from ..data.extraction import extractor_for
 from ..data.store import MANIFEST, CappedSource, DictionarySource, RegionSource, RegionStore, UnitedSources
 from ..data.table_photos import Photos, extract_named, with_stored_regions, without_photos
 from ..data.tables import Table, TableSource, as_tables, splits_called
-from ..original.databases import ImageDatabase, TextDatabase, is_image_database, is_text_database
-from ..original.region_records import Selection
+from ..original.databases import ImageDatabase, Selection, TextDatabase, is_image_database, is_text_database
 from ..processing.extractor_base import Extractor
 from ..processing.regions import Regions
 from ..runtime.errors import UserError

@@ -15,6 +15,7 @@ import pyarrow.compute as pc
 from ..data.columns import parse_image
 from ..data.examples import Examples
 from ..data.photos import open_photos
+from ..data.records import RECORD_SUFFIXES, carrying, input_rows, write_records
 from ..data.store import RegionSource
 from ..data.table_files import NumberedTable
 from ..data.table_photos import Photos, is_index, places_of, rows_showing, stored_photos
@@ -25,14 +26,11 @@ from ..runtime.files import PathLike
 from ..runtime.outputs import OwnedFile
 from ..runtime.processes import is_main, on_main
 from ..tasks.classification import ZeroShot
-from ..tasks.prediction_files import RECORD_SUFFIXES, write_records
 from ..tasks.running import EVALUATION_TOKENS
 from ..tasks.task import Record, Task
-from .answering import ROW_FIELDS, is_name
+from .answering import ROW_FIELDS, Labels, TableJob, is_name
 from .inputs import RegionsLike
 from .opening import Model
-from .records import carrying, input_rows
-from .table_job import Labels, TableJob
 
 logger = logging.getLogger(__name__)
 

@@ -21,15 +21,14 @@ from transformers import AddedToken, AutoTokenizer
 from ..model.configuration_uniter import UniterConfig
 from ..model.modeling_uniter import ENTAILMENT_LABELS, TYPE_TABLE, UniterModel, UniterPreTrainedModel
 from ..model.transfer import summarise_weights, transfer_weights
-from ..processing.model_names import TOKENIZER, model_folder
+from ..processing.model_names import TOKENIZER, model_folder, named_tensors, read_weights
 from ..processing.processing_uniter import CASED_WORDS, UniterProcessor, require_own_tokenizer
-from ..processing.weights_file import named_tensors, read_weights
 from ..runtime.errors import UserError, refusals_as_mistakes
 from ..runtime.files import PathLike, read_json
 from ..tasks.registry import get_task
 from ..tasks.task import label_fields
 from ..tasks.vqa import read_answer_list
-from .region_records import UNITER_FEATURES
+from .databases import UNITER_FEATURES
 
 logger = logging.getLogger(__name__)
 

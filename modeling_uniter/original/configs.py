@@ -11,7 +11,7 @@ from pydantic import PositiveInt
 
 from ..runtime.errors import UserError, refusals_as_mistakes
 from ..runtime.options import typed
-from .region_records import SELECTION_OPTIONS
+from .databases import SELECTION_OPTIONS
 
 logger = logging.getLogger(__name__)
 

@@ -24,8 +24,18 @@ from ..runtime.identity import digest
 from ..runtime.outputs import OwnedFolder
 from ..runtime.processes import stops_deferred
 from ..tasks.vqa import read_answer_list
-from .databases import ROWS_PER_VISIT, ImageRecords, TextDatabase, is_image_database, is_text_database
-from .region_records import Selection, decode_record, is_annotated, record_regions, region_count
+from .databases import (
+    ROWS_PER_VISIT,
+    ImageRecords,
+    Selection,
+    TextDatabase,
+    decode_record,
+    is_annotated,
+    is_image_database,
+    is_text_database,
+    record_regions,
+    region_count,
+)
 
 # Neither layout records how its regions were chosen, so no preset is stated.
 TSV_FEATURES = {"name": "bottom-up"}

@@ -26,9 +26,8 @@ from ..data.table_files import json_document
 from ..data.table_photos import Photos, without_photos
 from ..data.tables import TableSource
 from ..model.modeling_uniter import UniterModel
-from ..processing.backbone import Backbone, model_type, pick_layer, unit_scale
-from ..processing.extractor_base import Extractor, without_places
-from ..processing.extractors import BackboneExtractor, grid_boxes
+from ..processing.backbone import Backbone, BackboneExtractor, model_type, pick_layer, unit_scale
+from ..processing.extractor_base import Extractor, grid_boxes, without_places
 from ..processing.model_names import BackboneName
 from ..processing.photo import Size, read_photo
 from ..processing.regions import Regions

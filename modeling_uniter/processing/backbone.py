@@ -16,10 +16,9 @@ from transformers import AutoConfig, AutoImageProcessor, AutoModel
 
 from .errors import UserError
 from .extractor_base import CELLS_HELP, REVISION_HELP, Extractor, box_shares, grid_boxes, model_type, setting
-from .model_names import CONFIG, PREPROCESSOR, BackboneName, model_folder
+from .model_names import CONFIG, PREPROCESSOR, BackboneName, model_folder, read_weights, weights_file
 from .photo import Size
 from .regions import Regions
-from .weights_file import read_weights, weights_file
 
 GridAndWhole = tuple[torch.Tensor, torch.Tensor]  # rows,columns,D and D
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)

@@ -15,9 +15,9 @@ from torchvision.transforms.functional import pil_to_tensor
 
 from .errors import UserError
 from .extractor_base import Extractor, setting
+from .model_names import read_weights, weights_file
 from .photo import Size
 from .regions import Regions
-from .weights_file import read_weights, weights_file
 
 # Visual Genome's labels (Krishna et al. 2017), as chosen by Anderson et al. (2018). A data file would not travel with
 # a checkpoint's code.

@@ -15,12 +15,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ..data.columns import as_list, separated
+from ..data.columns import as_list, plain_label, separated
 from ..data.photo_sources import PhotoSources
 from ..data.photos import photo_key
 from ..data.table_files import plain_name
 from ..runtime.errors import UserError
-from ..tasks.labels import plain_label
 from .index_files import Entry, Row, Shelf, cells_of, is_blank, joined, tables_of
 
 Where = Mapping[str, object] | str | Sequence[str]

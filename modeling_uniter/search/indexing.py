@@ -12,10 +12,17 @@ import numpy as np
 
 from ..checkpoints.starter import STARTER, is_starter_name, versioned
 from ..data.columns import is_embedded
-from ..data.digests import copy_digest, joined_digest, photo_digest, stored_digest
+from ..data.digests import (
+    Traits,
+    as_thumbnails,
+    copy_digest,
+    have_near_duplicate,
+    joined_digest,
+    photo_digest,
+    stored_digest,
+)
 from ..data.extraction import ExtractionReport, extract_photos
 from ..data.keys import match_places
-from ..data.near_duplicates import Traits, as_thumbnails, have_near_duplicate
 from ..data.photo_sources import SOURCES, SOURCES_OF_FORMAT_1, PhotoSources, Sighting
 from ..data.photos import open_photos, photo_file
 from ..data.shards import FORMAT_VERSION, Shard, ShardedFolder

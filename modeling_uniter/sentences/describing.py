@@ -17,8 +17,7 @@ from ..data.examples import Examples
 from ..data.extraction import extract_regions
 from ..data.store import RegionSource, RegionStore
 from ..data.tables import TableSource, as_tables
-from ..processing.extractor_base import Extractor
-from ..processing.extractors import EXTRACTORS, load_extractor
+from ..processing.extractor_base import EXTRACTORS, Extractor, load_extractor
 from ..runtime.errors import UserError
 from ..runtime.files import PathLike
 from ..runtime.outputs import OwnedFolder

@@ -13,14 +13,14 @@ from urllib.parse import urlencode
 from jinja2 import Template
 from scipy.special import softmax
 
+from ..data.columns import plain_label
+from ..data.records import PREFIX
 from ..inference.explanation import TEMPLATE, explain
 from ..inference.pages import STYLE, Mark, figure, note, percent, picture, shortened, table
-from ..inference.records import PREFIX
 from ..processing.photo import UnreadablePhoto
 from ..runtime.errors import UserError
 from ..search.gallery import EVEN_MATCH, Hit, columns_of, marks_of
 from ..search.querying import SearchIndex
-from ..tasks.labels import plain_label
 from .requests import LARGEST_PHOTO, LONGEST_TEXT, MOST_HITS, Predict, Refusal, Search
 from .service import Service
 

@@ -1,6 +1,9 @@
-"""Multiple choice with any number of choices."""
+"""Multiple choice with any number of choices, and VCR with its second stage of pre-training."""
 
-from dataclasses import dataclass
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import ClassVar
 
 import numpy as np
@@ -8,21 +11,28 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import torch
 
-from ..data.columns import INPUT_IDS, Column, list_of, parse_text
+from ..data.columns import IMAGE, INPUT_IDS, TEXT, Column, as_list, list_of, parse_count, parse_text, plain_label
 from ..data.examples import Examples
+from ..data.records import write_csv
+from ..data.sampling import Batch
 from ..data.shards import cells_at
 from ..model.configuration_uniter import UniterConfig
 from ..model.modeling_uniter import UniterForMultipleChoice
 from ..processing.processing_uniter import Segments, stack_padded
 from ..runtime.errors import UserError
+from ..runtime.options import Options
 from .collator import Collator
-from .labels import plain_label
+from .pretrain import OBJECTIVE_SETTINGS, PreTraining, PreTrainingCollator
 from .running import Inputs
-from .task import Judgement, Record, Task, best_first, by_agreement
+from .scoring import vcr_credits
+from .task import SHARED_COLUMNS, Judgement, Metrics, Record, Settings, Task, best_first, by_agreement, means_of
 
 TEXTS, ID_LISTS = pa.list_(pa.string()), pa.list_(INPUT_IDS.type)
 CHOICES = Column("choices", TEXTS, list_of(parse_text), required=True, stand_in="choice_ids", separable=True)
 CHOICE_IDS = Column("choice_ids", ID_LISTS, list_of(INPUT_IDS.parse))
+
+PERSON_TOKENS = tuple(f"person_{index}" for index in range(81))
+_REFERENCE = re.compile("\0(\\d+)\0")  # stands for an object until the row's `objects` are at hand
 
 
 def _parse_label(cell: object) -> str:
@@ -135,3 +145,202 @@ class MultipleChoice(Task):
         sides = ([prediction["label"] for prediction in predictions], examples.values("label"))
         given, truth = (worded(side, examples.values("choices")) for side in sides)
         return by_agreement(given, truth, [sureness(prediction["scores"]) for prediction in predictions])
+
+
+SEGMENTS = (*MultipleChoiceCollator.segments, ("rationales", "rationale_ids"))
+
+
+def _parse_sentence(cell: object) -> str:
+    """Plain text, or VCR's own form: a list of words and of lists of object indices."""
+    if (items := as_list(cell)) is None:
+        return parse_text(cell)
+    words = (
+        " ".join(f"\0{parse_count(index)}\0" for index in item) if isinstance(item, list) else parse_text(item)
+        for item in items
+    )
+    return " ".join(words)
+
+
+def _name_objects(sentence: str, objects: list[str]) -> str:
+    def name(reference: re.Match[str]) -> str:
+        index = int(reference[1])
+        is_person = objects[index].casefold() == "person" and index < len(PERSON_TOKENS)
+        return PERSON_TOKENS[index] if is_person else objects[index]
+
+    return _REFERENCE.sub(name, sentence)
+
+
+COLUMNS = (
+    IMAGE,
+    replace(TEXT, parse=_parse_sentence),
+    *SHARED_COLUMNS,
+    replace(CHOICES, parse=list_of(_parse_sentence)),
+    CHOICE_IDS,
+    replace(CHOICES, name="rationales", parse=list_of(_parse_sentence), stand_in="rationale_ids"),
+    replace(CHOICE_IDS, name="rationale_ids"),
+    label_column("label"),
+    label_column("rationale_label"),
+    Column("objects", CHOICES.type, list_of(parse_text), separable=True),
+)
+
+
+def _prepare(examples: Examples) -> Examples:
+    objects = examples.values("objects")
+    for column, _ in SEGMENTS:
+        cells = examples.values(column)
+        for index, cell in enumerate(cells):
+            try:
+                if isinstance(cell, str):
+                    cells[index] = _name_objects(cell, objects[index] or [])
+                elif cell is not None:
+                    cells[index] = [_name_objects(sentence, objects[index] or []) for sentence in cell]
+            except IndexError:
+                raise UserError(
+                    f"{examples.where(index)}: `{column}` refers to an object that the row's `objects` do not list."
+                ) from None
+        examples = examples.with_column(column, pa.array(cells, examples.table[column].type))
+    examples = resolve_labels(examples, "label", *SEGMENTS[1])
+    return resolve_labels(examples, "rationale_label", *SEGMENTS[2])
+
+
+@dataclass
+class VcrCollator(MultipleChoiceCollator):
+    """To train, a question is two rows of the batch: Q→A, and QA→R with the right answer.
+
+    To predict, it is one row: its answers, then its rationales for each answer in turn.
+    """
+
+    segments = SEGMENTS
+
+    def collate(self, examples: Examples, batch: Batch, objective: str) -> Inputs:
+        rows, labels = [], []
+        tokens = self.segment_tokens(examples, batch.indices)
+        for row, (question, answers, rationales) in zip(examples.rows(batch.indices), tokens, strict=True):
+            rows.append([(question, answer) for answer in answers])
+            rows.append([(question, answers[row["label"]], rationale) for rationale in rationales])
+            labels += [row["label"], row["rationale_label"]]
+        return self.choice_inputs(examples, batch.indices.repeat(2), rows) | {"labels": torch.tensor(labels)}
+
+    def inputs(self, examples: Examples, indices: np.ndarray) -> Inputs:
+        rows = [
+            [(question, answer) for answer in answers]
+            + [(question, answer, rationale) for answer in answers for rationale in rationales]
+            for question, answers, rationales in self.segment_tokens(examples, indices)
+        ]
+        return self.choice_inputs(examples, indices, rows)
+
+    def lengths(self, examples: Examples, indices: np.ndarray) -> np.ndarray:
+        return super().lengths(examples, indices) * (1 + self.choice_counts(examples, indices, 2))
+
+    def training_lengths(self, examples: Examples, batch: Batch, objective: str) -> np.ndarray:
+        rows = self.choice_counts(examples, batch.indices) + self.choice_counts(examples, batch.indices, 2)
+        return Collator.lengths(self, examples, batch.indices) * rows
+
+
+class Vcr(Task):
+    name = "vcr"
+    columns = COLUMNS
+    model_class = UniterForMultipleChoice
+    collator_class = VcrCollator
+    metric_class = "VcrMetric"
+    submission_suffix = ".csv"
+    added_tokens = PERSON_TOKENS
+    purpose = "chooses an answer to a question about a photo, and a reason for that answer"
+    sample_text, reading = MultipleChoice.sample_text, MultipleChoice.reading
+
+    def prepare(self, examples: Examples) -> Examples:
+        return _prepare(examples)
+
+    def metric_names(self, collator: Collator, examples: Examples) -> list[str]:
+        return ["q_ar", "q_a", "qa_r"]
+
+    def headline(self, metrics: Metrics) -> dict[str, float]:
+        return {name: metrics[name] for name in ("q_ar", "q_a", "qa_r")}
+
+    def decode(self, logits: torch.Tensor, examples: Examples, index: int, config: UniterConfig) -> Record:
+        (row,) = examples.rows([index])
+        answers, rationales = (len(row[texts] or row[ids]) for texts, ids in SEGMENTS[1:])
+        by_answer = logits[answers : answers * (1 + rationales)].view(answers, rationales)
+        label = int(logits[:answers].argmax())
+        return {
+            "label": label,
+            "rationale_label": int(by_answer[label].argmax()),
+            "answer_scores": logits[:answers].tolist(),
+            "rationale_scores": by_answer.tolist(),
+        }
+
+    def ranked(
+        self, logits: torch.Tensor, examples: Examples, index: int, config: UniterConfig, top_k: int | None
+    ) -> list[Record]:
+        (row,) = examples.rows([index])
+        by_answer = torch.tensor(self.decode(logits, examples, index, config)["rationale_scores"])
+        return [
+            answer | {"rationales": ranked_choices(by_answer[answer["index"]], row["rationales"], top_k)}
+            for answer in ranked_choices(logits, row["choices"], top_k)
+        ]
+
+    def judge(self, predictions: list[Record], examples: Examples, config: UniterConfig) -> Judgement:
+        def in_words(answers: list[int], rationales: list[int]) -> list[str]:
+            parts = worded(answers, examples.values("choices")), worded(rationales, examples.values("rationales"))
+            return [f"{answer}, because {rationale}" for answer, rationale in zip(*parts, strict=True)]
+
+        true = examples.values("label"), examples.values("rationale_label")
+        chosen = [p["label"] for p in predictions], [p["rationale_label"] for p in predictions]
+        credits = vcr_credits(predictions, examples.table.select(["label", "rationale_label"]).to_pylist())
+        confidence = [sureness(prediction["answer_scores"]) for prediction in predictions]
+        return Judgement(credits["q_ar"], confidence, in_words(*chosen), in_words(*true), means_of(credits))
+
+    def write(self, predictions: list[Record], examples: Examples, path: Path) -> None:
+        shapes = {np.shape(record["rationale_scores"]) for record in predictions if "error" not in record}
+        if len(shapes) > 1:
+            raise UserError("The leaderboard's CSV needs the same number of choices in every row. Use a .jsonl file.")
+        answers, rationales = shapes.pop() if shapes else (0, 0)
+        header = ["annot_id", *(f"answer_{answer}" for answer in range(answers))]
+        header += [f"rationale_conditioned_on_a{a}_{r}" for a in range(answers) for r in range(rationales)]
+        if all(re.fullmatch(r"\w+-\d+", str(prediction["id"])) for prediction in predictions):
+            predictions = sorted(predictions, key=lambda prediction: int(prediction["id"].split("-")[1]))
+        write_csv([header, *map(_leaderboard_row, predictions)], path)
+
+
+def _leaderboard_row(record: Record) -> list[object]:
+    if "error" in record:
+        return [record["id"], record["error"]]
+    return [record["id"], *record["answer_scores"], *np.ravel(record["rationale_scores"]).tolist()]
+
+
+@dataclass
+class VcrPreTrainingCollator(PreTrainingCollator):
+    """The text is the question with its right answer and, for half of the examples in training, its right rationale."""
+
+    objectives: Mapping[str, float] = field(default_factory=lambda: {"mlm": 2, "mrfr": 1, "mrc_kl": 1})
+
+    segments = SEGMENTS
+
+    def text_inputs(self, examples: Examples, indices: np.ndarray, seeds: np.ndarray | None = None) -> Inputs:
+        if (missing := examples.targets_missing_at) is not None:
+            raise UserError(f"{examples.where(missing)}: the second stage needs `label` and `rationale_label`.")
+        questions, answers, rationales = (cells_at(self.tokens(examples, place), indices) for place in range(3))
+        rows = []
+        for place, row in enumerate(examples.rows(indices)):
+            segments = [questions[place], answers[place][row["label"]], rationales[place][row["rationale_label"]]]
+            without_rationale = seeds is not None and int(seeds[place]) % 2
+            rows.append(segments[: 2 if without_rationale else 3])
+        return self.pad_texts(rows, separators_lead=False)
+
+
+class VcrPreTraining(PreTraining):
+    name = "vcr-pretrain"
+    columns = COLUMNS
+    collator_class = VcrPreTrainingCollator
+    settings = OBJECTIVE_SETTINGS
+    matches = False
+    input_targets = ("label", "rationale_label")
+    purpose = "is a start for fine-tuning on VCR, after a second stage of pre-training"
+    added_tokens = PERSON_TOKENS
+
+    def prepare(self, examples: Examples) -> Examples:
+        return _prepare(examples)
+
+    def configure(self, examples: Examples, settings: Settings, previous: UniterConfig | None) -> Options:
+        types = {"type_vocab_size": UniterForMultipleChoice.num_types}
+        return super().configure(examples, settings, previous) | types

@@ -12,7 +12,18 @@ import pyarrow as pa
 import torch
 from torch.nn import functional
 
-from ..data.columns import IMAGE, TEXT, Column, as_list, parse_number, parse_text, separated
+from ..data.columns import (
+    IMAGE,
+    TEXT,
+    Column,
+    as_list,
+    label_indices,
+    merge_spellings,
+    parse_number,
+    parse_text,
+    plain_label,
+    separated,
+)
 from ..data.examples import Examples
 from ..model.configuration_uniter import UniterConfig
 from ..model.grounding import Grounding, Truth
@@ -21,7 +32,6 @@ from ..model.packing import TextInputs
 from ..runtime.errors import UserError
 from ..runtime.options import Options, Share, one_of
 from .collator import Collator, Row
-from .labels import label_indices, merge_spellings, plain_label
 from .recall import Reranking, embed_photos, embed_texts, score_pairs, shortlist_of
 from .running import EVALUATION_TOKENS, Inputs, Network
 from .task import (

@@ -6,15 +6,14 @@ from pathlib import Path
 import pyarrow as pa
 import torch
 
-from ..data.columns import Column, parse_text
+from ..data.columns import Column, parse_text, plain_label
 from ..data.examples import Examples
+from ..data.records import write_document
 from ..model.configuration_uniter import UniterConfig
 from ..model.modeling_uniter import ENTAILMENT_LABELS, UniterForVisualEntailment
 from ..runtime.errors import UserError
 from ..runtime.options import Options
 from .collator import Collator
-from .labels import plain_label
-from .prediction_files import write_document
 from .task import Judgement, LabellingTask, Record, Settings, Task, by_agreement, label_fields
 
 _INDICES = {spelling: index for index, name in enumerate(ENTAILMENT_LABELS) for spelling in (name, str(index))}

@@ -7,15 +7,14 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from ..data.columns import TEXT, Column, list_of, parse_image, parse_text
+from ..data.columns import TEXT, Column, list_of, parse_image, parse_text, plain_label
 from ..data.examples import Examples
+from ..data.records import write_csv
 from ..model.configuration_uniter import REASONING_HEADS, UniterConfig
 from ..model.modeling_uniter import UniterForVisualReasoning
 from ..runtime.errors import UserError
 from ..runtime.options import Options, one_of
 from .collator import Collator
-from .labels import plain_label
-from .prediction_files import write_csv
 from .running import Inputs
 from .scoring import nlvr2_credits
 from .task import (

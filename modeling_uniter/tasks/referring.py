@@ -12,13 +12,13 @@ from torchvision.ops import nms
 
 from ..data.columns import BOX, Column, parse_count
 from ..data.examples import Examples
+from ..data.records import as_number, write_document
 from ..model.configuration_uniter import REFERRING_LOSSES, UniterConfig
 from ..model.modeling_uniter import IGNORED, UniterForReferringExpression
 from ..processing.regions import require_pixel_boxes
 from ..runtime.errors import UserError
 from ..runtime.options import Share, one_of
 from .collator import Collator
-from .prediction_files import as_number, write_document
 from .scoring import RIGHT_IOU, box_iou
 from .task import MARGIN, Judgement, Metrics, Record, Setting, Task, best_first, means_of, softmax_divergence
 

@@ -8,7 +8,7 @@ from ..processing.extractor_base import Registry
 from ..processing.processing_uniter import UniterProcessor
 from ..runtime.errors import UserError
 from ..runtime.options import Options, typed
-from .choice import MultipleChoice
+from .choice import MultipleChoice, Vcr, VcrPreTraining
 from .classification import Classification
 from .collator import Collator
 from .entailment import Entailment
@@ -18,7 +18,6 @@ from .pretrain import PreTraining
 from .referring import Referring
 from .retrieval import Retrieval
 from .task import Settings, Task
-from .vcr import Vcr, VcrPreTraining
 from .vqa import Vqa
 
 if TYPE_CHECKING:

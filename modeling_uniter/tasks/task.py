@@ -16,13 +16,13 @@ from torch.nn import functional
 
 from ..data.columns import EXTRA_IMAGE, ID, IMAGE, INPUT_IDS, TEXT, TOKENIZER, Column
 from ..data.examples import Examples
+from ..data.records import write_records
 from ..data.sampling import cut_by_tokens
 from ..model.configuration_uniter import UniterConfig
 from ..model.modeling_uniter import PADDING_SCORE, UniterPreTrainedModel, mean_or_zero
 from ..runtime.errors import UserError
 from ..runtime.options import Options, Share, read_options
 from .collator import Collator
-from .prediction_files import write_records
 from .running import Network, forward, run_batches
 
 if TYPE_CHECKING:

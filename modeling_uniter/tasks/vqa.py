@@ -14,16 +14,15 @@ import pyarrow as pa
 import torch
 from pydantic import PositiveInt
 
-from ..data.columns import Column, as_list, parse_number, parse_text
+from ..data.columns import Column, as_list, label_indices, merge_spellings, parse_number, parse_text, plain_label
 from ..data.examples import Examples
+from ..data.records import as_number, write_document
 from ..data.tables import in_index_order, read_list
 from ..model.configuration_uniter import UniterConfig
 from ..model.modeling_uniter import UniterForVisualQuestionAnswering
 from ..runtime.errors import UserError
 from ..runtime.options import Options
 from .collator import Collator
-from .labels import label_indices, merge_spellings, plain_label
-from .prediction_files import as_number, write_document
 from .scoring import agreement_score, answer_accuracy
 from .task import (
     ANCHORED_START,

@@ -10,7 +10,7 @@ from transformers import BertConfig, BertForMaskedLM, BertTokenizer
 from ..checkpoints.hub_files import CONFIG
 from ..data.extraction import extract_regions
 from ..inference.evaluating import evaluate_model
-from ..processing.extractors import load_extractor
+from ..processing.extractor_base import load_extractor
 from ..runtime.errors import UserError
 from ..runtime.files import PathLike
 from ..runtime.outputs import OwnedFolder

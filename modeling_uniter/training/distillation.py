@@ -10,12 +10,12 @@ import torch
 from transformers import PreTrainedModel
 
 from ..checkpoints.loading import load_model
+from ..data.columns import label_indices, plain_label
 from ..data.examples import Examples
 from ..processing.processing_uniter import UniterProcessor
 from ..runtime.errors import UserError
 from ..runtime.files import PathLike
 from ..tasks.collator import Collator
-from ..tasks.labels import label_indices, plain_label
 from ..tasks.running import Inputs, forward
 from ..tasks.task import Task, label_names
 from .stream import Drawn

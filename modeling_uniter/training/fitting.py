@@ -18,6 +18,7 @@ from transformers import get_linear_schedule_with_warmup
 from ..checkpoints.checkpoint import ENCODER, Checkpoint
 from ..checkpoints.hub_files import PROCESSOR, find_file, local_folder
 from ..checkpoints.loading import read_checkpoint, read_config
+from ..data.columns import label_indices, plain_label
 from ..data.examples import Examples
 from ..data.shards import cells_at
 from ..model.additions import Pair
@@ -43,7 +44,6 @@ from ..runtime.errors import UserError
 from ..runtime.files import PathLike
 from ..sentences.layout import PERSON, plain_names
 from ..tasks.collator import Collator
-from ..tasks.labels import label_indices, plain_label
 from ..tasks.recall import UNWEIGHED, Shortlist, Shortlists, embed_photos, embed_texts
 from ..tasks.task import Settings
 

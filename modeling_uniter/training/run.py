@@ -28,7 +28,7 @@ from ..inference.inputs import Answers, RegionsLike, is_selected, open_regions, 
 from ..model.configuration_uniter import UniterConfig
 from ..model.linear_path import AnswerMatcher, VqaShortcut
 from ..model.modeling_uniter import UniterPreTrainedModel
-from ..original.region_records import Selection
+from ..original.databases import Selection
 from ..processing.extractor_base import Extractor, Settings, require_same_extractor
 from ..runtime.errors import UserError
 from ..runtime.files import PathLike, sole_writer

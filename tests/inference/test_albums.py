@@ -12,7 +12,7 @@ from pyarrow import parquet
 from support import read_json, read_lines
 
 import modeling_uniter as mu
-from modeling_uniter.inference import predicting, table_job
+from modeling_uniter.inference import answering, predicting
 from modeling_uniter.processing.pixels import PixelsExtractor
 
 TEXT = "a red circle"
@@ -41,7 +41,7 @@ def stored_answers(model, scenes, field="match_probability"):
 @pytest.mark.parametrize(("part", "few"), [(1024, 8), (5, 8), (2, 0)])
 def test_every_photo_gets_its_own_answer_or_its_error(model, scenes, album, monkeypatch, part, few):
     monkeypatch.setattr(predicting, "PHOTOS_AT_ONCE", part)
-    monkeypatch.setattr(table_job, "FEW_PHOTOS", few)
+    monkeypatch.setattr(answering, "FEW_PHOTOS", few)
     damaged = [" 0.png", " 1.png", " 2.png", "c55.png"]
     for name in damaged:
         (album / name).write_bytes(b"<html>")
@@ -55,7 +55,7 @@ def test_every_photo_gets_its_own_answer_or_its_error(model, scenes, album, monk
 
 def test_one_part_is_answered_before_the_next_is_read(model, album, monkeypatch, tmp_path):
     monkeypatch.setattr(predicting, "PHOTOS_AT_ONCE", 4)
-    monkeypatch.setattr(table_job, "FEW_PHOTOS", 0)
+    monkeypatch.setattr(answering, "FEW_PHOTOS", 0)
     found, find, written = [], PixelsExtractor.find, []
     monkeypatch.setattr(PixelsExtractor, "find", lambda self, image: found.append(1) or find(self, image))
     monkeypatch.setattr(

@@ -14,9 +14,9 @@ from support import read_json, read_lines
 from transformers import pipeline
 
 import modeling_uniter as mu
+from modeling_uniter.data import records as writing
 from modeling_uniter.inference import predicting
 from modeling_uniter.processing.photo import decoded_text
-from modeling_uniter.tasks import prediction_files
 
 
 @pytest.fixture(scope="module")
@@ -69,8 +69,8 @@ CELLS = st.recursive(
 def test_parquet_takes_any_mix_of_cells(tmp_path_factory, records):
     path = tmp_path_factory.mktemp("parquet") / "out.parquet"
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(prediction_files, "ROWS_AT_ONCE", 2)
-        prediction_files.write_records(({"id": n} | record for n, record in enumerate(records)), path)
+        patch.setattr(writing, "ROWS_AT_ONCE", 2)
+        writing.write_records(({"id": n} | record for n, record in enumerate(records)), path)
     for record, found in zip(records, parquet.read_table(path).to_pylist(), strict=True):
         assert [found[name] is None for name in record] == [cell is None for cell in record.values()]
 

@@ -16,8 +16,7 @@ import modeling_uniter as mu
 from modeling_uniter.data.sampling import Batch
 from modeling_uniter.original import importing
 from modeling_uniter.original.checkpoints import CASED_TOKENIZER
-from modeling_uniter.original.databases import ImageDatabase, TextDatabase
-from modeling_uniter.original.region_records import Selection
+from modeling_uniter.original.databases import ImageDatabase, Selection, TextDatabase
 from modeling_uniter.tasks.referring import candidate_boxes, candidate_overlaps
 from modeling_uniter.tasks.task import label_fields
 

@@ -22,7 +22,7 @@ from modeling_uniter import Extractor, Regions, RegionStore, UniterProcessor, lo
 from modeling_uniter.processing.backbone import pool_boxes
 from modeling_uniter.processing.detector import MOST_PARTS, Detector, parts_of, stitched
 from modeling_uniter.processing.extractor_base import EXTRACTORS, has_fast_bfloat16
-from modeling_uniter.processing.weights_file import read_weights
+from modeling_uniter.processing.model_names import read_weights
 
 PHOTO = np.random.default_rng(0).integers(0, 256, (24, 32, 3), np.uint8)
 

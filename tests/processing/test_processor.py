@@ -166,9 +166,9 @@ def test_remote_code_does_not_require_the_heic_reader():
 CARRIED = {
     None: "",
     "pixels": "pixels",
-    "grid": "backbone weights_file",
-    "bottom-up": "bottom_up weights_file",
-    "detr": "detr backbone weights_file detector graphs graph_making",
+    "grid": "backbone",
+    "bottom-up": "bottom_up",
+    "detr": "detr backbone detector graphs graph_making",
     "aligned": "aligned detector graphs graph_making",
 }
 
