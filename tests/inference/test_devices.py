@@ -8,7 +8,7 @@ import torch
 from transformers import pipeline
 
 import modeling_uniter as mu
-from modeling_uniter.cli import running
+from modeling_uniter.cli.parser import run_command
 from modeling_uniter.inference import opening
 from modeling_uniter.processing.extractor_base import choose_device
 from modeling_uniter.processing.pixels import PixelsExtractor
@@ -23,7 +23,7 @@ def machine(monkeypatch):
         monkeypatch.setattr(torch.cuda, "current_device", lambda: current)
         monkeypatch.setattr(torch.mps, "device_count", lambda: int(apple))
         monkeypatch.setattr(torch.backends.mps, "is_available", lambda: apple)
-        monkeypatch.setattr(running, "PartialState", lambda cpu: None)
+        monkeypatch.setattr("accelerate.PartialState", lambda cpu: None)
 
     return emulate
 
@@ -81,8 +81,8 @@ def test_a_launch_joins_where_it_is_to_run(machine, monkeypatch, options, on_cpu
     machine(gpus=2)
     asked = []
     monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
-    monkeypatch.setattr(running, "PartialState", lambda cpu: asked.append(cpu))
-    running.run_command("predict", lambda parser: parser.add_device_flag() or dict, options, joins=True)
+    monkeypatch.setattr("accelerate.PartialState", lambda cpu: asked.append(cpu))
+    run_command("predict", lambda parser: parser.add_device_flag() or dict, options, joins=True)
     assert asked == [on_cpu]
 
 
