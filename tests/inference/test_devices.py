@@ -82,7 +82,7 @@ def test_a_launch_joins_where_it_is_to_run(machine, monkeypatch, options, on_cpu
     asked = []
     monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
     monkeypatch.setattr("accelerate.PartialState", lambda cpu: asked.append(cpu))
-    run_command("predict", lambda parser: parser.add_device_flag() or dict, options, joins=True)
+    run_command("predict", lambda parser: parser.add_device_flag() or dict, options)
     assert asked == [on_cpu]
 
 
