@@ -139,6 +139,7 @@ class Describer:
             if key in captions:
                 self.layouts[key] = self.with_captions(replace(self.layouts[key], words=words), captions[key])
         self.expect()
+        self.mentions = [name for layout in self.layouts.values() for name in sorted(layout.mentioned)]
 
     @cached_property
     def text_vectors(self) -> TextVectors | None:
@@ -206,6 +207,8 @@ class Describer:
                 yield "referring", {"text": phrase[0], "box": box, "kind": kind}
             if asked := Questions(layout, Wording(rng)).attempt(kind):
                 yield "vqa", {"text": asked[0], "answers": [asked[1]], "kind": kind}
+        for text, answer in Questions(layout, Wording(rng)).about_mentions(self.mentions):
+            yield "vqa", {"text": text, "answers": [answer], "kind": "presence" if answer == "yes" else "absence"}
 
     def readings(self, others: Sequence[str]) -> Iterator[Row]:
         """They are about no photo. Each row names one, as every table's does."""

@@ -1,7 +1,7 @@
 """Statements, referring phrases and questions about a layout."""
 
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import product
@@ -19,6 +19,7 @@ TRIES = 4
 MOST_COUNTED = 10
 OFF_CENTRE = 0.12  # of the photo's side
 CLEAR_RATIO = 1.6  # between areas
+ABSENT_FOR_EACH = 2  # questions about a thing that a caption names
 NOTICED = 0.2  # of a thing's area: a smaller one of its class is no rival
 FULLY_PROMINENT = 0.06  # of the photo
 ORDINALS = (("second", "2nd"), ("third", "3rd"))
@@ -209,7 +210,18 @@ class Questions(Speaker):
             "presence": [lambda: self.is_there(self.pick(self.present), "yes")] * 8 + [self.where],
             "absence": [lambda: self.is_there(self.lacking(), "no")],
         }
-        worded, answer = self.pick(ways[kind])()
+        return self.written(*self.pick(ways[kind])())
+
+    def about_mentions(self, usual: Sequence[str]) -> Iterator[Asked]:
+        """People ask about a thing mostly where it is. So each of the `usual` nouns is also asked where it is not."""
+        for name in sorted(self.layout.mentioned):
+            yield self.written(*self.is_there(name, "yes"))
+            for other in self.rng.choices(usual, k=ABSENT_FOR_EACH):
+                if self.layout.things_called(other) == []:
+                    counting = self.say("ask_count", plural=self.wording.noun(other).many), "0"
+                    yield self.written(*(counting if self.rng.random() < 0.2 else self.is_there(other, "no")))
+
+    def written(self, worded: str, answer: str) -> Asked:
         question = marked(worded).text
         return (f"{question[0].upper()}{question[1:]}?" if self.rng.random() < 0.8 else question), answer
 
