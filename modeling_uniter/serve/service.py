@@ -145,9 +145,10 @@ class Service:
             for photo in (request.image, request.like)
         )
         if request.like_key is not None:
-            live.require(like := IndexedKey(request.like_key))
+            live.require(request.like_key)
         options = request.model_dump(include={"min_match", "where", "rerank"})
-        return index.search(request.text, image, like=like, top_k=None if request.all else request.top_k, **options)
+        options["like"] = like if request.like_key is None else IndexedKey(request.like_key)
+        return index.search(request.text, image, top_k=None if request.all else request.top_k, **options)
 
     def model_for(self, request: Predict) -> Answering:
         models = self.models if request.model is None else {request.model: _named(self.models, request.model, "model")}
