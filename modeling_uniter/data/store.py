@@ -209,14 +209,16 @@ class RegionStore(RegionSource):
         return not (is_mixed_with_boxes or fingerprint.endswith((stored_digest(regions), copy_digest(regions))))
 
     def read_row(self, row: int, class_probs: bool = True) -> Regions:
+        import torch
+
         from ..processing.regions import Regions
 
         part, row = self._part_of(row)
         names = [name for name in ARRAY_TYPES if class_probs or name != "class_probs"]
-        found = {name: values.copy() for name, values in part.arrays(row, names).items()}
+        found = {name: torch.from_numpy(values.copy()) for name, values in part.arrays(row, names).items()}
         return Regions(
-            found.get("features", np.empty((part.counts[row], 0), np.half)),
-            found.get("boxes", np.empty((0, 4))),
+            found.get("features", torch.empty(part.counts[row], 0, dtype=torch.half)),
+            found.get("boxes", torch.empty(0, 4)),
             part.sizes[row].tolist(),
             found.get("class_probs"),
             found["scores"][:, 0] if "scores" in found else None,

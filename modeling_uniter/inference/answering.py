@@ -262,7 +262,7 @@ class TableJob(Answering):
         batch_tokens: int = EVALUATION_TOKENS,
         max_regions: int | None = None,
         bf16: bool = False,
-        **settings: object,
+        settings: Settings | None = None,
     ) -> None:
         if template is not None and labels is None:
             raise UserError("--template goes with --labels.")

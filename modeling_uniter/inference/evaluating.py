@@ -236,9 +236,9 @@ def evaluate_model(
     if against_regions and against is None:
         raise UserError("--against-regions goes with --against.")
     page = None if html is None else page_file(html, "evaluate", [data])
-    how = labels, template, encoding, device, runtime, batch_tokens, max_regions, bf16
-    job = TableJob(model, task, *how, **settings)
-    rival = against and TableJob(against, job.task.name, *how, **settings)
+    how = labels, template, encoding, device, runtime, batch_tokens, max_regions, bf16, settings
+    job = TableJob(model, task, *how)
+    rival = against and TableJob(against, job.task.name, *how)
     tables = as_tables(data, split, columns, "evaluation", encoding, list_separator)
     rows = job.read(tables)
     if group_by is not None:

@@ -436,7 +436,7 @@ class UniterProcessor(ProcessorMixin):
         if choices is None:
             rows, lengths = self._alone(texts, passed, limit)
             whole = [one if isinstance(one, str) else " ".join(one) for one in texts]
-            vectors = describe(whole) if self.aligned else []
+            vectors: Iterable[torch.Tensor] = describe(whole) if self.aligned else []
         else:
             given = [choices] * len(texts) if depth(choices) < 2 else listed(choices)
             each = [list(map(plain, listed(answers))) for answers in given]

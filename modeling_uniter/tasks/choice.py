@@ -213,7 +213,7 @@ class VcrCollator(MultipleChoiceCollator):
     segments = SEGMENTS
 
     def collate(self, examples: Examples, batch: Batch, objective: str) -> Inputs:
-        rows, labels = [], []
+        rows, labels = list[list[Segments]](), []
         tokens = self.segment_tokens(examples, batch.indices)
         for row, (question, answers, rationales) in zip(examples.rows(batch.indices), tokens, strict=True):
             rows.append([(question, answer) for answer in answers])
@@ -222,7 +222,7 @@ class VcrCollator(MultipleChoiceCollator):
         return self.choice_inputs(examples, batch.indices.repeat(2), rows) | {"labels": torch.tensor(labels)}
 
     def inputs(self, examples: Examples, indices: np.ndarray) -> Inputs:
-        rows = [
+        rows: list[list[Segments]] = [
             [(question, answer) for answer in answers]
             + [(question, answer, rationale) for answer in answers for rationale in rationales]
             for question, answers, rationales in self.segment_tokens(examples, indices)
