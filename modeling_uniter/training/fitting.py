@@ -25,7 +25,7 @@ from ..model.additions import Pair
 from ..model.binding import Binding
 from ..model.configuration_uniter import UNNAMED_LABELS, Additions, GroundingEntry, UniterConfig
 from ..model.grounding import Grounding, Network, Truth
-from ..model.linear_path import LinearPath, SentenceEncoder
+from ..model.linear_path import LinearPath, SentenceEncoder, VqaShortcut, modality_means
 from ..model.modeling_uniter import (
     UniterForPreTraining,
     UniterModel,
@@ -44,13 +44,14 @@ from ..runtime.errors import UserError
 from ..runtime.files import PathLike
 from ..sentences.layout import PERSON, plain_names
 from ..tasks.collator import Collator
-from ..tasks.recall import UNWEIGHED, Shortlist, Shortlists, embed_photos, embed_texts
+from ..tasks.recall import UNWEIGHED, Shortlist, Shortlists, embed_photos, embed_texts, in_order
+from ..tasks.running import on_device
 from ..tasks.task import Settings
 
 logger = logging.getLogger(__name__)
 
 # For a start from a text model
-ANCHORING_PHOTOS, BOX_PHOTOS, COUNTED_ROWS = 4096, 256, 20_000
+ANCHORING_PHOTOS, BOX_PHOTOS, COUNTED_ROWS, SHORTCUT_ROWS = 4096, 256, 20_000, 512
 RIDGE = 0.1  # of a standardised feature's variance
 MOST_PHOTOS, MOST_TEXTS = 32_768, 131_072  # of a table; beyond them, a sample
 TRIAL_SHARE, TRIAL_PHOTOS = 0.1, 32  # to judge a refit on, and the fewest photos that can spare it
@@ -84,6 +85,8 @@ def anchor(model: UniterPreTrainedModel, collator: Collator, examples: Examples)
             _anchor_region_projection(model, collator, examples)
     if "vqa_output.3.bias" in model.new_weights:
         model.get_parameter("vqa_output.3.bias").copy_(answer_frequencies(collator, examples).logit())
+    if "shortcut.answers.3.weight" in model.new_weights:
+        _standardise_shortcut(model, collator, examples)
 
 
 def answer_frequencies(collator: Collator, examples: Examples) -> torch.Tensor:
@@ -121,6 +124,19 @@ def _anchor_region_projection(model: UniterPreTrainedModel, collator: Collator, 
     image.img_linear.weight.copy_(weight)
     image.img_linear.bias.copy_(-weight @ mean)
     image.LayerNorm.load_state_dict(text.LayerNorm.state_dict())
+
+
+def _standardise_shortcut(model: UniterPreTrainedModel, collator: Collator, examples: Examples) -> None:
+    rows = sample(len(examples), SHORTCUT_ROWS)
+
+    def work(places: np.ndarray) -> torch.Tensor:
+        batch = on_device(model, collator.inputs(examples, rows[places]))
+        return modality_means(*model.uniter.embed(TextInputs.of(batch), PhotoInputs.of(batch)))
+
+    means = in_order(model, collator.lengths(examples, rows), work)
+    spread = means.std(0, correction=0)
+    VqaShortcut.on(model).standardiser.fit(means.mean(0), torch.where(spread > 1e-3, 1 / spread, 1.0))
+    model.get_parameter("shortcut.answers.3.weight").zero_()  # a trained head starts with the same answers
 
 
 def _centre_box_term(model: UniterPreTrainedModel, examples: Examples) -> None:

@@ -26,7 +26,6 @@ from ..data.table_photos import Photos, extract_named, with_stored_regions, with
 from ..data.tables import TableSource
 from ..inference.inputs import Answers, RegionsLike, is_selected, open_regions, read_examples, with_databases
 from ..model.configuration_uniter import UniterConfig
-from ..model.linear_path import AnswerMatcher, VqaShortcut
 from ..model.modeling_uniter import UniterPreTrainedModel
 from ..original.databases import Selection
 from ..processing.extractor_base import Extractor, Settings, require_same_extractor
@@ -331,7 +330,7 @@ class _Run:
         set_seed(args.seed)
         aside = list(data.validation.values()) if self.split.fraction else []
         if state := on_main(self.folder.state_to_resume):
-            _take_answer_heads(self.start.config, state)
+            _take_matcher(self.start.config, state)
         model, processor = prepare_model(data.corpora, self.start, settings, args.device, aside)
         given = self.start.name if self._is_rival(model) else None
         del self.start  # its weights would stay in memory for the whole run
@@ -388,13 +387,11 @@ class _Run:
         return does_the_job and (start.config.entries != model.config.entries or any(changed))
 
 
-def _take_answer_heads(start: UniterConfig, state: Path) -> None:
-    """A state may have heads that no new run gets. Its weights replace all of them."""
+def _take_matcher(start: UniterConfig, state: Path) -> None:
+    """A state may have an answer matcher, which no new run gets."""
     require_whole(state)
-    if (state / CONFIG).exists():
-        stored, heads = read_config(state).entries, (VqaShortcut.entry, AnswerMatcher.entry)
-        start.additions = {name: its for name, its in start.entries.items() if name not in heads}
-        start.additions |= {name: its for name, its in stored.items() if name in heads}
+    if (state / CONFIG).exists() and (matcher := read_config(state).entries.get("matcher")):
+        start.additions = {**start.entries, "matcher": matcher}
 
 
 def _one_or_all(sets: dict[str, Examples]) -> Examples | dict[str, Examples] | None:

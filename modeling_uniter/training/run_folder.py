@@ -49,7 +49,7 @@ _FREE_OPTIONS = (
     *("gradient_checkpointing", "activation_checkpointing"),
 )
 TASK, ANSWERS = "the task", "the answer list"  # among a run's inputs
-_GONE_OPTIONS = ("centred_boxes", "answer_epochs", "vqa_shortcut")
+_GONE_OPTIONS = ("centred_boxes", "answer_epochs")
 
 
 @dataclass

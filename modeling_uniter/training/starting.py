@@ -20,7 +20,7 @@ from ..data.examples import Examples, TrainingInputs
 from ..data.tables import TableSource, as_tables
 from ..inference.inputs import RegionsLike, load_examples
 from ..model.additions import takes_aligned_inputs
-from ..model.configuration_uniter import UNNAMED_LABELS, Additions, LinearPathEntry, ScoreWeightsEntry, UniterConfig
+from ..model.configuration_uniter import UNNAMED_LABELS, LinearPathEntry, ScoreWeightsEntry, UniterConfig
 from ..model.linear_path import AnswerMatcher
 from ..model.modeling_uniter import UniterPreTrainedModel
 from ..model.transfer import REGION_PROJECTION, summarise_weights
@@ -39,7 +39,7 @@ from .run_folder import checkpoint_folder, install_model, require_room
 
 logger = logging.getLogger(__name__)
 
-FITTED_SETTINGS = ("anchored_start", "linear_steps")  # the starter needs none of them
+FITTED_SETTINGS = ("anchored_start", "linear_steps", "vqa_shortcut")  # the starter needs none of them
 LABEL_FIELDS = ("id2label", "label2id", "problem_type")
 # Beside a cosine. At this weight the joint model changes the order as far as it is sure, and untrained not at all.
 RERANK_WEIGHT = 0.03
@@ -147,7 +147,10 @@ def build_fitted(
     first = next((corpus for corpus in corpora if corpus.num_classes), corpora[0])
     entries, stored = aligned_entries(start.config, config, first, settings), start.config.entries
     if task.name in AnswerMatcher.tasks:
-        entries |= _stored_answer_heads(stored, config)
+        if settings.get("vqa_shortcut", "shortcut" in stored):
+            entries["shortcut"] = {}
+        if stored.get("matcher") == {"answers": config.labels_checksum} and "linear_path" in stored:  # no run adds one
+            entries |= {"linear_path": stored["linear_path"], "matcher": stored["matcher"]}
     elif steps:
         entries["linear_path"] = stored.get("linear_path", LinearPathEntry(classes=first.num_classes or 0))
         entries["score_weights"] = ScoreWeightsEntry(encoder=0.0, rerank=RERANK_WEIGHT)
@@ -165,21 +168,11 @@ def build_fitted(
         anchor(model, collator, corpora[0])
     if steps:
         fit_linear_path(model, collator, corpora, steps)
-    if "shortcut.answers.3.weight" in model.new_weights:  # that of a state, which began by adding nothing
-        torch.nn.init.zeros_(model.get_parameter("shortcut.answers.3.weight"))
     if AnswerMatcher.is_on(model):  # beside one that knows the questions, the head would have little left to learn
         AnswerMatcher.on(model).rests_in_training = True
     if has_additions or task.names_its_logits:  # the latter come with an answer list, class weights or a probe
         model.fitted_to = np.concatenate([corpus.photo_hashes for corpus in corpora])
     return model
-
-
-def _stored_answer_heads(stored: Additions, config: UniterConfig) -> Additions:
-    """No run adds these, but a checkpoint that has them keeps them."""
-    kept = Additions(shortcut={}) if "shortcut" in stored else {}
-    if stored.get("matcher") == {"answers": config.labels_checksum} and "linear_path" in stored:
-        kept |= {"linear_path": stored["linear_path"], "matcher": stored["matcher"]}
-    return kept
 
 
 def search_by_encoder(config: UniterConfig) -> None:

@@ -1,5 +1,6 @@
 laptop:
   anchored_start: true
+  vqa_shortcut: true
   min_answer_count: 1
   head_lr_multiplier: 15
   batch_size: 32
