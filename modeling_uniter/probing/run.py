@@ -73,7 +73,7 @@ PROBES: dict[str, type[Probe]] = {kind.name: kind for kind in (ObjectProbe, Attr
 SHAPE = {"head_width": PositiveInt, "head": one_of(*INSTANCE_HEADS)}
 SGD_MOMENTUM = 0.9  # Segmenter's, with Nesterov's rule
 _STOCK = {field.name: field.default for field in fields(TrainingArguments) if field.init}
-_DEFAULTS = {name: _STOCK[name] for name in ("adam_beta2", "adam_epsilon", "weight_decay")}
+_DEFAULTS: Options = {name: _STOCK[name] for name in ("adam_beta2", "adam_epsilon", "weight_decay")}
 _DEFAULTS |= {"save_steps": 0.25, "save_total_limit": 2, "logging_steps": 0.1, "logging_nan_inf_filter": False}
 # A head is no Transformers model, takes its own loss, and is scored once, so these would do nothing or fail.
 _FOREIGN = ("label_smoothing", "neftune", "gradient_checkpointing", "eval_", "load_best", "metric_for", "push_to")

@@ -156,7 +156,7 @@ def build_fitted(
         entries["score_weights"] = ScoreWeightsEntry(encoder=0.0, rerank=RERANK_WEIGHT)
     elif "linear_path" in stored and "linear_steps" in task.settings:
         logger.info("Leaving the start's linear path behind: `linear_steps` is not set.")
-    config.additions = entries
+    config.additions = dict(entries)
     model = start.build(task.model_class, config).to(device)
     collator = get_collator(task.name, processor, model.config, **settings)
     if has_additions := any(value and task.settings[name].is_addition for name, value in settings.items()):
