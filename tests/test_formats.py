@@ -44,6 +44,14 @@ def test_an_unfinished_run_ends_as_it_would_have(answered):
     require_predictions("unfinished", answered)
 
 
+def test_a_run_of_format_2_resumes_and_ends_as_it_would_have(answered, caplog):
+    shutil.copytree(ROOT / "tests/formats/v3/run", ".", dirs_exist_ok=True)
+    with caplog.at_level("INFO", "modeling_uniter"):
+        mu.train_model(output_dir="stopped", **answered["calls"]["unfinished"])
+    assert "checkpoint-4" in caplog.text
+    require_predictions("stopped", read_json("expected_run.json"))
+
+
 def test_a_finished_run_is_recognised(answered):
     assert mu.train_model(output_dir="vqa", **answered["calls"]["vqa"]) == read_json("vqa/results.json")
     require_predictions("vqa", answered)

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 from tqdm.auto import tqdm
 
 from ..processing.graphs import cached_graph
@@ -29,6 +30,7 @@ Steps = Callable[[str, Arrays], Arrays]  # the model's `read`, `bound` and `scor
 POOL, STEADY_HITS = 256, 128
 ALL_UP_TO = 1000  # photos are all in the first pool
 BOUNDED_AT_ONCE, SCORED_AT_ONCE = 64, 4
+MOST_PADDED = 1.5  # the ratio between the numbers of regions in one block
 PROGRESS: dict[str, Any] = {"unit": " photos", "leave": False, "delay": 2}
 
 # What an index keeps of each of a photo's likeliest classes, after the class itself. This is part of its format.
@@ -39,6 +41,15 @@ OF_EACH_THING = ("is_thing", "tokens", "names", "exact", "vectors", "counts", "a
 EVEN_COSINE, COSINE_SLOPE = 0.07, 60.0
 SOME = np.array([0, *0.5 ** np.arange(1, COUNTS)], np.float32)  # how many there are of it, if any
 LEAST = 1e-3
+HARDLY_THERE = [0, 1 - LEAST, *LEAST * SOME[1:], *[0.3] * 5, *[0] * 4]  # what stands for a class that is not kept
+# By how much a relation holds is one sum of the thing's facts less one of the other's: left, right, top, bottom, more.
+LEADS = {
+    1: (EXTENT, [0, 0, -1, 0], [-1, 0, 0, 0]),
+    2: (EXTENT, [1, 0, 0, 0], [0, 0, 1, 0]),
+    3: (EXTENT, [0, 0, 0, -1], [0, -1, 0, 0]),
+    4: (EXTENT, [0, 1, 0, 0], [0, 0, 0, 1]),
+    5: (AMOUNTS, *[[count / 8 for count in range(COUNTS)]] * 2),
+}
 
 
 class Ranked(NamedTuple):
@@ -100,7 +111,7 @@ class Ranking(Iterator[Ranked]):
 
 
 def sigmoid(odds: np.ndarray) -> np.ndarray:
-    return np.exp(-np.logaddexp(0, -odds))
+    return 1 / (1 + np.exp(np.minimum(-odds, 60)))
 
 
 @cache
@@ -116,26 +127,35 @@ def graph_steps(identity: str, otherwise: Steps) -> Steps:
     return lambda name, arrays: graph.by_names(arrays) if (graph := opened(name)) else otherwise(name, arrays)
 
 
+class Facts(NamedTuple):
+    """Of one thing in N photos. Most lack it, and share the table's first row."""
+
+    table: np.ndarray
+    rows: np.ndarray
+
+    def sum(self, part: slice, weights: ArrayLike) -> np.ndarray:
+        return (self.table[:, part] @ np.asarray(weights, np.float32))[self.rows]
+
+
 class Things:
-    """What is kept of N photos' classes: N,KEPT_CLASSES,EXTENT.stop."""
+    """What is kept of N photos' classes, in parts of N,KEPT_CLASSES×EXTENT.stop."""
 
     def __init__(self, kept: list[np.ndarray]) -> None:
-        self._kept = [part.reshape(len(part), KEPT_CLASSES, -1) for part in kept]
-        self._classes = [part[:, :, 0].astype(np.int16) for part in self._kept]
-        self.of = lru_cache(8)(self._of)
+        self._kept = [part.reshape(-1, EXTENT.stop) for part in kept]
+        self._classes = [part[:, 0].astype(np.int16) for part in self._kept]
+        self.of = lru_cache(16)(self._of)
 
-    def _of(self, classes: tuple[int, ...]) -> np.ndarray:
-        """N,EXTENT.stop: each photo's likeliest of these classes, or the facts of a thing that is hardly there."""
-        parts = []
-        for kept, own in zip(self._kept, self._classes, strict=True):
-            facts = np.zeros((len(kept), kept.shape[2]), np.float32)
-            facts[:, AMOUNTS], facts[:, SPOTS] = LEAST * SOME, 0.3
-            facts[:, AMOUNTS.start] = 1 - LEAST
-            is_named = np.isin(own, classes, kind="table")
-            rows = np.flatnonzero(is_named.any(1))
-            facts[rows] = kept[rows, is_named[rows].argmax(1)]
-            parts.append(facts)
-        return np.asfortranarray(np.concatenate(parts))
+    def _of(self, classes: tuple[int, ...]) -> Facts:
+        """Each photo's likeliest of these classes."""
+        are_named = [np.isin(own, classes, kind="sort") for own in self._classes]
+        named = (kept[np.flatnonzero(its)] for kept, its in zip(self._kept, are_named, strict=True))
+        photos = np.flatnonzero(np.concatenate(are_named)) // KEPT_CLASSES
+        firsts = np.flatnonzero(np.diff(photos, prepend=-1))
+        rows = np.zeros(sum(map(len, are_named)) // KEPT_CLASSES, np.intp)
+        rows[photos[firsts]] = firsts + 1
+        table = np.concatenate([[HARDLY_THERE], *named], dtype=np.float32)
+        table[:, AMOUNTS] /= table[:, AMOUNTS] @ np.ones((COUNTS, 1), np.float32)  # half precision is coarse near 1
+        return Facts(table, rows)
 
 
 class Query:
@@ -159,8 +179,9 @@ class Query:
     def bounds(self, photos: Photos, places: np.ndarray, sizes: np.ndarray) -> np.ndarray:
         """The most that these candidates can score. `sizes` are the numbers of regions, so that little is padded."""
         order, bounds = np.argsort(sizes[places], kind="stable"), np.empty(len(places), np.float32)
+        alike = np.split(order, np.flatnonzero(np.diff(np.log(sizes[places[order]]) // np.log(MOST_PADDED))) + 1)
         with tqdm(total=len(places), desc="Looking at", **PROGRESS) as progress:
-            for block in np.split(order, range(BOUNDED_AT_ONCE, len(order), BOUNDED_AT_ONCE)):
+            for block in (block for own in alike for block in np.array_split(own, -(-len(own) // BOUNDED_AT_ONCE))):
                 bounds[block] = self.run("bound", photos(places[block]))["bound"]
                 progress.update(len(block))
         return bounds
@@ -200,8 +221,8 @@ class Query:
         there, rest = np.ones_like(linear), np.ones_like(linear)
         for slot in slots:
             allowed, own = claims["counts"][slot], facts.get(slot)
-            presence = 1.0 if own is None else np.maximum(1 - own[:, AMOUNTS.start], LEAST)
-            holds = allowed[1:] @ SOME[1:] if own is None else own[:, AMOUNTS][:, 1:] @ allowed[1:] / presence
+            presence = 1.0 if own is None else np.maximum(own.sum(AMOUNTS, SOME > 0), LEAST)
+            holds = allowed[1:] @ SOME[1:] if own is None else own.sum(AMOUNTS, [0, *allowed[1:]]) / presence
             if slot in by_look:
                 presence = presence * sigmoid(
                     COSINE_SLOPE * (looks[by_look.index(slot)] - EVEN_COSINE / (1 + (own is not None)))
@@ -219,24 +240,13 @@ class Query:
         odds = linear + claims["offset"] + for_odds * np.log(there / (1 - there)) + for_log * np.log(there)
         return np.log(rest) - np.log(np.exp(np.minimum(-odds, 60)) + 1 - rest + 1e-12)
 
-    def _placed(self, slot: int, own: np.ndarray, facts: Mapping[int, np.ndarray]) -> np.ndarray | float:
+    def _placed(self, slot: int, own: Facts, facts: Mapping[int, Facts]) -> np.ndarray | float:
         across, upright, relation = (self.claims[name][slot] for name in ("across", "upright", "relation"))
-        placed = (across[0] + own[:, SPOTS][:, :3] @ across[1:] if across[0] < 1 else 1.0) * (
-            upright[0] + own[:, SPOTS][:, 3:] @ upright[1:] if upright[0] < 1 else 1.0
-        )
-        if relation[0] < 0.5 and (other := facts.get(int(self.claims["other"][slot].argmax()))) is not None:
-            (left, top, right, bottom), (its_left, its_top, its_right, its_bottom) = (
-                own[:, EXTENT].T,
-                other[:, EXTENT].T,
-            )
-            amounts = (one[:, AMOUNTS] @ np.arange(COUNTS, dtype=np.float32) for one in (own, other))
-            leads = [
-                its_left - right,
-                left - its_right,
-                its_top - bottom,
-                top - its_bottom,
-                (next(amounts) - next(amounts)) / 8,
-            ]
-            if (kind := int(relation.argmax()) - 1) < len(leads):
-                placed = placed * (0.1 + 0.9 * sigmoid(15 * leads[kind]))
+        placed: np.ndarray | float = 1.0
+        for anywhere, spots in ((across[0], [*across[1:], 0, 0]), (upright[0], [0, 0, 0, *upright[1:]])):
+            placed = placed * (anywhere + own.sum(SPOTS, spots)) if anywhere < 1 else placed
+        other, kind = facts.get(int(self.claims["other"][slot].argmax())), int(relation.argmax())
+        if relation[0] < 0.5 and other is not None and kind in LEADS:
+            part, weights, its_weights = LEADS[kind]
+            placed = placed * (0.1 + 0.9 * sigmoid(15 * (own.sum(part, weights) - other.sum(part, its_weights))))
         return placed

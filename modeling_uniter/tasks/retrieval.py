@@ -42,7 +42,7 @@ from .task import HARD_NEGATIVE_RATE, LINEAR_STEPS, MARGIN, Judgement, Metrics, 
 logger = logging.getLogger(__name__)
 
 JOINT = "joint_"  # before the figures of scoring every pair, where the checkpoint itself ranks by a shortlist
-CACHED_PHOTOS, CACHED_BLOCKS = 5000, 20
+CACHED_PHOTOS, CACHED_BLOCKS = 5000, 32
 
 
 @dataclass
