@@ -86,7 +86,7 @@ def new_manifest() -> Manifest:
 
 
 class Shelf:
-    """The photos or the texts of an index: memory-mapped shards of `key`, `fingerprint`, `fields` and `vector`.
+    """The photos or the texts of an index: memory-mapped shards of `key`, `fingerprint`, `fields` and arrays.
 
     With `mend`, it does without the shards that are damaged, so that an update makes their rows again.
     """

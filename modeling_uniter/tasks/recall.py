@@ -1,4 +1,8 @@
-"""Scoring a whole table of texts and photos: their vectors, each query's best candidates, and the recall."""
+"""Scoring a whole table of texts and photos: their vectors, each query's best candidates, and the recall.
+
+Only each query's best candidates are kept, so memory grows with the texts plus the photos, not with their product.
+Ties go to the lower index, so equal scores give chance and not a perfect result.
+"""
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import reduce
@@ -20,6 +24,12 @@ from ..runtime.errors import UserError
 from .collator import Collator
 from .running import EVALUATION_TOKENS, Inputs, Network, forward, on_device, run_batches
 
+Embed = Callable[[Inputs], torch.Tensor]
+
+DEPTH = 16  # candidates of a query that are kept, and that the joint model re-ranks
+RANKS = (1, 5, 10)
+RECALL_NAMES = [*(f"{side}_r{rank}" for side in ("image", "text") for rank in RANKS), "mean_recall"]
+BLOCK_SCORES = 1 << 22
 UNWEIGHED = ScoreWeightsEntry(encoder=0.0, rerank=0.0)
 
 
@@ -97,16 +107,6 @@ def shortlist_of(model: nn.Module) -> Shortlist | AlignedShortlist:
     if hasattr(model, "shortlist"):
         return cast(Shortlist, model.shortlist)
     return Shortlist(head, LinearPath.on(head) if LinearPath.is_on(head) else None, score_weights(head.config))
-
-
-# Only each query's best candidates are kept, so memory grows with the texts plus the photos, not with their product.
-# Ties go to the lower index, so equal scores give chance and not a perfect result.
-
-
-DEPTH = 16  # candidates of a query that are kept, and that the joint model re-ranks
-RANKS = (1, 5, 10)
-RECALL_NAMES = [*(f"{side}_r{rank}" for side in ("image", "text") for rank in RANKS), "mean_recall"]
-BLOCK_SCORES = 1 << 22
 
 
 def similarities(texts: torch.Tensor, photos: torch.Tensor) -> torch.Tensor:
@@ -214,9 +214,6 @@ def with_mean(figures: dict[str, float]) -> dict[str, float]:
 def recalls(scores: np.ndarray | torch.Tensor, photo_of_text: np.ndarray) -> dict[str, float]:
     """Those of a whole texts × photos matrix."""
     return Shortlists.of_scores(torch.as_tensor(scores)).recalls(photo_of_text)
-
-
-Embed = Callable[[Inputs], torch.Tensor]
 
 
 def in_order(
