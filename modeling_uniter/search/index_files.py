@@ -20,7 +20,7 @@ from ..processing.graphs import graphs_folder, saved_text_tower
 from ..runtime.errors import UserError
 from ..runtime.files import PathLike
 from ..runtime.identity import digest, file_stamp, places_to_try
-from ..tasks.ranking import Query, Steps, Things, code_digest, graph_steps
+from ..tasks.ranking import Query, Steps, Things, code_digest, graph_steps, in_threads
 from .gallery import Found
 
 logger = logging.getLogger(__name__)
@@ -139,12 +139,15 @@ class Shelf:
 
     def compare(self, vectors: np.ndarray, metric: Literal["dot", "sqeuclidean"] = "dot") -> np.ndarray:
         """Q,N for Q,D vectors. NumKong reads half precision as it lies, at the speed of memory."""
-        wanted, parts = vectors.astype(np.float16), []
-        for shard in self.shards:
-            parts.append(np.asarray(numkong.cdist(vectors_of(shard), wanted, metric=metric, out_dtype="float32")))
+        wanted = vectors.astype(np.float16)
+
+        def compared(shard: Shard) -> np.ndarray:
+            found = np.asarray(numkong.cdist(vectors_of(shard), wanted, metric=metric, out_dtype="float32"))
             if len(self) > KEPT_MAPPED:
                 shard.release()
-        return np.ascontiguousarray(np.concatenate(parts).T)
+            return found
+
+        return np.ascontiguousarray(np.concatenate(list(in_threads(compared, self.shards))).T)
 
     @cached_property
     def things(self) -> Things | None:

@@ -6,7 +6,9 @@ the most that the model could give; and the whole model where that could make a 
 """
 
 import heapq
-from collections.abc import Callable, Iterator, Mapping
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache, lru_cache
 from itertools import islice
 from pathlib import Path
@@ -16,7 +18,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from tqdm.auto import tqdm
 
-from ..processing.graphs import cached_graph
+from ..processing.graphs import Graph, cached_graph, usable_cores
 from ..runtime.errors import UserError
 from ..runtime.identity import digest, file_digest
 
@@ -28,8 +30,11 @@ Steps = Callable[[str, Arrays], Arrays]  # the model's `read`, `bound` and `scor
 
 # The first pool gives the first hits, and each later one doubles both. So no hit depends on how many are asked for.
 POOL, STEADY_HITS = 256, 128
+# Where two of a pool's leaders came late by their estimates, more lie beyond it. It then doubles before the first hit.
+LEADERS, LATE_LEADERS, DEEPEST_POOL = 10, 2, 8192
 ALL_UP_TO = 1000  # photos are all in the first pool
 BOUNDED_AT_ONCE, SCORED_AT_ONCE = 64, 4
+MOST_THREADS = 4
 MOST_PADDED = 1.5  # the ratio between the numbers of regions in one block
 PROGRESS: dict[str, Any] = {"unit": " photos", "leave": False, "delay": 2}
 
@@ -70,11 +75,6 @@ def descending(values: np.ndarray, count: int) -> Iterator[np.ndarray]:
     while done < len(values):
         yield highest(values, count)[done:]
         done, count = count, 2 * count
-
-
-def pools(count: int, estimate: Estimate | None) -> Iterator[np.ndarray]:
-    """The candidates to look at, in turn. Without an estimate, it is all at once."""
-    return iter([np.arange(count)]) if estimate is None or count <= ALL_UP_TO else descending(estimate(), POOL)
 
 
 class Ranking(Iterator[Ranked]):
@@ -123,8 +123,28 @@ def code_digest() -> str:
 
 def graph_steps(identity: str, otherwise: Steps) -> Steps:
     """By the graphs that `ranking_steps.steps_of` has made. Each is opened when it is first needed."""
-    opened = cache(lambda name: cached_graph((f"{name} step", identity)))
-    return lambda name, arrays: graph.by_names(arrays) if (graph := opened(name)) else otherwise(name, arrays)
+    alone = threading.Lock()
+
+    @cache
+    def opened(name: str) -> Graph | None:
+        threads = (
+            (lambda: 1) if name == "bound" else usable_cores
+        )  # its operations are small, and blocks share the cores
+        return cached_graph((f"{name} step", identity), threads=threads)
+
+    def step(name: str, arrays: Arrays) -> Arrays:
+        with alone:  # `otherwise` may load a model
+            if (graph := opened(name)) is None:
+                return otherwise(name, arrays)
+        return graph.by_names(arrays)
+
+    return step
+
+
+def in_threads(work: Callable[[Any], np.ndarray], parts: Iterable[Any]) -> Iterator[np.ndarray]:
+    """As `map`, for work that lets go of the interpreter's lock."""
+    with ThreadPoolExecutor(min(usable_cores(), MOST_THREADS)) as pool:
+        yield from pool.map(work, parts)
 
 
 class Facts(NamedTuple):
@@ -176,35 +196,44 @@ class Query:
             photos = {**photos, "region_classes": np.zeros(shape, np.half)}
         return self._steps(step, {**self._read, **photos})
 
-    def bounds(self, photos: Photos, places: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    def bounds(self, photos: Photos, places: np.ndarray, sizes: np.ndarray, each: Callable = map) -> np.ndarray:
         """The most that these candidates can score. `sizes` are the numbers of regions, so that little is padded."""
         order, bounds = np.argsort(sizes[places], kind="stable"), np.empty(len(places), np.float32)
         alike = np.split(order, np.flatnonzero(np.diff(np.log(sizes[places[order]]) // np.log(MOST_PADDED))) + 1)
+        blocks = [block for own in alike for block in np.array_split(own, -(-len(own) // BOUNDED_AT_ONCE))]
+        found = each(lambda block: self.run("bound", photos(places[block]))["bound"], blocks)
         with tqdm(total=len(places), desc="Looking at", **PROGRESS) as progress:
-            for block in (block for own in alike for block in np.array_split(own, -(-len(own) // BOUNDED_AT_ONCE))):
-                bounds[block] = self.run("bound", photos(places[block]))["bound"]
+            for block, its in zip(blocks, found, strict=True):
+                bounds[block] = its
                 progress.update(len(block))
         return bounds
 
-    def ranking(self, photos: Photos, least: float = 0.0, likeness: np.ndarray | None = None) -> Ranking:
+    def hits(
+        self,
+        photos: Photos,
+        sizes: np.ndarray,
+        estimate: Estimate | None,
+        least: float = 0.0,
+        likeness: np.ndarray | None = None,
+        bounds: Scores | None = None,
+    ) -> Iterator[Ranked]:
+        """Of all the candidates, best first. `bounds` replaces that method. The rest is as for it and `Ranking`."""
+
         def score(places: np.ndarray) -> np.ndarray:
             return self.run("score", photos(places))["score"]
 
-        return Ranking(score if self.claims["reach"].any() else None, least, likeness)
-
-    def hits(
-        self, photos: Photos, sizes: np.ndarray, estimate: Estimate | None, least: float, likeness: np.ndarray | None
-    ) -> Iterator[Ranked]:
-        """Of all the candidates, best first. The arguments are as for `bounds`, `pools` and `Ranking`."""
-        ranking, given = self.ranking(photos, least, likeness), 0
-        for turn, pool in enumerate(pools(len(sizes), estimate)):
-            waited = len(ranking.waiting)
-            ranking.add(pool, self.bounds(photos, pool, sizes))
-            if len(ranking.waiting) == waited or len(pool) == len(sizes):  # later pools are no likelier to pass
+        ranking, seen, given = Ranking(score if self.claims["reach"].any() else None, least, likeness), 0, 0
+        pools = descending(estimate(), POOL) if estimate and len(sizes) > ALL_UP_TO else [np.arange(len(sizes))]
+        for turn, pool in enumerate(pools):
+            waited, seen = len(ranking.waiting), seen + len(pool)
+            ranking.add(pool, bounds(pool) if bounds else self.bounds(photos, pool, sizes, in_threads))
+            if len(ranking.waiting) == waited or seen == len(sizes):  # later pools are no likelier to pass
                 break
-            for hit in islice(ranking, (STEADY_HITS << turn) - given):
-                given += 1
-                yield hit
+            leaders = [place for _, place, *_ in heapq.nsmallest(LEADERS, ranking.waiting)]
+            if given or seen >= DEEPEST_POOL or np.isin(leaders, pool[-seen // 2 :]).sum() < LATE_LEADERS:
+                for hit in islice(ranking, (STEADY_HITS << turn) - given):
+                    given += 1
+                    yield hit
         yield from tqdm(ranking, "Scoring", len(ranking.waiting), **PROGRESS)
 
     def estimates(self, cosines: Callable[[np.ndarray], np.ndarray], things: Things | None) -> np.ndarray:

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from itertools import islice
 
 import numpy as np
@@ -20,7 +20,7 @@ from ..runtime.errors import UserError
 from .collator import Collator
 from .objective import MatchingCollator
 from .pretrain import CAPTION_COLUMNS
-from .ranking import STEADY_HITS, Query, Ranked, Ranking, Things, highest, pools
+from .ranking import STEADY_HITS, Query, Ranked, Ranking, Things, highest
 from .ranking_steps import has_steps, kept_things, photo_arrays, steps_of
 from .recall import (
     DEPTH,
@@ -193,12 +193,16 @@ def _as_searched(
 
     def for_text(row: int) -> tuple[list[Ranked], np.ndarray]:
         query = Query(steps, collator.text_inputs(examples, np.array([row]))["input_ids"][0].numpy(), texts[row])
-        pool = next(pools(len(photos), lambda: query.estimates(lambda vectors: vectors @ photos.T, things)))
-        chosen, bounds = np.union1d(pool, askers[row]), np.empty(len(photos), np.float32)
-        bounds[chosen] = query.bounds(lambda places: block(tuple(places)), chosen, sizes)  # often the last text's too
-        ranking = query.ranking(lambda places: photo_arrays(list(map(regions, places))))
-        ranking.add(pool, bounds[pool])
-        return list(islice(ranking, max(RANKS))), bounds[askers[row]]
+        known = np.full(len(photos), np.nan, np.float32)
+
+        def bounds(places: np.ndarray) -> np.ndarray:
+            if len(new := places[np.isnan(known[places])]):
+                known[new] = query.bounds(lambda own: block(tuple(own)), new, sizes)  # often the last text's too
+            return known[places]
+
+        estimate = partial(query.estimates, lambda vectors: vectors @ photos.T, things)
+        hits = query.hits(lambda places: photo_arrays(list(map(regions, places))), sizes, estimate, bounds=bounds)
+        return list(islice(hits, max(RANKS))), bounds(askers[row])
 
     of_texts, its_bounds = zip(*run_batches(model, range(len(texts)), for_text), strict=True)
     text_bounds = np.concatenate(its_bounds)[pairs.argsort()].reshape(text_pools.shape)

@@ -49,13 +49,25 @@ def test_beside_a_photo_those_that_fit_come_first_and_the_most_alike_of_them_lea
     assert places == (2, 1, 3, 0) and list(scores) == sorted(scores, reverse=True)
 
 
-@given(seeds, st.sampled_from([0, 0.5]))
-def test_later_pools_give_each_candidate_once_and_leave_the_first_hits_as_they_are(seed, least):
-    scores, noise = np.random.default_rng(seed).normal(size=(2, 1500)).astype(np.float32)
+def pooled(scores, estimates, least=0.0):
     query, looked = Query.__new__(Query), []
     query.claims = {"reach": np.zeros(1)}
     query.run = lambda step, places: looked.extend(places) or {"bound": scores[places]}
-    hits = query.hits(np.array, np.ones(1500), lambda: scores + noise / 4, least, None)
+    return query.hits(np.array, np.ones(len(scores)), lambda: estimates, least), looked
+
+
+def test_the_pool_grows_while_its_leaders_come_late():
+    scores = np.linspace(0, -9, 5000, dtype=np.float32)
+    estimates, hidden = scores.copy(), [140, 150, 300, 400, 600]
+    scores[hidden] = 5, 4, 3, 2, 1
+    hits, looked = pooled(scores, estimates)
+    assert [hit.place for hit in islice(hits, 6)] == [*hidden, 0] and len(looked) == 4 * ranking.POOL
+
+
+@given(seeds, st.sampled_from([0, 0.5]))
+def test_later_pools_give_each_candidate_once_and_leave_the_first_hits_as_they_are(seed, least):
+    scores, noise = np.random.default_rng(seed).normal(size=(2, 1500)).astype(np.float32)
+    hits, looked = pooled(scores, scores + noise / 4, least)
     first = [hit.place for hit in islice(hits, 10)]
     assert first == highest(scores, 10).tolist() and len(looked) == ranking.POOL
     every = first + [hit.place for hit in hits]
