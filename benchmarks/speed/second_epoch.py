@@ -1,9 +1,10 @@
 """Prints the seconds of a second epoch of the starter on rule-made questions, with the package of any checkout.
 
-python second_epoch.py STORE QUESTIONS CHECKOUT
+python second_epoch.py PHOTOS QUESTIONS CHECKOUT
 """
 
 import importlib
+import os
 import sys
 import tempfile
 import time
@@ -13,10 +14,10 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 BATCH = 32
 
 if __name__ == "__main__":
-    store, count, checkout = sys.argv[1:]
+    photos, count, checkout = sys.argv[1:]
     sys.path.insert(0, checkout)
     uniter = importlib.import_module("modeling_uniter")
-    keys, steps = list(uniter.RegionStore(store)), max(int(count) // BATCH, 1)
+    keys, steps = sorted(os.listdir(photos))[:BATCH], max(int(count) // BATCH, 1)
     rows = [
         {"image": keys[n % len(keys)], "text": f"How many people stand behind number {n}?", "answers": [str(n % 4)]}
         for n in range(steps * BATCH)
@@ -25,5 +26,5 @@ if __name__ == "__main__":
     register_optimizer_step_post_hook(lambda *_: ends.append(time.perf_counter()))
     with tempfile.TemporaryDirectory() as scratch:
         options = {"max_steps": 2 * steps, "batch_size": BATCH, "save_strategy": "no"}
-        uniter.train_model("vqa", rows, model="starter", regions=store, output_dir=scratch, **options)
+        uniter.train_model("vqa", rows, model="starter", images=photos, output_dir=scratch, **options)
     print(ends[-1] - ends[-1 - steps])

@@ -143,7 +143,7 @@ class Waiting:
         if not self.options.earlier:
             yield Row(f"{what} (needs --earlier)", [], "×", "3×")
             return
-        command = [sys.executable, Path(__file__).with_name("second_epoch.py"), self._store.path, str(rows)]
+        command = [sys.executable, Path(__file__).with_name("second_epoch.py"), self.photos, str(rows)]
         checkouts = {"ours": Path(__file__).parents[2], "peer": self.options.earlier}
         times = {name: [float(_printed([*command, checkout]))] for name, checkout in checkouts.items()}
         yield Row(what, ratios(times["peer"], times["ours"]), "×", "3×")
