@@ -374,8 +374,9 @@ def _probe_one(
 
 def head_arguments(plan: Options, seed: int | None) -> TrainingArguments:
     options = override({name: value for name, value in plan.items() if name not in SHAPE}, {"seed": seed})
+    options["remove_unused_columns"] = False
     with refusals_as_mistakes("The training arguments"):
-        args = UniterTrainingArguments(**(_DEFAULTS | options | {"remove_unused_columns": False}))
+        args = UniterTrainingArguments(**(_DEFAULTS | options))
     if args.batch_size:
         args.per_device_train_batch_size = math.ceil(args.batch_size / rank_and_count()[1])
     return args
