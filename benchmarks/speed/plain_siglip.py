@@ -26,7 +26,8 @@ class PlainSiglip:
     @torch.inference_mode()
     def search(self, vectors: torch.Tensor, text: str) -> list[int]:
         inputs = self.processor(text=[text.lower()], padding="max_length", max_length=64, return_tensors="pt")
-        return (vectors @ self.model.get_text_features(**inputs).pooler_output[0]).topk(10).indices.tolist()
+        scores = vectors @ self.model.get_text_features(**inputs).pooler_output[0]
+        return scores.topk(min(10, len(scores))).indices.tolist()
 
 
 if __name__ == "__main__":

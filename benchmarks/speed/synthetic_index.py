@@ -45,7 +45,7 @@ class Variants(RegionSource):
         kept = np.flatnonzero(~is_box | (rng.random(len(photo)) > DROPPED))
         is_box, probs, size = is_box[kept, None], photo.class_probs.float().numpy()[kept], np.tile(photo.size, 2)
         boxes = photo.boxes.numpy()[kept] / size + is_box * np.tile(rng.normal(0, SHIFT, (len(kept), 2)), 2)
-        boxes = ([1, 0, 1, 0] + [-1, 1, -1, 1] * boxes[:, [2, 1, 0, 3]] if rng.random() < 0.5 else boxes).clip(0, 1)
+        boxes = np.clip([1, 0, 1, 0] + [-1, 1, -1, 1] * boxes[:, [2, 1, 0, 3]] if rng.random() < 0.5 else boxes, 0, 1)
         probs[:, 0] *= np.exp(rng.normal(0, DOUBT, len(kept)))
         probs /= probs.sum(1, keepdims=True)
         scene = self.wholes[rng.integers(len(self.wholes), size=2)].diff(dim=0)

@@ -205,7 +205,7 @@ class Reader:
     def note_of(folder: Path, manifest: Manifest, model: PathLike | None, extractor: object) -> Path:
         """Where it is noted that this model suits such an index. A change to its files or our code gives another."""
         places = [str(model)] if model else places_to_try(manifest["model"], manifest.get("model_relative"), folder)
-        starters = Path(__file__).parents[1] / "checkpoints" / "starters"
+        starters = str(Path(__file__).parents[1] / "checkpoints" / "starters")
         files = [sorted(map(str, map(file_stamp, Path(place).glob("[!.]*")))) for place in (*places, starters)]
         made_from = digest(list(map(os.path.basename, places)), files, manifest["probe"], extractor, code_digest())
         return graphs_folder().with_name("readers") / f"{made_from}.json"

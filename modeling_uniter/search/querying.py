@@ -346,7 +346,8 @@ class SearchIndex:
         groups = self._copies if asked.shelf is self._photos else np.arange(len(asked.shelf))
         while best := list(islice(ranked, wanted - len(hits))):
             own = groups[asked.rows[[one.place for one in best]]]
-            rows, files = np.flatnonzero(asked.passes & np.isin(groups, own)), defaultdict(list)
+            rows = np.flatnonzero(asked.passes & np.isin(groups, own))
+            files = defaultdict[int, list[tuple[int, Entry]]](list)
             entries = asked.shelf.entries_at(rows)
             gone = self._gone({entry["image"] for entry in entries})
             for row, entry in zip(rows, entries, strict=True):

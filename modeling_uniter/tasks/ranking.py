@@ -48,12 +48,12 @@ SOME = np.array([0, *0.5 ** np.arange(1, COUNTS)], np.float32)  # how many there
 LEAST = 1e-3
 HARDLY_THERE = [0, 1 - LEAST, *LEAST * SOME[1:], *[0.3] * 5, *[0] * 4]  # what stands for a class that is not kept
 # By how much a relation holds is one sum of the thing's facts less one of the other's: left, right, top, bottom, more.
-LEADS = {
+LEADS: dict[int, tuple[slice, ArrayLike, ArrayLike]] = {
     1: (EXTENT, [0, 0, -1, 0], [-1, 0, 0, 0]),
     2: (EXTENT, [1, 0, 0, 0], [0, 0, 1, 0]),
     3: (EXTENT, [0, 0, 0, -1], [0, -1, 0, 0]),
     4: (EXTENT, [0, 1, 0, 0], [0, 0, 0, 1]),
-    5: (AMOUNTS, *[[count / 8 for count in range(COUNTS)]] * 2),
+    5: (AMOUNTS, np.arange(COUNTS) / 8, np.arange(COUNTS) / 8),
 }
 
 

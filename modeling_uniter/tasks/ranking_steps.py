@@ -24,7 +24,7 @@ from .running import Network
 Tensors = dict[str, torch.Tensor]
 
 PHOTO_INPUTS = ("region_features", "region_positions", "region_mask", "region_classes")
-FREE_AXES = dict.fromkeys([*OF_EACH_THING, "input_ids", "words", "word_vectors"], (1,))
+FREE_AXES: dict[str, tuple[int, ...]] = dict.fromkeys([*OF_EACH_THING, "input_ids", "words", "word_vectors"], (1,))
 FREE_AXES |= dict.fromkeys(["tokens", "other"], (1, 2)) | dict.fromkeys(PHOTO_INPUTS, (0, 1))
 
 
