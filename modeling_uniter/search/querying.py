@@ -350,7 +350,7 @@ class SearchIndex:
             files = defaultdict[int, list[tuple[int, Entry]]](list)
             entries = asked.shelf.entries_at(rows)
             gone = self._gone({entry["image"] for entry in entries})
-            for row, entry in zip(rows, entries, strict=True):
+            for row, entry in zip(rows.tolist(), entries, strict=True):
                 files[groups[row]] += [(row, entry)] * (entry["image"] not in gone)
             hits += [_hit(one, files[its], asked.allowed) for one, its in zip(best, own, strict=True) if files[its]]
         return hits
