@@ -36,7 +36,7 @@ def accuracy(result):
 
 
 trainer = Trainer(model, args, UniterDataCollator(processor), train, validation, processor, compute_metrics=accuracy)
-print(trainer.evaluate())
+print(trainer.evaluate())  # the starter already knows the labels by their names
 trainer.train()
 print(trainer.evaluate())
 trainer.save_model()

@@ -13,7 +13,8 @@ from modeling_uniter import UniterTrainer
 PACKAGE = ROOT / "modeling_uniter"
 LAYERS = ["cli", "serve", "ablation", "probing", "training", "search", "inference", "checkpoints"]
 LAYERS += ["original", "tasks", "sentences", "data", "runtime"]
-UPWARDS = ("indexing.py", "training.starting")  # a model that has no shortlist gets one trained for its index
+# A model that has no shortlist gets one for its index, and `from_pretrained` with new labels begins a training.
+UPWARDS = {("indexing.py", "training.starting"), ("auto_classes.py", "training.fitting")}
 TRAVELLING = {"model": {"torch", "transformers", "huggingface_hub"}}
 TRAVELLING["processing"] = TRAVELLING["model"] | {"numpy", "PIL", "pillow_heif", "safetensors", "torchvision"}
 
@@ -31,7 +32,7 @@ def test_imports_point_one_way():
         layer = path.parent.name
         below = [*LAYERS[LAYERS.index(layer) + 1 :], *TRAVELLING] if layer in LAYERS else []
         for level, module in imports(path):
-            assert level != 2 or module.split(".")[0] in below or (path.name, module) == UPWARDS, (
+            assert level != 2 or module.split(".")[0] in below or (path.name, module) in UPWARDS, (
                 f"{path} imports {module}"
             )
             assert level or not module.startswith("modeling_uniter"), f"{path} imports {module}"

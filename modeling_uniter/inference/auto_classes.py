@@ -20,6 +20,7 @@ from ..model.modeling_uniter import (
     UniterModel,
     UniterPreTrainedModel,
 )
+from ..model.shared_space import AnswerVectors, LabelScore
 from ..model.transport import word_region_alignment
 from ..processing.extractor_base import Extractor, Products, load_extractor, register_extractor
 from ..processing.model_names import HubOptions, model_folder
@@ -76,9 +77,18 @@ def merge_own_adapter(name: PathLike | None, options: dict[str, Any]) -> Call:
     return None, options | {"config": config, "state_dict": merged.state, "adapter_kwargs": None}
 
 
+def start_labels(model: UniterPreTrainedModel, name: PathLike | None, options: dict[str, Any]) -> None:
+    is_new = any(weight.startswith((LabelScore.name, AnswerVectors.name)) for weight in model.new_weights)
+    if name and is_new and not hasattr(model, "peft_config"):  # an adapter brings its own head
+        from ..training.fitting import start_from_names
+
+        start_from_names(model, name, options)
+
+
 # What the package lends to the model's files, which also travel without it.
 UniterEncoder.kernels, Products.kernels = fastest_kernels, inference_kernels
 UniterPreTrainedModel.resolve_source = staticmethod(merge_own_adapter)  # type: ignore[method-assign]
+UniterPreTrainedModel.start_labels = staticmethod(start_labels)  # type: ignore[method-assign]
 
 transformers.AutoConfig.register(UniterConfig.model_type, UniterConfig)
 transformers.AutoProcessor.register(UniterConfig, UniterProcessor)

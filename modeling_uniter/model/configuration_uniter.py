@@ -198,6 +198,14 @@ class UniterConfig(PreTrainedConfig):
         super().save_pretrained(save_directory, *args, **kwargs)
 
     @classmethod
+    def from_dict(cls, config_dict: dict[str, Any], **kwargs: Any) -> Any:
+        """Given labels, the Auto class makes a classifier of a starter that only ranks or points."""
+        count = kwargs.get("num_labels") or len(kwargs.get("id2label") or ())
+        if count > 1 and (stored := cls(**config_dict)).is_aligned and not stored.has_labels:
+            config_dict = config_dict | {"architectures": []}
+        return super().from_dict(config_dict, **kwargs)
+
+    @classmethod
     def from_preset(cls, name: str, **changes: Any) -> Self:
         """The paper's "base" or "large" size."""
         if name not in PRESETS:

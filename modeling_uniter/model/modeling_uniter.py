@@ -505,7 +505,8 @@ class UniterPreTrainedModel(PreTrainedModel):
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
         if name == "peft_config" and not self._tied_weights_keys:  # PEFT sets it just before it wraps the head
-            frozen = [addition.name for addition in mounted(self) if addition.is_frozen]
+            new = {weight.partition(".")[0] for weight in self.new_weights}  # the base cannot give these back
+            frozen = [addition.name for addition in mounted(self) if addition.is_frozen and addition.name not in new]
             heads = [child for child, _ in self.named_children() if child not in ("uniter", *frozen)]
             regions = {"uniter.img_embeddings" for weight in self.new_weights if ".img_embeddings." in weight}
             for adapter in value.values() if self.base_model is not self else ():
@@ -599,6 +600,10 @@ class UniterPreTrainedModel(PreTrainedModel):
         """What `from_pretrained` is to load. Where the package is imported, it merges adapters here."""
         return name, options
 
+    @staticmethod
+    def start_labels(model: Any, name: Source, options: dict[str, Any]) -> None:
+        """Where the package is imported, it starts a starter's new labels from their names here."""
+
     @classmethod
     def from_pretrained(
         cls, pretrained_model_name_or_path: Source, *args: Any, output_loading_info: bool = False, **kwargs: Any
@@ -609,6 +614,7 @@ class UniterPreTrainedModel(PreTrainedModel):
         model, info = super().from_pretrained(source, *args, output_loading_info=True, **kwargs)
         model.new_weights = sorted({*info["missing_keys"], *(name for name, *_ in info["mismatched_keys"])})
         model.start_head(model.new_weights)
+        cls.start_labels(model, source, kwargs)
         freeze_additions(model)
         table = model.base_model.embeddings.token_type_embeddings
         if (stored := model.config.type_vocab_size) < cls.num_types:

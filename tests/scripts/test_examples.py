@@ -1,10 +1,17 @@
+import ast
 import csv
 import runpy
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
+import datasets
 import pytest
+from peft import LoraConfig, get_peft_model
+from sklearn.datasets import load_sample_images
 from support import ROOT, hub_model, read_json, read_lines
+from torch.testing import assert_close
+from transformers import AutoModelForVisualQuestionAnswering
 
 import modeling_uniter as mu
 from modeling_uniter.training.recipes import read_recipe
@@ -18,7 +25,7 @@ QUICK = ("--max_steps", 2, "--save_strategy", "no")
 def run_example(monkeypatch):
     def run(script, *arguments):
         monkeypatch.setattr(sys, "argv", [script, *map(str, arguments)])
-        runpy.run_path(str(ROOT / "examples" / script), run_name="__main__")
+        return runpy.run_path(str(ROOT / "examples" / script), run_name="__main__")
 
     return run
 
@@ -70,6 +77,33 @@ def test_any_task_from_a_store(run_example, scenes, pretrained, tmp_path):
     arguments = ("nlvr2", pretrained, scenes.table("nlvr2"), scenes.store, "--output_dir", tmp_path)
     run_example("run_fine_tuning.py", *arguments, *QUICK)
     assert mu.load_model(tmp_path)[0].task == "nlvr2"
+
+
+def test_under_the_stock_trainer_the_starter_knows_labels_by_their_names(run_example, tmp_path, monkeypatch, capsys):
+    names, files = ["temple", "flower"], load_sample_images().filenames
+    rows = {"image": [{"bytes": Path(file).read_bytes(), "path": None} for file in files] * 3, "label": names * 3}
+    datasets.Dataset.from_dict(rows).cast_column("image", datasets.Image()).to_parquet(tmp_path / "data/train.parquet")
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    hub_model("google/siglip2-base-patch16-224")
+    made = run_example("run_with_stock_trainer.py", mu.starter(), tmp_path / "data", out := tmp_path / "out", *QUICK)
+    before = next(line for line in capsys.readouterr().out.splitlines() if "eval_accuracy" in line)
+    assert float(ast.literal_eval(before)["eval_loss"]) < 0.05
+    inputs, (reloaded, _) = made["processor"](images=files, text=["", ""]), mu.load_model(out)
+    assert_close(logits := reloaded(**inputs).logits, made["model"].eval()(**inputs).logits, atol=1e-3, rtol=0)
+    assert [reloaded.config.id2label[place] for place in logits.argmax(1).tolist()] == names
+
+
+def test_under_peft_the_starter_keeps_the_answers_that_it_knew(few, tmp_path):
+    whole, processor = mu.load_model(mu.starter("vqa"))
+    answers = dict(enumerate(["no", "a flux capacitor", "yes"]))
+    model = AutoModelForVisualQuestionAnswering.from_pretrained(
+        mu.starter("vqa"), id2label=answers, ignore_mismatched_sizes=True
+    )
+    model = get_peft_model(model, LoraConfig(task_type="SEQ_CLS", target_modules="all-linear")).eval()
+    inputs = processor(text="is there a dog", regions=mu.RegionStore(few.store)["00000.png"])
+    logits, known = model(**inputs).logits[0], [whole.config.label2id[answer] for answer in ("no", "yes")]
+    assert_close(logits[::2].diff(), whole(**inputs).logits[0, known].diff(), atol=1e-3, rtol=0)
+    assert logits.argmax() != 1
 
 
 def test_searching_the_sample_photos(run_example, capsys):
