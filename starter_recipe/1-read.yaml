@@ -10,7 +10,7 @@ validation_sets:
   - {table: held_out/described/readings.jsonl, regions: held_out/store}
 freeze: [word_embeddings]
 batch_size: 48
-max_steps: 5500
+max_steps: 7000
 learning_rate: 5.0e-4
 warmup_steps: 0.04
 logging_steps: 100
