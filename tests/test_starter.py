@@ -25,6 +25,7 @@ from modeling_uniter.data.store_writer import StoreWriter
 from modeling_uniter.processing.aligned import AlignedExtractor
 from modeling_uniter.tasks.scoring import box_iou
 from starter_recipe import __main__ as recipe
+from uniter_command import main
 
 SIGLIP = "google/siglip2-base-patch16-224"
 ZEBRAS, PAIR, OTHERS = (
@@ -93,7 +94,8 @@ def test_search_knows_what_where_and_in_another_language(index, uniter):
 
 
 def test_what_is_absent_matches_nothing_and_boxes_show_what_is_there(index):
-    assert not index.search("a lighthouse", min_match=0.5)
+    for text in ("a lighthouse", "a no entry sign", "I am unable to see an image above."):
+        assert not index.search(text, min_match=0.5)
     (hit,) = index.search("three zebras", min_match=0.5)
     assert hit["image"] == ZEBRAS and [found["words"] for found in hit["boxes"]] == ["zebras"] * 3
     assert index.search(f"a {LEFT} to the left of a {RIGHT}", min_match=0.5)[0]["image"] == PAIR
@@ -116,7 +118,8 @@ def test_all_that_fit_and_words_beside_a_photo(index):
 
 
 def test_a_pool_is_chosen_by_number_place_and_absence(index, monkeypatch):
-    monkeypatch.setattr("modeling_uniter.search.querying.pool_size", lambda *_: 1)
+    for name, size in (("ALL_UP_TO", 0), ("POOL", 1), ("DEEPEST_POOL", 1)):
+        monkeypatch.setattr(f"modeling_uniter.tasks.ranking.{name}", size)
     assert index.search(f"a {LEFT} to the left of a {RIGHT}")[0]["image"] == PAIR
     assert index.search(f"a {LEFT} to the right of a {RIGHT}")[0]["image"] == "mirrored.png"
     assert index.search("no people")[0]["image"] == ZEBRAS
@@ -266,14 +269,16 @@ def test_a_store_keeps_its_extractor(uniter, tmp_path):
     assert uniter("extract", tmp_path / "photos", "--output-dir", tmp_path / "store")["unchanged"] == 10
 
 
-def test_the_readme_opens_with_commands_that_run(photos, uniter, tmp_path, monkeypatch):
+def test_the_readmes_commands_for_the_starter_run(photos, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("photos").mkdir()
     for name in ("photos/a.jpg", "photo.jpg"):
         shutil.copy(photos / ZEBRAS, name)
-    block = re.search("```sh\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.S)[1]
-    commands = [shlex.split(line, comments=True)[1:] for line in block.splitlines() if line.startswith("uniter")]
-    assert len([uniter(*words) for words in commands]) == 4
+    for line in re.findall(
+        "^uniter ((?:index|search|predict starter|explain) .*)", (ROOT / "README.md").read_text("utf-8"), re.M
+    ):
+        assert not main(shlex.split(line)), line
+    assert Path("why.png").exists() and "a.jpg" in Path("rain.csv").read_text("utf-8")
 
 
 def test_the_recipe_makes_a_starter(photos, tmp_path, monkeypatch):

@@ -34,7 +34,7 @@ class PeerEncoder(nn.Module):
         masks = {"attention_mask": inputs["attention_mask"], "visual_attention_mask": inputs["region_mask"]}
         output = self.model(input_ids, visual_embeds=region_features, **masks)
         text, regions = output.last_hidden_state.tensor_split([input_ids.shape[1]], dim=1)
-        return UniterModelOutput(output.last_hidden_state, output.pooler_output, text, regions)
+        return UniterModelOutput(output.last_hidden_state, output.pooler_output.float(), text, regions)
 
 
 def peer_of(model_class: Any, config: UniterConfig) -> Any:

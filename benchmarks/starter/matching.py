@@ -10,30 +10,16 @@ from PIL import Image, ImageOps
 from modeling_uniter import RegionStore, build_index, evaluate_model, predict
 
 from .data import SIGLIP, Data, Line, Row
+from .searching import reworded
 
 PLACE_OR_NUMBER = (
     r"\b(left|right|above|below|under|over|top|bottom|one|two|three|four|five|six|\d+|pair|couple|several)\b"
 )
-# No rule of `uniter describe` gives these; a test holds that.
-UNSEEN_SIDEWAYS = (
-    "look {side} of the {b} and you will find a {a}",
-    "a {a} which occupies the space {side} of a {b}",
-    "with respect to the {b}, the {a} lies leftward",
-    "a {b}, flanked on the {side} by a {a}",
-    "the {a} was photographed {side} of the {b}",
-)
-UNSEEN_UPRIGHT = (
+UNSEEN_UPRIGHT = (  # no rule of `uniter describe` gives these; a test holds that
     "look {side} the {b} and you will find a {a}",
     "a {a} which occupies the space {side} a {b}",
     "the {a} was photographed well {side} the {b}",
     "a {a} hovering some way {side} a {b}",
-)
-UNSEEN_NUMBERS = (
-    "I counted {n} {things} altogether",
-    "{things}, {n} of them",
-    "all {n} {things} made it into this snap",
-    "as many as {n} {things} turn up",
-    "somebody photographed {n} {things}",
 )
 
 
@@ -61,20 +47,14 @@ def statements(data: Data) -> Iterator[Line]:
     for kind in ("place", "number"):
         own = [row for row in rows if row["kind"] == kind]
         yield _foils(data, f"Statements of {kind}", own, store)
-        yield _foils(data, "The same in unseen wordings", [reworded(row, turn) for turn, row in enumerate(own)], store)
+        yield _foils(data, "The same in unseen wordings", [unseen(row, turn) for turn, row in enumerate(own)], store)
 
 
-def reworded(row: Row, turn: int) -> Row:
+def unseen(row: Row, turn: int) -> Row:
     def said(text: str) -> str:
-        if place := re.fullmatch(r"a (.+?) (?:to the (left|right) of|(above|below)) a (.+)", text):
-            wordings, side = (UNSEEN_SIDEWAYS, place[2]) if place[2] else (UNSEEN_UPRIGHT, place[3])
-            return (
-                wordings[turn % len(wordings)]
-                .replace("leftward", "{side}ward")
-                .format(a=place[1], side=side, b=place[4])
-            )
-        number, _, things = text.partition(" ")
-        return UNSEEN_NUMBERS[turn % len(UNSEEN_NUMBERS)].format(n=number, things=things)
+        if place := re.fullmatch(r"a (?P<a>.+?) (?P<side>above|below) a (?P<b>.+)", text):
+            return UNSEEN_UPRIGHT[turn % len(UNSEEN_UPRIGHT)].format(**place.groupdict())
+        return reworded(text if row["kind"] == "place" else f"exactly {text}", turn)
 
     return row | {column: said(row[column]) for column in ("caption", "negative")}
 

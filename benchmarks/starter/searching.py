@@ -1,54 +1,38 @@
 """Searches of the kinds that people type, on the `val` photos that have boxes."""
 
+import json
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
+from pathlib import Path
 
 import numpy as np
 
 from modeling_uniter import SearchIndex, build_index
+from modeling_uniter.sentences.layout import OPPOSITE
 
 from .data import SIGLIP, Data, Line, Row
 
 DEPTH = 20
-# For each of the file's forms, wordings and word orders that no rule of `uniter describe` gives; a test holds that.
-UNSEEN_SEARCHES = {
-    r"(?P<a>.+) to the (?P<side>left|right) of (?P<b>.+)": (
-        "look {side} of {b} and you will find {a}",
-        "{b}, flanked on the {side} by {a}",
-        "{a} which occupies the space {side} of {b}",
-        "beside {b}, over on its {side}, {a} turns up",
-    ),
-    r"(?P<a>.+) on the (?P<side>left|right)": (
-        "look to the {side} for {a}",
-        "{a} occupying the {side} of the snap",
-        "the {side} is where {a} was photographed",
-    ),
-    r"(?P<a>.+) (?:without any|with no|and no|but no) (?P<b>.+)": (
-        "no {b} wanted whatever, merely {a}",
-        "{a}, so long as it has no {b} in it",
-        "spare me the {b}, I want {a}",
-        "{a} while {b} stay out of the snap",
-    ),
-    r"at least (?P<n>\w+) (?P<a>.+)": (
-        "{a}, {n} of them or more altogether",
-        "snaps that have {n} {a} at the very least",
-    ),
-    r"at most (?P<n>\w+) (?P<a>.+)": ("{a}, {n} of them at most altogether", "snaps that have no more than {n} {a}"),
-    r"(?P<a>.+) and (?P<b>.+)": ("{b} turning up together with {a}", "one snap holding both {b} and {a}"),
-    r"exactly (?P<n>\w+) (?P<a>.+)": (
-        "I counted {n} {a} altogether",
-        "{a}, {n} of them",
-        "somebody photographed {n} {a}",
-    ),
-    r"(?P<a>.+)": ("somebody photographed {a}", "any snap that happens to have {a} in it"),
+# A model wrote these without sight of the rules of `uniter describe`, and those that the rules give were left out.
+UNSEEN = json.loads(Path(__file__).with_name("unseen_wordings.json").read_text("utf-8"))
+FORMS = {
+    "place": r"(?P<a>.+) to the (?P<side>left|right) of (?P<b>.+)",
+    "side": r"(?P<a>.+) on the (?P<side>left|right)",
+    "absence": r"(?P<a>.+) (?:without any|with no|and no|but no) (?P<b>.+)",
+    "at least": r"at least (?P<n>\w+) (?P<a>.+)",
+    "at most": r"at most (?P<n>\w+) (?P<a>.+)",
+    "both": r"(?P<a>.+) and (?P<b>.+)",
+    "exactly": r"exactly (?P<n>\w+) (?P<a>.+)",
+    "thing": r"(?P<a>.+)",
 }
 
 
 def reworded(text: str, turn: int) -> str:
-    found, wordings = next((found, own) for form, own in UNSEEN_SEARCHES.items() if (found := re.fullmatch(form, text)))
-    return wordings[turn % len(wordings)].format(**found.groupdict())
+    found, wordings = next((found, UNSEEN[name]) for name, form in FORMS.items() if (found := re.fullmatch(form, text)))
+    slots = found.groupdict()
+    return wordings[turn % len(wordings)].format(other=OPPOSITE.get(slots.get("side", "")), **slots)
 
 
 def searches(data: Data) -> Iterator[Line]:

@@ -5,7 +5,8 @@ first layer each noun is told how many such things there are and where, and each
 The order and the scales of all that is computed here are part of the checkpoint format.
 """
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple, cast
 
 import torch
 from torch import nn
@@ -339,7 +340,7 @@ def _region_evidence(found: Found) -> torch.Tensor:
 JOINT_RANGE = 4.0
 SHORT = 10  # tokens. The dual encoder's cosines are lower for a shorter text, however true it is
 LEAST_TRUTH = 1e-3  # of one claim, so that photos which all fail it still have an order
-POINTING_WEIGHT, ASKED_ODDS = 0.55, 2.3  # someone who points at a thing expects it more than someone who searches
+POINTING_WEIGHT, ASKED_ODDS = 0.7, 2.3  # someone who points at a thing expects it more than someone who searches
 
 
 class GroundedScore(Addition):
@@ -406,11 +407,15 @@ class Truth(GroundedScore):
         is_loose, more = (claims.is_wanted * (1 - claims.exact)).amax(1, keepdim=True), claims.says_more
         brevity = (claims.length / SHORT).log().clamp(max=0)
         kind = torch.cat([torch.ones_like(more), more, (1 - more) * is_loose, more * brevity], 1)
-        return kind @ (kind.new_tensor(list(self.START.values())) + self.changes.float()).T
+        weights = kind @ (kind.new_tensor(list(self.START.values())) + self.changes.float()).T
+        # What was learnt on captions misleads on a text in which no thing is read, such as a product's title.
+        is_of_captions = kind.new_tensor([name.endswith("hubness") for name in self.START])
+        return weights * (1 - is_of_captions * (1 - claims.is_thing[:, :1]))
 
     def reach(self, claims: Claims) -> torch.Tensor:
         """B,1: the most that the Transformer adds to the log-odds. A search runs it only where that can matter."""
-        return JOINT_RANGE * ((0.1 + self.joint.float()) * claims.says_more + 10 * self.joint_always.float())
+        is_judged = claims.says_more * claims.is_thing[:, :1]
+        return JOINT_RANGE * ((0.1 + self.joint.float()) * is_judged + 10 * self.joint_always.float())
 
     def forward(self, found: Found, joint: torch.Tensor) -> torch.Tensor:
         """B,1. `joint` is the Transformer's own say, from −1 to 1."""
@@ -489,8 +494,7 @@ class Pointing(GroundedScore):
         with without_autocast(logits):
             cosines = COSINE_SCALE * sentence_cosines(found)[0]
             # "Dogs" means all of them, and "the dog on the left" one.
-            is_plain = (1 - claims.says_more) * claims.is_thing[:, :1] * (1 - claims.is_thing[:, 1:2])
-            is_plain = (is_plain * (1 - claims.has_place[:, :1]) * scene.has_looks)[..., None]
+            is_plain = ((1 - claims.says_more) * claims.names_one_thing * scene.has_looks)[..., None]
             chosen = logits.float() + POINTING_WEIGHT * cosines[:, None]
             chosen = chosen.masked_fill(~scene.seen[:, None], -1e4).log_softmax(2)
             each = (found.members[:, :1] + TINY).log()
@@ -540,7 +544,26 @@ class Answering(GroundedScore):
                 (self.gates(summary.to(dtype)).float()[..., None] + 0.1) * _looks(found, Grounding.on(encoder))
             ).sum(1)
             answers = AnswerVectors.on(model).vectors.float()
-            return logits + (COSINE_SCALE * wanted @ (answers - answers.mean(0)).T).to(logits.dtype)
+            scores = logits.float() + COSINE_SCALE * wanted @ (answers - answers.mean(0)).T
+            return self._by_presence(scores, found, cast(UniterConfig, model.config).labels).to(logits.dtype)
+
+    @staticmethod
+    def _by_presence(logits: torch.Tensor, found: Found, answers: Sequence[str]) -> torch.Tensor:
+        """Where a question asks only whether a thing is there, or how many there are, what is seen decides.
+
+        People mostly ask about what is there, so from their questions the head learns to say yes to "a window".
+        """
+        claims = found.claims
+        is_plain = (1 - claims.says_more) * claims.names_one_thing * claims.counts[:, 0, 1:].amin(1, keepdim=True)
+        there, decided = odds_of(found.presence[:, :1]) + ASKED_ODDS, logits
+        for denial, others in (("no", ("yes",)), ("0", tuple(map(str, range(1, COUNTS))))):
+            denies, affirms = (torch.tensor([one in own for one in answers]) for own in ((denial,), others))
+            if denial in answers and not set(others).isdisjoint(answers):
+                denies, affirms = denies.to(logits.device), affirms.to(logits.device)
+                best, best_other = (logits.masked_fill(~own, -1e4).amax(1, True) for own in (denies | affirms, affirms))
+                decided = torch.where(affirms, logits + best - best_other + there.clamp(max=0), decided)
+                decided = torch.where(denies, best - there.clamp(min=0), decided)
+        return logits.lerp(decided, (is_plain * found.scene.has_looks > 0.5).float())
 
     @staticmethod
     def _facts(found: Found) -> torch.Tensor:

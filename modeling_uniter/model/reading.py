@@ -51,6 +51,11 @@ class Claims(NamedTuple):
     def has_place(self) -> torch.Tensor:
         return 1 - self.across[..., 0] * self.upright[..., 0] * (1 - self.relation[..., 1:5].sum(2))
 
+    @property
+    def names_one_thing(self) -> torch.Tensor:
+        """B,1: just one, and no place for it."""
+        return self.is_thing[:, :1] * (1 - self.is_thing[:, 1:2]) * (1 - self.has_place[:, :1])
+
     def repeated(self, times: int) -> "Claims":
         """One sentence's, for so many photos."""
         return Claims(*(values.expand(times, *values.shape[1:]) for values in self))
@@ -165,7 +170,9 @@ def claims_of(
     names = (names + either * (other @ names)).clamp(max=1)
     vectors = functional.normalize(vectors + either * (other @ vectors), dim=2)
     counts = _firm(read["counts"].sigmoid())
-    says_more = torch.maximum(_firm(logits["says_more"][:, 0].sigmoid()), 1 - is_thing[:, :1])
+    # That a thing with no class is absent is never sure, so it alone makes no sentence true.
+    is_telling = (is_thing * torch.maximum(1 - counts[..., 0], names.amax(2))).amax(1, keepdim=True)
+    says_more = torch.maximum(_firm(logits["says_more"][:, 0].sigmoid()), 1 - is_telling)
     of_things = (is_thing, tokens, names, exact, vectors, counts, across, upright, relation, other)
     return Claims(*of_things, says_more, sentence, real.sum(1, keepdim=True).float(), word_vectors)
 

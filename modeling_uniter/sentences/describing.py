@@ -30,7 +30,7 @@ from .wording import Wording, word_lists
 TABLES = ("pretrain", "referring", "vqa", "foils")
 DRAWN_KINDS = (*KINDS, "place", "place", "number")  # for each photo, in each table
 SEARCHED_KINDS = ("place", "number", "presence", "presence", "absence")
-READING_SHARES = {"rule_made": 0.7, "captions": 0.13, "texts": 0.13, "unreadable": 0.04}
+READING_SHARES = {"rule_made": 0.66, "asked": 0.05, "captions": 0.11, "texts": 0.14, "unreadable": 0.04}
 READINGS_PER_PHOTO = 130
 # A search's photos are drawn from a pool by their rank, with as many among the first ten as among the next ninety.
 SEARCH_POOL, SEARCH_PHOTOS = 2500, 28
@@ -216,6 +216,7 @@ class Describer:
         reader, rng = Readings(self.lexicon, captions, self.rng), self.rng
         makers = {
             "rule_made": reader.rule_made,
+            "asked": reader.asked,
             "captions": lambda: reader.written(rng.choice(captions)),
             "texts": lambda: reader.written(rng.choice(others or captions)),
             "unreadable": reader.unreadable,

@@ -120,7 +120,7 @@ scenes: [street, kitchen, living room, bedroom, bathroom, office, restaurant, sh
 # These too can be empty, of people.
 places: [bench, chair, couch, bed, road, sidewalk, classroom, hallway, platform, playground, square, pool, court, train, bus, boat]
 # Words that are nouns by their place in a sentence, and name no thing.
-abstract: [top, bottom, side, front, back, middle, center, centre, edge, corner, end, left, right, group, couple, pair, bunch, herd,
+abstract: [see, top, bottom, side, front, back, middle, center, centre, edge, corner, end, left, right, group, couple, pair, bunch, herd,
   flock, crowd, lot, lots, set, row, line, pile, piece, pieces, number, variety, assortment, collection, kind, kinds, type, types, picture,
   pictures, photo, photos, photograph, image, images, view, scene, shot, close, closeup, background, foreground, distance, way, day, time,
   them, him, it, one, ones, other, others, thing, things, items, area, part, half, black, white, red, blue, green, yellow, brown, pink, gray,

@@ -19,10 +19,16 @@ AMOUNTS = {word: (count, count) for count in range(1, len(NUMBERS)) for word in 
 AMOUNTS |= {"single": (1, 1), "lone": (1, 1), "couple of": (2, 2), "multiple": VAGUE["some"], "some": (1, ANY)}
 AMOUNTS |= dict.fromkeys(("several", "few", "group of", "bunch of"), VAGUE["several"])
 AMOUNTS |= dict.fromkeys(("many", "lots of", "lot of", "crowd of", "herd of", "flock of"), VAGUE["crowd"])
+PLAIN = {"a", "an", "the", "and", "with", "of", ",", ".", *" ".join(AMOUNTS).split()}  # these say no more than claims
 # With one of these, the plain reading of people's text may be wrong, so only its names are taught.
 TRICKY = re.compile(
     r"\?|\b(left|right|above|below|under\w*|beneath|over|top|bottom|middle|center|corner|no|not|nobody|without|empty|"
     r"deserted|crowd|or|than|least|most|alone|pair|\w+n't|what|how|which)\b"
+)
+# A question with no other words beside its noun asks only whether that is there, or how many there are.
+ASKING = re.compile(
+    r"(is|are|do|can|does|how many)( (is|are|there|an?|any|you|see|be|seen|in|the|this|photo|picture|image|scene|show|"
+    r"shown|have|contain|visible|present|pictured|here|_))+ \?"
 )
 READ_KINDS = {"place": 10, "number": 10, "presence": 4, "absence": 8, "size": 0.3, "colour": 0.5}
 
@@ -135,6 +141,18 @@ class Readings:
             thing["start"], thing["end"] = sentence.spans.get(place, (0, 0))
         return _row(sentence.text, [thing for thing in things if thing["end"]], sentence.says_more)
 
+    def asked(self) -> Row:
+        name = self.name()
+        noun = self.noun(name).marked(0)
+        if self.rng.random() < 0.04:
+            name, sign = "sign", f"{MORE}no {self.wording.say('forbidden')} {Noun.parse('sign').marked(0).one}"
+            worded = self.wording.say("framed", claim=self.rng.choice([sign, f"a {sign}"]))
+        else:
+            worded = self.wording.say("ask_plainly", a=noun.one, plural=noun.many) + self.rng.choice(["?", "?", ""])
+        sentence = marked(worded)
+        start, end = sentence.spans[0]
+        return _row(sentence.text, [self.thing(Claim(name)) | {"start": start, "end": end}], sentence.says_more)
+
     def name(self) -> str:
         lexicon, rng = self.lexicon, self.rng
         people = [PERSON, PERSON, *word_lists("nouns")["people"]] * (PERSON in self.classes)
@@ -191,23 +209,14 @@ class Readings:
     def written(self, text: str) -> Row:
         """People's own text."""
         mentions = list(self.lexicon.mentions(text))
-        if TRICKY.search(text.lower()):
-            return _row(text, list(map(_named, mentions)), None)
         rest = text.lower()
         for mention in reversed(mentions):
-            rest = rest[: mention.start] + rest[mention.end :]
-        plain = {
-            "a",
-            "an",
-            "the",
-            "and",
-            "with",
-            "of",
-            ",",
-            ".",
-            *(word for amount in AMOUNTS for word in amount.split()),
-        }
-        return _row(text, [self.plainly(text, mention) for mention in mentions], not {*WORD.findall(rest)} <= plain)
+            rest = f"{rest[: mention.start]}_{rest[mention.end :]}"
+        if "?" in text and len(mentions) == 1 and ASKING.fullmatch(" ".join(rest.replace("?", " ?").split())):
+            return _row(text, [_named(mentions[0]) | {"least": 1, "most": ANY}], False)
+        if TRICKY.search(text.lower()):
+            return _row(text, list(map(_named, mentions)), "?" in text or None)
+        return _row(text, [self.plainly(text, mention) for mention in mentions], not {*WORD.findall(rest)} <= PLAIN)
 
     def unreadable(self) -> Row:
         """Only the dual encoder can judge another language, or a pile of words such as a product's title."""

@@ -423,6 +423,9 @@ ask_presence:
   - "is a {a} [visible|shown|present|{in_photo}]"
   - "[is there|is there|do you see] any {a} [|{in_photo}]"
   - "[any|are|are any] {plural} [visible|here|{in_photo}]"
+ask_plainly: ["{ask_presence}", "{ask_presence}", "{ask_count}", "[is there|do you see|can you find|can you spot|is that|is this|could there be] a {a} [|{in_photo}]"]
+# Such a sign is there, though its name begins with "no".
+forbidden: [parking, entry, smoking, turn, u turn, swimming, trespassing, stopping, left turn, right turn, exit, fishing, dogs]
 ask_side: ["[which|what] side [|of {frame}] is the {a} [on|]", "on [which|what] side is the {a}", "is the {a} on the [left or right|left or the right|right or left]"]
 ask_relation: ["is the {a} {side} the {b}", "is there a {a} {side} [a|the] {b}"]
 ask_neighbour: ["what is [|there|that] {side} the {b}", "[what|which] [object|thing] is {side} the {b}"]

@@ -1,6 +1,6 @@
-import json
 import random
 import re
+from itertools import chain
 
 import numpy as np
 import pytest
@@ -10,14 +10,14 @@ from support import CLASS_NAMES, detected_regions, detected_store, read_lines, t
 from transformers import BertTokenizer
 
 import modeling_uniter as mu
-from benchmarks.starter.matching import UNSEEN_NUMBERS, UNSEEN_SIDEWAYS, UNSEEN_UPRIGHT
-from benchmarks.starter.searching import UNSEEN_SEARCHES
+from benchmarks.starter.matching import UNSEEN_UPRIGHT
+from benchmarks.starter.searching import UNSEEN
 from modeling_uniter.data.sampling import Batch
 from modeling_uniter.sentences.describing import TABLES
 from modeling_uniter.sentences.layout import Layout, Thing, layout_of, plain_names
 from modeling_uniter.sentences.readings import Lexicon, Readings
 from modeling_uniter.sentences.statements import KINDS, Claim, Phrases, Questions, Statements, holds
-from modeling_uniter.sentences.wording import Noun, Wording, word_lists
+from modeling_uniter.sentences.wording import NUMBERS, Noun, Wording
 from modeling_uniter.tasks.twins import changed_regions
 
 NAMES = plain_names(CLASS_NAMES)
@@ -102,18 +102,21 @@ def test_plurals():
     assert [Noun.parse(word).many for word in words] == ["buses", "puppies", "toys", "couches", "knives"]
 
 
-def test_the_benchmarks_unseen_wordings_are_in_no_rule():
-    known = set(re.findall("[a-z]+", json.dumps(word_lists("wordings")).lower()))
-    known_phrases = (
-        "look",
-        "{things}, {n} of them",
-        "{a}, {n} of them",
-        "with respect",
-        "i counted",
-    )  # known words in a new order
-    searches = (wording for wordings in UNSEEN_SEARCHES.values() for wording in wordings)
-    for wording in (*UNSEEN_SIDEWAYS, *UNSEEN_UPRIGHT, *UNSEEN_NUMBERS, *searches):
-        assert set(re.findall("[a-z]+", wording.lower())) - known or wording.lower().startswith(known_phrases), wording
+def test_the_benchmarks_unseen_wordings_are_not_the_rules_own():
+    def bare(text):
+        slots = re.sub(rf"{{\w+}}|\b(left|right|above|below|\d+|{'|'.join(NUMBERS)})\b", "_", text.lower())
+        return tuple(word for word in re.findall("[a-z']+|_", slots) if word not in ("a", "an", "the"))
+
+    def without_nouns(row):
+        text = row["text"]
+        for thing in sorted(row["claims"]["things"], key=lambda thing: -thing["start"]):
+            text = f"{text[: thing['start']]}_{text[thing['end'] :]}"
+        return text
+
+    reader = Readings(Lexicon(HERD.classes, []), [], random.Random(0))
+    made = {bare(without_nouns(reader.rule_made())) for _ in range(5000)}
+    assert bare("{a} to the {side} of {b}") in made
+    assert made.isdisjoint(map(bare, chain(UNSEEN_UPRIGHT, *UNSEEN.values())))
 
 
 @given(seeds)
