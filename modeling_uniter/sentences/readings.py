@@ -27,8 +27,8 @@ TRICKY = re.compile(
 )
 # A question with no other words beside its noun asks only whether that is there, or how many there are.
 ASKING = re.compile(
-    r"(is|are|do|can|does|how many)( (is|are|there|an?|any|you|see|be|seen|in|the|this|photo|picture|image|scene|show|"
-    r"shown|have|contain|visible|present|pictured|here|_))+ \?"
+    r"(is|are|do|can|does|how many)( (is|are|there|an?|any|you|see|be|seen|in|the|this|that|photo|picture|image|scene|"
+    r"show|shown|have|contain|visible|present|pictured|here|_))+ \?"
 )
 READ_KINDS = {"place": 10, "number": 10, "presence": 4, "absence": 8, "size": 0.3, "colour": 0.5}
 
