@@ -11,7 +11,7 @@ from modeling_uniter.checkpoints.loading import read_checkpoint
 from modeling_uniter.checkpoints.starter import CENTRE, DESCRIPTION, STEP, unpack
 
 # Rounding levels to a standard deviation: of a change to a weight, and of a weight that the start lacks.
-CHANGE_LEVELS, NEW_LEVELS = 2, 8
+CHANGE_LEVELS, NEW_LEVELS = 2, 6
 KEPT_EXACTLY = 40_000  # values: a smaller table takes little room
 REQUIRED = ("name", "backbone", "detector")  # the starter takes any other settings of its extractor
 LEARNT_FROM = {
