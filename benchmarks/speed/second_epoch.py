@@ -1,4 +1,4 @@
-"""Prints the seconds of a second epoch of the starter on rule-made questions, with the package of any checkout.
+"""Prints the seconds of two epochs of the starter on rule-made questions, with the package of any checkout.
 
 python second_epoch.py PHOTOS QUESTIONS CHECKOUT
 """
@@ -17,7 +17,7 @@ if __name__ == "__main__":
     photos, count, checkout = sys.argv[1:]
     sys.path.insert(0, checkout)
     uniter = importlib.import_module("modeling_uniter")
-    keys, steps = sorted(os.listdir(photos))[:BATCH], max(int(count) // BATCH, 1)
+    keys, steps = sorted(os.listdir(photos))[:BATCH], max(int(count) // BATCH, 2)
     rows = [
         {"image": keys[n % len(keys)], "text": f"How many people stand behind number {n}?", "answers": [str(n % 4)]}
         for n in range(steps * BATCH)
@@ -27,4 +27,4 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         options = {"max_steps": 2 * steps, "batch_size": BATCH, "save_strategy": "no"}
         uniter.train_model("vqa", rows, model="starter", images=photos, output_dir=scratch, **options)
-    print(ends[-1] - ends[-1 - steps])
+    print((ends[steps - 1] - ends[0]) * steps / (steps - 1), ends[-1] - ends[-1 - steps])  # the first update warms up

@@ -145,9 +145,12 @@ class Waiting:
             return
         command = [sys.executable, Path(__file__).with_name("second_epoch.py"), self.photos, str(rows)]
         checkouts = {"ours": Path(__file__).parents[2], "peer": self.options.earlier}
-        times = {name: [float(_printed([*command, checkout]))] for name, checkout in checkouts.items()}
-        yield Row(what, ratios(times["peer"], times["ours"]), "×", "3×")
-        yield from _seconds(times)
+        _printed([*command, checkouts["ours"]])  # the earlier release keeps nothing between runs
+        epochs = {name: _printed([*command, checkout]).split() for name, checkout in checkouts.items()}
+        for title, epoch in ((what, 1), ("The first epoch of a second run", 0)):
+            times = {name: [float(own[epoch])] for name, own in epochs.items()}
+            yield Row(title, ratios(times["peer"], times["ours"]), "×", "3×")
+            yield from _seconds(times)
 
     def _scaled(self, count: int) -> int:
         return max(round(count * self.options.scale), 2 * self.setup.rounds + 1)
