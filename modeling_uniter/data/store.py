@@ -227,10 +227,6 @@ class RegionStore(RegionSource):
             *(part.batch[name][row].as_py() for name in ("objects", "attributes")),
         )
 
-    def size_of(self, key: str) -> tuple[int, int]:
-        part, row = self._part_of(self.row_of(key))
-        return tuple(part.sizes[row].tolist())
-
     def model_inputs(self, rows: np.ndarray) -> dict[str, np.ndarray]:
         """What `pad_regions` gives for these rows, with `region_boxes`, but in the precision that is stored."""
         places = list(map(self._part_of, rows.tolist()))

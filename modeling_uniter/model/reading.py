@@ -20,7 +20,7 @@ POINTER_SIZE = 32
 SIZES = {"starts": 1, "goes_on": 1, "exact": 1, "says_more": 1, "counts": COUNTS}
 SIZES |= {"across": len(ACROSS), "upright": len(UPRIGHT), "relation": len(RELATIONS)}
 SIZES |= {"asks": POINTER_SIZE, "answers": POINTER_SIZE}
-NO_WORD, PIECE, PLURAL = 0, -1, -2  # in place of a token's row of vectors
+PIECE, PLURAL = -1, -2  # in place of a token's row of vectors, which is 0 where it has none
 SPELT_ALIKE = 0.75  # the cosine at which a word is the name of a class that the reader never learnt
 DOUBT = 0.05
 
