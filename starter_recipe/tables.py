@@ -4,12 +4,12 @@ import gzip
 import json
 import tarfile
 import zlib
-from collections import Counter
 from collections.abc import Iterable, Iterator
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from modeling_uniter.data.columns import merge_spellings
 from modeling_uniter.tasks.scoring import normalise_answer
 
 Row = dict[str, Any]
@@ -23,39 +23,43 @@ RENAMED = {"motorbike": "motorcycle", "aeroplane": "airplane", "sofa": "couch", 
 def write_tables(data: Path, folder: Path, most_rows: int | None = None) -> None:
     """Into `photos/`, `held_out/` and `boxes/`, the last of which has no pixels. `most_rows` is of each file read."""
 
-    def read(name: str) -> Iterator[Row]:
+    def read(name: str, most: int | None = most_rows) -> Iterator[Row]:
         with (gzip.open if name.endswith(".gz") else open)(data / name, "rt", encoding="utf-8") as lines:
-            yield from map(json.loads, islice(lines, most_rows))
+            yield from map(json.loads, islice(lines, most))
 
     def write(name: str, rows: Iterable[Row]) -> None:
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
 
-    sizes = {row["image_id"]: (row["width"], row["height"]) * 2 for row in read("without_photos/boxes.jsonl.gz")}
+    drawn = {row["image_id"]: row for row in read("without_photos/boxes.jsonl.gz", None)}
+    wanted_boxes = set(islice(drawn, most_rows))  # in a trial, also those of each photo that a row names
 
     def in_pixels(box: list[float], row: Row) -> list[float]:
-        return [round(edge * side, 1) for edge, side in zip(box, sizes[row["image_id"]], strict=True)]
+        sides = [drawn[row["image_id"]][side] for side in ("width", "height")] * 2
+        return [round(edge * side, 1) for edge, side in zip(box, sides, strict=True)]
 
     def without_photos(*names: str) -> Iterator[tuple[Row, Row]]:
         for row in (row for name in names for row in read(f"without_photos/{name}.jsonl.gz")):
-            if row["image_id"] in sizes:
+            if row["image_id"] in drawn:
+                wanted_boxes.add(row["image_id"])
                 yield {"image": f"coco-{row['image_id']}"}, row
 
     questions = _questions(without_photos("vqa_v1", "vqa_v2", "okvqa"))
-    answers = Counter(answer for row in questions for answer in set(row["answers"]))
+    answers = merge_spellings(answer for row in questions for answer in set(row["answers"]))
     (folder / "boxes").mkdir(parents=True, exist_ok=True)
     (folder / "boxes/answers.json").write_text(json.dumps([answer for answer, _ in answers.most_common(ANSWERS)]))
     write("boxes/questions.jsonl", questions)
-    boxes = (
-        _named(own["image"], row["width"], row["height"], [in_pixels(box, row) for box in row["boxes"]], row["names"])
-        for own, row in without_photos("boxes")
-    )
-    write("boxes/boxes.jsonl", boxes)
     write("boxes/captions.jsonl", (own | {"text": row["captions"]} for own, row in without_photos("captions")))
     statements = (own | {"text": row["caption"], "is_true": bool(row["label"])} for own, row in without_photos("vsr"))
     write("boxes/statements.jsonl", statements)
     phrases = without_photos("refcoco_train", "refcocog_valtest")
     write("boxes/phrases.jsonl", (own | {"text": r["expression"], "box": in_pixels(r["box"], r)} for own, r in phrases))
+    boxes = (
+        _named(f"coco-{key}", row["width"], row["height"], [in_pixels(box, row) for box in row["boxes"]], row["names"])
+        for key, row in drawn.items()
+        if key in wanted_boxes
+    )
+    write("boxes/boxes.jsonl", boxes)
 
     captions = json.loads((data / "coco/captions.json").read_text(encoding="utf-8"))["annotations"]
     asked = [

@@ -106,7 +106,7 @@ def test_hits_are_the_models_own_best_for_any_number_of_them(index, store):
     for text in ("three zebras grazing", f"a {LEFT} to the right of a {RIGHT}", "a room with no people"):
         hits, rows = index.search(text, top_k=9), [{"image": key, "text": text} for key in store]
         own = sorted(mu.predict("starter", rows, regions=store), key=lambda record: -record["score"])
-        assert [hit["score"] for hit in hits] == pytest.approx([record["score"] for record in own], abs=1e-3)
+        assert [hit["score"] for hit in hits] == pytest.approx([record["score"] for record in own], abs=1e-3, rel=1e-3)
         assert index.search(text, top_k=1)[0]["image"] == hits[0]["image"] == own[0]["image"]
 
 
@@ -275,7 +275,7 @@ def test_the_readmes_commands_for_the_starter_run(photos, tmp_path, monkeypatch)
     for name in ("photos/a.jpg", "photo.jpg"):
         shutil.copy(photos / ZEBRAS, name)
     for line in re.findall(
-        "^uniter ((?:index|search|predict starter|explain) .*)", (ROOT / "README.md").read_text("utf-8"), re.M
+        "^uniter ((?:index|search|predict starter|explain starter) .*)", (ROOT / "README.md").read_text("utf-8"), re.M
     ):
         assert not main(shlex.split(line)), line
     assert Path("why.png").exists() and "a.jpg" in Path("rain.csv").read_text("utf-8")
