@@ -93,10 +93,11 @@ def pretrained(train, tmp_path_factory, worker_id):
 
 @pytest.fixture(scope="session")
 def searchable(train, tmp_path_factory):
-    """A short run of the laptop recipe. It is made to use every score, whatever so few photos set aside would say."""
+    """A short run of the laptop recipe. It is made to use every score."""
     folder = tmp_path_factory.mktemp("searchable")
     train("pretrain", folder, **RECIPE, linear_steps=60, max_steps=60)
-    config = read_json(folder / "config.json") | {"encoder_weight": 0.1, "rerank_weight": 0.1}
+    config = read_json(folder / "config.json")
+    config["additions"]["score_weights"] = {"encoder": 0.1, "rerank": 0.1}
     (folder / "config.json").write_text(json.dumps(config))
     return folder
 

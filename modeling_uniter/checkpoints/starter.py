@@ -133,8 +133,8 @@ def _assemble(packed: Path, task: str, draft: Path, name: str) -> None:
         Checkpoint(name, config, state, processor).whole().save_pretrained(draft)
     processor.save_pretrained(draft)
     origin = Origin(**stated["origin"], base_model=TEXT_MODEL)
-    if config.is_grounded and RESULTS.exists():
-        origin.results = {"Photos that it has not seen": read_json(RESULTS)[task]}
+    if config.is_grounded and RESULTS.exists() and task in (results := read_json(RESULTS)):
+        origin.results = {"Photos that it has not seen": results[task]}
     used = [model for model in (*stated["extractor"].values(), TEXT_MODEL) if model in COMMITS]
     origin.facts["Made with"] = ", ".join(f"`{model}` at commit `{COMMITS[model]}`" for model in used)
     write_card(draft, origin, name)

@@ -244,7 +244,7 @@ class UniterProcessor(ProcessorMixin):
         """With its code. That of its extractor comes too, and no other's."""
         saved = super().save_pretrained(folder := Path(save_directory))
         file, _, kind = BUILT_IN.get(str((self.extractor or {}).get("name")), "").partition(".")
-        if file:
+        if file and self._auto_class:  # without that, Transformers saves no code
             own, carried = str(Path(__file__).with_name(f"{file}.py")), folder / Path(__file__).name
             for needed in {own, *get_relative_import_files(own)}:
                 shutil.copyfile(needed, folder / Path(needed).name)

@@ -22,7 +22,8 @@ QUERY = "a red circle and a blue square"
 @pytest.fixture(scope="module")
 def rows(scenes):
     held_out = [row for row in read_lines(scenes.table("retrieval")) if row["split"] == "validation"]
-    return [{"image": row["image"], "text": row["text"], "shelf": place} for place, row in enumerate(held_out[:40])]
+    distinct = list({row["text"]: row for row in held_out}.values())  # equal texts would tie
+    return [{"image": row["image"], "text": row["text"], "shelf": place} for place, row in enumerate(distinct[:40])]
 
 
 @pytest.fixture(scope="module")
