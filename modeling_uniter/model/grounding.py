@@ -341,7 +341,7 @@ JOINT_RANGE = 4.0
 SHORT = 10  # tokens. The dual encoder's cosines are lower for a shorter text, however true it is
 LEAST_TRUTH = 1e-3  # of one claim, so that photos which all fail it still have an order
 POINTING_WEIGHT = 0.7
-ASKED_ODDS, QUESTIONED_ODDS = 2.3, 1.5  # who points at a thing, or asks about it, expects it more than who searches
+ASKED_ODDS = 1.5  # who points at a thing, or asks about it, expects it more than who searches
 
 
 class GroundedScore(Addition):
@@ -556,7 +556,7 @@ class Answering(GroundedScore):
         """
         claims = found.claims
         is_plain = (1 - claims.says_more) * claims.names_one_thing * claims.counts[:, 0, 1:].amin(1, keepdim=True)
-        there, decided = odds_of(found.presence[:, :1]) + QUESTIONED_ODDS, logits
+        there, decided = odds_of(found.presence[:, :1]) + ASKED_ODDS, logits
         for denial, others in (("no", ("yes",)), ("0", tuple(map(str, range(1, COUNTS))))):
             denies, affirms = (torch.tensor([one in own for one in answers]) for own in ((denial,), others))
             if denial in answers and not set(others).isdisjoint(answers):
