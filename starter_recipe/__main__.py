@@ -57,7 +57,7 @@ def main() -> None:
     parser.add_argument("data", type=Path, help="the folder that holds coco/ and without_photos/")
     parser.add_argument("work", type=Path, help="for the tables, the stores and the runs")
     parser.add_argument("--output-dir", type=Path, default=PACKED, help="default: the package's own")
-    parser.add_argument("--most-rows", type=int, metavar="N", help="of each file, for a trial")
+    parser.add_argument("--most-rows", type=int, metavar="N", help="of the photos and of each large file, for a trial")
     parser.epilog = "Other flags, such as --bf16 or --max-steps, go to each `uniter train`."
     options, flags = parser.parse_known_args()
     build(**vars(options), flags=flags)

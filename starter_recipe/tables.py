@@ -21,7 +21,7 @@ RENAMED = {"motorbike": "motorcycle", "aeroplane": "airplane", "sofa": "couch", 
 
 
 def write_tables(data: Path, folder: Path, most_rows: int | None = None) -> None:
-    """Into `photos/`, `held_out/` and `boxes/`, the last of which has no pixels. `most_rows` is of each file read."""
+    """Into `photos/`, `held_out/` and `boxes/`, the last of which has no pixels. `most_rows` makes a trial."""
 
     def read(name: str, most: int | None = most_rows) -> Iterator[Row]:
         with (gzip.open if name.endswith(".gz") else open)(data / name, "rt", encoding="utf-8") as lines:
@@ -63,9 +63,11 @@ def write_tables(data: Path, folder: Path, most_rows: int | None = None) -> None
 
     captions = json.loads((data / "coco/captions.json").read_text(encoding="utf-8"))["annotations"]
     asked = [
-        row for name in ("vqa_v2_one_answer", "vqa_v1", "vqa_v2_ten_answers") for row in read(f"coco/{name}.jsonl")
+        row
+        for name in ("vqa_v2_one_answer", "vqa_v1", "vqa_v2_ten_answers")
+        for row in read(f"coco/{name}.jsonl", None)
     ]
-    asked += [row | {"answers": row["direct_answers"]} for row in read("coco/aokvqa.jsonl")]
+    asked += [row | {"answers": row["direct_answers"]} for row in read("coco/aokvqa.jsonl", None)]
     for part in ("photos", "held_out"):
         trained = (row for row in read("coco/images.jsonl") if row["split"] == "train")
         photos = {r["image_id"]: r for r in trained if _is_held_out(r["image_id"]) == (part != "photos")}
@@ -77,7 +79,7 @@ def write_tables(data: Path, folder: Path, most_rows: int | None = None) -> None
         write(f"{part}/questions.jsonl", _questions(of_photos(asked)))
         write(
             f"{part}/boxes.jsonl",
-            (_scaled(row, photos[row["image_id"]]) for _, row in of_photos(read("coco/boxes.jsonl"))),
+            (_scaled(row, photos[row["image_id"]]) for _, row in of_photos(read("coco/boxes.jsonl", None))),
         )
         wanted = {photo["file_name"] for photo in photos.values()}
         for archive in (data / "coco").glob("images-*.tar"):

@@ -45,9 +45,13 @@ def alike(hits, others):
 def test_one_query_at_a_time_gives_the_recall_of_evaluate(index, searchable, regions, rows, rerank):
     expected = mu.evaluate_model(searchable, rows, regions=regions, task="retrieval")
     for side, query in (("image", "text"), ("text", "image")):
-        firsts = [index.search(**{query: row[query]}, top_k=1, rerank=rerank)[0] for row in rows]
-        found = sum(hit["shelf"] == row["shelf"] for hit, row in zip(firsts, rows, strict=True))
-        assert 100 * found / len(rows) == pytest.approx(expected[f"{'' if rerank else 'shortlist_'}{side}_r1"])
+        surely = perhaps = 0  # an index has half precision, which may turn a near tie either way
+        for row in rows:
+            hits = index.search(**{query: row[query]}, top_k=2, rerank=rerank)
+            leaders = [hit["shelf"] for hit in hits if hit["score"] > hits[0]["score"] - 2e-4]
+            surely, perhaps = surely + (leaders == [row["shelf"]]), perhaps + (row["shelf"] in leaders)
+        found = round(expected[f"{'' if rerank else 'shortlist_'}{side}_r1"] * len(rows) / 100)
+        assert surely <= found <= perhaps <= surely + 3
 
 
 def test_the_number_of_hits_does_not_change_their_order(index):
