@@ -70,6 +70,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print(f"uniter {command}: interrupted", file=sys.stderr)
         return 130
+    except BrokenPipeError:  # as under `| head`, whose reader has all that it wants
+        return 141
     except mistakes as error:
         if os.environ.get("UNITER_DEBUG"):
             raise
