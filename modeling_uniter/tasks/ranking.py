@@ -258,6 +258,8 @@ class Query:
                 )
             if own is not None:
                 placed = self._placed(slot, own, facts)
+                if slot in by_look and allowed[0] < 0.5:  # "a woman" may be any one of the people
+                    placed = np.maximum(placed, own.sum(AMOUNTS, np.arange(COUNTS) > 1))
                 holds = holds * placed if allowed[0] < 0.5 else holds + (1 - placed)
             if allowed[0] < 0.5:
                 there *= presence
