@@ -234,6 +234,8 @@ class Grounding(Addition):
     def read(self, text: TextInputs, encoder: nn.Module) -> Claims:
         """A sentence that is in the batch several times, as in a search, is read once."""
         words, real, rows = self.word_vectors(text, encoder), text.real(), None
+        if text.input_ids is not None:  # no loss should bend the word table to change what is read
+            words = words.detach()
         if text.input_ids is not None and not torch.compiler.is_compiling():
             _, rows = torch.unique((text.input_ids + 1) * real, dim=0, return_inverse=True)
         if rows is None or int(rows.max()) + 1 == len(rows):
