@@ -31,15 +31,9 @@ def short_run(left_out: tuple[str, ...], flags: dict[str, Any]) -> Path:
     for corpus in recipe["corpora"]:
         corpus["mix"] = {name: ratio for name, ratio in corpus["mix"].items() if name not in left_out}
     steps = STEPS * sum(sum(corpus["mix"].values()) for corpus in recipe["corpora"]) // whole
-    recipe |= {
-        "max_steps": steps,
-        "wra_weight": recipe["wra_weight"] * ("wra" not in left_out),
-        "validation_sets": None,
-    }
-    run.with_suffix(".yaml").write_text(
-        yaml.safe_dump({name: value for name, value in recipe.items() if value is not None} | {"extends": None}),
-        "utf-8",
-    )
+    recipe |= {"max_steps": steps, "wra_weight": recipe["wra_weight"] * ("wra" not in left_out)}
+    del recipe["validation_sets"]
+    run.with_suffix(".yaml").write_text(yaml.safe_dump(recipe), "utf-8")
     train_model("pretrain", recipe=run.with_suffix(".yaml"), output_dir=run, **flags)
     return run
 

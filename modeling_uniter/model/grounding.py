@@ -560,9 +560,9 @@ class Answering(GroundedScore):
         is_plain = (1 - claims.says_more) * claims.names_one_thing * claims.counts[:, 0, 1:].amin(1, keepdim=True)
         there, decided = odds_of(found.presence[:, :1]) + ASKED_ODDS, logits
         for denial, others in (("no", ("yes",)), ("0", tuple(map(str, range(1, COUNTS))))):
-            denies, affirms = (torch.tensor([one in own for one in answers]) for own in ((denial,), others))
             if denial in answers and not set(others).isdisjoint(answers):
-                denies, affirms = denies.to(logits.device), affirms.to(logits.device)
+                denies = torch.tensor([one == denial for one in answers], device=logits.device)
+                affirms = torch.tensor([one in others for one in answers], device=logits.device)
                 best, best_other = (logits.masked_fill(~own, -1e4).amax(1, True) for own in (denies | affirms, affirms))
                 decided = torch.where(affirms, logits + best - best_other + there.clamp(max=0), decided)
                 decided = torch.where(denies, best - there.clamp(min=0), decided)
