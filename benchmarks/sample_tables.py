@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from modeling_uniter.runtime.outputs import OwnedFolder
+from modeling_uniter.runtime.files import OwnedFolder
 
 Row = dict[str, Any]
 

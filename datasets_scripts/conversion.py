@@ -11,7 +11,7 @@ from layouts import Reader, Row
 
 from modeling_uniter.data.photos import open_photos
 from modeling_uniter.runtime.errors import MISTAKES, UserError
-from modeling_uniter.runtime.outputs import OwnedFile
+from modeling_uniter.runtime.files import OwnedFile
 
 OWNER = "converter"
 

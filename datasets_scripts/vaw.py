@@ -14,8 +14,7 @@ from layouts import BOX, Reader, Row
 from pydantic import Field
 
 from modeling_uniter.runtime.errors import UserError
-from modeling_uniter.runtime.files import json_text
-from modeling_uniter.runtime.outputs import OwnedFile
+from modeling_uniter.runtime.files import OwnedFile, json_text
 
 ATTRIBUTES = {"positive_attributes": [str], "negative_attributes": [str]}
 PHOTO_ID = int | Annotated[str, Field(pattern="^[0-9]+$")]

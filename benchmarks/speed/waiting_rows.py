@@ -20,7 +20,7 @@ from transformers import AutoModelForImageTextToText, AutoProcessor, pipeline
 
 from modeling_uniter import RegionStore, SearchIndex, build_index, starter
 from modeling_uniter.data.photos import open_photos
-from modeling_uniter.runtime.identity import file_digest
+from modeling_uniter.runtime.files import file_digest
 
 from . import plain_siglip
 from .encoder_rows import Setup

@@ -32,9 +32,8 @@ from ..data.table_files import json_lines
 from ..processing.extractor_base import load_extractor
 from ..processing.regions import Regions
 from ..runtime.errors import UserError
-from ..runtime.files import PathLike, json_text, read_json
+from ..runtime.files import OwnedFolder, PathLike, json_text, read_json
 from ..runtime.options import Options, typed
-from ..runtime.outputs import OwnedFolder
 from ..runtime.processes import on_main
 from ..sentences.scenes import FORMS, draw_scenes
 from ..tasks.registry import get_task

@@ -19,8 +19,7 @@ from jinja2 import Template
 
 from ..model.configuration_uniter import UniterConfig
 from ..runtime.errors import MISTAKES, refusals_as_mistakes
-from ..runtime.files import PathLike, read_json
-from ..runtime.identity import digest
+from ..runtime.files import PathLike, digest, read_json
 from ..tasks.registry import get_task
 from .hub_files import ADAPTER_CONFIG, CARD, CURVES, PROCESSOR, find_file, is_export, is_hub_name
 

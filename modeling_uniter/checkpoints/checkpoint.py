@@ -17,8 +17,7 @@ from ..processing.extractor_base import without_places
 from ..processing.model_names import TOKENIZER, model_folder
 from ..processing.processing_uniter import UniterProcessor, require_own_tokenizer
 from ..runtime.errors import UserError, refusals_as_mistakes
-from ..runtime.files import PathLike
-from ..runtime.identity import digest, weights_digest
+from ..runtime.files import PathLike, digest, weights_digest
 from ..tasks.collator import tokenizer_rules
 from ..tasks.registry import get_task
 from .hub_files import reading

@@ -19,9 +19,8 @@ from ..original.databases import UNITER_FEATURES
 from ..processing.model_names import TOKENIZER, model_folder, places_near
 from ..processing.processing_uniter import UniterProcessor, require_own_tokenizer
 from ..runtime.errors import MISTAKES, UserError
-from ..runtime.files import PathLike, read_json
+from ..runtime.files import OwnedFolder, PathLike, read_json
 from ..runtime.options import typed
-from ..runtime.outputs import OwnedFolder
 from ..tasks.registry import TASKS, get_task
 from ..tasks.task import Task, label_fields
 from .cards import Origin, code, public_name, write_card

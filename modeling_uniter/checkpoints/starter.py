@@ -20,8 +20,7 @@ from ..processing.extractor_base import Settings, same_extractor
 from ..processing.model_names import COMMITS
 from ..processing.processing_uniter import UniterProcessor
 from ..runtime.errors import UserError
-from ..runtime.files import PathLike, read_json
-from ..runtime.identity import digest, file_digest, weights_digest
+from ..runtime.files import PathLike, digest, file_digest, read_json, weights_digest
 from .cards import Origin, write_card
 from .checkpoint import ENCODER, Checkpoint, State, read_text_model
 from .hub_files import has_config, local_folder, reading

@@ -16,7 +16,7 @@ import xxhash
 from PIL import ExifTags, Image, JpegImagePlugin
 
 from ..processing.photo import JPEG_START, Photo, read_photo
-from ..runtime.identity import digest
+from ..runtime.files import digest
 from .sampling import mix
 
 if TYPE_CHECKING:

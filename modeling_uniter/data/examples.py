@@ -17,7 +17,7 @@ from scipy.sparse.csgraph import connected_components, reverse_cuthill_mckee
 from ..model.configuration_uniter import UniterConfig
 from ..processing.regions import Regions
 from ..runtime.errors import UserError
-from ..runtime.identity import digest
+from ..runtime.files import digest
 from .columns import INPUT_IDS, TEXT, Column
 from .digests import THUMBNAIL, as_thumbnails, cell_hashes, copy_groups, table_digest
 from .keys import find_keys, find_places

@@ -22,8 +22,7 @@ from ..processing.graphs import chosen_runtime
 from ..processing.photo import UnreadablePhoto, read_photo
 from ..processing.regions import MOST_REGIONS, Regions, checked_boxes
 from ..runtime.errors import UserError
-from ..runtime.files import PathLike
-from ..runtime.identity import digest
+from ..runtime.files import PathLike, digest
 from ..runtime.processes import gather, on_main, rank_and_count
 from .columns import BOX, IMAGE, Column, as_list, list_of, parse_box, parse_count, parse_text
 from .digests import Traits, photo_digest, traits_of

@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ..runtime.errors import MISTAKES, UserError
-from ..runtime.identity import file_stamp
+from ..runtime.files import file_stamp
 from .digests import are_alike, as_thumbnails, photo_digest, traits_of
 from .photo_sources import PhotoSources, Sighting
 from .photos import PhotoListing, image_key, photo_file

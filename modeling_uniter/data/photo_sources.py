@@ -16,8 +16,7 @@ import pyarrow.compute as pc
 from pyarrow import parquet
 
 from ..runtime.errors import MISTAKES, UserError
-from ..runtime.files import PathLike, read_json
-from ..runtime.identity import file_stamp, places_to_try, relative_place
+from ..runtime.files import PathLike, file_stamp, places_to_try, read_json, relative_place
 from .photos import PhotoFile, is_housekeeping, open_photos, photo_file, photo_key
 
 logger = logging.getLogger(__name__)

@@ -23,8 +23,7 @@ from PIL import Image
 
 from ..processing.photo import photo_formats
 from ..runtime.errors import UserError
-from ..runtime.files import PathLike
-from ..runtime.identity import file_stamp
+from ..runtime.files import PathLike, file_stamp
 
 logger = logging.getLogger(__name__)
 

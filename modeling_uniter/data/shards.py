@@ -20,6 +20,7 @@ from numpy.typing import ArrayLike
 
 from ..runtime.errors import UserError
 from ..runtime.files import (
+    OwnedFolder,
     PathLike,
     flush_to_disk,
     json_text,
@@ -28,7 +29,6 @@ from ..runtime.files import (
     require_known_version,
     sole_writer,
 )
-from ..runtime.outputs import OwnedFolder
 from ..runtime.processes import on_main
 from .digests import table_digest
 

@@ -18,8 +18,7 @@ from tqdm.auto import tqdm
 
 from ..processing.photo import UnreadablePhoto
 from ..runtime.errors import UserError
-from ..runtime.files import PathLike
-from ..runtime.outputs import OwnedFile
+from ..runtime.files import OwnedFile, PathLike
 from .columns import Column, as_list, is_embedded, listed, parse_image
 from .digests import as_thumbnails, have_near_duplicate, traits_of
 from .examples import Examples, photos_aside, same_photos

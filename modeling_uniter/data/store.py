@@ -17,8 +17,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ..runtime.errors import UserError
-from ..runtime.files import PathLike, read_json
-from ..runtime.identity import digest
+from ..runtime.files import PathLike, digest, read_json
 from .digests import DIGITS, Traits, cell_hashes, copy_digest, regions_digest, stored_digest
 from .shards import Manifest, Shard, cached, damaged, read_listing
 

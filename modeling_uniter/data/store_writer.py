@@ -14,8 +14,7 @@ import pyarrow as pa
 from ..processing.extractor_base import Settings, require_same_extractor
 from ..processing.regions import MOST_REGIONS, Regions
 from ..runtime.errors import UserError
-from ..runtime.files import PathLike
-from ..runtime.identity import digest
+from ..runtime.files import PathLike, digest
 from ..runtime.processes import on_every_process, stops_deferred, termination_unwinds
 from .digests import DIGITS, Traits, regions_digest, stored_digest
 from .photo_sources import SOURCES, SOURCES_OF_FORMAT_1, Claim, PhotoSources, Sighting

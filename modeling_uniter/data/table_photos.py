@@ -15,8 +15,7 @@ import pyarrow.compute as pc
 
 from ..processing.extractor_base import Extractor
 from ..runtime.errors import UserError
-from ..runtime.files import PathLike, read_json
-from ..runtime.identity import file_stamp
+from ..runtime.files import PathLike, file_stamp, read_json
 from .columns import Column, is_embedded
 from .digests import photo_digest
 from .examples import Examples

@@ -19,8 +19,7 @@ import pyarrow as pa
 from tqdm.auto import tqdm
 
 from ..runtime.errors import UserError
-from ..runtime.files import PathLike
-from ..runtime.identity import content_digest, digest
+from ..runtime.files import PathLike, content_digest, digest
 from .columns import LIST_SEPARATORS, TEXT, Column, as_list, embedded_picture, listed, parse_image, parse_text
 from .shards import cached, collect
 from .table_files import (

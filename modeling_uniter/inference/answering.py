@@ -35,8 +35,7 @@ from ..processing.photo import UnreadablePhoto, decoded_text, held_bytes, read_p
 from ..processing.processing_uniter import listed
 from ..processing.regions import Regions
 from ..runtime.errors import UserError
-from ..runtime.files import PathLike
-from ..runtime.identity import digest
+from ..runtime.files import PathLike, digest
 from ..runtime.processes import gather, rank_and_count
 from ..tasks.classification import TEMPLATE, ZeroShot, label_logits
 from ..tasks.registry import get_collator, get_task

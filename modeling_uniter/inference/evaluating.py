@@ -18,8 +18,7 @@ from ..data.table_photos import Photos, is_index, places_of
 from ..data.tables import Table, TableSource, as_tables
 from ..processing.extractor_base import Device
 from ..runtime.errors import UserError
-from ..runtime.files import PathLike
-from ..runtime.outputs import OwnedFile
+from ..runtime.files import OwnedFile, PathLike
 from ..runtime.processes import on_main
 from ..tasks.referring import photo_sizes
 from ..tasks.running import EVALUATION_TOKENS

@@ -20,8 +20,7 @@ from ..processing.photo import Photo, Size, read_photo
 from ..processing.processing_uniter import cut_text
 from ..processing.regions import Regions
 from ..runtime.errors import UserError
-from ..runtime.files import PathLike
-from ..runtime.outputs import OwnedFile
+from ..runtime.files import OwnedFile, PathLike
 from ..tasks.running import forward
 from .answering import Answering
 from .inputs import RegionsLike, open_as_trained

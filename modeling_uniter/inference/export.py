@@ -15,8 +15,7 @@ from ..model.linear_path import AnswerMatcher
 from ..model.modeling_uniter import POSITION_SIZE, UniterPreTrainedModel
 from ..model.packing import PhotoInputs, TextInputs
 from ..processing.graph_making import quiet_exporter
-from ..runtime.files import PathLike
-from ..runtime.outputs import OwnedFolder
+from ..runtime.files import OwnedFolder, PathLike
 from ..tasks.recall import Shortlist, shortlist_of
 from ..tasks.registry import get_task
 from .opening import PHOTO_GRAPH, TEXT_GRAPH, OnnxModel

@@ -13,8 +13,7 @@ from typing import NamedTuple
 
 from ..processing.photo import Size, read_photo
 from ..runtime.errors import MISTAKES, UserError
-from ..runtime.files import PathLike
-from ..runtime.outputs import OwnedFile
+from ..runtime.files import OwnedFile, PathLike
 
 THUMBNAIL = (360, 360)
 LONGEST_CELL = 300

@@ -22,8 +22,7 @@ from ..data.table_photos import Photos, is_index, places_of, rows_showing, store
 from ..data.tables import Table, TableSource, as_tables
 from ..processing.extractor_base import Device
 from ..runtime.errors import UserError
-from ..runtime.files import PathLike
-from ..runtime.outputs import OwnedFile
+from ..runtime.files import OwnedFile, PathLike
 from ..runtime.processes import is_main, on_main
 from ..tasks.classification import ZeroShot
 from ..tasks.running import EVALUATION_TOKENS

@@ -25,8 +25,7 @@ from ..model.modeling_uniter import ENTAILMENT_LABELS
 from ..processing.bottom_up import FEATURE_SIZE
 from ..processing.regions import Regions, require_pixel_boxes
 from ..runtime.errors import UserError, extra_module
-from ..runtime.files import PathLike, read_json
-from ..runtime.identity import digest, file_digest
+from ..runtime.files import PathLike, digest, file_digest, read_json
 from ..runtime.options import typed
 from ..tasks.referring import UNKNOWN_SIZE
 

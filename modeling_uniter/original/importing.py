@@ -19,9 +19,7 @@ from ..data.table_files import text_lines
 from ..processing.bottom_up import ATTRIBUTES, CLASS_NAMES, FEATURE_SIZE, OBJECTS
 from ..processing.regions import Regions
 from ..runtime.errors import UserError
-from ..runtime.files import PathLike, read_json, sole_writer
-from ..runtime.identity import digest
-from ..runtime.outputs import OwnedFolder
+from ..runtime.files import OwnedFolder, PathLike, digest, read_json, sole_writer
 from ..runtime.processes import stops_deferred
 from ..tasks.vqa import read_answer_list
 from .databases import (

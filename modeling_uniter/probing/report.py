@@ -22,9 +22,7 @@ from ..inference.pages import PAGE as FRAME
 from ..inference.pages import STYLE, data_url, scrolling
 from ..processing.photo import read_photo
 from ..runtime.errors import MISTAKES, UserError
-from ..runtime.files import PathLike, json_text, read_json
-from ..runtime.identity import Identity, changed_parts, digest
-from ..runtime.outputs import OwnedFolder
+from ..runtime.files import Identity, OwnedFolder, PathLike, changed_parts, digest, json_text, read_json
 from ..training.reporting import ResultTable, Spread, spread, write_tables
 from ..training.run_folder import STATE_FILES, remove_states
 from .probe import Samples, Scores

@@ -32,10 +32,8 @@ from ..processing.model_names import BackboneName
 from ..processing.photo import Size, read_photo
 from ..processing.regions import Regions
 from ..runtime.errors import MISTAKES, UserError, refusals_as_mistakes
-from ..runtime.files import PathLike, json_text, sole_writer
-from ..runtime.identity import digest
+from ..runtime.files import OwnedFolder, PathLike, digest, json_text, sole_writer
 from ..runtime.options import Options, one_of, typed, typed_options
-from ..runtime.outputs import OwnedFolder
 from ..runtime.processes import gather, is_main, on_main, rank_and_count
 from ..tasks.running import forward
 from ..training.arguments import UniterTrainingArguments

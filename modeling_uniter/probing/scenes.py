@@ -10,9 +10,8 @@ import numpy as np
 from PIL import Image, ImageDraw
 from pydantic import Field
 
-from ..runtime.files import PathLike, json_text
+from ..runtime.files import OwnedFolder, PathLike, json_text
 from ..runtime.options import typed
-from ..runtime.outputs import OwnedFolder
 from ..sentences.scenes import COLOURS, FORMS, VALIDATION_SHARE
 
 CELL = 64

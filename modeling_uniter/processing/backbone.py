@@ -1,4 +1,4 @@
-"""A frozen vision model as a grid of patch features, and the `grid` extractor, which pools these over boxes."""
+"""A frozen vision model as a grid of patch features, and the `grid` and `detr` extractors, which pool it over boxes."""
 
 import inspect
 import math
@@ -14,8 +14,18 @@ from torchvision.models.resnet import Bottleneck, ResNet
 from torchvision.transforms.functional import normalize, to_tensor
 from transformers import AutoConfig, AutoImageProcessor, AutoModel
 
+from .detector import Detector, detector_classes
 from .errors import UserError
-from .extractor_base import CELLS_HELP, REVISION_HELP, Extractor, box_shares, grid_boxes, model_type, setting
+from .extractor_base import (
+    CELLS_HELP,
+    PHOTOS_AT_ONCE,
+    REVISION_HELP,
+    Extractor,
+    box_shares,
+    grid_boxes,
+    model_type,
+    setting,
+)
 from .model_names import CONFIG, PREPROCESSOR, BackboneName, model_folder, read_weights, weights_file
 from .photo import Size
 from .regions import Regions
@@ -311,3 +321,46 @@ class GridExtractor(BackboneExtractor):
 
     def find(self, image: Image.Image) -> Regions:
         return self.with_whole_photo(image, grid_boxes(image.size, self.cells))
+
+
+@dataclass
+class DetrExtractor(BackboneExtractor):
+    """The whole photo, then a detector's boxes above `threshold`, most confident first."""
+
+    name = "detr"
+    gpu_batch = PHOTOS_AT_ONCE
+    detector: str = setting("facebook/detr-resnet-50", "Transformers object detector")
+    detector_revision: str | None = setting(None, REVISION_HELP)
+    detector_size: int = setting(320, "short side of the photo that the detector sees", least=1)
+    threshold: float = setting(0.5, "confidence that a box must exceed")
+    min_boxes: int = setting(4, "fewest detected boxes", least=1)
+    max_boxes: int = setting(15, "most detected boxes", least=1)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.pin("detector")
+
+    @cached_property
+    def detector_model(self) -> Detector:
+        return Detector(self.detector, self.detector_revision, self.detector_size, self.device)
+
+    @property
+    def class_names(self) -> list[str]:
+        return detector_classes(self.detector, self.detector_revision)
+
+    def load(self, detect: bool) -> None:
+        super().load(detect)
+        if detect:
+            _ = self.detector_model
+
+    def find(self, image: Image.Image) -> Regions:
+        boxes, probs = self.detector_model(image)
+        scores = probs[:, 1:].amax(1)
+        count = min(max(int((scores > self.threshold).sum()), self.min_boxes), self.max_boxes)
+        kept = scores.argsort(descending=True, stable=True)[:count]
+        regions = self.with_whole_photo(image, boxes[kept])
+        regions.class_probs = torch.cat([probs[kept].mean(0, keepdim=True), probs[kept]])
+        regions.scores = torch.cat([torch.ones(1), scores[kept]])
+        names = self.detector_model.config.id2label
+        regions.objects = ["whole photo", *(names[index] for index in probs[kept, 1:].argmax(1).tolist())]
+        return regions

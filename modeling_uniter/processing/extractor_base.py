@@ -13,6 +13,7 @@ from importlib.metadata import entry_points
 from types import NoneType, UnionType
 from typing import ClassVar, NamedTuple, Self, TypeVar, get_args, get_type_hints
 
+import numpy as np
 import torch
 from PIL import Image
 from torch import nn
@@ -40,10 +41,10 @@ DEFAULT_EXTRACTOR = "aligned"
 # Each one's file and class. A file is imported on first use, so that a checkpoint need carry only its own.
 BUILT_IN = {
     "aligned": "aligned.AlignedExtractor",
-    "detr": "detr.DetrExtractor",
+    "detr": "backbone.DetrExtractor",
     "bottom-up": "bottom_up.BottomUpExtractor",
     "grid": "backbone.GridExtractor",
-    "pixels": "pixels.PixelsExtractor",
+    "pixels": "extractor_base.PixelsExtractor",
 }
 
 
@@ -435,3 +436,24 @@ def require_same_extractor(expected: Settings | None, found: Settings | None, ow
 def _described(settings: Settings) -> str:
     details = ", ".join(f"{key}={value}" for key, value in settings.items() if key != "name" and value is not None)
     return f"'{settings['name']}' ({details})" if details else f"'{settings['name']}'"
+
+
+@dataclass
+class PixelsExtractor(Extractor):
+    """Raw pixels of grid cells, each reduced to `patch_size` squared."""
+
+    name = "pixels"
+    cells: int = setting(4, CELLS_HELP, least=1)
+    patch_size: int = setting(8, "side of the square that a cell is reduced to", least=1)
+
+    def find(self, image: Image.Image) -> Regions:
+        return self.describe(image, grid_boxes(image.size, self.cells))
+
+    def describe(self, image: Image.Image, boxes: torch.Tensor) -> Regions:
+        patches = []
+        for x1, y1, x2, y2 in boxes.tolist():
+            x1, y1 = min(x1, image.width - 1), min(y1, image.height - 1)
+            crop = (x1, y1, max(x2, x1 + 1), max(y2, y1 + 1))
+            patches.append(image.resize((self.patch_size,) * 2, Image.Resampling.BILINEAR, crop))
+        levels = torch.from_numpy(np.stack(patches)).permute(0, 3, 1, 2).flatten(1).float()
+        return Regions(levels / 255 * 2 - 1, boxes, image.size)

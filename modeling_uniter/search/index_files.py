@@ -18,8 +18,7 @@ from ..data.shards import FORMAT_VERSION, Manifest, Shard, ShardedFolder, cells_
 from ..data.table_files import plain_name
 from ..processing.graphs import graphs_folder, saved_text_tower
 from ..runtime.errors import UserError
-from ..runtime.files import PathLike
-from ..runtime.identity import digest, file_stamp, places_to_try
+from ..runtime.files import PathLike, digest, file_stamp, places_to_try
 from ..tasks.ranking import Query, Steps, Things, code_digest, graph_steps, in_threads
 from .gallery import Found
 

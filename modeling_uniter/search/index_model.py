@@ -29,7 +29,7 @@ from ..model.transport import word_region_alignment
 from ..processing.extractor_base import Device, Extractor, Settings, require_same_extractor, same_extractor
 from ..processing.regions import Regions, pad_regions
 from ..runtime.errors import UserError
-from ..runtime.identity import places_to_try, weights_digest
+from ..runtime.files import places_to_try, weights_digest
 from ..tasks.ranking import PROGRESS, STEADY_HITS, Arrays, Ranked, highest
 from ..tasks.ranking_steps import has_steps, kept_things, steps_of
 from ..tasks.recall import DEPTH, Reranking, embed_regions, in_order, joint_scores, shortlist_of

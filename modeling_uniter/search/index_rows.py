@@ -20,7 +20,7 @@ from ..data.store import MANIFEST, RegionSource, RegionStore
 from ..data.table_files import plain_name
 from ..data.tables import Table
 from ..runtime.errors import UserError
-from ..runtime.identity import digest
+from ..runtime.files import digest
 from .index_files import REGIONS, Entry, Row, Shelf, cells_of, entry_of, is_blank, joined, tables_of
 
 logger = logging.getLogger(__name__)

@@ -37,8 +37,7 @@ from ..processing.extractor_base import Device, require_same_extractor
 from ..processing.graphs import use_runtime
 from ..processing.regions import Regions
 from ..runtime.errors import MISTAKES, UserError
-from ..runtime.files import PathLike
-from ..runtime.identity import digest, relative_place
+from ..runtime.files import PathLike, digest, relative_place
 from ..runtime.processes import on_main, stops_deferred
 from ..tasks.ranking import Arrays
 from .index_files import (

@@ -19,8 +19,7 @@ from ..data.store import RegionSource, RegionStore
 from ..data.tables import TableSource, as_tables
 from ..processing.extractor_base import EXTRACTORS, Extractor, load_extractor
 from ..runtime.errors import UserError
-from ..runtime.files import PathLike
-from ..runtime.outputs import OwnedFolder
+from ..runtime.files import OwnedFolder, PathLike
 from ..runtime.processes import on_main
 from .layout import Layout, TextVectors, annotated_layout, layout_of, plain_names
 from .readings import WORD, Lexicon, Readings, Row

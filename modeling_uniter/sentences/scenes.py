@@ -10,9 +10,7 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 from ..runtime.errors import UserError
-from ..runtime.files import PathLike
-from ..runtime.identity import digest
-from ..runtime.outputs import OwnedFolder
+from ..runtime.files import OwnedFolder, PathLike, digest
 
 CELL = 32
 COLOURS = {

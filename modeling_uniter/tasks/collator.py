@@ -27,7 +27,7 @@ from ..processing.extractor_base import require_same_extractor
 from ..processing.processing_uniter import Segments, UniterProcessor
 from ..processing.regions import Regions
 from ..runtime.errors import UserError
-from ..runtime.identity import digest
+from ..runtime.files import digest
 from ..sentences.layout import plain_names
 from .running import Inputs, Network
 from .twins import as_detected

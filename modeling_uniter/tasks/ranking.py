@@ -20,7 +20,7 @@ from tqdm.auto import tqdm
 
 from ..processing.graphs import Graph, cached_graph, usable_cores
 from ..runtime.errors import UserError
-from ..runtime.identity import digest, file_digest
+from ..runtime.files import digest, file_digest
 
 Arrays = Mapping[str, np.ndarray]
 Scores = Callable[[np.ndarray], np.ndarray]  # of candidates, by their places

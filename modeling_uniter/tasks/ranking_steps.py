@@ -17,7 +17,7 @@ from ..model.shared_space import COSINE_SCALE, EVEN_COSINE
 from ..processing.graph_making import export, undisturbed
 from ..processing.graphs import Unfit, cached_graph, runs_graphs
 from ..processing.regions import Regions, pad_regions
-from ..runtime.identity import digest, weights_digest
+from ..runtime.files import digest, weights_digest
 from .ranking import KEPT_CLASSES, OF_EACH_THING, Arrays, Steps, code_digest, graph_steps
 from .running import Network
 

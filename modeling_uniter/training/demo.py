@@ -12,8 +12,7 @@ from ..data.extraction import extract_regions
 from ..inference.evaluating import evaluate_model
 from ..processing.extractor_base import load_extractor
 from ..runtime.errors import UserError
-from ..runtime.files import PathLike
-from ..runtime.outputs import OwnedFolder
+from ..runtime.files import OwnedFolder, PathLike
 from ..sentences.scenes import VALIDATION_SHARE, draw_scenes
 from ..tasks.recall import RANKS
 from .run import train_model

@@ -23,9 +23,8 @@ from ..checkpoints.publishing import Repository, stage
 from ..data.examples import Examples
 from ..data.records import write_csv
 from ..runtime.errors import UserError
-from ..runtime.files import json_text
+from ..runtime.files import OwnedFolder, json_text
 from ..runtime.options import typed
-from ..runtime.outputs import OwnedFolder
 from ..runtime.processes import command, hardware, on_main, versions
 from .arguments import examples_per_update, own_options
 from .run_folder import step_of

@@ -30,8 +30,7 @@ from ..model.modeling_uniter import UniterPreTrainedModel
 from ..original.databases import Selection
 from ..processing.extractor_base import Extractor, Settings, require_same_extractor
 from ..runtime.errors import UserError
-from ..runtime.files import PathLike, sole_writer
-from ..runtime.identity import digest, identity_of
+from ..runtime.files import PathLike, digest, identity_of, sole_writer
 from ..runtime.processes import on_every_process, on_main
 from ..sentences.describing import describe_regions
 from ..tasks.collator import Collator

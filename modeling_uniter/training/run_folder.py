@@ -22,9 +22,20 @@ from ..checkpoints.starter import VERSION
 from ..data.sampling import Cursor
 from ..model.additions import CARRIED_AS, WITH_ADDITIONS, UniterConfig
 from ..runtime.errors import MISTAKES, UserError, refusals_as_mistakes
-from ..runtime.files import PathLike, json_text, read_json, require_known_version, writing
-from ..runtime.identity import Identity, changed_parts, digest, identity_of
-from ..runtime.outputs import CARD, RECORD, OwnedFolder
+from ..runtime.files import (
+    CARD,
+    RECORD,
+    Identity,
+    OwnedFolder,
+    PathLike,
+    changed_parts,
+    digest,
+    identity_of,
+    json_text,
+    read_json,
+    require_known_version,
+    writing,
+)
 from ..runtime.processes import on_every_process, rank_and_count, stops_deferred
 from ..tasks.task import Metrics
 from .recipes import DEFAULT_RECIPE

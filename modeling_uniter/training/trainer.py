@@ -28,9 +28,7 @@ from ..data.examples import Examples
 from ..data.splits import require_apart
 from ..processing.processing_uniter import UniterDataCollator, UniterProcessor
 from ..runtime.errors import UserError
-from ..runtime.files import PathLike, writing
-from ..runtime.identity import digest
-from ..runtime.outputs import DRAFT, OwnedFolder
+from ..runtime.files import DRAFT, OwnedFolder, PathLike, digest, writing
 from ..runtime.processes import gather, on_every_process
 from ..tasks.collator import Collator
 from ..tasks.registry import get_collator, get_task

@@ -11,7 +11,7 @@ from modeling_uniter.ablation import run as scene_study
 from modeling_uniter.ablation.run import adopt_report, summarise, write_report
 from modeling_uniter.ablation.study import FINDINGS, ROWS, Study
 from modeling_uniter.runtime.errors import UserError
-from modeling_uniter.runtime.outputs import RECORD, OwnedFolder
+from modeling_uniter.runtime.files import RECORD, OwnedFolder
 from modeling_uniter.tasks.pretrain import OBJECTIVES
 from modeling_uniter.training.demo import save_tiny_bert
 

@@ -13,7 +13,7 @@ from support import read_json, read_lines
 
 import modeling_uniter as mu
 from modeling_uniter.inference import answering, predicting
-from modeling_uniter.processing.pixels import PixelsExtractor
+from modeling_uniter.processing.extractor_base import PixelsExtractor
 
 TEXT = "a red circle"
 NAMES = [" first.png", "a/00001.png", "b/00001.png", *(f"c{n}.png" for n in range(9))]

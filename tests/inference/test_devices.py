@@ -10,8 +10,7 @@ from transformers import pipeline
 import modeling_uniter as mu
 from modeling_uniter.cli.parser import run_command
 from modeling_uniter.inference import opening
-from modeling_uniter.processing.extractor_base import choose_device
-from modeling_uniter.processing.pixels import PixelsExtractor
+from modeling_uniter.processing.extractor_base import PixelsExtractor, choose_device
 from modeling_uniter.serve.service import Service
 
 

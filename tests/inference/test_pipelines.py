@@ -16,7 +16,7 @@ from transformers.pipelines.pt_utils import KeyDataset
 import modeling_uniter as mu
 from modeling_uniter.inference import answering
 from modeling_uniter.inference.pipelines import read_call
-from modeling_uniter.processing.pixels import PixelsExtractor
+from modeling_uniter.processing.extractor_base import PixelsExtractor
 from modeling_uniter.tasks.registry import TASKS
 
 QUESTIONS = ["what colour is the circle", "what colour is the red square"]

@@ -165,10 +165,10 @@ def test_remote_code_does_not_require_the_heic_reader():
 
 CARRIED = {
     None: "",
-    "pixels": "pixels",
-    "grid": "backbone",
+    "pixels": "",
+    "grid": "backbone detector graphs graph_making",
     "bottom-up": "bottom_up",
-    "detr": "detr backbone detector graphs graph_making",
+    "detr": "backbone detector graphs graph_making",
     "aligned": "aligned detector graphs graph_making",
 }
 

@@ -4,7 +4,7 @@ import shutil
 import pytest
 
 from modeling_uniter.runtime.errors import UserError
-from modeling_uniter.runtime.outputs import DRAFT, RECORD, OwnedFile, OwnedFolder
+from modeling_uniter.runtime.files import DRAFT, RECORD, OwnedFile, OwnedFolder
 
 
 def write(folder, files, **options):

@@ -14,7 +14,7 @@ from PIL import ExifTags, Image
 
 import modeling_uniter as mu
 from modeling_uniter.data.shards import ShardedFolder
-from modeling_uniter.processing.pixels import PixelsExtractor
+from modeling_uniter.processing.extractor_base import PixelsExtractor
 from modeling_uniter.search.filters import Condition, Value
 from modeling_uniter.search.index_files import Shelf, new_manifest
 from modeling_uniter.search.querying import read_queries

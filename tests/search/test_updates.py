@@ -14,7 +14,7 @@ from support import hub_model, read_json
 import modeling_uniter as mu
 import uniter_command
 from modeling_uniter.data import photos as photo_files
-from modeling_uniter.processing.pixels import PixelsExtractor
+from modeling_uniter.processing.extractor_base import PixelsExtractor
 from modeling_uniter.search.index_model import IndexModel
 
 ROWS = [{"image": f"{number}.png", "text": "a red circle", "number": number} for number in range(3)]

@@ -25,7 +25,7 @@ from support import hub_model, shared
 
 import modeling_uniter as mu
 from modeling_uniter.inference import answering
-from modeling_uniter.processing.pixels import PixelsExtractor
+from modeling_uniter.processing.extractor_base import PixelsExtractor
 from modeling_uniter.serve import app, requests, service
 
 MARKUP = "<img src=x onerror=alert(1)>{{7}}${alert(2)}"

@@ -11,7 +11,7 @@ from transformers import BertTokenizer
 
 import modeling_uniter as mu
 from modeling_uniter.checkpoints.loading import read_checkpoint
-from modeling_uniter.processing.pixels import PixelsExtractor
+from modeling_uniter.processing.extractor_base import PixelsExtractor
 from modeling_uniter.training.reporting import ResultTable, spread, write_tables
 
 VALIDATED = {"validation_fraction": 0.05}
