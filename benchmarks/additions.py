@@ -18,7 +18,7 @@ from linear_baseline import linear_baseline
 
 from modeling_uniter import evaluate_model, load_examples, train_model
 from modeling_uniter.checkpoints.starter import TEXT_MODEL
-from modeling_uniter.data.records import write_records
+from modeling_uniter.data.table_files import write_records
 
 ASIDE, POOL = 308, 100
 ADDITIONS: dict[str, dict[str, Any]] = {

@@ -25,7 +25,7 @@ _LAZY_MODULES = {
     "tasks.objective": ["Objective"],
     "tasks.task": ["Setting", "Task"],
     "data.examples": ["Examples"],
-    "data.columns": ["Column", "list_of"],
+    "data.tables": ["Column", "list_of"],
     "plugins": ["register_task"],
     "tasks.referring": ["ReferringCollator"],
     "tasks.registry": ["get_collator", "get_metric"],

@@ -9,7 +9,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from modeling_uniter.data.columns import merge_spellings
+from modeling_uniter.data.tables import merge_spellings
 from modeling_uniter.tasks.scoring import normalise_answer
 
 Row = dict[str, Any]

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ..data.records import without_inputs
+from ..data.tables import without_inputs
 from ..inference.answering import task_for
 from ..inference.evaluating import evaluate_model
 from ..inference.explanation import explain

@@ -18,14 +18,13 @@ from ..model.configuration_uniter import UniterConfig
 from ..processing.regions import Regions
 from ..runtime.errors import UserError
 from ..runtime.files import digest
-from .columns import INPUT_IDS, TEXT, Column
 from .digests import THUMBNAIL, as_thumbnails, cell_hashes, copy_groups, table_digest
 from .keys import find_keys, find_places
 from .sampling import mix
 from .shards import cells_at, take_rows
 from .store import RegionSource, append_regions, require_same_features
 from .table_files import plain_name
-from .tables import SPLIT, Table
+from .tables import INPUT_IDS, SPLIT, TEXT, Column, Table
 
 logger = logging.getLogger(__name__)
 

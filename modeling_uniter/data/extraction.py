@@ -24,7 +24,6 @@ from ..processing.regions import MOST_REGIONS, Regions, checked_boxes
 from ..runtime.errors import UserError
 from ..runtime.files import PathLike, digest
 from ..runtime.processes import gather, on_main, rank_and_count
-from .columns import BOX, IMAGE, Column, as_list, list_of, parse_box, parse_count, parse_text
 from .digests import Traits, photo_digest, traits_of
 from .examples import Examples
 from .keys import find_keys
@@ -32,7 +31,7 @@ from .photo_sources import Sighting
 from .photos import PhotoFile, open_photos
 from .store import MANIFEST, RegionStore, read_manifest
 from .store_writer import StoreWriter
-from .tables import TableSource, as_tables
+from .tables import BOX, IMAGE, Column, TableSource, as_list, as_tables, list_of, parse_box, parse_count, parse_text
 
 logger = logging.getLogger(__name__)
 

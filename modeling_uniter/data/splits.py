@@ -19,14 +19,24 @@ from tqdm.auto import tqdm
 from ..processing.photo import UnreadablePhoto
 from ..runtime.errors import UserError
 from ..runtime.files import OwnedFile, PathLike
-from .columns import Column, as_list, is_embedded, listed, parse_image
 from .digests import as_thumbnails, have_near_duplicate, traits_of
 from .examples import Examples, photos_aside, same_photos
 from .keys import AMBIGUOUS, find_keys, match_places
 from .photos import PhotoReaders, open_photos
 from .table_files import Row, is_empty, plain_name
 from .table_photos import Photos, named_photos, without_photos
-from .tables import Role, Table, TableSource, as_tables, splits_called
+from .tables import (
+    Column,
+    Role,
+    Table,
+    TableSource,
+    as_list,
+    as_tables,
+    is_embedded,
+    listed,
+    parse_image,
+    splits_called,
+)
 
 logger = logging.getLogger(__name__)
 

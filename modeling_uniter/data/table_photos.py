@@ -16,7 +16,6 @@ import pyarrow.compute as pc
 from ..processing.extractor_base import Extractor
 from ..runtime.errors import UserError
 from ..runtime.files import PathLike, file_stamp, read_json
-from .columns import Column, is_embedded
 from .digests import photo_digest
 from .examples import Examples
 from .extraction import ExtractionReport, fill_store
@@ -24,7 +23,7 @@ from .keys import AMBIGUOUS, match_places, missing_photo, require_own_photos, st
 from .photo_sources import PhotoFinder, PhotoSources, Sighting
 from .photos import PhotoFile, PhotoListing, image_key, open_photos, photo_file
 from .store import MANIFEST, DictionarySource, RegionSource, RegionStore
-from .tables import Table
+from .tables import Column, Table, is_embedded
 
 logger = logging.getLogger(__name__)
 

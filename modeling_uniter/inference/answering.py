@@ -21,15 +21,13 @@ import pyarrow as pa
 import torch
 from cachetools import LRUCache
 
-from ..data.columns import separated
 from ..data.examples import Examples, TrainingInputs
 from ..data.extraction import fill_store
 from ..data.keys import find_key
-from ..data.records import without_inputs
 from ..data.store import DictionarySource, RegionSource
 from ..data.table_files import FILE_ENDINGS, NumberedTable
 from ..data.table_photos import Photos, named_photos, with_stored_regions, without_photos
-from ..data.tables import Table, read_list
+from ..data.tables import Table, read_list, separated, without_inputs
 from ..processing.extractor_base import Device, Extractor
 from ..processing.photo import UnreadablePhoto, decoded_text, held_bytes, read_photo
 from ..processing.processing_uniter import listed

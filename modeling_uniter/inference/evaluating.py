@@ -11,11 +11,10 @@ import numpy as np
 import pyarrow as pa
 from scipy import stats
 
-from ..data.columns import Column, as_list, is_embedded, parse_text
 from ..data.examples import Examples
 from ..data.photo_sources import PhotoFinder, PhotoSources
 from ..data.table_photos import Photos, is_index, places_of
-from ..data.tables import Table, TableSource, as_tables
+from ..data.tables import Column, Table, TableSource, as_list, as_tables, is_embedded, parse_text
 from ..processing.extractor_base import Device
 from ..runtime.errors import UserError
 from ..runtime.files import OwnedFile, PathLike

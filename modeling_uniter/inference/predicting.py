@@ -12,14 +12,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ..data.columns import parse_image
 from ..data.examples import Examples
 from ..data.photos import open_photos
-from ..data.records import RECORD_SUFFIXES, carrying, input_rows, write_records
 from ..data.store import RegionSource
-from ..data.table_files import NumberedTable
+from ..data.table_files import RECORD_SUFFIXES, NumberedTable, write_records
 from ..data.table_photos import Photos, is_index, places_of, rows_showing, stored_photos
-from ..data.tables import Table, TableSource, as_tables
+from ..data.tables import Table, TableSource, as_tables, carrying, input_rows, parse_image
 from ..processing.extractor_base import Device
 from ..runtime.errors import UserError
 from ..runtime.files import OwnedFile, PathLike

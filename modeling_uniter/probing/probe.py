@@ -15,10 +15,10 @@ from sklearn.metrics import accuracy_score, average_precision_score, recall_scor
 from torch import nn
 from torch.nn import functional
 
-from ..data.columns import BOX, ID, IMAGE, Column, as_list, label_indices, merge_spellings, parse_text, plain_label
 from ..data.examples import Examples
 from ..data.extraction import GivenBoxes
 from ..data.store import RegionStore
+from ..data.tables import BOX, ID, IMAGE, Column, as_list, label_indices, merge_spellings, parse_text, plain_label
 from ..processing.photo import Size
 from ..processing.regions import require_pixel_boxes
 from ..runtime.errors import UserError, extra_module

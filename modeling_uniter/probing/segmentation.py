@@ -24,9 +24,9 @@ from torchvision.models.detection.rpn import RPNHead
 from torchvision.ops import MultiScaleRoIAlign, masks_to_boxes
 from tqdm.auto import tqdm
 
-from ..data.columns import BOX, ID, IMAGE, Column, as_list, parse_count, parse_number, parse_text
 from ..data.examples import Examples
 from ..data.store import RegionStore
+from ..data.tables import BOX, ID, IMAGE, Column, as_list, parse_count, parse_number, parse_text
 from ..processing.photo import Size
 from ..processing.regions import Regions
 from ..runtime.errors import UserError, extra_module

@@ -15,10 +15,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ..data.columns import as_list, plain_label, separated
 from ..data.photo_sources import PhotoSources
 from ..data.photos import photo_key
 from ..data.table_files import plain_name
+from ..data.tables import as_list, plain_label, separated
 from ..runtime.errors import UserError
 from .index_files import Entry, Row, Shelf, cells_of, is_blank, joined, tables_of
 

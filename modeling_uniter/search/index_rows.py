@@ -11,14 +11,12 @@ from typing import NamedTuple, Self, TypedDict
 import numpy as np
 import pyarrow as pa
 
-from ..data.columns import IMAGE, TEXT
 from ..data.examples import Examples
 from ..data.keys import AMBIGUOUS, find_keys, match_places, require_own_photos
-from ..data.records import input_rows, other_cells
 from ..data.shards import Manifest, Shard
 from ..data.store import MANIFEST, RegionSource, RegionStore
 from ..data.table_files import plain_name
-from ..data.tables import Table
+from ..data.tables import IMAGE, TEXT, Table, input_rows, other_cells
 from ..runtime.errors import UserError
 from ..runtime.files import digest
 from .index_files import REGIONS, Entry, Row, Shelf, cells_of, entry_of, is_blank, joined, tables_of

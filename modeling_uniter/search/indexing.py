@@ -11,7 +11,6 @@ from pathlib import Path
 import numpy as np
 
 from ..checkpoints.starter import STARTER, is_starter_name, versioned
-from ..data.columns import is_embedded
 from ..data.digests import (
     Traits,
     as_thumbnails,
@@ -31,7 +30,7 @@ from ..data.store import RegionSource, RegionStore, UnitedSources
 from ..data.store import read_manifest as read_store_manifest
 from ..data.store_writer import StoreWriter
 from ..data.table_photos import Photos, extract_named
-from ..data.tables import TableSource, as_tables
+from ..data.tables import TableSource, as_tables, is_embedded
 from ..inference.inputs import RegionsLike, open_regions
 from ..processing.extractor_base import Device, require_same_extractor
 from ..processing.graphs import use_runtime

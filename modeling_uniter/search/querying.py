@@ -17,14 +17,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 import pyarrow.compute as pc
 
-from ..data.columns import TEXT
 from ..data.digests import DIGITS, photo_digest
 from ..data.keys import find_key, may_be_photo, path_of
 from ..data.photo_sources import PhotoFinder, PhotoSources
 from ..data.photos import photo_file, photo_key
-from ..data.records import carrying
 from ..data.store import RegionStore
-from ..data.tables import read_list
+from ..data.tables import TEXT, carrying, read_list
 from ..inference.pages import page_file, picture, picture_or_reason, write_page
 from ..processing.graphs import READ_CHARACTERS, runs_graphs, use_runtime
 from ..processing.photo import Photo, decoded_text, read_photo

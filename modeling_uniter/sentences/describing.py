@@ -12,11 +12,10 @@ import torch
 from torch.nn import functional
 from tqdm.auto import tqdm
 
-from ..data.columns import IMAGE, TEXT
 from ..data.examples import Examples
 from ..data.extraction import extract_regions
 from ..data.store import RegionSource, RegionStore
-from ..data.tables import TableSource, as_tables
+from ..data.tables import IMAGE, TEXT, TableSource, as_tables
 from ..processing.extractor_base import EXTRACTORS, Extractor, load_extractor
 from ..runtime.errors import UserError
 from ..runtime.files import OwnedFolder, PathLike

@@ -13,8 +13,7 @@ from urllib.parse import urlencode
 from jinja2 import Template
 from scipy.special import softmax
 
-from ..data.columns import plain_label
-from ..data.records import PREFIX
+from ..data.tables import PREFIX, plain_label
 from ..inference.explanation import TEMPLATE, explain
 from ..inference.pages import STYLE, Mark, figure, note, percent, picture, shortened, table
 from ..processing.photo import UnreadablePhoto

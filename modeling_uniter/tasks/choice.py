@@ -11,11 +11,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import torch
 
-from ..data.columns import IMAGE, INPUT_IDS, TEXT, Column, as_list, list_of, parse_count, parse_text, plain_label
 from ..data.examples import Examples
-from ..data.records import write_csv
 from ..data.sampling import Batch
 from ..data.shards import cells_at
+from ..data.table_files import write_csv
+from ..data.tables import IMAGE, INPUT_IDS, TEXT, Column, as_list, list_of, parse_count, parse_text, plain_label
 from ..model.configuration_uniter import UniterConfig
 from ..model.modeling_uniter import UniterForMultipleChoice
 from ..processing.processing_uniter import Segments, stack_padded

@@ -10,9 +10,9 @@ from pydantic import NonNegativeInt
 from torch.nn import functional
 from typing_extensions import TypedDict
 
-from ..data.columns import Column
 from ..data.examples import Examples
 from ..data.sampling import Batch, mix
+from ..data.tables import Column
 from ..model.grounding import Grounding, Truth
 from ..model.modeling_uniter import IGNORED, UniterForPreTraining, UniterPreTrainingOutput
 from ..model.packing import PhotoInputs, TextInputs

@@ -12,7 +12,8 @@ import pyarrow as pa
 import torch
 from torch.nn import functional
 
-from ..data.columns import (
+from ..data.examples import Examples
+from ..data.tables import (
     IMAGE,
     TEXT,
     Column,
@@ -24,7 +25,6 @@ from ..data.columns import (
     plain_label,
     separated,
 )
-from ..data.examples import Examples
 from ..model.configuration_uniter import UniterConfig
 from ..model.grounding import Grounding, Truth
 from ..model.modeling_uniter import CONTRASTIVE_TEMPERATURE, UniterForSequenceClassification

@@ -15,13 +15,12 @@ import torch
 from tqdm.auto import tqdm
 from transformers import PreTrainedTokenizerBase
 
-from ..data.columns import Column, parse_image
 from ..data.digests import cell_hashes, table_digest
 from ..data.examples import Example, Examples
 from ..data.sampling import Batch
 from ..data.shards import cached, cells_at, collect
 from ..data.store import DictionarySource
-from ..data.tables import Table
+from ..data.tables import Column, Table, parse_image
 from ..model.configuration_uniter import UniterConfig
 from ..processing.extractor_base import require_same_extractor
 from ..processing.processing_uniter import Segments, UniterProcessor

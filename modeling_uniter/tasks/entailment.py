@@ -6,9 +6,9 @@ from pathlib import Path
 import pyarrow as pa
 import torch
 
-from ..data.columns import Column, parse_text, plain_label
 from ..data.examples import Examples
-from ..data.records import write_document
+from ..data.table_files import write_document
+from ..data.tables import Column, parse_text, plain_label
 from ..model.configuration_uniter import UniterConfig
 from ..model.modeling_uniter import ENTAILMENT_LABELS, UniterForVisualEntailment
 from ..runtime.errors import UserError

@@ -7,9 +7,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import torch
 
-from ..data.columns import FOIL, IMAGE, TEXT
 from ..data.examples import Examples
 from ..data.sampling import Batch
+from ..data.tables import FOIL, IMAGE, TEXT
 from ..model.configuration_uniter import UniterConfig
 from ..model.modeling_uniter import UniterForImageTextRetrieval
 from .collator import Collator

@@ -7,9 +7,9 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from ..data.columns import TEXT, Column, list_of, parse_image, parse_text, plain_label
 from ..data.examples import Examples
-from ..data.records import write_csv
+from ..data.table_files import write_csv
+from ..data.tables import TEXT, Column, list_of, parse_image, parse_text, plain_label
 from ..model.configuration_uniter import REASONING_HEADS, UniterConfig
 from ..model.modeling_uniter import UniterForVisualReasoning
 from ..runtime.errors import UserError

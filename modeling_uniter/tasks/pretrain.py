@@ -13,9 +13,9 @@ from pydantic import AfterValidator, BeforeValidator, NonNegativeFloat
 from torch.nn import functional
 from transformers.utils import logging
 
-from ..data.columns import FOIL, IMAGE, TEXT, Column
 from ..data.examples import Examples
 from ..data.sampling import Batch, cut_by_tokens, mix
+from ..data.tables import FOIL, IMAGE, TEXT, Column
 from ..model.configuration_uniter import UniterConfig
 from ..model.modeling_uniter import IGNORED, UniterForPreTraining, UniterPreTrainingOutput, mean_or_zero
 from ..processing.extractor_base import Registry

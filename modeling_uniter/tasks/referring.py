@@ -10,9 +10,9 @@ import pyarrow as pa
 import torch
 from torchvision.ops import nms
 
-from ..data.columns import BOX, Column, parse_count
 from ..data.examples import Examples
-from ..data.records import as_number, write_document
+from ..data.table_files import as_number, write_document
+from ..data.tables import BOX, Column, parse_count
 from ..model.configuration_uniter import REFERRING_LOSSES, UniterConfig
 from ..model.modeling_uniter import IGNORED, UniterForReferringExpression
 from ..processing.regions import require_pixel_boxes

@@ -14,10 +14,10 @@ from numpy.typing import ArrayLike
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
 from torch.nn import functional
 
-from ..data.columns import EXTRA_IMAGE, ID, IMAGE, INPUT_IDS, TEXT, TOKENIZER, Column
 from ..data.examples import Examples
-from ..data.records import write_records
 from ..data.sampling import cut_by_tokens
+from ..data.table_files import write_records
+from ..data.tables import EXTRA_IMAGE, ID, IMAGE, INPUT_IDS, TEXT, TOKENIZER, Column
 from ..model.configuration_uniter import UniterConfig
 from ..model.modeling_uniter import PADDING_SCORE, UniterPreTrainedModel, mean_or_zero
 from ..runtime.errors import UserError

@@ -10,7 +10,7 @@ import torch
 from pydantic import NonNegativeInt
 from typing_extensions import TypedDict
 
-from ..data.columns import Column
+from ..data.tables import Column
 from ..processing.regions import Regions
 from ..runtime.errors import UserError
 from ..runtime.options import typed

@@ -14,10 +14,19 @@ import pyarrow as pa
 import torch
 from pydantic import PositiveInt
 
-from ..data.columns import Column, as_list, label_indices, merge_spellings, parse_number, parse_text, plain_label
 from ..data.examples import Examples
-from ..data.records import as_number, write_document
-from ..data.tables import in_index_order, read_list
+from ..data.table_files import as_number, write_document
+from ..data.tables import (
+    Column,
+    as_list,
+    in_index_order,
+    label_indices,
+    merge_spellings,
+    parse_number,
+    parse_text,
+    plain_label,
+    read_list,
+)
 from ..model.configuration_uniter import UniterConfig
 from ..model.modeling_uniter import UniterForVisualQuestionAnswering
 from ..runtime.errors import UserError

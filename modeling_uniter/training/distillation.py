@@ -10,8 +10,8 @@ import torch
 from transformers import PreTrainedModel
 
 from ..checkpoints.loading import load_model
-from ..data.columns import label_indices, plain_label
 from ..data.examples import Examples
+from ..data.tables import label_indices, plain_label
 from ..processing.processing_uniter import UniterProcessor
 from ..runtime.errors import UserError
 from ..runtime.files import PathLike

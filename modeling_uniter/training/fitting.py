@@ -18,9 +18,9 @@ from transformers import get_linear_schedule_with_warmup
 from ..checkpoints.checkpoint import ENCODER, Checkpoint
 from ..checkpoints.hub_files import PROCESSOR, find_file, local_folder
 from ..checkpoints.loading import read_checkpoint, read_config
-from ..data.columns import label_indices, plain_label
 from ..data.examples import Examples
 from ..data.shards import cells_at
+from ..data.tables import label_indices, plain_label
 from ..model.additions import Pair
 from ..model.binding import Binding
 from ..model.configuration_uniter import UNNAMED_LABELS, Additions, GroundingEntry, UniterConfig

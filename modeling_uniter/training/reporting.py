@@ -21,7 +21,7 @@ from ..checkpoints.cards import Origin, code, public_name
 from ..checkpoints.hub_files import CARD
 from ..checkpoints.publishing import Repository, stage
 from ..data.examples import Examples
-from ..data.records import write_csv
+from ..data.table_files import write_csv
 from ..runtime.errors import UserError
 from ..runtime.files import OwnedFolder, json_text
 from ..runtime.options import typed

@@ -12,10 +12,9 @@ from PIL import Image, ImageDraw
 from support import random_regions, read_lines, write_lines
 
 import modeling_uniter as mu
-from modeling_uniter.data.columns import ID, IMAGE
 from modeling_uniter.data.digests import as_thumbnails, copy_groups, have_near_duplicate, traits_of
 from modeling_uniter.data.splits import SplitPlan, require_apart
-from modeling_uniter.data.tables import Table
+from modeling_uniter.data.tables import ID, IMAGE, Table
 from modeling_uniter.sentences.scenes import Scene, Shape, paint
 from modeling_uniter.training.run import read_training_data
 

@@ -14,9 +14,8 @@ import pandas as pd
 import pytest
 
 from modeling_uniter import Collator, load_examples
-from modeling_uniter.data.columns import as_list, listed
 from modeling_uniter.data.table_files import delimited_rows, read_cells, text_lines
-from modeling_uniter.data.tables import Table
+from modeling_uniter.data.tables import Table, as_list, listed
 
 FRAME = pd.DataFrame({"id": [7, 8], "image": ["a.jpg", "b.jpg"], "text": ["NA", "l’été, là"], "answers": ["2", "x"]})
 ROWS = [("a.jpg", "NA", ["2"]), ("b.jpg", "l’été, là", ["x"])]

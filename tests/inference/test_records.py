@@ -14,7 +14,7 @@ from support import read_json, read_lines
 from transformers import pipeline
 
 import modeling_uniter as mu
-from modeling_uniter.data import records as writing
+from modeling_uniter.data import table_files as writing
 from modeling_uniter.inference import predicting
 from modeling_uniter.processing.photo import decoded_text
 

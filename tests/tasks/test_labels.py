@@ -11,7 +11,7 @@ from hypothesis import given, strategies
 from support import write_lines
 
 import modeling_uniter as mu
-from modeling_uniter.data.records import write_records
+from modeling_uniter.data.table_files import write_records
 from modeling_uniter.inference.answering import class_names
 from modeling_uniter.tasks.registry import get_task
 from modeling_uniter.tasks.scoring import answer_accuracy
