@@ -15,9 +15,9 @@ from transformers import AutoTokenizer
 
 from modeling_uniter import Regions, save_regions
 from modeling_uniter.checkpoints.starter import TEXT_MODEL
+from modeling_uniter.data.extraction import BATCH_ROWS, DESCRIPTION, dataset_files
 from modeling_uniter.data.shards import ShardedFolder
 from modeling_uniter.data.store import MANIFEST, SCHEMA, read_manifest
-from modeling_uniter.data.store_writer import BATCH_ROWS, DESCRIPTION, dataset_files
 
 PHOTOS_PER_PAIR, WORDS = 0.4, 11
 BATCHES_PER_SHARD = 16

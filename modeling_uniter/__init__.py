@@ -12,9 +12,8 @@ if not os.environ.pop("UNITER_DEFERS_REGISTERING", None):
 
 # Loaded on first use, so that the model runs where datasets, evaluate and peft are absent.
 _LAZY_MODULES = {
-    "data.extraction": ["extract_regions"],
+    "data.extraction": ["extract_regions", "save_regions"],
     "data.store": ["RegionStore"],
-    "data.store_writer": ["save_regions"],
     "data.splits": ["remove_overlap"],
     "tasks.choice": ["MultipleChoiceCollator", "VcrCollator", "VcrPreTrainingCollator"],
     "tasks.classification": ["ClassificationCollator"],

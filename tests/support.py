@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from modeling_uniter import Regions, RegionStore, UniterConfig, UniterTrainer
-from modeling_uniter.data.store_writer import StoreWriter
+from modeling_uniter.data.extraction import StoreWriter
 from modeling_uniter.processing.model_names import model_folder
 
 ROOT = Path(__file__).parent.parent

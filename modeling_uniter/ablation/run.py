@@ -27,7 +27,7 @@ from transformers import (
 from typing_extensions import TypedDict
 
 from ..checkpoints.loading import read_checkpoint
-from ..data.store_writer import save_regions
+from ..data.extraction import save_regions
 from ..data.table_files import json_lines
 from ..processing.extractor_base import load_extractor
 from ..processing.regions import Regions

@@ -7,8 +7,7 @@ from functools import partial
 from typing import Any, TextIO
 
 from ..runtime.errors import UserError
-from ..search.gallery import verdict
-from ..search.querying import SearchIndex, paths_of, read_queries
+from ..search.querying import SearchIndex, paths_of, read_queries, verdict
 from .parser import Parser, Run
 
 logger = logging.getLogger(__name__)

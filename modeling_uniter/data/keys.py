@@ -16,8 +16,7 @@ import pyarrow.compute as pc
 from ..runtime.errors import MISTAKES, UserError
 from ..runtime.files import file_stamp
 from .digests import are_alike, as_thumbnails, photo_digest, traits_of
-from .photo_sources import PhotoSources, Sighting
-from .photos import PhotoListing, image_key, photo_file
+from .photos import PhotoListing, PhotoSources, Sighting, image_key, photo_file
 from .store import RegionSource, RegionStore
 from .tables import split_name
 

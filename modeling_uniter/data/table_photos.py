@@ -20,8 +20,7 @@ from .digests import photo_digest
 from .examples import Examples
 from .extraction import ExtractionReport, fill_store
 from .keys import AMBIGUOUS, match_places, missing_photo, require_own_photos, stores_in
-from .photo_sources import PhotoFinder, PhotoSources, Sighting
-from .photos import PhotoFile, PhotoListing, image_key, open_photos, photo_file
+from .photos import PhotoFile, PhotoFinder, PhotoListing, PhotoSources, Sighting, image_key, open_photos, photo_file
 from .store import MANIFEST, DictionarySource, RegionSource, RegionStore
 from .tables import Column, Table, is_embedded
 

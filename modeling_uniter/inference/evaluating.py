@@ -12,7 +12,7 @@ import pyarrow as pa
 from scipy import stats
 
 from ..data.examples import Examples
-from ..data.photo_sources import PhotoFinder, PhotoSources
+from ..data.photos import PhotoFinder, PhotoSources
 from ..data.table_photos import Photos, is_index, places_of
 from ..data.tables import Column, Table, TableSource, as_list, as_tables, is_embedded, parse_text
 from ..processing.extractor_base import Device

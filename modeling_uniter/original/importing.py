@@ -13,8 +13,8 @@ import pyarrow as pa
 import torch
 from tqdm.auto import tqdm
 
+from ..data.extraction import StoreWriter, dataset_files
 from ..data.photos import image_key
-from ..data.store_writer import StoreWriter, dataset_files
 from ..data.table_files import text_lines
 from ..processing.bottom_up import ATTRIBUTES, CLASS_NAMES, FEATURE_SIZE, OBJECTS
 from ..processing.regions import Regions

@@ -15,8 +15,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ..data.photo_sources import PhotoSources
-from ..data.photos import photo_key
+from ..data.photos import PhotoSources, photo_key
 from ..data.table_files import plain_name
 from ..data.tables import as_list, plain_label, separated
 from ..runtime.errors import UserError

@@ -20,7 +20,6 @@ from ..processing.graphs import graphs_folder, saved_text_tower
 from ..runtime.errors import UserError
 from ..runtime.files import PathLike, digest, file_stamp, places_to_try
 from ..tasks.ranking import Query, Steps, Things, code_digest, graph_steps, in_threads
-from .gallery import Found
 
 logger = logging.getLogger(__name__)
 
@@ -179,6 +178,11 @@ class Shelf:
 def vectors_of(shard: Shard, column: str = "vector") -> np.ndarray:
     shard.check()
     return shard.table[column].chunk(0).flatten().to_numpy().reshape(len(shard.table), -1)
+
+
+class Found(TypedDict):
+    box: list[float]
+    words: str
 
 
 def found_box(box: Any, words: str) -> Found:

@@ -35,8 +35,7 @@ from ..tasks.ranking_steps import has_steps, kept_things, steps_of
 from ..tasks.recall import DEPTH, Reranking, embed_regions, in_order, joint_scores, shortlist_of
 from ..tasks.running import Inputs, forward
 from ..tasks.running import on_device as inputs_on_device
-from .gallery import Found
-from .index_files import FITTED_MODEL, Reader, found_box
+from .index_files import FITTED_MODEL, Found, Reader, found_box
 
 Pairs = Callable[[np.ndarray], tuple[list[str], np.ndarray, list[Regions]]]  # texts, their vectors and photos
 Answers = Mapping[str, list[float]]

@@ -20,15 +20,13 @@ from ..data.digests import (
     photo_digest,
     stored_digest,
 )
-from ..data.extraction import ExtractionReport, extract_photos
+from ..data.extraction import ExtractionReport, StoreWriter, extract_photos
 from ..data.keys import match_places
-from ..data.photo_sources import SOURCES, SOURCES_OF_FORMAT_1, PhotoSources, Sighting
-from ..data.photos import open_photos, photo_file
+from ..data.photos import SOURCES, SOURCES_OF_FORMAT_1, PhotoSources, Sighting, open_photos, photo_file
 from ..data.shards import FORMAT_VERSION, Shard, ShardedFolder
 from ..data.store import MANIFEST as STORE_MANIFEST
 from ..data.store import RegionSource, RegionStore, UnitedSources
 from ..data.store import read_manifest as read_store_manifest
-from ..data.store_writer import StoreWriter
 from ..data.table_photos import Photos, extract_named
 from ..data.tables import TableSource, as_tables, is_embedded
 from ..inference.inputs import RegionsLike, open_regions

@@ -6,7 +6,7 @@ import logging
 import os
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext, suppress
 from functools import cache, cached_property
 from html import escape
@@ -19,19 +19,28 @@ import pyarrow.compute as pc
 
 from ..data.digests import DIGITS, photo_digest
 from ..data.keys import find_key, may_be_photo, path_of
-from ..data.photo_sources import PhotoFinder, PhotoSources
-from ..data.photos import photo_file, photo_key
+from ..data.photos import PhotoFinder, PhotoSources, photo_file, photo_key
 from ..data.store import RegionStore
 from ..data.tables import TEXT, carrying, read_list
-from ..inference.pages import page_file, picture, picture_or_reason, write_page
+from ..inference.pages import (
+    Mark,
+    card,
+    cards,
+    colours_of,
+    note,
+    page_file,
+    percent,
+    picture,
+    picture_or_reason,
+    write_page,
+)
 from ..processing.graphs import READ_CHARACTERS, runs_graphs, use_runtime
 from ..processing.photo import Photo, decoded_text, read_photo
 from ..runtime.errors import MISTAKES, UserError
 from ..runtime.files import PathLike
 from ..tasks.ranking import POOL, Arrays, Query, Ranked, Ranking, descending, sigmoid
 from .filters import Filters, Selection, Where
-from .gallery import EVEN_MATCH, Found, Hit, gallery
-from .index_files import REGIONS, Entry, Reader, Shelf, found_box, joined, read_manifest
+from .index_files import REGIONS, Entry, Found, Reader, Shelf, found_box, joined, read_manifest
 
 if TYPE_CHECKING:
     from ..data.table_photos import Photos
@@ -451,3 +460,36 @@ def read_queries(path: PathLike, encoding: str | None = None) -> list[str]:
     if not (queries := [" ".join(query.split()) for query in written if query]):
         raise UserError(f"{path} holds no queries. Put one on each line.")
     return queries
+
+
+Hit = dict[str, Any]
+
+NOTHING_FITS = "Nothing fits this query."
+POOR_FIT = "Nothing seems to fit this query. These are the nearest."
+EVEN_MATCH = 0.5
+
+
+def verdict(hits: Sequence[Hit], by_likeness: bool = False) -> str | None:
+    """What to tell the user if no hit is likely to fit. Some photo is always the most like another."""
+    if not hits:
+        return NOTHING_FITS
+    return POOR_FIT if not by_likeness and max(hit["match"] for hit in hits) < EVEN_MATCH else None
+
+
+def marks_of(hits: Sequence[Hit]) -> list[list[Mark]]:
+    """Each hit's boxes. The same words have the same colour in all."""
+    colours = colours_of(found["words"] for hit in hits for found in hit["boxes"])
+    return [[Mark(found["box"], found["words"], colours[found["words"]]) for found in hit["boxes"]] for hit in hits]
+
+
+def columns_of(hit: Hit) -> dict[str, object]:
+    return {name: cell for name, cell in hit.items() if name not in ("image", "score", "match", "boxes", "path")}
+
+
+def gallery(hits: Sequence[Hit], read: Callable[[str], bytes], store: RegionStore, by_likeness: bool = False) -> str:
+    def item(rank: int, hit: Hit, marks: Sequence[Mark]) -> str:
+        picture = picture_or_reason(read, hit["image"], marks, store.read(hit["image"], False).size)
+        return card(picture, f"{rank}. Match {percent(hit['match'])}", {"image": hit["image"]} | columns_of(hit))
+
+    warning = verdict(hits, by_likeness)
+    return (note(warning) if warning else "") + cards(map(item, count(1), hits, marks_of(hits)))

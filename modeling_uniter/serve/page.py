@@ -18,8 +18,7 @@ from ..inference.explanation import TEMPLATE, explain
 from ..inference.pages import STYLE, Mark, figure, note, percent, picture, shortened, table
 from ..processing.photo import UnreadablePhoto
 from ..runtime.errors import UserError
-from ..search.gallery import EVEN_MATCH, Hit, columns_of, marks_of
-from ..search.querying import SearchIndex
+from ..search.querying import EVEN_MATCH, Hit, SearchIndex, columns_of, marks_of
 from .requests import LARGEST_PHOTO, LONGEST_TEXT, MOST_HITS, Predict, Refusal, Search
 from .service import Service
 

@@ -21,9 +21,8 @@ from ..processing.extractor_base import Device, choose_device
 from ..processing.photo import JPEG_START, photo_size
 from ..runtime.errors import MISTAKES, UserError
 from ..runtime.files import PathLike
-from ..search.gallery import Hit
 from ..search.index_files import MANIFEST, REGIONS, read_manifest
-from ..search.querying import IndexedKey, SearchIndex
+from ..search.querying import Hit, IndexedKey, SearchIndex
 from ..tasks.classification import TEMPLATE, ZeroShot
 from ..tasks.task import Record
 from .requests import Predict, Refusal, Search

@@ -10,14 +10,14 @@ from child_processes import Command, limit_file_size
 from support import read_json
 
 import modeling_uniter as mu
-from modeling_uniter.data import store_writer
+from modeling_uniter.data import extraction
 from modeling_uniter.search import index_files, indexing
 
 KILLS = int(os.environ.get("UNITER_TEST_KILLS", 2))
 
 
 def small_shards():
-    store_writer.BATCH_ROWS, store_writer.SHARD_BYTES = 8, 80_000
+    extraction.BATCH_ROWS, extraction.SHARD_BYTES = 8, 80_000
     indexing.SHARD_ROWS = index_files.SHARD_ROWS = 32
 
 

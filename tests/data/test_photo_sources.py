@@ -12,8 +12,7 @@ from support import read_json
 
 from modeling_uniter import RegionStore, load_extractor
 from modeling_uniter.data.extraction import extract_photos
-from modeling_uniter.data.photo_sources import PhotoSources
-from modeling_uniter.data.photos import open_photos
+from modeling_uniter.data.photos import PhotoSources, open_photos
 
 
 @pytest.fixture(autouse=True)

@@ -14,8 +14,8 @@ from PIL import Image
 from support import ROOT, random_regions, read_json, write_lines
 
 from modeling_uniter import Regions, RegionStore, extract_regions, load_extractor, save_regions
-from modeling_uniter.data import extraction, shards, store_writer
-from modeling_uniter.data.store_writer import StoreWriter
+from modeling_uniter.data import extraction, shards
+from modeling_uniter.data.extraction import StoreWriter
 from modeling_uniter.inference.inputs import open_regions
 
 
@@ -134,7 +134,7 @@ def overwrite(path, start, content):
 def test_damage_anywhere_in_a_shard_is_refused_or_harmless(tmp_path, monkeypatch):
     monkeypatch.setattr(shards, "BLOCK_BYTES", 256)
     monkeypatch.setattr(shards, "SMALL_SHARD_BYTES", 0)
-    monkeypatch.setattr(store_writer, "BATCH_ROWS", 4)
+    monkeypatch.setattr(extraction, "BATCH_ROWS", 4)
     written = many_regions(8)
     (path,) = (shard.path for shard in save_regions(written, tmp_path).shards)
     whole, refused = path.read_bytes(), 0

@@ -304,7 +304,7 @@ def test_a_packed_file_is_read_and_boxes_are_checked(real_rows, tmp_path):
 
 
 def test_ten_times_the_rows_take_the_same_memory(real_rows, tmp_path, monkeypatch):
-    monkeypatch.setattr("modeling_uniter.data.store_writer.BATCH_BYTES", 1 << 20)  # so that 10 rows fill a batch
+    monkeypatch.setattr("modeling_uniter.data.extraction.BATCH_BYTES", 1 << 20)  # so that 10 rows fill a batch
     peaks = []
     for count in (10, 100):
         path = write_tsv(tmp_path / "rows.tsv", ([b"%d" % n, *real_rows[n % 10][1:]] for n in range(count)))
