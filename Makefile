@@ -9,7 +9,7 @@ install: $(INSTALLED)
 $(INSTALLED): setup.cfg constraints.txt
 	$(PYTHON) -m venv .venv
 	.venv/bin/python -m pip install --quiet --no-compile --disable-pip-version-check -c constraints.txt -e '.[dev]'
-	PYTHONDONTWRITEBYTECODE= .venv/bin/python -c 'import modeling_uniter.cli.train_commands, peft, datasets'
+	PYTHONDONTWRITEBYTECODE= .venv/bin/python -c 'import modeling_uniter.cli.commands, modeling_uniter.training.demo, peft, datasets'
 	touch $@
 
 demo: $(INSTALLED)

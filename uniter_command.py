@@ -2,13 +2,12 @@
 
 import argparse
 import gc
-import importlib
 import logging
 import os
 import sys
 from collections.abc import Sequence
 
-COMMANDS = {
+COMMANDS = {  # each is a function NAME_command in `modeling_uniter.cli.commands`
     "demo": "pre-train on drawn scenes and score retrieval, with no download",
     "extract": "turn photos into a region store",
     "describe": "write rule-made sentences about the regions of photos",
@@ -28,12 +27,6 @@ COMMANDS = {
     "convert": "convert a checkpoint of the original release, VILLA or MMF",
     "import": "import the original's databases, npz files or bottom-up TSV files",
 }
-MODULES = {  # of `modeling_uniter.cli`, each with a function NAME_command for these
-    "train_commands": ("train", "demo", "ablate", "probe"),
-    "inference_commands": ("evaluate", "predict", "explain", "serve"),
-    "search_commands": ("index", "search", "shortlist"),
-    "data_commands": ("extract", "describe", "filter", "import", "convert", "export", "push"),
-}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -44,9 +37,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         description="UNITER: one Transformer over a sentence's words and a photo's regions.",
         epilog="`uniter COMMAND --help` lists a command's options. Set UNITER_DEBUG=1 to see tracebacks.",
     )
-    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    listed = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, summary in COMMANDS.items():
-        commands.add_parser(name, help=summary)
+        listed.add_parser(name, help=summary)
     command = parser.parse_args(argv[:1] or ["--help"]).command
 
     logging.basicConfig(format="%(message)s")
@@ -57,16 +50,16 @@ def main(argv: Sequence[str] | None = None) -> int:
             gc.disable()
         if command == "search" and "modeling_uniter" not in sys.modules:
             os.environ["UNITER_DEFERS_REGISTERING"] = "1"  # the package takes it out again
-        from modeling_uniter.cli.parser import run_command
+        from modeling_uniter.cli import commands
+        from modeling_uniter.cli.parser import Parser, run_command
         from modeling_uniter.runtime.errors import MISTAKES
 
         mistakes = MISTAKES
-        (module,) = (name for name, held in MODULES.items() if command in held)
-        declare = getattr(importlib.import_module(f"modeling_uniter.cli.{module}"), f"{command}_command")
+        flags = Parser(command, getattr(commands, f"{command}_command"))
         if is_own_process:
             gc.freeze()
             gc.enable()
-        run_command(command, declare, argv[1:])
+        run_command(flags, argv[1:])
     except KeyboardInterrupt:
         print(f"uniter {command}: interrupted", file=sys.stderr)
         return 130

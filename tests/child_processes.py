@@ -19,7 +19,7 @@ from support import ROOT
 import uniter_command
 
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["modeling_uniter.cli.train_commands", "modeling_uniter.cli.search_commands"])
+CONTEXT.set_forkserver_preload(["modeling_uniter.training.demo", "modeling_uniter.search.querying"])
 
 
 def _run(arguments, log, environment, prepare):

@@ -75,8 +75,8 @@ def test_a_checkpoint_carries_only_its_own_code_and_none_that_hides_the_package(
 
 
 def test_searching_and_predicting_load_no_training_library():
-    code = "import sys, modeling_uniter.cli.search_commands, modeling_uniter.cli.inference_commands\n"
-    code += "import modeling_uniter.serve.service\n"
+    code = "import sys, modeling_uniter.cli.commands, modeling_uniter.inference.evaluating\n"
+    code += "import modeling_uniter.inference.predicting, modeling_uniter.serve.app\n"
     unneeded = {"datasets", "evaluate", "peft", "ot", "lmdb", "gradio", "sklearn", "matplotlib"}
     unneeded |= {"modeling_uniter.training"}
     code += f"print({unneeded} & sys.modules.keys())"

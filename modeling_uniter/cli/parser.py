@@ -24,6 +24,7 @@ from ..runtime.processes import arguments, is_main, termination_unwinds
 
 Options = dict[str, Any]
 Run = Callable[..., object]  # it gets the flags that were given as keywords, and its result is printed
+Picker = Callable[[argparse.Namespace], Collection[str]]  # of options, given the arguments before --help
 
 MOST_PIXELS = 500_000_000  # Pillow's own limit would refuse a 200-megapixel phone photo
 # These join the processes of a launch before they run. `train` does so by its arguments.
@@ -60,7 +61,7 @@ class NameMapping(argparse.Action):
 
 
 class _Help(argparse.Action):
-    """Lists the options that `const` picks, given the arguments before it."""
+    """Lists the options that the `Picker` in `const` picks."""
 
     def __call__(self, parser: argparse.ArgumentParser, namespace: argparse.Namespace, *unused: object) -> None:  # type: ignore[override]
         shown = self.const(namespace)
@@ -74,20 +75,23 @@ class _Help(argparse.Action):
 class Parser(argparse.ArgumentParser):
     """Numbers are read as in a recipe. A flag that is not given is left to the function's default."""
 
-    def __init__(self, command: str, description: str | None) -> None:
-        super().__init__(f"uniter {command}", description=description, allow_abbrev=False, add_help=False)
+    def __init__(self, command: str, declare: Callable[["Parser"], Run]) -> None:
+        super().__init__(f"uniter {command}", description=declare.__doc__, allow_abbrev=False, add_help=False)
         self.add_argument("-h", "--help", action="help", help="show this help")
         for kind in (int, float):
             self.register("type", kind, partial(_flag_value, kind))
+        self.command, self.function = command, declare(self)
 
     def given(self, argv: Sequence[str]) -> Options:
-        return {name: value for name, value in vars(self.parse_args(argv)).items() if value is not None}
+        """The extractor's flags come together under `extractor`, as keywords of `extractor_for`."""
+        options: Options = {}
+        for dest, value in vars(self.parse_args(argv)).items():
+            if value is not None:
+                holder = options.setdefault("extractor", {}) if dest.startswith(_OF_EXTRACTOR) else options
+                holder[dest.removeprefix(_OF_EXTRACTOR)] = value
+        return options
 
-    def shorten_help(
-        self,
-        main: Callable[[argparse.Namespace], Collection[str]],
-        hidden: Callable[[argparse.Namespace], Collection[str]],
-    ) -> None:
+    def shorten_help(self, main: Picker, hidden: Picker) -> None:
         """`--help` lists the `main` options, and `--help-all` all but the `hidden` ones."""
 
         def others(namespace: argparse.Namespace) -> Collection[str]:
@@ -97,34 +101,41 @@ class Parser(argparse.ArgumentParser):
         self.add_argument("-h", "--help", action=_Help, nargs=0, const=main, help="show the main options")
         self.add_argument("--help-all", action=_Help, nargs=0, const=others, help="show every option")
 
-    def add_switch(self, name: str, help: str) -> None:
-        self.add_argument(name, action="store_const", const=True, help=help)
+    def add(self, name: str, metavar: str | None = None, help: str | None = None, **options: Any) -> None:
+        self.add_argument(name, metavar=metavar, help=help, **options)
 
     def add_list(self, name: str, metavar: str, help: str | None = None, **options: Any) -> None:
-        self.add_argument(name, action="extend", nargs="+", metavar=metavar, help=help, **options)
+        self.add(name, metavar, help, action="extend", nargs="+", **options)
 
-    def add_device_flag(self) -> None:
-        self.add_argument("--device", help="such as cpu, cuda:1 or mps; default: cuda where there is one, else cpu")
-        self._add_runtime_flag()
+    def add_switch(self, name: str, help: str) -> None:
+        self.add(name, help=help, action="store_const", const=True)
 
-    def _add_runtime_flag(self) -> None:
-        with suppress(argparse.ArgumentError):  # it goes with the device, and with the extractor
-            summary = "torch keeps the networks on PyTorch; default: auto, which runs them as ONNX graphs on a CPU"
-            self.add_argument("--runtime", type=str.lower, choices=RUNTIMES, help=summary)
+    def add_task_flag(self) -> None:
+        from ..tasks.registry import TASKS
+
+        self.add("--task", choices=list(TASKS), help="default: the checkpoint's own")
+
+    def add_device_flags(self) -> None:
+        self.add("--device", "DEVICE", "such as cpu, cuda:1 or mps; default: cuda where there is one, else cpu")
+        self.add_runtime_flag()
+
+    def add_runtime_flag(self) -> None:
+        summary = "torch keeps the networks on PyTorch; default: auto, which runs them as ONNX graphs on a CPU"
+        self.add("--runtime", type=str.lower, choices=RUNTIMES, help=summary)
 
     def add_reading_flags(self, list_cells: bool = False) -> None:
         summary = "read a column under another name, such as text=caption or text=title+brand; repeatable"
-        self.add_argument("--column", dest="columns", action=NameMapping, metavar="OURS=YOURS", help=summary)
-        self.add_argument("--encoding", metavar="NAME", help="of the tables, such as cp1252; default: UTF-8")
+        self.add("--column", "OURS=YOURS", summary, dest="columns", action=NameMapping)
+        self.add("--encoding", "NAME", "of the tables, such as cp1252; default: UTF-8")
         if list_cells:
-            self.add_argument("--list-separator", metavar="MARK", help="between a cell's answers: , ; | or none")
+            self.add("--list-separator", "MARK", "between a cell's answers: , ; | or none")
 
     def add_split_flags(self, required: bool = False) -> None:
         self.add_list("--train", "TABLE", "training tables; they unite", required=required)
         self.add_list("--validation", "TABLE", "default: the rows whose `split` is validation")
-        self.add_argument("--validation-fraction", type=float, metavar="F", help="share of photos to set aside instead")
-        self.add_argument("--train-split", metavar="NAME", help="a split, several as a,b or all; default: train")
-        self.add_argument("--validation-split", metavar="NAME", help="the same; without --validation, from --train")
+        self.add("--validation-fraction", "F", "share of photos to set aside instead", type=float)
+        self.add("--train-split", "NAME", "a split, several as a,b or all; default: train")
+        self.add("--validation-split", "NAME", "the same; without --validation, from --train")
         self.add_switch("--allow-overlap", "validate on photos that are trained on too, where that is meant")
 
     def add_region_flags(self) -> None:
@@ -156,9 +167,9 @@ class Parser(argparse.ArgumentParser):
         """One for each setting of the extractors. Add them last: a plugin's may bear a name that is taken."""
         from ..processing.extractor_base import DEFAULT_EXTRACTOR, EXTRACTORS
 
-        self._add_runtime_flag()
         group = self.add_argument_group("extractor")
-        group.add_argument("--extractor", choices=list(EXTRACTORS), help=f"default: {DEFAULT_EXTRACTOR}")
+        summary = f"default: {DEFAULT_EXTRACTOR}"
+        group.add_argument("--extractor", dest=_OF_EXTRACTOR + "extractor", choices=list(EXTRACTORS), help=summary)
         described = {key: kind.described_settings() for key, kind in EXTRACTORS.items()}
         for name, setting in (item for settings in described.values() for item in settings.items()):
             defaults = {key: settings[name].default for key, settings in described.items() if name in settings}
@@ -168,19 +179,11 @@ class Parser(argparse.ArgumentParser):
                 group.add_argument(flag(name), dest=_OF_EXTRACTOR + name, metavar="X", help=summary)
 
 
-def pop_extractor_settings(options: Options) -> Options:
-    """Take the extractor's flags out of `options`, as arguments of `load_extractor`."""
-    given = {name.removeprefix(_OF_EXTRACTOR): options.pop(name) for name in list(options) if _OF_EXTRACTOR in name}
-    return given | ({"name": options.pop("extractor")} if "extractor" in options else {})
-
-
-def run_command(name: str, declare: Callable[[Parser], Run], argv: Sequence[str]) -> None:
-    """Parse the flags that `declare` adds, call the function that it returns, and print the result."""
+def run_command(parser: Parser, argv: Sequence[str]) -> None:
+    """Call the command's function with the flags, and print the result."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # a pipe on Windows would take only the local code page
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
-    parser = Parser(name, declare.__doc__)
-    run = declare(parser)
-    options = parser.given(argv)
+    name, options = parser.command, parser.given(argv)
     Image.MAX_IMAGE_PIXELS = MOST_PIXELS // 2  # Pillow warns at this, and refuses at twice this
     warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
     use_runtime(options.pop("runtime", None))
@@ -189,7 +192,7 @@ def run_command(name: str, declare: Callable[[Parser], Run], argv: Sequence[str]
     noted = arguments.set([name, *argv])
     try:
         with termination_unwinds(), redirect_stdout(sys.stderr):  # libraries print; standard output is for the result
-            result = run(**options)
+            result = parser.function(**options)
     except OSError as error:
         if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             raise OSError(f"{error}. {FULL_DISK_ADVICE}") from error

@@ -8,8 +8,7 @@ import torch
 from support import write_lines
 
 import uniter_command
-from modeling_uniter.cli import train_commands
-from modeling_uniter.cli.parser import run_command
+from modeling_uniter.cli.parser import Parser, run_command
 from modeling_uniter.processing.graphs import chosen_runtime
 from modeling_uniter.tasks.registry import TASKS
 
@@ -30,7 +29,7 @@ def test_a_command_that_extracts_or_encodes_takes_the_runtime(command, capsys):
 
 def test_the_runtime_holds_while_the_command_runs(uniter, monkeypatch):
     monkeypatch.setenv("UNITER_RUNTIME", "auto")
-    monkeypatch.setattr(train_commands, "train_model", lambda task, output_dir: chosen_runtime())
+    monkeypatch.setattr("modeling_uniter.training.run.train_model", lambda task, output_dir: chosen_runtime())
     assert uniter("train", "vqa", "--output-dir", "out", "--runtime", "Torch") == "torch"
 
 
@@ -49,7 +48,7 @@ def test_help_shows_what_matters_and_help_all_the_rest(command, capsys):
 
 
 def test_flags_are_read_as_a_recipe_is(uniter, monkeypatch):
-    monkeypatch.setattr(train_commands, "train_model", lambda **options: options)
+    monkeypatch.setattr("modeling_uniter.training.run.train_model", lambda **options: options)
     flags = "--max-steps 1e3 --seed 0100 --learning_rate 1e-4 --bf16 false --anchored-start --column text="
     assert uniter("train", "vqa", "--output-dir", "out", *flags.split()) == {
         **{"task": "vqa", "output_dir": "out", "max_steps": 1000, "seed": 100, "learning_rate": 1e-4, "bf16": False},
@@ -58,7 +57,7 @@ def test_flags_are_read_as_a_recipe_is(uniter, monkeypatch):
 
 
 def test_a_fault_of_ours_keeps_its_traceback(monkeypatch):
-    monkeypatch.setattr(train_commands, "train_model", lambda **options: int("ours"))
+    monkeypatch.setattr("modeling_uniter.training.run.train_model", lambda **options: int("ours"))
     with pytest.raises(ValueError, match="ours"):
         uniter_command.main(["train", "vqa", "--output-dir", "out"])
 
@@ -77,7 +76,7 @@ def test_a_launch_on_apple_silicon_joins_on_the_cpu(monkeypatch, processes, on_c
         monkeypatch.setattr(backend, "is_available", lambda: True)
     asked = []
     monkeypatch.setattr("accelerate.PartialState", lambda cpu: asked.append(cpu))
-    run_command("evaluate", lambda parser: dict, [])
+    run_command(Parser("evaluate", lambda parser: dict), [])
     assert asked == [on_cpu]
 
 

@@ -8,7 +8,7 @@ import torch
 from transformers import pipeline
 
 import modeling_uniter as mu
-from modeling_uniter.cli.parser import run_command
+from modeling_uniter.cli.parser import Parser, run_command
 from modeling_uniter.inference import opening
 from modeling_uniter.processing.extractor_base import PixelsExtractor, choose_device
 from modeling_uniter.serve.service import Service
@@ -81,7 +81,7 @@ def test_a_launch_joins_where_it_is_to_run(machine, monkeypatch, options, on_cpu
     asked = []
     monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
     monkeypatch.setattr("accelerate.PartialState", lambda cpu: asked.append(cpu))
-    run_command("predict", lambda parser: parser.add_device_flag() or dict, options)
+    run_command(Parser("predict", lambda parser: parser.add_device_flags() or dict), options)
     assert asked == [on_cpu]
 
 
