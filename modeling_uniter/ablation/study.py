@@ -17,7 +17,7 @@ from ..runtime.files import PathLike
 from ..runtime.options import Options, one_of, read_options, typed_options
 from ..tasks.pretrain import OBJECTIVES, parse_mix
 from ..tasks.registry import TASKS
-from ..training.recipes import beside, checked_options, override, read_recipe
+from ..training.arguments import beside, checked_options, override, read_recipe
 
 PRETRAINING = "Pre-training"
 META_SUM = "meta_sum"

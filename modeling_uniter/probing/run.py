@@ -36,8 +36,7 @@ from ..runtime.files import OwnedFolder, PathLike, digest, json_text, sole_write
 from ..runtime.options import Options, one_of, typed, typed_options
 from ..runtime.processes import gather, is_main, on_main, rank_and_count
 from ..tasks.running import forward
-from ..training.arguments import UniterTrainingArguments
-from ..training.recipes import ARGUMENT_TYPES, checked_options, override
+from ..training.arguments import ARGUMENT_TYPES, UniterTrainingArguments, checked_options, override
 from ..training.reporting import checked_seeds, over_seeds
 from ..training.run_folder import (
     install_state,

@@ -1,15 +1,26 @@
-"""`TrainingArguments` with batch sizes that do not depend on the number of devices."""
+"""The options of a run: our `TrainingArguments`, the recipes that set them, and the flags that beat a recipe."""
 
 import logging
 import math
 import os
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields, replace
+from pathlib import Path
+from typing import Annotated, Self
 
 import torch
+from pydantic import BeforeValidator, PositiveFloat, PositiveInt
 from transformers import TrainingArguments
 from transformers.integrations import get_available_reporting_integrations
+from transformers.trainer_utils import IntervalStrategy
 
+from ..original.configs import is_original_config, translate_config
 from ..runtime.errors import UserError, refusals_as_mistakes
+from ..runtime.files import PathLike
+from ..runtime.options import Options, option_name, read_options, typed_options
+from ..tasks.pretrain import parse_mix
+from ..tasks.registry import TASKS, checked_settings, get_task
+from ..tasks.task import RECIPES
 
 logger = logging.getLogger(__name__)
 
@@ -129,6 +140,10 @@ def examples_per_update(args: TrainingArguments) -> int:
     return own_options(args).batch_size or args.per_device_train_batch_size * parts_per_update(args)
 
 
+def rises_with_merit(metric: str) -> bool:
+    return not metric.endswith(("loss", "mse", "mae"))
+
+
 def use_one_gpu(args: TrainingArguments) -> None:
     """DataParallel would cut through retrieval's groups."""
     if args.n_gpu > 1:
@@ -154,3 +169,212 @@ def fit_to_dataset(args: TrainingArguments) -> None:
             f"Other sizes, and batch_tokens, need the result of `load_examples`."
         )
     args.per_device_train_batch_size = examples_per_update(args) // parts_per_update(args)
+
+
+DEFAULT_RECIPE = "laptop"
+ARGUMENT_TYPES: dict[str, object] = {field.name: field.type for field in fields(UniterTrainingArguments) if field.init}
+ARGUMENT_TYPES |= {"resume_from_checkpoint": bool | str, "fsdp": bool | str | list[str]}
+RUN_OPTIONS = {
+    "model": str,
+    "model_config": str,
+    "tokenizer": str,
+    "teacher": str,
+    "corpora": list[dict[str, object]],
+    "validation_sets": list[dict[str, object]],
+    "max_epochs": PositiveFloat,
+    "lora": bool,
+    "lora_rank": PositiveInt,
+    **{"conf_th": float, "min_bb": int, "max_bb": int, "num_bb": int},
+}
+# Setting one of a group cancels what an earlier set said about the others.
+_BATCH, _LENGTH = ("batch_size", "batch_tokens", "per_device_train_batch_size"), ("max_steps", "num_train_epochs")
+_CANCELLED = {_BATCH: (*_BATCH, "micro_batches"), _LENGTH: (*_LENGTH, "max_epochs")}
+_PATH_OPTIONS = ("table", "regions", "extra_regions", "model", "tokenizer", "teacher", "answers")
+LORA_LEARNING_RATE = 1e-3
+EVALUATIONS_FOR_CHOSEN_METRIC, EVALUATIONS_FOR_STOPPING = 10, 20
+FEWEST_UPDATES, FEWEST_LOGS = 100, 10
+PATIENCE = "early_stopping_patience"
+# These are known by content, not by path.
+INPUT_OPTIONS = ("model", "model_config", "tokenizer", "teacher", "corpora", "validation_sets", "answers")
+_VALIDATION_OPTIONS = ("metric_for_best_model", "load_best_model_at_end", "do_eval", "eval_on_start", PATIENCE)
+_DATA_SET: dict[str, object] = dict.fromkeys(("table", "regions", "extra_regions"), object)
+_DATA_SET |= dict.fromkeys(("split", "name", "encoding", "list_separator"), str)
+_DATA_SET |= {"columns": dict[str, str], "mix": Annotated[object, BeforeValidator(parse_mix)], "ratio": float}
+# Options that would do nothing without another.
+_NEEDS = {"teacher_weight": "teacher", "teacher_temperature": "teacher", "lora_rank": "lora"}
+_NEEDS |= dict.fromkeys(("hub_model_id", "hub_revision", "hub_private_repo"), "push_to_hub")
+
+
+def without_additions(task: str, options: Mapping[str, object]) -> Options:
+    return get_task(task).without_additions(options)
+
+
+def read_recipe(
+    task: str,
+    recipe: PathLike | Mapping[str, object] | None,
+    remap: Mapping[str, str] | None = None,
+    gpus: int | None = None,
+    starter_version: int = 0,
+) -> Options:
+    """A recipe's options. A file or mapping builds on `laptop`, unless its `extends` names another recipe or is null.
+
+    `remap` and `gpus` serve the original's JSON configs, which build on nothing.
+    """
+    known = get_task(task).recipes()
+    if starter_version:
+        own = read_options(RECIPES / "starter.yaml")
+        own |= own["first"] if starter_version == 1 else {}
+        known[DEFAULT_RECIPE] = override(without_additions(task, known[DEFAULT_RECIPE]), own["all"] | own.get(task, {}))
+    if isinstance(recipe, Mapping):
+        options, origin = dict(recipe), "the recipe"
+    elif (name := str(recipe or DEFAULT_RECIPE)).casefold() in known:
+        return known[name.casefold()]
+    elif Path(name).is_file():
+        options, origin = read_options(Path(name)), name
+        if is_original_config(options):
+            return checked_options(translate_config(task, options, Path(name), remap, gpus), origin, task)
+        options = beside(Path(name).parent, options)
+    else:
+        raise UserError(f"The recipe '{name}' is neither a file nor one of {task}'s: {', '.join(known)}.")
+    parent = options.pop("extends", DEFAULT_RECIPE)
+    if parent is not None and str(parent).casefold() not in known:
+        raise UserError(f"{origin}: `extends` must be one of {', '.join(known)}, or null.")
+    return override({} if parent is None else known[str(parent).casefold()], checked_options(options, origin, task))
+
+
+def beside(folder: Path, options: Options) -> Options:
+    """Paths in a recipe file start from its folder, where such a file exists."""
+
+    def located(name: str, value: object) -> object:
+        if isinstance(value, dict) and name != "columns":
+            return beside(folder, value)
+        if isinstance(value, list):
+            return [located(name, item) for item in value]
+        is_path = name in _PATH_OPTIONS and isinstance(value, str) and os.path.exists(folder / value)
+        return str(folder / str(value)) if is_path else value
+
+    return {name: located(option_name(name), value) for name, value in options.items()}
+
+
+def checked_options(options: Mapping[str, object], origin: str, task: str | None = None) -> Options:
+    """The options of a run under their own names and types. With a task, its settings are among them."""
+    given = {option_name(name): value for name, value in options.items()}
+    settings = {} if task is None else {name: setting.kind for name, setting in get_task(task).settings.items()}
+    kinds = ARGUMENT_TYPES | RUN_OPTIONS | settings
+    for name in given.keys() - kinds:
+        if task and any(name in other.settings for other in TASKS.values()):
+            raise UserError(f"{origin}: the task {task} has no setting {name}. It has: {', '.join(settings)}.")
+    checked = typed_options(options, kinds, origin)
+    # Runs are recognised by the JSON of their options, in which 500 and 500.0 differ.
+    whole = {name for name, value in given.items() if type(value) is int and isinstance(checked[name], float)}
+    return checked | {name: given[name] for name in whole - settings.keys()}
+
+
+def override(earlier: Mapping[str, object], later: Mapping[str, object]) -> Options:
+    later = {name: value for name, value in later.items() if value is not None}
+    cancelled = {name for group, names in _CANCELLED.items() if later.keys() & group for name in names}
+    return {name: value for name, value in earlier.items() if name not in cancelled} | later
+
+
+@dataclass
+class RunPlan:
+    """`starter_version` in `of` is that of the starter which the run's start descends from, or 0."""
+
+    task: str
+    recipe: Options
+    given: Options
+    names_no_recipe: bool
+
+    @classmethod
+    def of(
+        cls,
+        task: str,
+        recipe: PathLike | Mapping[str, object] | None,
+        remap: Mapping[str, str] | None,
+        original_gpus: int | None,
+        options: Mapping[str, object],
+        starter_version: int = 0,
+    ) -> Self:
+        given = {name: value for name, value in checked_options(options, "train", task).items() if value is not None}
+        if "lora_rank" in given:
+            given.setdefault("lora", True)
+        plan = cls(task, read_recipe(task, recipe, remap, original_gpus, starter_version), given, recipe is None)
+        if given.get("lora") and not isinstance(recipe, Mapping) and not Path(recipe or "").is_file():
+            plan.recipe |= {"learning_rate": LORA_LEARNING_RATE, "head_lr_multiplier": 1.0}
+        for name, needed in _NEEDS.items():
+            if name in given and needed not in plan.options:
+                raise UserError(f"{_flag(name)} does nothing without {_flag(needed)}. Add that, or leave it out.")
+        if plan.options.get("do_predict") or plan.options.get("prediction_loss_only"):
+            raise UserError("Leave out --do-predict and --prediction-loss-only. `uniter predict` makes predictions.")
+        return plan
+
+    @property
+    def options(self) -> Options:
+        return override(self.recipe, self.given)
+
+    @property
+    def settings(self) -> Options:
+        task = get_task(self.task)
+        return checked_settings(task, {name: value for name, value in self.options.items() if name in task.settings})
+
+    @property
+    def resume(self) -> bool | str | None:
+        value = self.options.get("resume_from_checkpoint")
+        return {"true": True, "false": None, "none": None, "": None}.get(str(value).lower(), str(value))
+
+    def for_the_papers_model(self) -> Self:
+        """It gets only the additions that were asked for, by name or with a recipe."""
+        return replace(self, recipe=without_additions(self.task, self.recipe)) if self.names_no_recipe else self
+
+    def data_sets(self, name: str) -> list[Options]:
+        """The checked entries of `corpora` or `validation_sets`."""
+        entries = []
+        for place, written in enumerate(self.options.get(name, ()), 1):
+            entry = typed_options(written, _DATA_SET, origin := f"Entry {place} of `{name}`")
+            if entry.get("table") is None:
+                raise UserError(f"{origin} must have `table`.")
+            entries.append({key: value for key, value in entry.items() if value is not None})
+        return entries
+
+    def arguments(self, output_dir: PathLike) -> UniterTrainingArguments:
+        values = {name: value for name, value in self.options.items() if name in ARGUMENT_TYPES}
+        values |= {"output_dir": str(output_dir), "load_best_model_at_end": False}  # `keep_best` needs no saved state
+        if not values.get("fp16") and not values.get("use_cpu") and torch.cuda.is_available():
+            values.setdefault("bf16", torch.cuda.is_bf16_supported(including_emulation=False))
+        if values.get(PATIENCE):
+            if not self.keeps_best:
+                raise UserError(
+                    "Early stopping needs evaluations, and ends with the best weights. Do not turn them off."
+                )
+            if values.get("eval_strategy", "steps") == "steps":
+                values.setdefault("eval_steps", 1 / EVALUATIONS_FOR_STOPPING)
+        if metric := values.get("metric_for_best_model"):
+            values.setdefault("greater_is_better", rises_with_merit(metric))
+            if values.setdefault("eval_strategy", "steps") == "steps":
+                values.setdefault("eval_steps", 1 / EVALUATIONS_FOR_CHOSEN_METRIC)
+        if "eval_steps" in values:
+            values.setdefault("eval_strategy", "steps")
+        return UniterTrainingArguments(**values)
+
+    def fit_length(self, args: UniterTrainingArguments, updates_per_epoch: int) -> None:
+        """`max_epochs` shortens a run on a small table, and a short run logs often enough to have curves."""
+        if args.max_steps > 0 and (epochs := self.options.get("max_epochs")):
+            args.max_steps = min(args.max_steps, max(math.ceil(epochs * updates_per_epoch), FEWEST_UPDATES))
+        if args.max_steps > 0 and "logging_steps" not in self.given:
+            args.logging_steps = min(args.logging_steps, max(args.max_steps // FEWEST_LOGS, 1))
+
+    def require_no_evaluation(self) -> None:
+        asks_when = "eval_steps" in self.given or self.given.get("eval_strategy", "no") != IntervalStrategy.NO
+        if asks_when or any(map(self.given.get, _VALIDATION_OPTIONS)) or self.given.get("save_strategy") == "best":
+            raise UserError("Evaluating during training needs --validation, --validation-fraction or a `split` column.")
+
+    @property
+    def keeps_best(self) -> bool:
+        never_evaluates = self.options.get("eval_strategy") == IntervalStrategy.NO
+        if never_evaluates and self.given.get("load_best_model_at_end"):
+            raise UserError("--load-best-model-at-end needs evaluations. Leave out --eval-strategy no.")
+        return self.options.get("load_best_model_at_end", True) and not never_evaluates
+
+
+def _flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"

@@ -38,14 +38,12 @@ from ..tasks.pretrain import PreTraining
 from ..tasks.registry import get_collator, get_task
 from ..tasks.task import label_names
 from ..tasks.vqa import read_answer_list
-from .arguments import UniterTrainingArguments, examples_per_update, parts_per_update
-from .distillation import INPUT_FIELDS
-from .recipes import INPUT_OPTIONS, RunPlan
+from .arguments import INPUT_OPTIONS, RunPlan, UniterTrainingArguments, examples_per_update, parts_per_update
 from .reporting import checked_seeds, provenance, repository_of, train_each_seed
 from .run_folder import ANSWERS, TASK, Defaults, RunFolder, defaults_of, options_identity, require_whole
 from .starting import prepare_model, wants_text_model
 from .stream import Corpus
-from .trainer import UniterTrainer
+from .trainer import INPUT_FIELDS, UniterTrainer
 from .validation import watch_for_best
 
 logger = logging.getLogger(__name__)

@@ -38,7 +38,7 @@ from ..runtime.files import (
 )
 from ..runtime.processes import on_every_process, rank_and_count, stops_deferred
 from ..tasks.task import Metrics
-from .recipes import DEFAULT_RECIPE
+from .arguments import DEFAULT_RECIPE
 
 logger = logging.getLogger(__name__)
 

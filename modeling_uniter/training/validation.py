@@ -22,7 +22,7 @@ from ..tasks.collator import Collator
 from ..tasks.registry import get_task
 from ..tasks.running import forward, run_batches
 from ..tasks.task import Metrics
-from .arguments import own_options
+from .arguments import own_options, rises_with_merit
 
 PADDING = -100  # as Trainer pads rows of unequal length
 Preprocess = Callable[[torch.Tensor, torch.Tensor | None], torch.Tensor]
@@ -144,10 +144,6 @@ def figure_of(metrics: Mapping[str, float], name: str) -> float:
     if (value := metrics.get(f"eval_{name.removeprefix('eval_')}")) is None:
         raise UserError(f"The validation data gives no {name}, but: {', '.join(metrics)}.")
     return value
-
-
-def rises_with_merit(metric: str) -> bool:
-    return not metric.endswith(("loss", "mse", "mae"))
 
 
 def default_metric(collator: Collator, sets: Mapping[str | None, Examples]) -> str:

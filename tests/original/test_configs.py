@@ -5,7 +5,7 @@ import pytest
 from support import hub_model, read_json, shared
 
 from modeling_uniter.original.checkpoints import CASED_TOKENIZER
-from modeling_uniter.training.recipes import read_recipe
+from modeling_uniter.training.arguments import read_recipe
 
 COMMON = {
     "model_config": "/pretrain/pretraining/config.json",

@@ -14,7 +14,7 @@ from torch.testing import assert_close
 from transformers import AutoModelForVisualQuestionAnswering
 
 import modeling_uniter as mu
-from modeling_uniter.training.recipes import read_recipe
+from modeling_uniter.training.arguments import read_recipe
 
 EXAMPLES = {"run_pretraining.py": "pretrain", "run_vqa.py": "vqa", "run_retrieval.py": "retrieval"}
 EXAMPLES |= {"run_classification.py": "classification"}

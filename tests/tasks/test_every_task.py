@@ -12,7 +12,7 @@ from torch.testing import assert_close
 
 import modeling_uniter as mu
 from modeling_uniter.tasks.registry import TASKS
-from modeling_uniter.training.recipes import ARGUMENT_TYPES, checked_options
+from modeling_uniter.training.arguments import ARGUMENT_TYPES, checked_options
 
 every_task = pytest.mark.parametrize("task", TASKS)
 # The metric, the updates, the least score with the right photos, and the most with shuffled ones.

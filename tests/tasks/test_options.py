@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from modeling_uniter import UserError
-from modeling_uniter.training.recipes import checked_options, read_recipe, without_additions
+from modeling_uniter.training.arguments import checked_options, read_recipe, without_additions
 
 
 def recipe(tmp_path, content, name="recipe.yaml", task="pretrain"):

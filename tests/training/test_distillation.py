@@ -10,7 +10,7 @@ import modeling_uniter as mu
 from modeling_uniter.data.sampling import Batch
 from modeling_uniter.tasks.registry import TASKS
 from modeling_uniter.tasks.task import label_fields, label_names, sigmoid_divergence, softmax_divergence
-from modeling_uniter.training.distillation import Teacher
+from modeling_uniter.training.trainer import Teacher
 
 BATCH = Batch(np.arange(6), np.arange(6))
 

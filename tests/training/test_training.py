@@ -13,7 +13,7 @@ from transformers import AutoConfig, AutoModel, TrainingArguments
 
 import modeling_uniter as mu
 from modeling_uniter.runtime.errors import UserError
-from modeling_uniter.training.recipes import override, read_recipe
+from modeling_uniter.training.arguments import override, read_recipe
 
 NO_DROPOUT = {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0}
 PLAIN_STEPS = NO_DROPOUT | {"optim": "sgd", "learning_rate": 0.1, "max_steps": 6, "batch_size": 10}
