@@ -8,7 +8,7 @@ import shutil
 import uuid
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -19,25 +19,29 @@ from safetensors import SafetensorError
 
 from .errors import UserError
 
-PathLike = str | os.PathLike[str]
+if TYPE_CHECKING:
+    import torch
 
+PathLike = str | os.PathLike[str]
+Identity = dict[str, str]  # a short digest of each named part
+
+RECORD, DRAFT = ".uniter-outputs", ".uniter-draft"
+CARD = "README.md"  # users edit cards, so one that is not ours stays, and the rest is written around it
 FULL_DISK_ADVICE = (
     "If the disk is full, free some space and run the same command again: what was saved before is whole."
 )
+_FAILED_WRITE = re.compile("unexpected pos|write failed|failed writing|open file")
 
 
-@contextmanager
-def writing(path: Path) -> Iterator[None]:
-    """Torch and safetensors report a full disk as errors of their own, which name neither the file nor the cause."""
+def json_text(content: object) -> str:
+    return json.dumps(content, indent=2, ensure_ascii=False) + "\n"
+
+
+def read_json(path: PathLike) -> Any:
     try:
-        yield
-    except (OSError, RuntimeError, SafetensorError) as error:
-        reason = str(error).partition("\n")[0]
-        if isinstance(error, RuntimeError) and not re.search(
-            "unexpected pos|write failed|failed writing|open file", reason
-        ):
-            raise
-        raise OSError(f"{path} could not be written ({reason}). {FULL_DISK_ADVICE}") from error
+        return json.loads(Path(path).read_text(encoding="utf-8-sig"))
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{path} is truncated, or is not valid UTF-8 JSON: {error}") from error
 
 
 def require_known_version(found: Any, newest: int, path: PathLike, kind: str) -> None:
@@ -53,43 +57,6 @@ def require_fields(content: Mapping[str, Any], kinds: Mapping[str, Any], path: P
     for name, kind in kinds.items():
         if name not in content or not isinstance(content[name], kind):
             raise UserError(f"{path} is damaged: it has no valid `{name}`. Copy it again.")
-
-
-def flush_to_disk(path: Path) -> None:
-    with path.open("r+b") as file:
-        os.fsync(file.fileno())
-
-
-@contextmanager
-def sole_writer(folder: Path) -> Iterator[None]:
-    """The system drops the lock when its process ends, however that happens."""
-    folder.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(folder / ".lock", timeout=0)
-    try:
-        lock.acquire()
-    except Timeout:
-        raise UserError(f"Another process is writing to {folder}. Wait for it, or choose another folder.") from None
-    try:
-        yield
-    finally:
-        lock.release()
-
-
-def json_text(content: object) -> str:
-    return json.dumps(content, indent=2, ensure_ascii=False) + "\n"
-
-
-def read_json(path: PathLike) -> Any:
-    try:
-        return json.loads(Path(path).read_text(encoding="utf-8-sig"))
-    except (ValueError, RecursionError) as error:
-        raise UserError(f"{path} is truncated, or is not valid UTF-8 JSON: {error}") from error
-
-
-if TYPE_CHECKING:
-    import torch
-
-Identity = dict[str, str]  # a short digest of each named part
 
 
 def digest(*parts: object) -> str:
@@ -149,8 +116,33 @@ def places_to_try(name: str, relative: str | None, holder: PathLike) -> list[str
     return list(dict.fromkeys([*filter(os.path.exists, beside), name]))
 
 
-RECORD, DRAFT = ".uniter-outputs", ".uniter-draft"
-CARD = "README.md"  # users edit cards, so one that is not ours stays, and the rest is written around it
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Torch and safetensors report a full disk as errors of their own, which name neither the file nor the cause."""
+    try:
+        yield
+    except (OSError, RuntimeError, SafetensorError) as error:
+        reason = str(error).partition("\n")[0]
+        if isinstance(error, RuntimeError) and not _FAILED_WRITE.search(reason):
+            raise
+        raise OSError(f"{path} could not be written ({reason}). {FULL_DISK_ADVICE}") from error
+
+
+def flush_to_disk(path: Path) -> None:
+    with path.open("r+b") as file:
+        os.fsync(file.fileno())
+
+
+@contextmanager
+def sole_writer(folder: Path) -> Iterator[None]:
+    """The system drops the lock when its process ends, however that happens."""
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        held = FileLock(folder / ".lock").acquire(timeout=0)
+    except Timeout:
+        raise UserError(f"Another process is writing to {folder}. Wait for it, or choose another folder.") from None
+    with held:
+        yield
 
 
 class OwnedFolder:
@@ -294,9 +286,8 @@ class OwnedFolder:
 
     def _record(self, digests: dict[str, str]) -> None:
         known = self._recorded()
-        if new := [
-            [self.owner, name, content] for name, content in digests.items() if content not in known.get(name, ())
-        ]:
+        new = [[self.owner, name, content] for name, content in digests.items() if content not in known.get(name, ())]
+        if new:
             with (self.path / RECORD).open("ab") as record:
                 record.write("\n".join(["", *map(json.dumps, new), ""]).encode())
             flush_to_disk(self.path / RECORD)
@@ -310,11 +301,9 @@ class OwnedFile:
         self.folder = OwnedFolder(self.path.parent, owner, inputs)
         self.folder.require_free([self.path.name])
 
-    @contextmanager
-    def draft(self) -> Iterator[Path]:
+    def draft(self) -> AbstractContextManager[Path]:
         """A path of the same name to write to, which takes the output's place once the block ends without an error."""
-        with self.folder.file(self.path.name) as path:
-            yield path
+        return self.folder.file(self.path.name)
 
 
 @contextmanager

@@ -89,6 +89,18 @@ def on_main(work: Callable[[], T]) -> T:
 
 
 @contextmanager
+def _handling(numbers: list[signal.Signals], handler: Callable[[int, Any], None]) -> Iterator[None]:
+    """Only the main thread may handle signals."""
+    can_handle = threading.current_thread() is threading.main_thread()
+    earlier = {number: signal.signal(number, handler) for number in numbers if can_handle}
+    try:
+        yield
+    finally:
+        for number, its_own in earlier.items():
+            signal.signal(number, its_own)
+
+
+@contextmanager
 def stops_deferred() -> Iterator[list[int]]:
     """The signals that have come, for a long block to check. They take effect at its end; a second Ctrl-C, at once."""
     received: list[int] = []
@@ -98,14 +110,8 @@ def stops_deferred() -> Iterator[list[int]]:
             raise KeyboardInterrupt
         received.append(number)
 
-    can_handle = threading.current_thread() is threading.main_thread()
-    handled = [number for number in STOPS if can_handle and signal.getsignal(number) not in (signal.SIG_IGN, None)]
-    earlier = {number: signal.signal(number, note) for number in handled}
-    try:
+    with _handling([number for number in STOPS if signal.getsignal(number) not in (signal.SIG_IGN, None)], note):
         yield received
-    finally:
-        for number, handler in earlier.items():
-            signal.signal(number, handler)
     if received:
         signal.raise_signal(received[0])
 
@@ -113,16 +119,9 @@ def stops_deferred() -> Iterator[list[int]]:
 @contextmanager
 def termination_unwinds() -> Iterator[None]:
     """SIGTERM raises `SystemExit`, as Ctrl-C raises `KeyboardInterrupt`, so that writers get to commit."""
-    is_ours = (
-        threading.current_thread() is threading.main_thread() and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
-    )
-    if is_ours:
-        signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
-    try:
+    unhandled = [signal.SIGTERM] if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL else []
+    with _handling(unhandled, lambda number, frame: sys.exit(128 + number)):
         yield
-    finally:
-        if is_ours:
-            signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
 def ignore_stops(worker: int) -> None:
