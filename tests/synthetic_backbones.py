@@ -12,6 +12,7 @@ from support import read_json, shared
 
 SMALL = {"hidden_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 64}
 VIT = SMALL | {"image_size": 96, "patch_size": 16}
+SWIN = {"embed_dim": 24, "depths": [1] * 4}
 TEXT = SMALL | {"vocab_size": 16, "bos_token_id": 0, "eos_token_id": 1}
 
 
@@ -80,7 +81,7 @@ def save_fine_tuned_mae(folder):
 
 
 def save_timm(folder, name="test_vit", **options):
-    timm.models.save_for_hf(timm.create_model(name, **options), folder, safe_serialization=True)
+    timm.models.save_for_hf(timm.create_model(name, **options), folder, model_args=options, safe_serialization=True)
     return folder
 
 
@@ -111,5 +112,5 @@ SAVERS = {
     "fairseq ofa": save_fairseq_ofa,
     "timm vit": save_timm,
     "timm resnet": lambda folder: save_timm(folder, "test_resnet"),
-    "timm swin": lambda folder: save_timm(folder, "swin_tiny_patch4_window7_224"),
+    "timm swin": lambda folder: save_timm(folder, "swin_tiny_patch4_window7_224", **SWIN),
 }

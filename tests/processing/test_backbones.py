@@ -4,11 +4,11 @@ import torch
 from PIL import Image
 from safetensors.torch import load_file
 from support import hub_model, shared
-from synthetic_backbones import SAVERS, save_fairseq_ofa, save_moco, save_ofa, timm_vit
+from synthetic_backbones import SAVERS, ofa_state, save_fairseq_ofa, save_moco, save_ofa, timm_vit
 from torch.testing import assert_close
 
 from modeling_uniter import load_extractor
-from modeling_uniter.processing.backbone import Backbone
+from modeling_uniter.processing.backbone import Backbone, OfaEncoder
 
 GOLDEN = {"atol": 1e-4, "rtol": 0}
 
@@ -22,21 +22,26 @@ def ofa_case():
     return load_file(shared("reference/probing/ofa_case.safetensors"))
 
 
+def ofa_pixels(case, shape):
+    return case[f"{shape}.rgb"].permute(2, 0, 1)[None] / 127.5 - 1
+
+
 @pytest.mark.parametrize("save", [save_ofa, save_fairseq_ofa])
 def test_ofa_gives_the_references_states(ofa_case, tmp_path, save):
-    encoder = backbone(save(tmp_path)).model
+    ofa = backbone(save(tmp_path))
+    grid, _ = ofa(Image.fromarray(ofa_case["square.rgb"].numpy()))
+    assert_close(grid.flatten(0, 1), ofa_case["small.square.output"][:-2], **GOLDEN)
     for shape in ("square", "oblong"):
-        pixels = ofa_case[f"{shape}.rgb"].permute(2, 0, 1)[None] / 127.5 - 1
+        pixels = ofa_pixels(ofa_case, shape)
         for layer, name in ((0, "embedded"), (1, "layer0"), (None, "output")):
-            assert_close(encoder(pixels, layer)[0].flatten(0, 1), ofa_case[f"small.{shape}.{name}"][:-2], **GOLDEN)
+            assert_close(ofa.model(pixels, layer)[0].flatten(0, 1), ofa_case[f"small.{shape}.{name}"][:-2], **GOLDEN)
     with pytest.raises(ValueError, match="up to 672 pixels"):
         backbone(save(tmp_path), 688)
 
 
 @pytest.mark.parametrize(("size", "stride"), [("base", 4), ("large", 8)])
-def test_ofa_at_its_published_sizes(ofa_case, tmp_path, size, stride):
-    grid, _ = backbone(save_ofa(tmp_path, size))(Image.fromarray(ofa_case["square.rgb"].numpy()))
-    (tmp_path / "pytorch_model.bin").unlink()
+def test_ofa_at_its_published_sizes(ofa_case, size, stride):
+    grid, _ = OfaEncoder(ofa_state(size)).eval().requires_grad_(False)(ofa_pixels(ofa_case, "square"), None)
     assert_close(grid.flatten(0, 1)[:, ::stride], ofa_case[f"{size}.square.output_slice"][:-2], **GOLDEN)
 
 
