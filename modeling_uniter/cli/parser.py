@@ -175,7 +175,7 @@ class Parser(argparse.ArgumentParser):
             defaults = {key: settings[name].default for key, settings in described.items() if name in settings}
             users = "; ".join(key if default is None else f"{key}: {default}" for key, default in defaults.items())
             with suppress(argparse.ArgumentError):  # extractors share settings
-                summary = f"{setting.help} ({users})".replace("%", "%%")
+                summary = f"{setting.metadata.get('help', '')} ({users})".replace("%", "%%")
                 group.add_argument(flag(name), dest=_OF_EXTRACTOR + name, metavar="X", help=summary)
 
 

@@ -4,8 +4,7 @@ import json
 import math
 import shutil
 import threading
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache, partial
 from pathlib import Path
@@ -17,9 +16,8 @@ from PIL import Image
 from torch import nn
 from torch.nn import functional
 from torchvision.ops import batched_nms, box_iou
-from transformers import SiglipVisionConfig
 
-from .detector import REDUCING_GAP, Detector, detector_classes, is_panorama, parts_of
+from .detector import REDUCING_GAP, Detector, DetectorNetwork, detector_classes, is_panorama, parts_of
 from .errors import UserError
 from .extractor_base import (
     CELLS_HELP,
@@ -28,12 +26,9 @@ from .extractor_base import (
     Batches,
     Extractor,
     Settings,
-    box_shares,
     filled,
-    grid_boxes,
     halve_products,
     has_fast_bfloat16,
-    model_type,
     products_in,
     quietly,
     setting,
@@ -41,11 +36,13 @@ from .extractor_base import (
 )
 from .graph_making import export, fuse_attention, quantise, release_memory, run_graph, sample_photos, undisturbed
 from .graphs import LAYOUT, PIECES, TextGraph, TextVectors, Unfit, cached_graph, chosen_runtime, runs_graphs, text_graph
-from .model_names import CONFIG, PREPROCESSOR, TOKENIZER, BackboneName, exact_revision, model_folder
-from .regions import Regions
+from .model_names import CONFIG, PREPROCESSOR, TOKENIZER, BackboneName, exact_revision, model_folder, model_type
+from .regions import Regions, box_shares, grid_boxes
 
 GPU_TEXTS = 32  # at once
 LEAST_COSINE = 0.99  # of a graph's vectors with those of float32, on average
+MOST_CHANGE = 0.05  # that 8 bits may make, on average, to a query's probabilities or to its box, in shares of the photo
+CALIBRATING_SIDE = 480
 CALIBRATING_TEXTS = (
     "a dog",
     "two people are riding horses along a beach at sunset.",
@@ -62,8 +59,6 @@ BOX_SHARPNESS = 0.3
 PART_RATIO = 1.5  # that of an ordinary photo
 SAME_THING_IOU = 0.7  # of two boxes of one class, which would be counted twice
 NAMING_IOU = 0.4  # of a given box with the detection that names it
-
-shared_detector = lru_cache(maxsize=1)(Detector)
 
 
 def _require_alike(found: torch.Tensor, expected: torch.Tensor) -> None:
@@ -221,7 +216,43 @@ def text_tower(name: str, revision: str | None, device: str, as_graph: bool) -> 
     return TextVectors(key, network.tower.head.out_features, encode)
 
 
+class GraphDetector(Detector):
+    def open_network(self, name: str, revision: str | None) -> Callable[[torch.Tensor], torch.Tensor]:
+        key, make = ("detector", exact_revision(name, revision)), partial(self._make_graph, name, revision)
+        if self.config.model_type == "detr" and (graph := cached_graph(key, make, torch.get_num_threads)):
+            return lambda pixels: run_graph(graph, {"pixels": pixels[None]})[0]
+        return super().open_network(name, revision)
+
+    @undisturbed()
+    def _make_graph(self, name: str, revision: str | None, folder: Path) -> None:
+        calibrating, checking = ([self.pixels(one, CALIBRATING_SIDE)[0] for one in part] for part in sample_photos())
+        network = DetectorNetwork(name, revision)
+        detr = network.model.model
+        expected = torch.cat(list(map(network, checking)))
+        quantise([detr.encoder, detr.decoder], lambda: list(map(network, calibrating)), resnet=detr.backbone.model)
+        fuse_attention(detr.encoder)
+        graph = export(network, {"pixels": calibrating[0]}, folder, {"pixels": [2, 3]})
+        found = torch.cat([run_graph(graph, {"pixels": pixels}) for pixels in checking])
+        classes = (found[..., 4:].softmax(2) - expected[..., 4:].softmax(2)).abs().sum(2).mean() / 2
+        if not (change := classes.maximum((found - expected)[..., :4].abs().mean())) <= MOST_CHANGE:
+            raise Unfit(f"8 bits change its boxes or their probabilities by {change:.0%}")
+
+
+@lru_cache(maxsize=1)
+def shared_detector(name: str, revision: str | None, size: int, device: str, as_graph: bool) -> Detector:
+    with quietly():
+        return (GraphDetector if as_graph else Detector)(name, revision, size, device, has_fast_bfloat16(device))
+
+
 image_tower = lru_cache(maxsize=1)(ImageTower)
+
+
+def is_siglip(backbone: str, revision: str | None) -> bool:
+    name = BackboneName.parse(backbone)
+    try:
+        return name == BackboneName(name.model) and model_type(name.model, revision) == "siglip"
+    except OSError:  # `pin` says what is wrong
+        return True
 
 
 @dataclass
@@ -249,7 +280,7 @@ class AlignedExtractor(Extractor):
         chosen_runtime(self.runtime)
         self.pin("backbone")
         self.pin("detector")
-        if not self.takes({"backbone": self.backbone, "backbone_revision": self.backbone_revision}):
+        if not is_siglip(self.backbone, self.backbone_revision):
             raise UserError(
                 f"The aligned extractor takes a SigLIP model of fixed size as its backbone, and {self.backbone} is "
                 f"none. For any other vision model, add --extractor detr."
@@ -257,15 +288,8 @@ class AlignedExtractor(Extractor):
 
     @classmethod
     def takes(cls, settings: Settings) -> bool:
-        if not super().takes(settings) or "backbone" not in settings:
-            return super().takes(settings)
-        name, revision = BackboneName.parse(str(settings["backbone"])), settings.get("backbone_revision")
-        with suppress(OSError):  # `pin` says what is wrong
-            return (
-                name == BackboneName(name.model)
-                and model_type(name.model, str(revision) if revision else None) == "siglip"
-            )
-        return True
+        backbone, revision = settings.get("backbone"), settings.get("backbone_revision")
+        return super().takes(settings) and (not backbone or is_siglip(str(backbone), str(revision or "")))
 
     @cached_property
     def image_tower(self) -> ImageTower:
@@ -273,14 +297,14 @@ class AlignedExtractor(Extractor):
 
     @cached_property
     def detector_model(self) -> Detector:
-        how = self.device, has_fast_bfloat16(self.device), runs_graphs(self.device, self.runtime)
-        with quietly():
-            return shared_detector(self.detector, self.detector_revision, self.detector_size, *how)
+        as_graph = runs_graphs(self.device, self.runtime)
+        return shared_detector(self.detector, self.detector_revision, self.detector_size, self.device, as_graph)
 
     @cached_property
     def width(self) -> int:
+        folder = model_folder(self.backbone, self.backbone_revision)
         with quietly():
-            return SiglipVisionConfig.from_pretrained(model_folder(self.backbone, self.backbone_revision)).hidden_size
+            return transformers.SiglipVisionConfig.from_pretrained(folder).hidden_size
 
     @property
     def class_names(self) -> list[str]:
@@ -305,7 +329,7 @@ class AlignedExtractor(Extractor):
             repeats = (classes[distinct, None] == classes[distinct]).tril(-1).sum(1)
             turns = torch.where(scores[distinct] > self.threshold, repeats, len(distinct))
             distinct = distinct[turns.argsort(stable=True)[:count].sort().values]
-        kept, cells = distinct[:count], grid_boxes(image.size, self.cells)[: (self.cells > 1) * self.cells**2]
+        kept, cells = distinct[:count], grid_boxes(image.size, self.cells) if self.cells > 1 else torch.empty(0, 4)
         regions = self._regions(image, torch.cat([grid_boxes(image.size, 1), boxes[kept], cells]))
         background = torch.eye(1, probs.shape[1])
         regions.class_probs = torch.cat([background, probs[kept], background.expand(len(cells), -1)])

@@ -16,31 +16,14 @@ from transformers import AutoConfig, AutoImageProcessor, AutoModel
 
 from .detector import Detector, detector_classes
 from .errors import UserError
-from .extractor_base import (
-    CELLS_HELP,
-    PHOTOS_AT_ONCE,
-    REVISION_HELP,
-    Extractor,
-    box_shares,
-    grid_boxes,
-    model_type,
-    setting,
-)
-from .model_names import CONFIG, PREPROCESSOR, BackboneName, model_folder, read_weights, weights_file
+from .extractor_base import CELLS_HELP, PHOTOS_AT_ONCE, REVISION_HELP, Extractor, setting
+from .model_names import CONFIG, PREPROCESSOR, BackboneName, model_folder, model_type, read_weights, weights_file
 from .photo import Size
-from .regions import Regions
+from .regions import Regions, box_shares, grid_boxes
 
 GridAndWhole = tuple[torch.Tensor, torch.Tensor]  # rows,columns,D and D
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 MOST_LEADING_TOKENS = 16  # class, distillation and register tokens
-# Of OFA:
-MARK = "encoder.embed_images.conv1.weight"
-STRIDE, BUCKETS = 16, 42  # there are positions for so many patches a side
-LARGEST_SIDE = STRIDE * BUCKETS
-EMPTY_TEXT = (0, 2)  # start and end
-TEXT_OFFSET = 255  # the row of a relative distance of 0
-_FAIRSEQ_NAMES = {".attn_ln.": ".self_attn_mid_layer_norm.", ".ffn_layernorm.": ".ffn_layer_norm."}
-_RESNET = "embed_images."
 
 
 class PatchEncoder(nn.Module):
@@ -177,18 +160,26 @@ class PlainVit(WeightsEncoder):
 
 
 class OfaEncoder(WeightsEncoder):
+    """OFA's encoder, on the photo and an empty text, from its Transformers or Fairseq file."""
+
     mean, std, epsilon = (0.5,) * 3, (0.5,) * 3, 1e-5
+    RESNET = "embed_images."
+    FAIRSEQ_NAMES = {".attn_ln.": ".self_attn_mid_layer_norm.", ".ffn_layernorm.": ".ffn_layer_norm."}
+    STRIDE, BUCKETS = 16, 42  # there are positions for so many patches a side
+    EMPTY_TEXT = [0, 2]  # start and end
+    TEXT_OFFSET = 255  # the row of a relative distance of 0
 
     def __init__(self, state: Mapping[str, torch.Tensor]) -> None:
         own = {}
         for name, value in state.items():
             if name.startswith("encoder.") and not name.endswith(("rp_bucket", "num_batches_tracked", "version")):
-                for theirs, ours in _FAIRSEQ_NAMES.items():
+                for theirs, ours in self.FAIRSEQ_NAMES.items():
                     name = name.replace(theirs, ours)
                 own[name.removeprefix("encoder.")] = value
-        convolutions = {name.removeprefix(_RESNET): own.pop(name) for name in list(own) if name.startswith(_RESNET)}
+        of_resnet = [name for name in own if name.startswith(self.RESNET)]
+        convolutions = {name.removeprefix(self.RESNET): own.pop(name) for name in of_resnet}
         if "embed_tokens.weight" in own:
-            own["embed_tokens.weight"] = own["embed_tokens.weight"][list(EMPTY_TEXT)]
+            own["embed_tokens.weight"] = own["embed_tokens.weight"][self.EMPTY_TEXT]
         super().__init__(own)
         self.depth, self.heads = count_numbered(own, "layers."), len(self.weight("layers.0.self_attn.c_attn"))
         with torch.device("meta"):
@@ -209,14 +200,13 @@ class OfaEncoder(WeightsEncoder):
 
         rows, columns = torch.cartesian_prod(*(torch.arange(side, device=maps.device) for side in maps.shape[1:])).T
         tokens, count = torch.arange(len(words), device=maps.device), len(patches)
-        of_patches = self.norm(
-            "image_pos_ln", self.weight("embed_image_positions.weight")[BUCKETS * rows + columns + 1]
-        )
-        places = torch.cat([of_patches, self.norm("pos_ln", self.weight("embed_positions.weight")[tokens])])
+        of_patches = self.weight("embed_image_positions.weight")[self.BUCKETS * rows + columns + 1]
+        of_words = self.weight("embed_positions.weight")[tokens]
+        places = torch.cat([self.norm("image_pos_ln", of_patches), self.norm("pos_ln", of_words)])
         scale = (2 * places.shape[1] / self.heads) ** -0.5
         absolute = self._by_head("pos_q_linear", places) @ self._by_head("pos_k_linear", places).transpose(1, 2) * scale
-        down, across = (line[:, None] - line + BUCKETS - 1 for line in (rows, columns))
-        patch_pairs, token_pairs = (2 * BUCKETS - 1) * down + across, TEXT_OFFSET + tokens[:, None] - tokens
+        down, across = (line[:, None] - line + self.BUCKETS - 1 for line in (rows, columns))
+        patch_pairs, token_pairs = (2 * self.BUCKETS - 1) * down + across, self.TEXT_OFFSET + tokens[:, None] - tokens
         for number in range(self.depth):
             bias = absolute.float().clone()
             bias[:, :count, :count] += self.weight(f"image_rel_pos_table_list.{number}.weight").T[:, patch_pairs]
@@ -233,9 +223,8 @@ class OfaEncoder(WeightsEncoder):
         query, key, value = (self._by_head(f"{name}.self_attn.{part}_proj", normed) for part in "qkv")
         mixed = functional.scaled_dot_product_attention(query, key, value, bias, scale=scale)
         mixed = (mixed * self.weight(f"{name}.self_attn.c_attn")[:, None, None]).transpose(0, 1).flatten(1)
-        states = states + self.norm(
-            f"{name}.self_attn_mid_layer_norm", self.linear(f"{name}.self_attn.out_proj", mixed)
-        )
+        attended = self.linear(f"{name}.self_attn.out_proj", mixed)
+        states = states + self.norm(f"{name}.self_attn_mid_layer_norm", attended)
         wide = functional.gelu(self.linear(f"{name}.fc1", self.norm(f"{name}.final_layer_norm", states)))
         return states + self.linear(f"{name}.fc2", self.norm(f"{name}.ffn_layer_norm", wide))
 
@@ -251,10 +240,10 @@ def open_encoder(name: BackboneName, revision: str | None, size: int) -> PatchEn
     state = read_weights(file := weights_file(name.model, revision), name.model)
     if any(f"{prefix}cls_token" in state for prefix in PlainVit.PREFIXES):
         return PlainVit(state)
-    if MARK not in state:
+    if f"encoder.{OfaEncoder.RESNET}conv1.weight" not in state:
         raise UserError(f"{file} holds neither OFA nor a ViT of MoCo v3 or MAE. Give other models by their folder.")
-    if size > LARGEST_SIDE:
-        raise UserError(f"OFA has positions for up to {LARGEST_SIDE} pixels, not {size}. Lower --backbone-size.")
+    if size > (largest := OfaEncoder.STRIDE * OfaEncoder.BUCKETS):
+        raise UserError(f"OFA has positions for up to {largest} pixels, not {size}. Lower --backbone-size.")
     return OfaEncoder(state)
 
 

@@ -1,21 +1,18 @@
 """A Transformers object detector as boxes with class probabilities."""
 
 import math
-from functools import partial
+from collections.abc import Callable
 from itertools import pairwise
-from pathlib import Path
 
 import torch
 from PIL import Image
 from torch import nn
 from torch.nn.utils.fusion import fuse_conv_bn_weights
 from torchvision.ops import box_convert, box_iou
-from transformers import AutoConfig, AutoImageProcessor, AutoModelForObjectDetection
+from transformers import AutoConfig, AutoImageProcessor, AutoModelForObjectDetection, PreTrainedModel
 
 from .extractor_base import Batches, halve_products, products_in
-from .graph_making import export, fuse_attention, is_plain_resnet, quantise, run_graph, sample_photos, undisturbed
-from .graphs import Unfit, cached_graph
-from .model_names import CONFIG, PREPROCESSOR, exact_revision, model_folder
+from .model_names import CONFIG, PREPROCESSOR, model_folder
 from .photo import Size
 
 LONG_SIDE_RATIO = 5 / 3  # DETR's own 1333 / 800
@@ -24,8 +21,7 @@ REDUCING_GAP = 2  # a large photo is first averaged in blocks, which is far quic
 PANORAMA_RATIO, MOST_PARTS = 2.5, 16  # a photo that is longer than this is looked at in parts
 OVERLAP = 1 / 3  # of a part, with the next
 LIKELY, SAME_THING_IOU = 0.25, 0.5  # for joining what two parts have found
-CALIBRATING_SIDE = 480
-MOST_CHANGE = 0.05  # that 8 bits may make, on average, to a query's probabilities or to its box, in shares of the photo
+NORM_EPSILON = 1e-5
 Found = tuple[torch.Tensor, torch.Tensor]
 
 
@@ -58,28 +54,25 @@ class DetectorNetwork(nn.Module):
 class Detector:
     """Photos are never padded to one size, which would make a photo's boxes depend on its neighbours."""
 
-    def __init__(
-        self,
-        name: str,
-        revision: str | None,
-        short_side: int,
-        device: str,
-        is_halved: bool = False,
-        as_graph: bool = False,
-    ) -> None:
-        self.short_side, self.device, self.is_halved, self.graph = short_side, device, is_halved, None
+    def __init__(self, name: str, revision: str | None, short_side: int, device: str, is_halved: bool = False) -> None:
+        self.short_side, self.device, self.is_halved = short_side, device, is_halved
         folder = model_folder(name, revision, (CONFIG, PREPROCESSOR))
         self.preprocessing = AutoImageProcessor.from_pretrained(folder, trust_remote_code=False)
         self.config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-        if as_graph and self.config.model_type == "detr":
-            key = "detector", exact_revision(name, revision)
-            self.graph = cached_graph(key, partial(self._make_graph, name, revision), torch.get_num_threads)
-        if self.graph is None:
-            self.network = DetectorNetwork(name, revision)
-            self.network.model.to(device, memory_format=torch.channels_last)
-            self.batches = Batches(self._run, device)
-            if is_halved:
-                halve_products(self.network)
+        self.network = self.open_network(name, revision)
+
+    def open_network(self, name: str, revision: str | None) -> Callable[[torch.Tensor], torch.Tensor]:
+        """As `DetectorNetwork`, for one photo."""
+        network = DetectorNetwork(name, revision)
+        network.model.to(self.device, memory_format=torch.channels_last)
+        if self.is_halved:
+            halve_products(network)
+
+        def run(pixels: torch.Tensor) -> torch.Tensor:
+            with products_in(self.device, self.is_halved):
+                return network(pixels.to(self.device, memory_format=torch.channels_last)).cpu()
+
+        return Batches(run, self.device)
 
     def __call__(self, image: Image.Image) -> Found:
         """Every query's pixel box (Q,4) and class probabilities (Q,C; background first)."""
@@ -90,7 +83,7 @@ class Detector:
 
     def detect(self, image: Image.Image) -> Found:
         pixels, seen = self.pixels(image)
-        output = run_graph(self.graph, {"pixels": pixels})[0] if self.graph else self.batches(pixels[0])
+        output = self.network(pixels[0])
         logits = output[:, 4:]
         if logits.shape[1] > self.config.num_labels:  # softmax, with "no object" last
             probs = logits.softmax(1).roll(1, dims=1)
@@ -120,26 +113,6 @@ class Detector:
         width, height = (max(SMALLEST_SIDE, round(side * scale)) for side in image.size)
         return image.resize((width, height), Image.Resampling.BILINEAR, reducing_gap=REDUCING_GAP)
 
-    def _run(self, pixels: torch.Tensor) -> torch.Tensor:
-        with products_in(self.device, self.is_halved):
-            return self.network(pixels.to(self.device, memory_format=torch.channels_last)).cpu()
-
-    @undisturbed()
-    def _make_graph(self, name: str, revision: str | None, folder: Path) -> None:
-        calibrating, checking = ([self.pixels(one, CALIBRATING_SIDE)[0] for one in part] for part in sample_photos())
-        network = DetectorNetwork(name, revision)
-        detr = network.model.model
-        if not is_plain_resnet(resnet := detr.backbone.model):
-            raise Unfit("its backbone is no plain ResNet of timm's")
-        expected = torch.cat(list(map(network, checking)))
-        quantise([detr.encoder, detr.decoder], lambda: list(map(network, calibrating)), resnet=resnet)
-        fuse_attention(detr.encoder)
-        graph = export(network, {"pixels": calibrating[0]}, folder, {"pixels": [2, 3]})
-        found = torch.cat([run_graph(graph, {"pixels": pixels}) for pixels in checking])
-        classes = (found[..., 4:].softmax(2) - expected[..., 4:].softmax(2)).abs().sum(2).mean() / 2
-        if not (change := classes.maximum((found - expected)[..., :4].abs().mean())) <= MOST_CHANGE:
-            raise Unfit(f"8 bits change its boxes or their probabilities by {change:.0%}")
-
 
 def stitched(parts: list[Found], windows: torch.Tensor) -> Found:
     """What overlapping windows found, with each thing once. One that their edges cut is joined."""
@@ -167,19 +140,11 @@ def detector_classes(name: str, revision: str | None) -> list[str]:
     return ["background", *(config.id2label[index] for index in range(config.num_labels))]
 
 
-def fold_frozen_norms(model: nn.Module) -> None:
+def fold_frozen_norms(model: PreTrainedModel) -> None:
     """Merge each frozen batch norm into the convolution declared just before it, saving a pass over memory."""
     for parent in list(model.modules()):
         for (_, conv), (norm_name, norm) in pairwise(list(parent.named_children())):
             if isinstance(conv, nn.Conv2d) and "FrozenBatchNorm" in type(norm).__name__:
-                statistics = dict(norm.named_buffers())
-                conv.weight, conv.bias = fuse_conv_bn_weights(
-                    conv.weight,
-                    conv.bias,
-                    statistics["running_mean"],
-                    statistics["running_var"],
-                    1e-5,
-                    statistics["weight"],
-                    statistics["bias"],
-                )
+                statistics = norm.running_mean, norm.running_var, NORM_EPSILON, norm.weight, norm.bias
+                conv.weight, conv.bias = fuse_conv_bn_weights(conv.weight, conv.bias, *statistics)
                 setattr(parent, norm_name, nn.Identity())

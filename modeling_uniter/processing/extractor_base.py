@@ -6,24 +6,23 @@ import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import KW_ONLY, dataclass, field, fields, replace
+from dataclasses import KW_ONLY, Field, dataclass, field, fields, replace
 from functools import cache, cached_property
 from importlib import import_module
 from importlib.metadata import entry_points
 from types import NoneType, UnionType
-from typing import ClassVar, NamedTuple, Self, TypeVar, get_args, get_type_hints
+from typing import Any, ClassVar, Self, TypeVar, get_args, get_type_hints
 
 import numpy as np
 import torch
 from PIL import Image
 from torch import nn
-from transformers import PreTrainedConfig
 from transformers.utils import logging as library_logging
 
 from .errors import UserError
-from .model_names import BackboneName, is_by_content, model_folder, pinned
-from .photo import Size, read_photo
-from .regions import MOST_REGIONS, Regions, checked_boxes
+from .model_names import BackboneName, is_by_content, pinned
+from .photo import read_photo
+from .regions import Regions, checked_boxes, grid_boxes
 
 logger = logging.getLogger(__name__)
 
@@ -151,37 +150,6 @@ def quietly() -> Iterator[None]:
             library_logging.enable_progress_bar()
 
 
-def model_type(model: str, revision: str | None = None) -> str | None:
-    """None for a bare file of weights."""
-    if os.path.isfile(model):
-        return None
-    return PreTrainedConfig.get_config_dict(model_folder(model, revision))[0].get("model_type", "")
-
-
-def grid_boxes(size: Size, cells: int) -> torch.Tensor:
-    """The cells × cells boxes that tile a photo, row by row."""
-    if cells**2 > MOST_REGIONS:
-        raise UserError(f"{cells} × {cells} cells are more than the {MOST_REGIONS:,} regions that a photo takes.")
-    corners = [[x, y, x + 1, y + 1] for y in range(cells) for x in range(cells)]
-    return torch.tensor(corners) * torch.tensor(size * 2) / cells
-
-
-def box_shares(boxes: torch.Tensor, size: Size, rows: int, columns: int) -> torch.Tensor:
-    """K,rows·columns: the share of each pixel box that lies in each cell of a grid."""
-    down = _cell_shares(boxes[:, 1] / size[1], boxes[:, 3] / size[1], rows)
-    across = _cell_shares(boxes[:, 0] / size[0], boxes[:, 2] / size[0], columns)
-    return (down[:, :, None] * across[:, None]).flatten(1)
-
-
-def _cell_shares(start: torch.Tensor, end: torch.Tensor, cells: int) -> torch.Tensor:
-    sliver = 1e-3  # gives a box without width the cell that it stands in
-    start = (start * cells).clamp(max=cells - sliver)[:, None]
-    end = torch.maximum(end[:, None] * cells, start + sliver)
-    edges = torch.arange(cells)
-    overlap = (torch.minimum(end, edges + 1) - torch.maximum(start, edges)).clamp(min=0)
-    return overlap / overlap.sum(1, keepdim=True)
-
-
 def plugin_names() -> list[str]:
     """The names of the entry points, without importing anything."""
     return sorted(entry_points(group=GROUP).names)
@@ -232,25 +200,6 @@ class Registry(Mapping[str, T]):
         return len(self._entries)
 
 
-class Setting(NamedTuple):
-    kind: type
-    default: object
-    help: str
-    least: float | None
-
-    def typed(self, value: object) -> object:
-        """Numbers may come as text, and names as paths."""
-        if self.kind in (int, float):
-            number = self.kind(str(value))
-            if self.least is not None and not number >= self.least:
-                raise ValueError
-            return number
-        value = os.fspath(value) if isinstance(value, os.PathLike) else value
-        if self.kind in (str, bool) and not isinstance(value, self.kind):
-            raise ValueError
-        return value
-
-
 def setting(default: T, help: str, least: float | None = None) -> T:
     """An extractor's field, with the help for its flag and the smallest value that it takes."""
     return field(default=default, metadata={"help": help, "least": least})
@@ -276,32 +225,26 @@ class Extractor:
     runtime: str | None = None
 
     def __post_init__(self) -> None:
+        kinds = get_type_hints(type(self))
         for name, described in self.described_settings().items():
-            if (value := getattr(self, name)) is None and described.default is None:
+            value, least = getattr(self, name), described.metadata.get("least")
+            if value is None and described.default is None:
                 continue
+            kind = _without_none(kinds[name])
             try:
-                setattr(self, name, described.typed(value))
+                setattr(self, name, _typed(value, kind, least))
             except ValueError:
-                wanted = described.kind.__name__ + ("" if described.least is None else f", at least {described.least}")
+                wanted = kind.__name__ + ("" if least is None else f", at least {least}")
                 raise UserError(f"The {self.name} extractor's {name} must be {wanted}, not {value!r}.") from None
 
     def __getstate__(self) -> dict[str, object]:
         """A copy loads its own weights."""
-        state = vars(self).items()
-        return {
-            name: value for name, value in state if not isinstance(getattr(type(self), name, None), cached_property)
-        }
+        loaded = {name for name in vars(self) if isinstance(getattr(type(self), name, None), cached_property)}
+        return {name: value for name, value in vars(self).items() if name not in loaded}
 
     @classmethod
-    def described_settings(cls) -> dict[str, Setting]:
-        hints = get_type_hints(cls)
-        return {
-            one.name: Setting(
-                _without_none(hints[one.name]), one.default, one.metadata.get("help", ""), one.metadata.get("least")
-            )
-            for one in fields(cls)
-            if one.init and one.name not in NO_SETTINGS
-        }
+    def described_settings(cls) -> dict[str, Field]:
+        return {one.name: one for one in fields(cls) if one.init and one.name not in NO_SETTINGS}
 
     @classmethod
     def takes(cls, settings: Settings) -> bool:
@@ -365,6 +308,38 @@ class Extractor:
 
 def _without_none(kind: type) -> type:
     return next(one for one in get_args(kind) if one is not NoneType) if isinstance(kind, UnionType) else kind
+
+
+def _typed(value: Any, kind: type, least: float | None) -> object:
+    """Numbers may come as text, and names as paths."""
+    if kind in (int, float):
+        value = kind(str(value))
+    elif isinstance(value, os.PathLike):
+        value = os.fspath(value)
+    if (kind in (str, bool) and not isinstance(value, kind)) or (least is not None and not value >= least):
+        raise ValueError
+    return value
+
+
+@dataclass
+class PixelsExtractor(Extractor):
+    """Raw pixels of grid cells, each reduced to `patch_size` squared."""
+
+    name = "pixels"
+    cells: int = setting(4, CELLS_HELP, least=1)
+    patch_size: int = setting(8, "side of the square that a cell is reduced to", least=1)
+
+    def find(self, image: Image.Image) -> Regions:
+        return self.describe(image, grid_boxes(image.size, self.cells))
+
+    def describe(self, image: Image.Image, boxes: torch.Tensor) -> Regions:
+        patches = []
+        for x1, y1, x2, y2 in boxes.tolist():
+            x1, y1 = min(x1, image.width - 1), min(y1, image.height - 1)
+            crop = (x1, y1, max(x2, x1 + 1), max(y2, y1 + 1))
+            patches.append(image.resize((self.patch_size,) * 2, Image.Resampling.BILINEAR, crop))
+        levels = torch.from_numpy(np.stack(patches)).permute(0, 3, 1, 2).flatten(1).float()
+        return Regions(levels / 255 * 2 - 1, boxes, image.size)
 
 
 EXTRACTORS = Registry[type[Extractor]]("extractor", BUILT_IN)
@@ -436,24 +411,3 @@ def require_same_extractor(expected: Settings | None, found: Settings | None, ow
 def _described(settings: Settings) -> str:
     details = ", ".join(f"{key}={value}" for key, value in settings.items() if key != "name" and value is not None)
     return f"'{settings['name']}' ({details})" if details else f"'{settings['name']}'"
-
-
-@dataclass
-class PixelsExtractor(Extractor):
-    """Raw pixels of grid cells, each reduced to `patch_size` squared."""
-
-    name = "pixels"
-    cells: int = setting(4, CELLS_HELP, least=1)
-    patch_size: int = setting(8, "side of the square that a cell is reduced to", least=1)
-
-    def find(self, image: Image.Image) -> Regions:
-        return self.describe(image, grid_boxes(image.size, self.cells))
-
-    def describe(self, image: Image.Image, boxes: torch.Tensor) -> Regions:
-        patches = []
-        for x1, y1, x2, y2 in boxes.tolist():
-            x1, y1 = min(x1, image.width - 1), min(y1, image.height - 1)
-            crop = (x1, y1, max(x2, x1 + 1), max(y2, y1 + 1))
-            patches.append(image.resize((self.patch_size,) * 2, Image.Resampling.BILINEAR, crop))
-        levels = torch.from_numpy(np.stack(patches)).permute(0, 3, 1, 2).flatten(1).float()
-        return Regions(levels / 255 * 2 - 1, boxes, image.size)

@@ -30,6 +30,8 @@ SAMPLE_PHOTOS = {
     "sklearn": ("datasets/images/china.jpg", "datasets/images/flower.jpg"),
     "matplotlib": ("mpl-data/sample_data/grace_hopper.jpg",),
 }
+CONTAINERS = {"FeatureListNet", "Sequential", "Identity"}
+PLAIN_RESNET = {"Bottleneck", "Conv2d", "MaxPool2d", "ReLU"}  # of which `Int8Bottleneck` does all
 EARLY_RANGE = 0.7  # of the peak. In a ResNet's first stage, finer steps gain more than clipping loses
 # Traced step by step in every layer, this would make exporting far slower.
 INT8_LINEAR = f"""
@@ -189,11 +191,8 @@ class Int8Linear(nn.Module):
         self.bias = nn.Buffer(torch.zeros_like(steps) if layer.bias is None else layer.bias.detach())
 
     def forward(self, states: torch.Tensor) -> torch.Tensor:
-        inputs, shape = (
-            [states, self.smoothing, self.weight, self.steps, self.bias],
-            (*states.shape[:-1], len(self.steps)),
-        )
-        return _node("uniter::Int8Linear", inputs, torch.float32, shape)
+        inputs = [states, self.smoothing, self.weight, self.steps, self.bias]
+        return _node("uniter::Int8Linear", inputs, torch.float32, (*states.shape[:-1], len(self.steps)))
 
 
 class Int8Conv(nn.Module):
@@ -208,10 +207,8 @@ class Int8Conv(nn.Module):
         bias = (conv.bias / self.given_step / steps).round().int()
         self.weight, self.steps, self.bias = map(nn.Buffer, (weight, steps, bias))
         self.weight_zero = nn.Buffer(torch.tensor(0, dtype=torch.int8))
-        self.strides, self.layout = (
-            conv.stride,
-            {"pads": conv.padding * 2, "dilations": conv.dilation, "group": conv.groups},
-        )
+        self.strides = conv.stride
+        self.layout = {"pads": conv.padding * 2, "dilations": conv.dilation, "group": conv.groups}
 
     def forward(self, levels: torch.Tensor) -> torch.Tensor:
         sides = [(side - 1) // stride + 1 for side, stride in zip(levels.shape[2:], self.strides, strict=True)]
@@ -260,12 +257,6 @@ class Int8Bottleneck(nn.Module):
         return states
 
 
-def is_plain_resnet(model: nn.Module) -> bool:
-    """Whether `Int8Bottleneck` does all that its blocks do."""
-    kinds = {type(module).__name__ for module in model.modules()} - {"FeatureListNet", "Sequential", "Identity"}
-    return kinds == {"Bottleneck", "Conv2d", "MaxPool2d", "ReLU"}
-
-
 def quantise(
     parts: Iterable[nn.Module],
     calibrate: Callable[[], object],
@@ -279,6 +270,8 @@ def quantise(
         spared: Linear layers that stay in float32.
         resnet: One of timm's. Its stem stays in float32: rounding that alone does as much harm as all the rest.
     """
+    if resnet and {type(module).__name__ for module in resnet.modules()} - CONTAINERS != PLAIN_RESNET:
+        raise Unfit("its backbone is no plain ResNet of timm's")
     layers = {layer: (part, name) for part in parts for name, layer in part.named_modules() if type(layer) is nn.Linear}
     peaks, ranges = dict[nn.Linear, torch.Tensor](), dict[nn.Module, Range]()
 

@@ -28,10 +28,11 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 VERSION = 1  # raise it whenever the same weights would give another graph
 GRAPH, SIZES, REFUSAL = "graph.onnx", "sizes.json", "refusal.txt"
-AUTO, _ = RUNTIMES = ("auto", "torch")
+RUNTIMES = ("auto", "torch")
 RUNTIME_VARIABLE = "UNITER_RUNTIME"
 MAKERS = ("torch", "transformers", "onnxscript", "onnxruntime")  # a refusal holds for their versions
 SLOWER_REWRITES = ["SkipLayerNormFusion", "QDQPropagationTransformer"]  # each makes one of our steps far slower
+KEPT_BYTES = 2e9  # of the graphs of one name. A fine-tuned model's take 130 MB, and must not push out the towers
 
 PIECES, LAYOUT = "tokenizer.model", "layout.json"  # beside a text tower's graph
 READ_CHARACTERS = 20_000
@@ -49,7 +50,7 @@ class Unfit(Exception):
 
 def chosen_runtime(runtime: str | None = None) -> str:
     """The one given, or else the process's."""
-    chosen = runtime or os.environ.get(RUNTIME_VARIABLE) or AUTO
+    chosen = runtime or os.environ.get(RUNTIME_VARIABLE) or "auto"
     if str(chosen).lower() not in RUNTIMES:
         source = "The runtime" if runtime else RUNTIME_VARIABLE
         raise UserError(f"{source} must be {' or '.join(RUNTIMES)}, not {chosen!r}.")
@@ -63,7 +64,7 @@ def use_runtime(runtime: str | None) -> None:
 
 def runs_graphs(device: str = "cpu", runtime: str | None = None) -> bool:
     """A checkpoint's code also runs where ONNX Runtime is absent."""
-    return chosen_runtime(runtime) == AUTO and device.startswith("cpu") and find_spec("onnxruntime") is not None
+    return chosen_runtime(runtime) == "auto" and device.startswith("cpu") and find_spec("onnxruntime") is not None
 
 
 def graphs_folder() -> Path:
@@ -138,6 +139,7 @@ def cached_graph(
         with WeakFileLock(folder.parent / "making.lock"):  # for all: tracing is not thread-safe
             if not (graph := _opened(folder, threads)) and not _is_refused(folder):
                 _make(folder, str(key[0]), make)
+                _make_room(folder)
     except (OSError, ImportError) as error:
         logger.warning("The %s runs on PyTorch, since its faster graph cannot be made: %s", key[0], error)
     return graph or _opened(folder, threads)
@@ -166,11 +168,22 @@ def _make(folder: Path, name: str, make: Callable[[Path], None]) -> None:
         shutil.rmtree(draft, ignore_errors=True)
 
 
+def _make_room(newest: Path) -> None:
+    """Delete the least recently opened of the graphs that have its name."""
+    others = set(newest.parent.glob(newest.name.rpartition("-")[0] + "-*")) - {newest}
+    size = 0
+    for folder in [newest, *sorted(others, key=os.path.getmtime, reverse=True)]:
+        size += sum(map(os.path.getsize, folder.iterdir()))
+        if size > KEPT_BYTES and folder != newest:
+            shutil.rmtree(folder, ignore_errors=True)
+
+
 def _opened(folder: Path, threads: Callable[[], int]) -> Graph | None:
     with suppress(Exception):  # ONNX Runtime's errors share no other base class
-        if all(
-            (folder / name).stat().st_size == size for name, size in json.loads((folder / SIZES).read_text()).items()
-        ):
+        sizes = json.loads((folder / SIZES).read_text())
+        if all((folder / name).stat().st_size == size for name, size in sizes.items()):
+            with suppress(OSError):  # the cache may be read-only
+                os.utime(folder)
             return Graph(folder, threads)
     return None
 
@@ -258,9 +271,8 @@ class TextGraph:
 
     def __init__(self, graph: Graph) -> None:
         self.graph, self.layout = graph, json.loads((graph.folder / LAYOUT).read_text())
-        self.pieces = import_module("sentencepiece").SentencePieceProcessor(
-            model_proto=(graph.folder / PIECES).read_bytes()
-        )
+        vocabulary = (graph.folder / PIECES).read_bytes()
+        self.pieces = import_module("sentencepiece").SentencePieceProcessor(model_proto=vocabulary)
 
     def ids(self, text: str) -> list[int]:
         length = self.layout["length"]

@@ -18,6 +18,7 @@ from huggingface_hub import HfApi, constants, hf_hub_download, snapshot_download
 from huggingface_hub.errors import HFValidationError
 from huggingface_hub.file_download import REGEX_COMMIT_HASH, repo_folder_name
 from safetensors.torch import load_file
+from transformers import PreTrainedConfig
 from transformers.utils import logging
 
 from .errors import UserError
@@ -154,6 +155,13 @@ def model_folder(
         return not weights or any((snapshot / inside / file).exists() for form in WEIGHT_FORMS for file in form)
 
     return hub_snapshot(name, wanted, revision, [inside + file for file in needs], is_whole, **hub) / inside
+
+
+def model_type(model: str, revision: str | None = None) -> str | None:
+    """None for a bare file of weights."""
+    if os.path.isfile(model):
+        return None
+    return PreTrainedConfig.get_config_dict(model_folder(model, revision))[0].get("model_type", "")
 
 
 def hub_snapshot(

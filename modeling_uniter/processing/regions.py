@@ -1,4 +1,4 @@
-"""The regions of one photo, and their padding into model inputs."""
+"""The regions of one photo: their boxes, and their padding into model inputs."""
 
 import math
 import reprlib
@@ -130,14 +130,37 @@ def checked_boxes(boxes: object, size: Size, where: str = "") -> torch.Tensor:
     return corners.clamp(min=0).minimum(corners.new_tensor(size * 2))
 
 
+def grid_boxes(size: Size, cells: int) -> torch.Tensor:
+    """The cells × cells boxes that tile a photo, row by row."""
+    if cells**2 > MOST_REGIONS:
+        raise UserError(f"{cells} × {cells} cells are more than the {MOST_REGIONS:,} regions that a photo takes.")
+    corners = [[x, y, x + 1, y + 1] for y in range(cells) for x in range(cells)]
+    return torch.tensor(corners) * torch.tensor(size * 2) / cells
+
+
+def box_shares(boxes: torch.Tensor, size: Size, rows: int, columns: int) -> torch.Tensor:
+    """K,rows·columns: the share of each pixel box that lies in each cell of a grid."""
+    down = _cell_shares(boxes[:, 1] / size[1], boxes[:, 3] / size[1], rows)
+    across = _cell_shares(boxes[:, 0] / size[0], boxes[:, 2] / size[0], columns)
+    return (down[:, :, None] * across[:, None]).flatten(1)
+
+
+def _cell_shares(start: torch.Tensor, end: torch.Tensor, cells: int) -> torch.Tensor:
+    sliver = 1e-3  # gives a box without width the cell that it stands in
+    start = (start * cells).clamp(max=cells - sliver)[:, None]
+    end = torch.maximum(end[:, None] * cells, start + sliver)
+    edges = torch.arange(cells)
+    overlap = (torch.minimum(end, edges + 1) - torch.maximum(start, edges)).clamp(min=0)
+    return overlap / overlap.sum(1, keepdim=True)
+
+
 def pad_regions(batch: Sequence[Regions], classes: bool = False) -> dict[str, torch.Tensor]:
     """The model's region inputs for a batch of photos. Its `region_classes` are zeros for a photo that has none."""
+    real = [torch.ones(len(regions), dtype=torch.long) for regions in batch]
     inputs = {
         "region_features": pad_sequence([regions.features for regions in batch], batch_first=True).float(),
         "region_positions": pad_sequence([regions.positions for regions in batch], batch_first=True),
-        "region_mask": pad_sequence(
-            [torch.ones(len(regions), dtype=torch.long) for regions in batch], batch_first=True
-        ),
+        "region_mask": pad_sequence(real, batch_first=True),
     }
     if classes:
         width = max(0 if one.class_probs is None else one.class_probs.shape[1] for one in batch)

@@ -3,6 +3,7 @@
 import io
 import json
 import multiprocessing
+import os
 import shutil
 import sqlite3
 import threading
@@ -28,9 +29,10 @@ from torchvision.ops import box_iou
 from modeling_uniter import UniterProcessor, UserError, extract_regions, load_extractor
 from modeling_uniter.data import extraction
 from modeling_uniter.processing import aligned, extractor_base, graphs
-from modeling_uniter.processing.extractor_base import grid_boxes
+from modeling_uniter.processing.extractor_base import Batches
 from modeling_uniter.processing.graph_making import export, quantise, rounded_weights, run_graph, undisturbed
 from modeling_uniter.processing.graphs import TextVectors, Unfit, cached_graph, saved_text_tower, use_runtime
+from modeling_uniter.processing.regions import grid_boxes
 
 ROWS = torch.randn(5, 64, generator=torch.Generator().manual_seed(0)) * torch.tensor([100.0] + [1] * 63)
 TEXTS = ["a cup of coffee on a saucer", "Two  DOGS", "", "is there a spoon?"]
@@ -118,6 +120,19 @@ def test_only_an_unfit_network_is_not_tried_again(make, cache, error, tries, mon
     assert make.calls == tries and str(error) in caplog.text and not list(cache.rglob("*.onnx*"))
     monkeypatch.setattr(graphs, "_versions", lambda: "newer")
     assert cached_graph(["layer"], make)
+
+
+def test_a_new_graph_displaces_the_least_recently_opened_of_its_name(make, cache, monkeypatch):
+    def kept():
+        return [key for key in keys if (cache / graphs.name_of(key)).exists()]
+
+    keys = tower, first, second, third, fourth = [("tower",), *(("score step", number) for number in range(4))]
+    for moment, key in enumerate([tower, first, second]):
+        os.utime(folder := cached_graph(key, make).folder, (moment, moment))
+    monkeypatch.setattr(graphs, "KEPT_BYTES", 2.5 * sum(file.stat().st_size for file in folder.iterdir()))
+    assert cached_graph(first) and cached_graph(third, make) and kept() == [tower, first, third]
+    monkeypatch.setattr(graphs, "KEPT_BYTES", 0)
+    assert cached_graph(fourth, make) and kept() == [tower, fourth]
 
 
 def test_what_does_not_export_is_unfit(tmp_path):
@@ -232,7 +247,8 @@ def test_both_runtimes_are_one_extractor(tiny, cache, monkeypatch):
     assert_close(vectors, plain.text_vectors(TEXTS), atol=0.03, rtol=0)
     for photo in (noise(60, 40), noise(200, 30), noise(30, 130)):
         assert_close(fast(photo).features, plain(photo).features, atol=0.1, rtol=0)
-    assert fast.image_tower.graph and not plain.image_tower.graph and not fast.detector_model.graph
+    assert fast.image_tower.graph and not plain.image_tower.graph
+    assert isinstance(fast.detector_model.network, Batches)
     assert [file.parent.name.split("-")[0] for file in cache.glob("*/refusal.txt")] == ["detector"]
 
     forget_networks()
@@ -300,10 +316,8 @@ def test_photos_of_one_shape_that_wait_for_a_gpu_run_together():
             raise RuntimeError("out of memory")
         return batch * 2
 
-    batches, photos = (
-        extractor_base.Batches(network, "cuda"),
-        [torch.full((n,), float(k)) for k, n in enumerate([1] * 10 + [2, 2, 3, 3])],
-    )
+    batches = Batches(network, "cuda")
+    photos = [torch.full((n,), float(k)) for k, n in enumerate([1] * 10 + [2, 2, 3, 3])]
     with ThreadPoolExecutor(len(photos)) as pool:
         results = [pool.submit(batches, photos[0])]
         while not batches.is_busy:
@@ -325,7 +339,7 @@ def test_on_an_emulated_gpu_nothing_depends_on_its_batch(tiny, cache, tmp_path, 
     for seed in range(12):
         noise(40 + 80 * (seed % 3), 40, seed).save(photos / f"{seed}.png")
     store = extract_regions(photos, tmp_path / "store", extractor)
-    assert extractor.image_tower.patches.size == extractor.detector_model.batches.size == 8
+    assert extractor.image_tower.patches.size == extractor.detector_model.network.size == 8
     for photo in photos.iterdir():
         alone, stored = extractor(photo), store[photo.name]
         assert torch.equal(alone.features, stored.features) and torch.equal(alone.class_probs, stored.class_probs)
@@ -339,6 +353,7 @@ def test_the_real_graphs_keep_the_answers(monkeypatch):
         "detector": hub_model("facebook/detr-resnet-50"),
     }
     monkeypatch.setattr(aligned, "has_fast_bfloat16", lambda device: False)
+    forget_networks()
     photo = Image.open(shared("reference/bottom-up/photo.png")).convert("RGB")
     on_white, texts = ImageOps.expand(photo, 150, "white").resize((160, 128)), [text for text in TEXTS if text]
     found = []
@@ -349,7 +364,8 @@ def test_the_real_graphs_keep_the_answers(monkeypatch):
             for one in (photo, on_white)
         ]
         found.append((extractor(photo), *vectors, extractor.text_vectors(texts)))
-    assert extractor.image_tower.graph and extractor.detector_model.graph and saved_text_tower(extractor.settings)
+    assert extractor.image_tower.graph and saved_text_tower(extractor.settings)
+    assert not isinstance(extractor.detector_model.network, Batches)
     (true, *true_vectors), (regions, *vectors) = found
     cosines = list(map(functional.cosine_similarity, true_vectors, vectors))
     assert torch.cat(cosines).mean() > 0.995 and all(group.mean() > 0.99 for group in cosines)

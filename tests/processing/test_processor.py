@@ -166,9 +166,9 @@ def test_remote_code_does_not_require_the_heic_reader():
 CARRIED = {
     None: "",
     "pixels": "",
-    "grid": "backbone detector graphs graph_making",
+    "grid": "backbone detector",
     "bottom-up": "bottom_up",
-    "detr": "backbone detector graphs graph_making",
+    "detr": "backbone detector",
     "aligned": "aligned detector graphs graph_making",
 }
 
