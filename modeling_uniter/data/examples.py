@@ -2,10 +2,12 @@
 
 import json
 import logging
+import os
 from collections import UserDict, defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, fields
 from functools import cached_property
+from pathlib import Path
 from typing import Any, Literal, Self, TypeVar, overload
 
 import numpy as np
@@ -29,9 +31,8 @@ from .tables import INPUT_IDS, SPLIT, TEXT, Column, Table
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
+E = TypeVar("E", bound="Examples")
 Indices = Sequence[int] | np.ndarray
-
-LATER_COLUMNS = ("foil", "twin", "is_true", "claims")  # stored runs know their data by digests without them
 
 _TEXT_COLUMNS = (TEXT.name, INPUT_IDS.name)
 
@@ -139,8 +140,13 @@ class Examples:
         """How many classes the regions' probabilities cover, if they have any."""
         return self.regions.num_classes or (None if self.extra is None else self.extra.num_classes)
 
-    def with_regions(self, regions: RegionSource | None, extra: RegionSource | None = None) -> Self:
-        """The same rows, tied to regions if there are any. Every photo must be there."""
+    def with_regions(
+        self, regions: RegionSource | None, extra: RegionSource | None = None, as_written: bool = False
+    ) -> Self:
+        """The same rows, tied to regions if there are any. Every photo must be there.
+
+        Names that are still `as_written` in their table are refused where a file shows that they mean another photo.
+        """
         if regions is None:
             return self
         if extra is not None:
@@ -151,7 +157,8 @@ class Examples:
         if pc.index(known, self.keys[0]).as_py() < 0 <= pc.index(known, self._extra_keys[0]).as_py() and extra is None:
             # The rows know each photo under two keys, and this is the store of the second.
             tied = tied.with_column("image", pc.coalesce(self.table["extra_image"], self.table["image"]))
-        tied = tied.with_keys(find_keys(tied.keys, known, tied.where_photo, regions.name))
+        keys = find_keys(tied.keys, regions if as_written else known, tied.where_photo, regions.name, self.folders)
+        tied = tied.with_keys(keys)
         _ = tied.catalog
         return tied
 
@@ -178,16 +185,7 @@ class Examples:
 
     def split_by_photo(self, fraction: float, seed: int = 0) -> tuple[Self, Self]:
         """The examples to train on and those set aside, with no photo, or copy of one, in both."""
-        return self.split_at(*photos_aside([same_photos([self])[0][self.photos]], fraction, seed))
-
-    def split_at(self, aside: np.ndarray) -> tuple[Self, Self]:
-        """The same, given which of each example's photos are set aside."""
-        kept, held_out = np.flatnonzero(~aside.any(1)), np.flatnonzero(aside.all(1))
-        if not len(kept) or not len(held_out):
-            raise UserError(f"{self.where(0)} and on: there are too few photos to set some aside. Give --validation.")
-        if lost := len(self) - len(kept) - len(held_out):
-            logger.warning("Left out %d examples that pair a training photo with one set aside.", lost)
-        return self.select(kept), self.select(held_out)
+        return set_aside([self], fraction, seed)[0]
 
     def with_shuffled_photos(self, seed: int = 0) -> Self:
         """Every photo replaced by another: the control that shows how much a score owes to the photos."""
@@ -225,6 +223,12 @@ class Examples:
         for batch in self.table.select([column]).to_batches(10_000):
             yield from batch[column].to_pylist()
 
+    @property
+    def folders(self) -> set[Path]:
+        """Where the tables' paths may start: the working folder, and their own."""
+        sources = {name for chunk in self.table["source"].chunks for name in chunk.dictionary.to_pylist()}
+        return {Path(), *(Path(name).parent for name in sources if os.path.isfile(name))}
+
     def where(self, index: int) -> str:
         return f"{self.table['source'][int(index)].as_py()}, row {self.table['row'][int(index)].as_py()}"
 
@@ -258,15 +262,13 @@ class Examples:
     def _digest(self) -> str:
         sources = [(self.regions, "row"), *([] if self.extra is None else [(self.extra, "extra_row")])]
         contents = [source.content_hashes()[self.catalog[rows]] for source, rows in sources]
-        unused = [name for name in LATER_COLUMNS if name in self.table.column_names and self.is_empty(name)]
-        cells = table_digest(self.table.drop_columns(["row", "source", *unused]))
+        cells = table_digest(self.table.drop_columns(["row", "source"]))
         origin = sorted((self.regions.extractor or {}).items())
         return digest(cells, origin, self.catalog["num_regions"], *contents)
 
     @cached_property
     def _extra_keys(self) -> pa.Array:
-        has_others = "extra_image" in self.table.column_names and self.table["extra_image"].null_count < len(self)
-        if not has_others or self.photos.shape[1] > 1:
+        if self.is_empty("extra_image") or self.photos.shape[1] > 1:
             return self.keys
         first_rows = np.unique(self.photos[:, 0], return_index=True)[1]
         return pc.coalesce(self.table["extra_image"].take(first_rows).combine_chunks(), self.keys)
@@ -299,23 +301,30 @@ class Examples:
         return [read[int(photo)] for photo in photos]
 
 
-def photos_aside(
-    photos: Sequence[np.ndarray], fraction: float, seed: int = 0, by_appearance: bool = False
-) -> list[np.ndarray]:
-    """Which to set aside, given for each corpus the N,photos of an example hashes of its photos.
+def set_aside(corpora: Sequence[E], fraction: float, seed: int = 0, by_appearance: bool = False) -> list[tuple[E, E]]:
+    """For each corpus, the examples to train on and those set aside.
 
-    The choice follows from the hashes alone, so copies share a side and the order of rows does not matter. Runs of
-    format 1 chose `by_appearance`: among photos numbered as the tables first name them.
+    The choice follows from the photos' content alone, so copies share a side and the order of rows does not matter.
+    Runs of format 1 chose `by_appearance`: among photos numbered as the tables first name them.
     """
     if not 0 < fraction < 1:
         raise UserError(f"The share of photos to set aside must be between 0 and 1, not {fraction}.")
-    united = np.concatenate(photos)
-    distinct, numbers = np.unique(united if by_appearance else mix(united, seed), return_inverse=True)
-    numbers = numbers.reshape(united.shape)
-    if by_appearance and united.shape[1] == 1:
-        numbers = np.random.default_rng(seed).permutation(len(distinct))[numbers]
-    aside = _choose(numbers, len(distinct), fraction, seed)[numbers]
-    return np.split(aside, np.cumsum(list(map(len, photos)))[:-1])
+    if by_appearance:
+        numbers = pa.concat_arrays([corpus.keys for corpus in corpora]).dictionary_encode().indices.to_numpy()
+        if corpora[0].photos.shape[1] == 1:
+            numbers = np.random.default_rng(seed).permutation(numbers.max() + 1)[numbers]
+    else:
+        numbers = np.unique(mix(np.concatenate(same_photos(corpora)), seed), return_inverse=True)[1]
+    photos = [own[corpus.photos] for own, corpus in zip(_by_part(numbers, corpora), corpora, strict=True)]
+    is_aside, sides = _choose(np.concatenate(photos), int(numbers.max()) + 1, fraction, seed), []
+    for corpus, own in zip(corpora, photos, strict=True):
+        kept, aside = np.flatnonzero(~is_aside[own].any(1)), np.flatnonzero(is_aside[own].all(1))
+        if not len(kept) or not len(aside):
+            raise UserError(f"{corpus.where(0)} and on: there are too few photos to set some aside. Give --validation.")
+        if lost := len(corpus) - len(kept) - len(aside):
+            logger.warning("Left out %d examples that pair a training photo with one set aside.", lost)
+        sides.append((corpus.select(kept), corpus.select(aside)))
+    return sides
 
 
 def _choose(photos: np.ndarray, count: int, fraction: float, seed: int) -> np.ndarray:
@@ -357,7 +366,11 @@ def same_photos(parts: Sequence[Examples]) -> list[np.ndarray]:
         least = distinct[np.unique(groups, return_index=True)[1]][groups]  # whatever the order of the rows
         found = distinct.searchsorted(hashes).clip(max=len(distinct) - 1)
         hashes = np.where(distinct[found] == hashes, least[found], hashes)
-    return np.split(hashes, np.cumsum([len(part.keys) for part in parts])[:-1])
+    return _by_part(hashes, parts)
+
+
+def _by_part(of_keys: np.ndarray, parts: Sequence[Examples]) -> list[np.ndarray]:
+    return np.split(of_keys, np.cumsum([len(part.keys) for part in parts])[:-1])
 
 
 def for_training(table: Table, columns: Sequence[Column]) -> Table:

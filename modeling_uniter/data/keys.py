@@ -24,6 +24,7 @@ logger = logging.getLogger(__name__)
 
 Keys: TypeAlias = pa.Array | pa.ChunkedArray | Collection[str]
 Holder: TypeAlias = RegionSource | PhotoListing
+Where = Callable[[int], str]  # says where the name at a place is written
 
 MOST_COMPARED, MOST_CHECKED = 200_000, 2000
 AMBIGUOUS = -1
@@ -33,6 +34,7 @@ _NUMBERED_FILE = r"(?:^|[/_])0*(?P<number>\d+)(?:\.[A-Za-z]\w*)?$"
 
 
 def _as_array(keys: Keys) -> pa.Array:
+    keys = keys.catalog["key"] if isinstance(keys, RegionSource) else keys
     return keys if isinstance(keys, pa.Array | pa.ChunkedArray) else pa.array(list(keys), pa.string())
 
 
@@ -53,148 +55,6 @@ def match_places(given: Keys, keys: Keys) -> pa.Array:
         if not found.null_count:
             break
     return _without_merged(named, pc.replace_with_mask(places, places.is_null(), found), places.is_null())
-
-
-def find_places(named: Keys, known: Keys, where: Callable[[int], str], holder: str) -> pa.Array:
-    """The same, where every name must fit one photo. `where` says where the name at a place is written."""
-    places = match_places(named, known).fill_null(AMBIGUOUS)
-    if (first := pc.index(places, AMBIGUOUS).as_py()) >= 0:
-        count = pc.sum(pc.equal(places, AMBIGUOUS)).as_py()
-        raise missing_photo(_as_array(named)[first].as_py(), count, len(named), known, where(first), holder)
-    return places
-
-
-def find_keys(named: Keys, known: Keys, where: Callable[[int], str], holder: str = "the folder of photos") -> pa.Array:
-    names, listed = _as_array(named), _as_array(known)
-    keys = _whole(listed.take(find_places(names, listed, where, holder)))
-    if isinstance(known, RegionSource | PhotoListing):
-        require_own_photos(names, keys, known, [Path()], where, holder)
-    if (first := pc.index(pc.not_equal(keys, names), True).as_py()) >= 0:
-        logger.info("%s: '%s' is taken for '%s', and other names likewise.", holder, names[first], keys[first])
-    return keys
-
-
-def find_key(name: object, known: Collection[str], holder: str) -> str:
-    key = image_key(str(name))
-    return key if key in known else find_keys([key], known, lambda _: "", holder)[0].as_py()
-
-
-def require_own_photos(
-    names: pa.Array, keys: pa.Array, known: Holder, folders: Collection[Path], where: Callable[[int], str], holder: str
-) -> None:
-    """Refuse a name that fits its key, but is shown to mean another photo. Paths may start from any of `folders`."""
-    is_doubted = pc.not_equal(names, keys)
-    if isinstance(known, RegionSource):  # photos that were given by their folder are meant, whatever lies elsewhere
-        entries = pa.array([entry for folder in folders for entry in _entries(folder)], pa.string())
-        is_doubted = pc.or_(is_doubted, pc.is_in(_group(names, "^(?P<first>[^/]*)"), entries))
-    if not len(doubted := np.flatnonzero(is_doubted)):
-        return
-    firsts = np.unique(_group(names.take(doubted), "^(?P<folder>.*/|)").dictionary_encode().indices, return_index=True)
-    checked = np.union1d(doubted[:: -(-len(doubted) // MOST_CHECKED)], doubted[firsts[1]])
-    pairs = list(zip(names.take(checked).to_pylist(), keys.take(checked).to_pylist(), strict=True))
-    origins = _origins(known, [key for _, key in pairs])
-    for place, (name, key) in zip(checked.tolist(), pairs, strict=True):
-        if sign := _sign_of_another(name, key, origins.get(key), known, folders):
-            source = f", from {Path(origins[key]).parent}," if key in origins else ""
-            raise UserError(
-                f"{where(place)}: {holder} has no image '{name}'. Its '{key}'{source} is another photo: {sign}. "
-                f"Extract this one too, from a folder that holds both, or correct the name.".removeprefix(": ")
-            )
-
-
-def _sign_of_another(name: str, key: str, origin: str | None, known: Holder, folders: Collection[Path]) -> str | None:
-    ancestors, depth = Path(origin or "").parents, name.count("/")
-    roots = [*folders, *(ancestors[depth : depth + 1] if origin and name != key else ())]
-    if files := [root / name for root in roots if os.path.isfile(root / name)]:
-        if any(os.path.realpath(file) == os.path.realpath(origin) for file in files if origin):
-            return None  # it may have been edited since
-        if None not in (verdicts := [_is_same(file, key, known, origin is not None) for file in files]):
-            return None if any(verdicts) else f"{files[0]} shows something else"
-    if not origin or depth <= key.count("/"):
-        return None
-    theirs, ours = (path.split("/")[-key.count("/") - 2] for path in (name, image_key(origin)))
-    return f"this one is in {theirs}" if _are_rivals(theirs, ours.partition(".")[0]) else None
-
-
-def _are_rivals(first: str, second: str) -> bool:
-    """Such as `train` and `test`, or `2023` and `2024`. Other names may be those of one folder on two machines."""
-    one, other = ({split_name(word) for word in re.findall(r"[^\W\d_]+", name)} & _SPLITS for name in (first, second))
-    (words, numbers), (its_words, its_numbers) = (
-        (re.sub(r"\d+", "0", name.casefold()), list(map(int, re.findall(r"\d+", name)))) for name in (first, second)
-    )
-    return bool(one and other and not one & other) or (words == its_words and numbers != its_numbers)
-
-
-def _is_same(file: Path, key: str, known: Holder, is_of_file: bool) -> bool | None:
-    """None where that cannot be told, as of regions that came without their photo."""
-    try:
-        content = photo_file(file)()
-        if isinstance(known, PhotoListing):
-            return content == (own := known[key]()) or _look_alike(content, traits_of(own).thumbnail)
-        if not (store := next((store for store in stores_in(known) if key in store), None)):
-            return None
-        if store.photo_of(key) == photo_digest(content):
-            return True
-        if thumbnail := store.traits(key).thumbnail:
-            return _look_alike(content, thumbnail)
-        return False if is_of_file and not store.catalog["annotated"][store.row_of(key)].as_py() else None
-    except MISTAKES:
-        return None
-
-
-def _look_alike(content: bytes, thumbnail: bytes) -> bool:
-    return bool(are_alike(as_thumbnails([traits_of(content).thumbnail]), as_thumbnails([thumbnail]))[0])
-
-
-def _origins(known: Holder, keys: list[str]) -> dict[str, str]:
-    """The path that each photo was read from, where that is known."""
-    if isinstance(known, PhotoListing):
-        return {key: known[key].origin for key in keys}
-    files = (pair for store in stores_in(known) for pair in PhotoSources(store.path).files_of(keys).items())
-    return {key: first.path for key, (first, *_) in files if not first.is_in_store}
-
-
-def path_of(store: RegionStore, key: str, files: Iterable[Sighting]) -> str | None:
-    """A file that has got another content since it was read is not this photo's."""
-    for file in filter(lambda file: os.path.isfile(file.path), files):
-        is_unchanged = file.photo == store.photo_of(key) and file.stamp == file_stamp(file.path)
-        with suppress(OSError):
-            if is_unchanged or may_be_photo(store, key, photo_file(file.path)()):
-                return file.path
-    return None
-
-
-def may_be_photo(store: RegionStore, key: str, content: bytes) -> bool:
-    return photo_digest(content) == store.photo_of(key) or not store.knows_file(key)
-
-
-def stores_in(source: RegionSource) -> list[RegionStore]:
-    parts = [source.source] if hasattr(source, "source") else getattr(source, "sources", ())
-    return [source] if isinstance(source, RegionStore) else [store for part in parts for store in stores_in(part)]
-
-
-def _entries(folder: Path) -> list[str]:
-    with suppress(OSError):
-        return [image_key(os.fsencode(name).decode(errors="replace")) for name in os.listdir(folder)]
-    return []
-
-
-def missing_photo(name: str, missing: int, count: int, known: Keys, where: str, holder: str) -> UserError:
-    share = f" ({missing} of the {count} photos are missing)" if count > 1 else ""
-    advice = _advice(name, _as_array(known)[:MOST_COMPARED].to_pylist())
-    return UserError(f"{where}: {holder} has no image '{name}'{share}. {advice}".removeprefix(": "))
-
-
-def _advice(key: str, keys: list[str]) -> str:
-    def essence(name: str) -> str:
-        stem = PurePosixPath(name).stem.casefold()
-        return (stem.rpartition("_")[2] if key.isdigit() else stem).lstrip("0")
-
-    wanted = essence(key)
-    if similar := list(islice((known for known in keys if essence(known) == wanted), 2)):
-        guesses = " or ".join(f"'{known}'" for known in similar)
-        return f"Did you mean {guesses}? A name must fit one photo, and names in different folders different photos."
-    return f"Keys look like '{''.join(keys[:1])}'. Extract the missing photos, or remove their rows."
 
 
 def _whole(array: pa.Array | pa.ChunkedArray) -> pa.Array:
@@ -246,3 +106,143 @@ def _without_merged(named: pa.Array, places: pa.Array, is_loose: pa.Array) -> pa
     ]
     is_merged = pc.and_(pc.is_in(places, pa.array(merged, pa.int32())), is_loose)
     return pc.if_else(is_merged, pa.scalar(AMBIGUOUS, pa.int32()), places)
+
+
+def find_places(named: Keys, known: Keys, where: Where, holder: str) -> pa.Array:
+    """The same, where every name must fit one photo."""
+    places = match_places(named, known).fill_null(AMBIGUOUS)
+    if (first := pc.index(places, AMBIGUOUS).as_py()) >= 0:
+        count = pc.sum(pc.equal(places, AMBIGUOUS)).as_py()
+        raise missing_photo(_as_array(named)[first].as_py(), count, len(named), known, where(first), holder)
+    return places
+
+
+def find_keys(
+    named: Keys, known: Keys, where: Where, holder: str = "the folder of photos", folders: Collection[Path] = (Path(),)
+) -> pa.Array:
+    """The keys at those places. If `known` has the photos themselves, each name must mean the one that it fits."""
+    names, listed = _as_array(named), _as_array(known)
+    keys = _whole(listed.take(find_places(names, listed, where, holder)))
+    if isinstance(known, RegionSource | PhotoListing):
+        require_own_photos(names, keys, known, folders, where, holder)
+    if (first := pc.index(pc.not_equal(keys, names), True).as_py()) >= 0:
+        logger.info("%s: '%s' is taken for '%s', and other names likewise.", holder, names[first], keys[first])
+    return keys
+
+
+def find_key(name: object, known: Collection[str], holder: str) -> str:
+    key = image_key(str(name))
+    return key if key in known else find_keys([key], known, lambda _: "", holder)[0].as_py()
+
+
+def require_own_photos(
+    names: pa.Array, keys: pa.Array, known: Holder, folders: Collection[Path], where: Where, holder: str
+) -> None:
+    """Refuse a name that fits its key, but is shown to mean another photo. Paths may start from any of `folders`."""
+    is_doubted = pc.not_equal(names, keys)
+    if isinstance(known, RegionSource):  # photos that were given by their folder are meant, whatever lies elsewhere
+        entries = pa.array([entry for folder in folders for entry in _entries(folder)], pa.string())
+        is_doubted = pc.or_(is_doubted, pc.is_in(_group(names, "^(?P<first>[^/]*)"), entries))
+    if not len(doubted := np.flatnonzero(is_doubted)):
+        return
+    firsts = np.unique(_group(names.take(doubted), "^(?P<folder>.*/|)").dictionary_encode().indices, return_index=True)
+    checked = np.union1d(doubted[:: -(-len(doubted) // MOST_CHECKED)], doubted[firsts[1]])
+    pairs = list(zip(names.take(checked).to_pylist(), keys.take(checked).to_pylist(), strict=True))
+    origins = _origins(known, [key for _, key in pairs])
+    for place, (name, key) in zip(checked.tolist(), pairs, strict=True):
+        if sign := _sign_of_another(name, key, origins.get(key), known, folders):
+            source = f", from {Path(origins[key]).parent}," if key in origins else ""
+            raise UserError(
+                f"{where(place)}: {holder} has no image '{name}'. Its '{key}'{source} is another photo: {sign}. "
+                f"Extract this one too, from a folder that holds both, or correct the name.".removeprefix(": ")
+            )
+
+
+def _sign_of_another(name: str, key: str, origin: str | None, known: Holder, folders: Collection[Path]) -> str | None:
+    ancestors, depth = Path(origin or "").parents, name.count("/")
+    roots = [*folders, *(ancestors[depth : depth + 1] if origin and name != key else ())]
+    if files := [root / name for root in roots if os.path.isfile(root / name)]:
+        if any(os.path.realpath(file) == os.path.realpath(origin) for file in files if origin):
+            return None  # it may have been edited since
+        if None not in (verdicts := [_is_same(file, key, known, origin is not None) for file in files]):
+            return None if any(verdicts) else f"{files[0]} shows something else"
+    if not origin or depth <= key.count("/"):
+        return None
+    theirs, ours = (path.split("/")[-key.count("/") - 2] for path in (name, image_key(origin)))
+    return f"this one is in {theirs}" if _are_rivals(theirs, ours.partition(".")[0]) else None
+
+
+def _are_rivals(first: str, second: str) -> bool:
+    """Such as `train` and `test`, or `2023` and `2024`. Other names may be those of one folder on two machines."""
+    one, other = ({split_name(word) for word in re.findall(r"[^\W\d_]+", name)} & _SPLITS for name in (first, second))
+    (words, numbers), (its_words, its_numbers) = (
+        (re.sub(r"\d+", "0", name.casefold()), list(map(int, re.findall(r"\d+", name)))) for name in (first, second)
+    )
+    return bool(one and other and not one & other) or (words == its_words and numbers != its_numbers)
+
+
+def _is_same(file: Path, key: str, known: Holder, is_of_file: bool) -> bool | None:
+    """None where that cannot be told, as of regions that came without their photo."""
+    with suppress(*MISTAKES):
+        if isinstance(known, PhotoListing):
+            content, own = photo_file(file)(), known[key]()
+            return content == own or _look_alike(content, traits_of(own).thumbnail)
+        for store in (store for store in stores_in(known) if key in store):
+            if store.photo_of(key) == photo_digest(content := photo_file(file)()):
+                return True
+            if thumbnail := store.traits(key).thumbnail:
+                return _look_alike(content, thumbnail)
+            if is_of_file and not store.catalog["annotated"][store.row_of(key)].as_py():
+                return False
+    return None
+
+
+def _look_alike(content: bytes, thumbnail: bytes) -> bool:
+    return bool(are_alike(as_thumbnails([traits_of(content).thumbnail]), as_thumbnails([thumbnail]))[0])
+
+
+def _origins(known: Holder, keys: list[str]) -> dict[str, str]:
+    """The path that each photo was read from, where that is known."""
+    if isinstance(known, PhotoListing):
+        return {key: known[key].origin for key in keys}
+    files = (pair for store in stores_in(known) for pair in PhotoSources(store.path).files_of(keys).items())
+    return {key: first.path for key, (first, *_) in files if not first.is_in_store}
+
+
+def path_of(store: RegionStore, key: str, files: Iterable[Sighting]) -> str | None:
+    """A file that has got another content since it was read is not this photo's."""
+    for file in filter(lambda file: os.path.isfile(file.path), files):
+        is_unchanged = file.photo == store.photo_of(key) and file.stamp == file_stamp(file.path)
+        with suppress(OSError):
+            if is_unchanged or may_be_photo(store, key, photo_file(file.path)()):
+                return file.path
+    return None
+
+
+def may_be_photo(store: RegionStore, key: str, content: bytes) -> bool:
+    return photo_digest(content) == store.photo_of(key) or not store.knows_file(key)
+
+
+def stores_in(source: RegionSource) -> list[RegionStore]:
+    parts = [source.source] if hasattr(source, "source") else getattr(source, "sources", ())
+    return [source] if isinstance(source, RegionStore) else [store for part in parts for store in stores_in(part)]
+
+
+def _entries(folder: Path) -> list[str]:
+    with suppress(OSError):
+        return [image_key(os.fsencode(name).decode(errors="replace")) for name in os.listdir(folder)]
+    return []
+
+
+def missing_photo(name: str, missing: int, count: int, known: Keys, where: str, holder: str) -> UserError:
+    def essence(key: str) -> str:
+        stem = PurePosixPath(key).stem.casefold()
+        return (stem.rpartition("_")[2] if name.isdigit() else stem).lstrip("0")
+
+    keys, wanted = _as_array(known)[:MOST_COMPARED].to_pylist(), essence(name)
+    if guesses := " or ".join(islice((f"'{key}'" for key in keys if essence(key) == wanted), 2)):
+        advice = f"Did you mean {guesses}? A name must fit one photo, and names in different folders different photos."
+    else:
+        advice = f"Keys look like '{''.join(keys[:1])}'. Extract the missing photos, or remove their rows."
+    share = f" ({missing} of the {count} photos are missing)" if count > 1 else ""
+    return UserError(f"{where}: {holder} has no image '{name}'{share}. {advice}".removeprefix(": "))

@@ -20,7 +20,7 @@ from ..processing.photo import UnreadablePhoto
 from ..runtime.errors import UserError
 from ..runtime.files import OwnedFile, PathLike
 from .digests import as_thumbnails, have_near_duplicate, traits_of
-from .examples import Examples, photos_aside, same_photos
+from .examples import Examples, same_photos, set_aside
 from .keys import AMBIGUOUS, find_keys, match_places
 from .photos import PhotoReaders, open_photos
 from .table_files import Row, is_empty, plain_name
@@ -35,7 +35,6 @@ from .tables import (
     is_embedded,
     listed,
     parse_image,
-    splits_called,
 )
 
 logger = logging.getLogger(__name__)
@@ -64,11 +63,6 @@ class DataSet:
     name: str | None = None
     mix: Mapping[str, float] | None = None
     ratio: float = 1.0
-
-    def own_validation(self) -> Self | None:
-        """The validation splits of those tables for which no split was named."""
-        tables = [table for table in self.tables if table.split is None and splits_called("validation", table.splits)]
-        return replace(self, tables=[table.changed(role="validation") for table in tables]) if tables else None
 
 
 @dataclass
@@ -121,32 +115,27 @@ class SplitPlan:
         if held_out and validation_fraction is not None:
             raise UserError("Give --validation or --validation-fraction, not both.")
         if not (held_out or ignore_splits) and validation_fraction is None:
-            held_out = list(filter(None, map(DataSet.own_validation, parts)))
+            for part in parts:
+                if own := [table.changed(role="validation") for table in part.tables if table.offers("validation")]:
+                    held_out.append(replace(part, tables=own))
         return cls(parts, held_out, validation_fraction, allow_overlap, by_appearance)
-
-    @property
-    def has_validation(self) -> bool:
-        return bool(self.validation) or self.fraction is not None
 
     def divide(self, parts: Sequence[Examples]) -> tuple[list[Examples], list[Examples]]:
         """The examples to train and to validate on, given those of each corpus and then of each validation set."""
         corpora, validation = list(parts[: len(self.corpora)]), list(parts[len(self.corpora) :])
-        if self.fraction is None:
-            if validation and not self.allow_overlap:
-                corpora = _without_stray_copies(corpora, validation)
-            return corpora, validation
-        ids = _by_appearance(corpora) if self.by_appearance else same_photos(corpora)
-        photos = [its_ids[corpus.photos] for its_ids, corpus in zip(ids, corpora, strict=True)]
-        masks = photos_aside(photos, self.fraction, by_appearance=self.by_appearance)
-        kept, aside = zip(*map(Examples.split_at, corpora, masks), strict=True)
-        return list(kept), list(aside)
+        if self.fraction is not None:
+            kept, aside = zip(*set_aside(corpora, self.fraction, by_appearance=self.by_appearance), strict=True)
+            return list(kept), list(aside)
+        if validation and not self.allow_overlap:
+            corpora = _without_stray_copies(corpora, validation)
+        return corpora, validation
 
     @contextmanager
     def open_photos(
         self, name: str, columns: Sequence[Column], images: Photos | None
     ) -> Iterator[tuple[Examples, Examples, PhotoReaders]]:
         """For work on the photos themselves: the examples to train and to validate on, and their photos."""
-        if not self.has_validation:
+        if not self.validation and self.fraction is None:
             raise UserError("Give --validation, --validation-split or --validation-fraction, or a `split` column.")
         data_sets = [*self.corpora, *self.validation]
         parts = [Examples.read(name, data.tables, columns) for data in data_sets]
@@ -162,14 +151,11 @@ class SplitPlan:
             yield train, validation, {key: readers[key] for key in seen}
 
 
-def require_apart(corpora: Sequence[Examples], validation: Sequence[Examples]) -> None:
-    """Refuse validation photos that are trained on, under whatever name."""
-    _require_apart(validation, same_photos([*corpora, *validation]))
-
-
-def _require_apart(validation: Sequence[Examples], ids: Sequence[np.ndarray], tolerated: float = 0) -> None:
-    """`ids` are of the corpora's photos, and then of the validation sets'."""
-    count = len(ids) - len(validation)
+def require_apart(
+    corpora: Sequence[Examples], validation: Sequence[Examples], ids: Sequence[np.ndarray] = (), tolerated: float = 0
+) -> None:
+    """Refuse validation photos that are trained on, under whatever name. `ids` stand in for `same_photos` of all."""
+    ids, count = ids or same_photos([*corpora, *validation]), len(corpora)
     for examples, own in zip(validation, ids[count:], strict=True):
         if len(shared := np.flatnonzero(np.isin(own, np.concatenate(ids[:count])))) > tolerated * len(own):
             raise UserError(
@@ -183,8 +169,8 @@ def _require_apart(validation: Sequence[Examples], ids: Sequence[np.ndarray], to
 def _without_stray_copies(corpora: Sequence[Examples], validation: Sequence[Examples]) -> list[Examples]:
     """A few copies that were saved again are no fault of whoever split the table, so training does without them."""
     ids = same_photos([*corpora, *validation])
-    _require_apart(validation, ids, STRAY_SHARE)
-    _require_apart(validation, [part.photo_hashes for part in (*corpora, *validation)])
+    require_apart(corpora, validation, ids, STRAY_SHARE)
+    require_apart(corpora, validation, [part.photo_hashes for part in (*corpora, *validation)])
     held_out, kept = np.concatenate(ids[len(corpora) :]), []
     for corpus, own in zip(corpora, ids, strict=False):
         if (is_copy := np.isin(own, held_out)[corpus.photos].any(1)).all():
@@ -194,11 +180,6 @@ def _without_stray_copies(corpora: Sequence[Examples], validation: Sequence[Exam
             logger.warning("Left out of training, since their photos are copies of validation photos: %s.", rows)
         kept.append(corpus.select(np.flatnonzero(~is_copy)) if is_copy.any() else corpus)
     return kept
-
-
-def _by_appearance(corpora: Sequence[Examples]) -> list[np.ndarray]:
-    numbers = pa.concat_arrays([corpus.keys for corpus in corpora]).dictionary_encode().indices.to_numpy()
-    return np.split(numbers, np.cumsum([len(corpus.keys) for corpus in corpora])[:-1])
 
 
 def _hash_and_thumbnail(key: str, read: Callable[[], bytes]) -> tuple[int, bytes] | None:

@@ -7,10 +7,12 @@ import gzip
 import io
 import json
 import lzma
+import math
 import os
 import re
 import tempfile
 import textwrap
+import unicodedata
 import zipfile
 import zlib
 from collections import deque
@@ -21,7 +23,7 @@ from functools import lru_cache, partial
 from itertools import chain, islice
 from pathlib import Path
 from types import SimpleNamespace
-from typing import IO, Any, TextIO
+from typing import IO, Any
 
 import pyarrow as pa
 from pyarrow import parquet
@@ -40,12 +42,16 @@ Row = Mapping[str, Any]
 NumberedRows = Iterator[tuple[int, Row]]
 Names = Collection[str]  # plain names of the columns to expect: they tell a header from a title, and columns from rows
 Grid = Sequence[Sequence[object]]
+Cells = Sequence[tuple[int, list[str]]]  # the filled rows of a list, with their numbers
 
 DELIMITERS = ",;\t|"
 MOST_TITLE_LINES = 20
+FIRST_ROW_HEADERS = ("name", "names", "label", "labels", "class")  # of a list. Further down, these may be items
 JSON_ENDINGS = (".json", ".jsonl", ".ndjson")
 WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 FILE_ENDINGS = (".csv", ".tsv", ".txt", ".parquet", ".gz", ".bz2", ".xz", ".zip", *JSON_ENDINGS, *WORKBOOKS)
+RECORD_SUFFIXES = {".json", ".jsonl", ".csv", ".tsv", ".parquet"}
+ROWS_AT_ONCE = 4096
 
 
 @contextmanager
@@ -177,6 +183,14 @@ def is_empty(cell: object) -> bool:
     return cell is None or (not cell.strip() if isinstance(cell, str) else isinstance(cell, float) and cell != cell)
 
 
+def parse_text(cell: object) -> str:
+    if not isinstance(cell, str | int | float) or (isinstance(cell, float) and math.isnan(cell)):
+        raise UserError("expected text")
+    text = unicodedata.normalize("NFC", str(cell).strip())  # macOS splits accents off, and tokenizers mind
+    text.encode()  # a lone surrogate from a JSON escape raises here, where the row is known
+    return text
+
+
 @dataclass
 class NumberedTable:
     """Part of a stream of rows, each with its number in the whole."""
@@ -193,10 +207,6 @@ class Sheet:
     size: int | None = None
     class_names: dict[str, list[str]] = field(default_factory=dict)
     is_json: bool = False  # it has lists of its own, so a string is one item
-
-
-def table_name(source: object) -> str:
-    return str(source) if isinstance(source, str | os.PathLike) else getattr(source, "table_name", "the table")
 
 
 def is_database(source: object) -> bool:
@@ -223,21 +233,6 @@ def open_sheets(source: object, expected: Names, encoding: str | None) -> dict[s
         return {"": Sheet(lambda _: json_lines(path, encoding), is_json=True)}
     sheets = _sheets_in(json_document(path, encoding), expected)
     return {name: replace(sheet, is_json=True) for name, sheet in sheets.items()}
-
-
-def read_cells(path: PathLike, encoding: str | None = None) -> Iterator[tuple[int, list[str]]]:
-    """The numbered rows of a file that may have no header. Each line of plain text is one cell."""
-    with unpacked(path) as (suffix, _):
-        delimiter = {".csv": ",", ".tsv": "\t"}.get(suffix)
-    if suffix in WORKBOOKS:
-        return enumerate((list(map(str, cells)) for cells in next(iter(read_workbook(path).values()), [])), 1)
-    if delimiter:
-        lines = [line for _, line in text_lines(path, encoding) if line.strip()] or [""]
-        # Where Excel separates by semicolons, it leaves the comma of "red, white" unquoted.
-        if "," not in lines[0] and not any(re.search(",(?! )", line) for line in lines):
-            delimiter = "\t"
-        return delimited_rows(path, delimiter, encoding, skip=int(lines[0].lower().startswith("sep=")))
-    return ((number, [line]) for number, line in text_lines(path, encoding))
 
 
 def _is_json_lines(path: Path, encoding: str | None, suffix: str) -> bool:
@@ -323,9 +318,8 @@ def _load_dataset(path: Path) -> object:
 
 
 def _sheets_in(table: Any, expected: Names) -> dict[str, Sheet]:
-    if isinstance(table, Mapping) and (parts := _parts_of(table, expected)):
-        return {name: _sheet(part, expected) for name, part in parts.items()}
-    return {"": _sheet(table, expected)}
+    parts = (isinstance(table, Mapping) and _parts_of(table, expected)) or {"": table}
+    return {name: _sheet(part, expected) for name, part in parts.items()}
 
 
 def _parts_of(table: Row, expected: Names) -> Row:
@@ -382,80 +376,179 @@ def _dataset_records(dataset: Any, class_names: Mapping[str, list[str]]) -> Iter
             yield row
 
 
-RECORD_SUFFIXES = {".json", ".jsonl", ".csv", ".tsv", ".parquet"}
-ROWS_AT_ONCE = 4096
+def read_list(path: PathLike, headers: Sequence[str], encoding: str | None = None, of_names: bool = True) -> list[str]:
+    """The cells under the first of `headers` that the file has, or else those of its only column.
+
+    Only JSON can hold an empty item. Unless the list is `of_names`, plain text has no header,
+    a spreadsheet needs one, and every sheet counts.
+    """
+    if not Path(path).is_file():
+        raise FileNotFoundError(f"There is no file {path}.")
+    with unpacked(path) as (suffix, _):
+        if suffix in (".yaml", ".yml", ".xml", ".py"):
+            raise UserError(f"{path} cannot be read as a list. Save it as JSON, CSV, or text with one on each line.")
+    column_of = partial(_column, path, encoding, 1 if of_names else None)
+    if suffix in (*JSON_ENDINGS, ".parquet"):
+        return column_of([*headers, *FIRST_ROW_HEADERS])
+    is_grid = suffix in (".csv", ".tsv", *WORKBOOKS)
+    sheets = list(read_workbook(path).values()) if suffix in WORKBOOKS else []
+    lines = enumerate(next(iter(sheets), []), 1) if suffix in WORKBOOKS else _listed_lines(path, suffix, encoding)
+    rows = [(number, [parse_text(str(cell)) for cell in row]) for number, row in lines if not all(map(is_empty, row))]
+    if not (is_grid or of_names):
+        return _only(rows, path, headers[0])
+    if found := _list_header(rows, headers, path, is_grid):
+        place, header, is_alone = found
+        return _only(rows[place + 1 :], path, header) if is_alone and not sheets else column_of([header])
+    if any(_best_header(grid, headers)[0] for grid in sheets):  # the first may hold notes
+        return column_of(headers)
+    if len(sheets) > 1:
+        raise UserError(f"{path} has several sheets. Give the column to take the header `{headers[0]}`.")
+    if is_grid and rows and (not of_names or _may_be_title(rows)):
+        raise UserError(
+            f"{path}, row {rows[0][0]}: '{rows[0][1][0]:.80}' could be a title, or an item. Give the column to take "
+            f"the header `{headers[0]}`."
+        )
+    if rows and len(rows[0][1]) == 2 and not rows[0][1][0]:  # as pandas saves a column
+        rows = [(number, row[1:]) for number, row in rows[1:]]
+    for mark in "\t;" if is_grid else "\t":
+        if len(rows) > 1 and all(mark in row[0] for _, row in rows):
+            rows = [(number, row[0].split(mark)) for number, row in rows]
+    return _only(rows, path, headers[0])
+
+
+def _listed_lines(path: PathLike, suffix: str, encoding: str | None) -> Iterable[tuple[int, Sequence[object]]]:
+    """The cells of a text file that may have no header. Each line of plain text is one."""
+    if suffix not in (".csv", ".tsv"):
+        return ((number, [line]) for number, line in text_lines(path, encoding))
+    lines = [line for _, line in text_lines(path, encoding) if line.strip()] or [""]
+    # Where Excel separates by semicolons, it leaves the comma of "red, white" unquoted.
+    has_commas = suffix == ".csv" and ("," in lines[0] or any(re.search(",(?! )", line) for line in lines))
+    return delimited_rows(path, "," if has_commas else "\t", encoding, skip=int(lines[0].lower().startswith("sep=")))
+
+
+def _list_header(rows: Cells, headers: Sequence[str], path: PathLike, is_grid: bool) -> tuple[int, str, bool] | None:
+    """Its place, its name, and whether it is alone in its row. Below other rows it may be an item, as "label" is."""
+    for place, (number, row) in enumerate(rows[:MOST_TITLE_LINES]):
+        names = [plain_name(name.strip(' "')) for cell in row for name in re.split(f"[{DELIMITERS}]", cell)]
+        if header := next((name for name in (*headers, *FIRST_ROW_HEADERS * (not place)) if name in names), None):
+            is_alone = not any(names[1:])
+            signs_of_title = (number > rows[place - 1][0] + 1, all(" " in "".join(above) for _, above in rows[:place]))
+            if not place or (any(signs_of_title) or not is_alone if is_grid else all(signs_of_title)):
+                return place, header, is_alone
+            if is_grid:
+                raise UserError(
+                    f"{path}, row {number}: `{header}` could be the header, or an item. Put the header in the first "
+                    f"row, or save the items alone as .txt."
+                )
+    return None
+
+
+def _may_be_title(rows: Cells) -> bool:
+    """A comment, the header of a column of numbers, or a few words above an empty row."""
+    first = rows[0][1][0]
+    is_set_off = len(rows) > 1 and " " in first and rows[1][0] > rows[0][0] + 1
+    return is_set_off or first.startswith(("# ", "```")) or plain_name(first) in ("id", "index")
+
+
+def _only(rows: Cells, path: PathLike, header: str) -> list[str]:
+    if wide := next((row for _, row in rows if any(row[1:])), None):
+        raise UserError(f"{path} has several columns, as in {wide!r:.80}. Give the one to take the header `{header}`.")
+    return [row[0] for _, row in rows]
+
+
+def _column(path: PathLike, encoding: str | None, most_sheets: int | None, headers: Sequence[str]) -> list[str]:
+    """In JSON, a row may be the item itself, and the only row a numbering of the items."""
+    sheets = islice(open_sheets(path, headers, encoding).values(), most_sheets)
+    rows: list[tuple[int, Any]] = [row for sheet in sheets for row in sheet.rows(headers)]
+    tables = [(n, {plain_name(c): cell for c, cell in row.items()}) for n, row in rows if isinstance(row, Mapping)]
+    names = {name for _, row in tables for name in row}
+    header = next((name for name in headers if name in names), None)
+    if not tables:
+        cells = rows
+    elif bare := [number for number, row in rows if not isinstance(row, Mapping)]:
+        raise UserError(f'{path}, row {bare[0]} has no columns. Write it as {{"{header or headers[0]}": …}}.')
+    elif len(rows) == 1 and (items := in_index_order(rows[0][1])) and not (header and len(items) == 1):
+        cells = list(enumerate(items, 1))
+    elif header or len(names) == 1:
+        under = ((n, row.get(header or min(names))) for n, row in tables)
+        items_of = ((n, cell if isinstance(cell, list) else [cell]) for n, cell in under)
+        cells = [(n, item) for n, its in items_of for item in its if not is_empty(item)]
+    else:
+        raise UserError(
+            f"{path} has no column `{headers[0]}`, and maps no names to the indices from 0, each once. Add that "
+            f"header, or save one on each line as .txt."
+        )
+    for number, cell in cells:
+        if type(cell) not in (str, int, float, bool):
+            raise UserError(f"{path}, row {number}: expected text, not {cell!r:.60}.")
+    return [parse_text(cell) for _, cell in cells]
+
+
+def in_index_order(numbered: Mapping[Any, object]) -> list[object] | None:
+    """The names of a map from name to index or from index to name, if that has each index from 0 once."""
+    indices = list(map(str, range(len(numbered))))
+    by_value = {str(value): key for key, value in numbered.items()}
+    by_key = {str(key): value for key, value in numbered.items()}
+    return next(([names[i] for i in indices] for names in (by_value, by_key) if names.keys() == set(indices)), None)
 
 
 def write_records(records: Iterable[Row], path: Path) -> None:
     """The file's ending picks the format; JSON is the default."""
     suffix = path.suffix.lower()
     if suffix == ".jsonl":
-        _write_lines((json.dumps(record, ensure_ascii=False) for record in records), path)
+        _write_text((json.dumps(record, ensure_ascii=False) + "\n" for record in records), path)
     elif suffix in (".csv", ".tsv", ".parquet"):
         # The header and the types are known only after the last row, so the rows wait on disk.
         with tempfile.TemporaryFile("w+", encoding="utf-8", dir=path.parent) as spool:
-            rows = records if suffix == ".parquet" else map(_flattened, records)
-            spool.writelines(json.dumps(row) + "\n" for row in rows)
-
-            def again() -> Iterator[Row]:
-                spool.seek(0)
-                return map(json.loads, spool)
-
-            (_write_parquet if suffix == ".parquet" else _write_delimited)(again, path)
+            header: dict[str, None] = {}
+            for row in records if suffix == ".parquet" else map(_flattened, records):
+                header |= dict.fromkeys(row)
+                spool.write(json.dumps(row) + "\n")
+            spool.seek(0)
+            if suffix == ".parquet":
+                _write_parquet(header, spool, path)
+            else:
+                write_csv(chain([header], (map(row.get, header) for row in map(json.loads, spool))), path)
     else:
         items = (textwrap.indent(json_text(record).rstrip(), "  ") for record in records)
-        with _text_file(path) as stream:
-            stream.writelines(chain("[", (f"{',' * bool(n)}\n{item}" for n, item in enumerate(items)), ["\n]\n"]))
+        _write_text(chain("[", (f"{',' * bool(n)}\n{item}" for n, item in enumerate(items)), ["\n]\n"]), path)
 
 
 def write_document(content: object, path: Path) -> None:
     path.write_text(json_text(content), "utf-8", newline="")
 
 
-def write_csv(rows: Iterable[Sequence[object]], path: Path) -> None:
+def write_csv(rows: Iterable[Iterable[object]], path: Path) -> None:
     """The writer quotes only the line breaks of its own ending, so it is given both, and the file gets `\\n`."""
     writer = csv.writer(SimpleNamespace(write=str), delimiter="\t" if path.suffix.lower() == ".tsv" else ",")
-    _write_lines((writer.writerow(map(_inert, row)).removesuffix("\r\n") for row in rows), path)
+    _write_text((writer.writerow(map(_inert, row)).removesuffix("\r\n") + "\n" for row in rows), path)
 
 
-def _text_file(path: Path) -> TextIO:
+def _write_text(pieces: Iterable[str], path: Path) -> None:
     """A photo's path need not be UTF-8. JSON reads such an escape back as it was."""
-    return path.open("w", encoding="utf-8", errors="backslashreplace", newline="")
+    with path.open("w", encoding="utf-8", errors="backslashreplace", newline="") as stream:
+        stream.writelines(pieces)
 
 
-def _write_lines(lines: Iterable[str], path: Path) -> None:
-    with _text_file(path) as stream:
-        stream.writelines(f"{line}\n" for line in lines)
-
-
-def _write_delimited(rows: Callable[[], Iterator[Row]], path: Path) -> None:
-    header = list(dict.fromkeys(name for row in rows() for name in row))
-    write_csv(chain([header], ([row.get(name) for name in header] for row in rows())), path)
-
-
-def _write_parquet(rows: Callable[[], Iterator[Row]], path: Path) -> None:
+def _write_parquet(header: Collection[str], spool: IO[str], path: Path) -> None:
     """A column whose cells have no type in common is written as text."""
-    types: dict[str, pa.DataType | None] = {}
-    for batch in _batches(rows()):
-        for name in dict.fromkeys(name for row in batch for name in row):
-            types[name] = _common_type(types.get(name, pa.null()), [row.get(name) for row in batch])
+
+    def batches() -> Iterator[dict[str, list[object]]]:
+        spool.seek(0)
+        while rows := list(map(json.loads, islice(spool, ROWS_AT_ONCE))):
+            yield {name: [row.get(name) for row in rows] for name in header}
+
+    types = dict.fromkeys(header, pa.null())
+    for batch in batches():
+        types = {name: kind and _common_type(kind, batch[name]) for name, kind in types.items()}
     schema = pa.schema({name: kind or pa.string() for name, kind in types.items()})
     with parquet.ParquetWriter(path, schema) as writer:
-        for batch in _batches(rows()):
-            columns = {
-                name: [row.get(name) if kind else _as_text(row.get(name)) for row in batch]
-                for name, kind in types.items()
-            }
-            writer.write_table(pa.table(columns, schema))
+        for batch in batches():
+            texts = {name: list(map(_as_text, batch[name])) for name in header if types[name] is None}
+            writer.write_table(pa.table(batch | texts, schema))
 
 
-def _batches(rows: Iterator[Row]) -> Iterator[list[Row]]:
-    return iter(lambda: list(islice(rows, ROWS_AT_ONCE)), [])
-
-
-def _common_type(earlier: pa.DataType | None, cells: list[object]) -> pa.DataType | None:
-    if earlier is None:
-        return None
+def _common_type(earlier: pa.DataType, cells: list[object]) -> pa.DataType | None:
     try:
         schemas = [pa.schema({"cell": kind}) for kind in (earlier, pa.array(cells).type)]
         kind = pa.unify_schemas(schemas, promote_options="permissive").field(0).type

@@ -3,8 +3,8 @@
 import filecmp
 import logging
 import os
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -15,13 +15,12 @@ import pyarrow.compute as pc
 
 from ..processing.extractor_base import Extractor
 from ..runtime.errors import UserError
-from ..runtime.files import PathLike, file_stamp, read_json
-from .digests import photo_digest
+from ..runtime.files import PathLike, read_json
 from .examples import Examples
 from .extraction import ExtractionReport, fill_store
-from .keys import AMBIGUOUS, match_places, missing_photo, require_own_photos, stores_in
-from .photos import PhotoFile, PhotoFinder, PhotoListing, PhotoSources, Sighting, image_key, open_photos, photo_file
-from .store import MANIFEST, DictionarySource, RegionSource, RegionStore
+from .keys import AMBIGUOUS, match_places, missing_photo, path_of, require_own_photos, stores_in
+from .photos import PhotoFile, PhotoFinder, PhotoListing, PhotoSources, image_key, open_photos, photo_file
+from .store import MANIFEST, RegionSource
 from .tables import Column, Table, is_embedded
 
 logger = logging.getLogger(__name__)
@@ -60,14 +59,14 @@ def named_photos(
     parts: Sequence[Examples], tables: Sequence[Table], columns: Sequence[Column], images: Photos | None
 ) -> Iterator[NamedPhotos]:
     """A name is joined to a photo of `images`, unless it is the path of another file."""
-    with ExitStack() as stack:
-        given = stack.enter_context(open_photos(images)) if images else PhotoListing()
+    with open_photos(images) if images else nullcontext(PhotoListing()) as given:
         known, files = list(given), dict[str, Path]()
+        holder = " + ".join(map(str, places_of(images or ())))
 
-        def key_of(name: str, place: int | None, folders: Collection[Path]) -> str | None:
+        def key_of(name: str, place: int, folders: Collection[Path]) -> str | None:
             if name in given or is_embedded(name):
                 return name
-            key = None if place is None or place == AMBIGUOUS else known[place]
+            key = None if place == AMBIGUOUS else known[place]
             if (file := _file_at(name, folders)) is None or (key and _is_same_photo(given[key], file)):
                 return key
             if not file.samefile(files.setdefault(name, file)):  # another table's photo has this name
@@ -75,36 +74,24 @@ def named_photos(
             return name
 
         def joined(examples: Examples) -> Examples:
-            folders = _folders_of(examples)
-            matches = zip(examples.keys.to_pylist(), match_places(examples.keys, known).to_pylist(), strict=True)
-            keys = [key_of(name, place, folders) for name, place in matches]
+            names, folders = examples.keys.to_pylist(), examples.folders
+            places = match_places(examples.keys, known).fill_null(AMBIGUOUS).to_pylist()
+            keys = [key_of(name, place, folders) for name, place in zip(names, places, strict=True)]
             if None in keys:
-                raise _missing(examples, keys, known, images)
+                name, where = names[keys.index(None)], examples.where_photo(keys.index(None))
+                if images:
+                    raise missing_photo(name, keys.count(None), len(keys), known, where, holder)
+                raise UserError(
+                    f"{where}: there is no file '{name}' here or beside the table. "
+                    f"Give --images PHOTOS or --regions STORE."
+                )
             found = pa.array(keys, pa.string())
-            if images:
-                guessed = pc.if_else(pc.is_in(found, pa.array(list(files), pa.string())), found, examples.keys)
-                require_own_photos(guessed, found, given, folders, examples.where_photo, _name_of(images))
+            guessed = pc.if_else(pc.is_in(found, pa.array(list(files), pa.string())), found, examples.keys)
+            require_own_photos(guessed, found, given, folders, examples.where_photo, holder)
             return examples.with_keys(found)
 
         found = list(map(joined, parts))
         yield NamedPhotos(found, given | {key: photo_file(file) for key, file in files.items()}, tables, columns)
-
-
-def with_stored_regions(examples: Examples, regions: RegionSource | None, extra: RegionSource | None) -> Examples:
-    """`Examples.with_regions`, for rows that still have the names which their table gave."""
-    tied = examples.with_regions(regions, extra)
-    if regions is not None and not isinstance(regions, DictionarySource):  # which knows no files
-        places = np.empty(len(examples.keys), np.int32)
-        places[examples.photos] = tied.photos
-        keys, folders = tied.keys.take(places), _folders_of(examples)
-        require_own_photos(examples.keys, keys, regions, folders, examples.where_photo, regions.name)
-    return tied
-
-
-def _folders_of(examples: Examples) -> set[Path]:
-    """Where a table's paths may start: the working folder, and its own."""
-    sources = (name for chunk in examples.table["source"].chunks for name in chunk.dictionary.to_pylist())
-    return {Path(), *(Path(name).parent for name in sources if os.path.isfile(name))}
 
 
 def _file_at(name: str, folders: Collection[Path]) -> Path | None:
@@ -120,19 +107,6 @@ def _is_same_photo(read: Callable[[], bytes], file: Path) -> bool:
         return read() == photo_file(file)()
     except OSError:  # extraction names it
         return True
-
-
-def _missing(examples: Examples, keys: list[str | None], known: list[str], images: Photos | None) -> UserError:
-    name, where = examples.keys[keys.index(None)].as_py(), examples.where_photo(keys.index(None))
-    if not images:
-        return UserError(
-            f"{where}: there is no file '{name}' here or beside the table. Give --images PHOTOS or --regions STORE."
-        )
-    return missing_photo(name, keys.count(None), len(keys), known, where, _name_of(images))
-
-
-def _name_of(images: Photos) -> str:
-    return " + ".join(map(str, places_of(images)))
 
 
 def extract_named(
@@ -203,14 +177,3 @@ def stored_photos(source: RegionSource, size: int) -> Iterator[dict[str, str | N
                 shard.release()
         if lost:
             logger.warning("Left out %d photos that are gone since %s was brought up to date.", lost, index)
-
-
-def path_of(store: RegionStore, key: str, files: Iterable[Sighting]) -> str | None:
-    """A file that has got another content since it was read is not this photo's."""
-    photo = store.photo_of(key)
-    for file in filter(lambda file: os.path.isfile(file.path), files):
-        is_unchanged = file.photo == photo and file.stamp == file_stamp(file.path)
-        with suppress(OSError):
-            if is_unchanged or photo_digest(photo_file(file.path)()) == photo or not store.knows_file(key):
-                return file.path
-    return None

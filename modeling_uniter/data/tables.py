@@ -29,10 +29,6 @@ from ..runtime.files import PathLike, content_digest, digest
 from .photos import image_key
 from .shards import cached, collect
 from .table_files import (
-    DELIMITERS,
-    JSON_ENDINGS,
-    MOST_TITLE_LINES,
-    WORKBOOKS,
     Names,
     NumberedRows,
     NumberedTable,
@@ -41,22 +37,36 @@ from .table_files import (
     is_database,
     is_empty,
     open_sheets,
+    parse_text,
     plain_name,
-    read_cells,
-    read_workbook,
-    table_name,
-    unpacked,
 )
 
+logger = logging.getLogger(__name__)
+
 T = TypeVar("T")
+Role = Literal["train", "validation", "evaluation", "test", "held out"]
+Record = dict[str, Any]
 
 EMBEDDED_PREFIX = "embedded/"
 LIST_SEPARATORS = "|;,"
 LONGEST_SPELT_LIST = 1 << 20  # Python's parser takes a hundred times the text's size in memory
 _NUMPY_SCALAR = re.compile(r"""\b(?:np|numpy)\.\w+\(('(?:\\.|[^'\\])*+'|"(?:\\.|[^"\\])*+"|[-+.\w]++)\)""")
 _VALUE_AND_GAP = re.compile(r"""('(?:\\.|[^'\\])*+'?|"(?:\\.|[^"\\])*+"?|[\d.\])])(\s++(?=['"\d\[(-]))?|\xa0""")
-
 _TEXT_NAMES = ("caption", "title", "sentence", "question", "description", "tweet", "review", "comment")
+
+SPLIT, ALL = "split", "all"
+_SPELLINGS = {"training": "train", "testing": "test"} | dict.fromkeys(("valid", "val", "dev"), "validation")
+_FLAGS = {"train": "--train-split", "validation": "--validation-split"}
+_COUNTS = pa.schema({SPLIT: pa.string(), "rows": pa.int64()})
+
+ROWS_PER_BATCH = 50_000
+CACHED_FROM_BYTES = 16 << 20
+HEADER_ROWS = 100  # rows of JSON may each have other fields
+DEEPEST_CELL = 50
+
+PREFIX = "table_"  # of a table's column in a record that has a field of its name
+GIVEN_BY_HAND = ("id", "image", "images", "text", "choices", "rationales")
+REPEATED = ("id", "image", "text")
 
 
 @dataclass(frozen=True)
@@ -142,14 +152,6 @@ def list_of(parse: Callable[[object], T]) -> Callable[[object], list[T]]:
         return [parse(item) for item in items]
 
     return parse_list
-
-
-def parse_text(cell: object) -> str:
-    if not isinstance(cell, str | int | float) or (isinstance(cell, float) and math.isnan(cell)):
-        raise UserError("expected text")
-    text = unicodedata.normalize("NFC", str(cell).strip())  # macOS splits accents off, and tokenizers mind
-    text.encode()  # a lone surrogate from a JSON escape raises here, where the row is known
-    return text
 
 
 def parse_texts(cell: object) -> list[str] | None:
@@ -243,60 +245,12 @@ def label_indices(id2label: Mapping[int, str]) -> dict[str, int]:
     return {plain_label(name): index for index, name in sorted(id2label.items(), reverse=True)}
 
 
-logger = logging.getLogger(__name__)
-
-Role = Literal["train", "validation", "evaluation", "test", "held out"]
-
-ALL = "all"
-_SPELLINGS = {"training": "train", "testing": "test"} | dict.fromkeys(("valid", "val", "dev"), "validation")
-_FLAGS = {"train": "--train-split", "validation": "--validation-split", "held out": "--evaluation-split"}
-
-ROWS_PER_BATCH = 50_000
-CACHED_FROM_BYTES = 16 << 20
-HEADER_ROWS = 100  # rows of JSON may each have other fields
-DEEPEST_CELL = 50
-SPLIT = "split"
-_COUNTS = pa.schema({SPLIT: pa.string(), "rows": pa.int64()})
-
-Rows = Sequence[tuple[int, list[str]]]
-
-FIRST_ROW_HEADERS = ("name", "names", "label", "labels", "class")  # further down, these may be items
-GRIDS = (".csv", ".tsv", *WORKBOOKS)
-
-
 def split_name(cell: object) -> str:
     return _SPELLINGS.get(name := plain_name(unicodedata.normalize("NFKC", str(cell)).strip(" .'\"")), name)
 
 
 def is_held_out(split: str) -> bool:
     return split_name(split).startswith(("validation", "test"))
-
-
-def splits_called(name: str, splits: Collection[str]) -> list[str]:
-    return [name] if name in splits else [split for split in splits if split_name(split) == split_name(name)]
-
-
-def choose_splits(splits: Collection[str], asked: str | None, role: Role | None, table: str) -> list[str]:
-    """Those `asked` for, between commas, or else the role's. Training never takes an evaluation split unasked."""
-    listed = f"{', '.join(splits):.200}"
-    if asked is not None:
-        if chosen := splits_called(asked, splits) or (list(splits) if plain_name(asked) == ALL else []):
-            return chosen
-        found = {name.strip(): splits_called(name, splits) for name in asked.split(",")}
-        missing = [name for name in found if not found[name]]
-        if missing and (len(splits) > 1 or len(missing) == len(found)):
-            raise UserError(f"{table} has no split '{missing[0]}'. It has: {listed}.")
-        return [split for split in splits if any(split in named for named in found.values())]
-    if role == "held out":
-        return [split for split in splits if split_name(split) != "train"] or list(splits)
-    for name in ("validation", "test") if role == "evaluation" else filter(None, [role]):
-        if chosen := splits_called(name, splits):
-            return chosen
-    first, *others = splits
-    if others or (role == "train" and is_held_out(first)):
-        flag = _FLAGS.get(role or "", "--split")
-        raise UserError(f"{table} has the splits {listed}. Name those to use with {flag}, or give {flag} {ALL}.")
-    return [first]
 
 
 @dataclass
@@ -324,7 +278,8 @@ class Table:
 
     @property
     def name(self) -> str:
-        return table_name(self.source)
+        is_path = isinstance(self.source, str | os.PathLike)
+        return str(self.source) if is_path else getattr(self.source, "table_name", "the table")
 
     def changed(self, **fields: object) -> Self:
         """Another view of the same source, which is not opened or counted again."""
@@ -371,17 +326,44 @@ class Table:
             counts = Counter(self._split_of(row) for _, row in self._rows_of(sheet, ()))
             yield pa.record_batch([list(counts), list(counts.values())], _COUNTS)
 
-        key = self._large_content and digest(self._large_content, self._split_column)
-        counts = (cached(key, count, _COUNTS) if key else collect(count(), _COUNTS)).to_pydict()
+        counts = self._stored(count, _COUNTS, self._split_column).to_pydict()
         return {name: rows for name, rows in zip(*counts.values(), strict=True) if name}
 
+    def offers(self, split: str) -> bool:
+        """Whether it has this split, and none was named."""
+        return self.split is None and bool(self._splits_called(split))
+
     def chosen_splits(self) -> list[str]:
-        table = self if self.role else self.whole()
-        if self.splits:
-            return choose_splits(self.splits, table.split, self.role, self.name)
-        if self.split is not None and plain_name(self.split) != ALL:
-            raise UserError(f"{self.name} has no `split` column to select '{self.split}' by.")
-        return []
+        """Those named, or else the role's. Training never takes an evaluation split unasked."""
+        if (named := (self if self.role else self.whole()).split) is not None:
+            return self._splits_named(named)
+        if self.role == "held out" or not self.splits:
+            return [split for split in self.splits if split_name(split) != "train"] or list(self.splits)
+        for name in ("validation", "test") if self.role == "evaluation" else filter(None, [self.role]):
+            if chosen := self._splits_called(name):
+                return chosen
+        first, *others = self.splits
+        if others or (self.role == "train" and is_held_out(first)):
+            flag = _FLAGS.get(self.role or "", "--split")
+            raise UserError(
+                f"{self.name} has the splits {', '.join(self.splits):.200}. Name those to use with {flag}, "
+                f"or give {flag} {ALL}."
+            )
+        return [first]
+
+    def _splits_named(self, names: str) -> list[str]:
+        if (chosen := self._splits_called(names)) or plain_name(names) == ALL:
+            return chosen or list(self.splits)
+        if not self.splits:
+            raise UserError(f"{self.name} has no `split` column to select '{names}' by.")
+        found = {name.strip(): self._splits_called(name) for name in names.split(",")}
+        missing = [name for name in found if not found[name]]
+        if missing and (len(self.splits) > 1 or len(missing) == len(found)):
+            raise UserError(f"{self.name} has no split '{missing[0]}'. It has: {', '.join(self.splits):.200}.")
+        return [split for split in self.splits if any(split in named for named in found.values())]
+
+    def _splits_called(self, name: str) -> list[str]:
+        return [name] if name in self.splits else [own for own in self.splits if split_name(own) == split_name(name)]
 
     def log_splits(self) -> None:
         counted = {name: f"{name} ({rows:,} rows)" if rows else name for name, rows in self.splits.items()}
@@ -393,7 +375,7 @@ class Table:
     def rows(self, expected: Names = ()) -> NumberedRows:
         """The rows of the chosen splits as they are written, each with its number."""
         for number, row in self._chosen_rows(expected):
-            if _is_too_deep(row):
+            if _is_nested(row, DEEPEST_CELL):
                 raise UserError(f"{self.name}, row {number}: a cell is nested over {DEEPEST_CELL} deep. Flatten it.")
             yield number, row
 
@@ -415,15 +397,17 @@ class Table:
             while batch := list(islice(rows, ROWS_PER_BATCH)):
                 yield pa.RecordBatch.from_pylist(batch, schema)
 
-        if self._large_content:
-            reading = (self.split, self.role, sorted(self.columns.items()), self.list_separator, self._is_json)
-            table = cached(digest(self._large_content, reading, [c.described() for c in columns]), batches, schema)
-        else:
-            table = collect(batches(), schema)
+        reading = {"columns": dict(self.columns), "list_separator": self.list_separator, "is_json": self._is_json}
+        table = self._stored(batches, schema, self.split, self.role, reading, [c.described() for c in columns])
+        if not len(table):
+            raise UserError(f"{self.name} has no rows of data in the split {', '.join(self.chosen_splits())}.")
         sizes = [len(chunk) for chunk in table["row"].chunks]
         source = pa.DictionaryArray.from_arrays(pa.repeat(pa.scalar(0, pa.int32()), max(sizes)), [self.name])
         table = table.append_column("source", pa.chunked_array([source[:size] for size in sizes]))
-        return table.replace_schema_metadata({"reading": json.dumps(self._reading(columns))})
+        ours = self.their_names(column.name for column in columns)
+        named = {plain_name(c): names for sheet in self._sheets.values() for c, names in sheet.class_names.items()}
+        reading["class_names"] = {ours[column]: names for column, names in named.items() if column in ours}
+        return table.replace_schema_metadata({"reading": json.dumps(reading)})
 
     def pictures(self, columns: Sequence[Column]) -> Iterator[tuple[str, bytes]]:
         """The pictures that the table itself holds, with their keys. A second pass, so that none stays in memory."""
@@ -456,6 +440,11 @@ class Table:
         size = sum(file.stat().st_size for file in (path, *path.rglob("*")) if file.is_file())
         return digest(content_digest(path), path.suffixes, self.encoding) if size >= CACHED_FROM_BYTES else None
 
+    def _stored(self, batches: Callable[[], Iterator[pa.RecordBatch]], schema: pa.Schema, *how: object) -> pa.Table:
+        if self._large_content:
+            return cached(digest(self._large_content, *how), batches, schema)
+        return collect(batches(), schema)
+
     def _rows_of(self, sheet: Sheet, expected: Names) -> NumberedRows:
         for number, row in sheet.rows(self._usual_names.union(expected)):
             if not isinstance(row, Mapping):
@@ -487,13 +476,6 @@ class Table:
                     )
                 if not (by_column and split) or split in chosen:
                     yield number, row
-
-    def _reading(self, columns: Sequence[Column]) -> dict[str, object]:
-        ours = self.their_names(column.name for column in columns)
-        named = {plain_name(c): names for sheet in self._sheets.values() for c, names in sheet.class_names.items()}
-        class_names = {ours[column]: names for column, names in named.items() if column in ours}
-        lists = {"list_separator": self.list_separator, "is_json": self._is_json}
-        return {"columns": dict(self.columns), "class_names": class_names} | lists
 
     def _cells(self, columns: Sequence[Column]) -> Iterator[tuple[int, dict[str, object]]]:
         ours = self.their_names(column.name for column in columns)
@@ -589,127 +571,10 @@ def _texts_in(cell: object) -> list[object] | None:
     return None if is_one_text else items
 
 
-def _is_too_deep(row: Row) -> bool:
-    level: list[object] = [row]
-    for _ in range(DEEPEST_CELL):
-        parents = [cell.values() if isinstance(cell, Mapping) else cell for cell in level]
-        if not (level := [cell for cells in parents for cell in cells if isinstance(cell, dict | list | tuple)]):  # type: ignore[attr-defined]
-            return False
-    return True
-
-
-def read_list(path: PathLike, headers: Sequence[str], encoding: str | None = None, of_names: bool = True) -> list[str]:
-    """The cells under the first of `headers` that the file has, or else those of its only column.
-
-    Only JSON can hold an empty item. Unless the list is `of_names`, plain text has no header,
-    a spreadsheet needs one, and every sheet counts.
-    """
-    if not Path(path).is_file():
-        raise FileNotFoundError(f"There is no file {path}.")
-    with unpacked(path) as (suffix, _):
-        if suffix in (".yaml", ".yml", ".xml", ".py"):
-            raise UserError(f"{path} cannot be read as a list. Save it as JSON, CSV, or text with one on each line.")
-    most_sheets = 1 if of_names else None
-    if suffix in (*JSON_ENDINGS, ".parquet"):
-        return _column(path, [*headers, *FIRST_ROW_HEADERS], encoding, most_sheets)
-    rows = [(n, list(map(parse_text, row))) for n, row in read_cells(path, encoding) if not all(map(is_empty, row))]
-    if not (suffix in GRIDS or of_names):
-        return _only(rows, path, headers[0])
-    if found := _header(rows, headers, path, suffix in GRIDS):
-        place, header, is_alone = found
-        is_table = suffix in WORKBOOKS or not is_alone
-        return _column(path, [header], encoding, most_sheets) if is_table else _only(rows[place + 1 :], path, header)
-    if suffix in WORKBOOKS:  # its first sheet may hold notes
-        first_rows = (row for sheet in open_sheets(path, headers, encoding).values() for _, row in sheet.rows(headers))
-        if any(plain_name(name) in headers for name in next(first_rows, ())):
-            return _column(path, headers, encoding, most_sheets)
-        if len(read_workbook(path)) > 1:
-            raise UserError(f"{path} has several sheets. Give the column to take the header `{headers[0]}`.")
-    if suffix in GRIDS and rows and (not of_names or _may_be_title(rows)):
-        raise UserError(
-            f"{path}, row {rows[0][0]}: '{rows[0][1][0]:.80}' could be a title, or an item. Give the column to take "
-            f"the header `{headers[0]}`."
-        )
-    if rows and len(rows[0][1]) == 2 and not rows[0][1][0]:  # as pandas saves a column
-        rows = [(number, row[1:]) for number, row in rows[1:]]
-    for mark in "\t;" if suffix in GRIDS else "\t":
-        if len(rows) > 1 and all(mark in row[0] for _, row in rows):
-            rows = [(number, row[0].split(mark)) for number, row in rows]
-    return _only(rows, path, headers[0])
-
-
-def _header(rows: Rows, headers: Sequence[str], path: PathLike, is_grid: bool) -> tuple[int, str, bool] | None:
-    """Its place, its name, and whether it is alone in its row. Below other rows it may be an item, as "label" is."""
-    for place, (number, row) in enumerate(rows[:MOST_TITLE_LINES]):
-        names = [plain_name(name.strip(' "')) for cell in row for name in re.split(f"[{DELIMITERS}]", cell)]
-        if header := next((name for name in (*headers, *FIRST_ROW_HEADERS * (not place)) if name in names), None):
-            is_alone = not any(names[1:])
-            signs_of_title = (number > rows[place - 1][0] + 1, all(" " in "".join(above) for _, above in rows[:place]))
-            if not place or (any(signs_of_title) or not is_alone if is_grid else all(signs_of_title)):
-                return place, header, is_alone
-            if is_grid:
-                raise UserError(
-                    f"{path}, row {number}: `{header}` could be the header, or an item. Put the header in the first "
-                    f"row, or save the items alone as .txt."
-                )
-    return None
-
-
-def _may_be_title(rows: Rows) -> bool:
-    """A comment, the header of a column of numbers, or a few words above an empty row."""
-    first = rows[0][1][0]
-    is_set_off = len(rows) > 1 and " " in first and rows[1][0] > rows[0][0] + 1
-    return is_set_off or first.startswith(("# ", "```")) or plain_name(first) in ("id", "index")
-
-
-def in_index_order(numbered: Mapping[Any, object]) -> list[object] | None:
-    """The names of a map from name to index or from index to name, if that has each index from 0 once."""
-    indices = list(map(str, range(len(numbered))))
-    by_value = {str(value): key for key, value in numbered.items()}
-    by_key = {str(key): value for key, value in numbered.items()}
-    return next(([names[i] for i in indices] for names in (by_value, by_key) if names.keys() == set(indices)), None)
-
-
-def _column(path: PathLike, headers: Sequence[str], encoding: str | None, most_sheets: int | None) -> list[str]:
-    """In JSON, a row may be the item itself, and the only row a numbering of the items."""
-    sheets = islice(open_sheets(path, headers, encoding).values(), most_sheets)
-    rows = [row for sheet in sheets for row in sheet.rows(headers)]
-    tables = [{plain_name(name): cell for name, cell in row.items()} for _, row in rows if isinstance(row, Mapping)]
-    header = next((name for name in headers if any(name in row for row in tables)), None)
-    if tables and len(tables) < len(rows):
-        number = next(number for number, row in rows if not isinstance(row, Mapping))
-        raise UserError(f'{path}, row {number} has no columns. Write it as {{"{header or headers[0]}": …}}.')
-    cells: Sequence[tuple[int, object]]
-    if not tables:
-        cells = rows
-    elif len(rows) == 1 and (items := in_index_order(rows[0][1])) and not (header and len(items) == 1):
-        cells = list(enumerate(items, 1))
-    elif header or len({name for row in tables for name in row}) == 1:
-        under = [(n, row.get(header or next(iter(row), ""))) for (n, _), row in zip(rows, tables, strict=True)]
-        items_of = ((n, cell if isinstance(cell, list) else [cell]) for n, cell in under)
-        cells = [(n, item) for n, its in items_of for item in its if not is_empty(item)]
-    else:
-        raise UserError(
-            f"{path} has no column `{headers[0]}`, and maps no names to the indices from 0, each once. Add that "
-            f"header, or save one on each line as .txt."
-        )
-    for number, cell in cells:
-        if type(cell) not in (str, int, float, bool):
-            raise UserError(f"{path}, row {number}: expected text, not {cell!r:.60}.")
-    return [parse_text(cell) for _, cell in cells]
-
-
-def _only(rows: Rows, path: PathLike, header: str) -> list[str]:
-    if wide := next((row for _, row in rows if any(row[1:])), None):
-        raise UserError(f"{path} has several columns, as in {wide!r:.80}. Give the one to take the header `{header}`.")
-    return [row[0] for _, row in rows]
-
-
-Record = dict[str, Any]
-
-PREFIX = "table_"
-GIVEN_BY_HAND = ("id", "image", "images", "text", "choices", "rationales")
-REPEATED = ("id", "image", "text")
+def _is_nested(cell: Any, depth: int) -> bool:
+    """Whether it has lists or objects that many levels down."""
+    inner = cell.values() if isinstance(cell, Mapping) else cell
+    return not depth or any(_is_nested(item, depth - 1) for item in inner if isinstance(item, dict | list | tuple))
 
 
 def input_rows(table: Table, columns: Sequence[Column], numbers: Iterable[int]) -> Iterator[Record]:

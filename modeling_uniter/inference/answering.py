@@ -25,9 +25,9 @@ from ..data.examples import Examples, TrainingInputs
 from ..data.extraction import fill_store
 from ..data.keys import find_key
 from ..data.store import DictionarySource, RegionSource
-from ..data.table_files import FILE_ENDINGS, NumberedTable
-from ..data.table_photos import Photos, named_photos, with_stored_regions, without_photos
-from ..data.tables import Table, read_list, separated, without_inputs
+from ..data.table_files import FILE_ENDINGS, NumberedTable, read_list
+from ..data.table_photos import Photos, named_photos, without_photos
+from ..data.tables import Table, separated, without_inputs
 from ..processing.extractor_base import Device, Extractor
 from ..processing.photo import UnreadablePhoto, decoded_text, held_bytes, read_photo
 from ..processing.processing_uniter import listed
@@ -296,7 +296,7 @@ class TableJob(Answering):
         source, extra = self.opened(regions), self.opened(extra_regions)
         self.fed.require_extra_regions(extra is not None)
         if source is not None:
-            yield rows, with_stored_regions(rows, source, extra)
+            yield rows, rows.with_regions(source, extra, as_written=True)
             return
         with named_photos([rows], self.tables, self.task.columns, images) as photos:
             (rows,) = photos.parts

@@ -8,8 +8,8 @@ from pathlib import Path
 from ..data.examples import Examples, TrainingInputs, for_training
 from ..data.extraction import extractor_for
 from ..data.store import MANIFEST, CappedSource, DictionarySource, RegionSource, RegionStore, UnitedSources
-from ..data.table_photos import Photos, extract_named, with_stored_regions, without_photos
-from ..data.tables import Table, TableSource, as_tables, splits_called
+from ..data.table_photos import Photos, extract_named, without_photos
+from ..data.tables import Table, TableSource, as_tables
 from ..original.databases import ImageDatabase, Selection, TextDatabase, is_image_database, is_text_database
 from ..processing.extractor_base import Extractor
 from ..processing.regions import Regions
@@ -93,10 +93,7 @@ def load_examples(
     """
     wanted = get_task(task).columns
     tables = with_databases(task, as_tables(data, split, columns, None, encoding, list_separator), lambda: None)
-    tables = [
-        table.changed(role="train") if table.split is None and splits_called("train", table.splits) else table
-        for table in tables
-    ]
+    tables = [table.changed(role="train") if table.offers("train") else table for table in tables]
     tables = [for_training(table, wanted) for table in tables]
     examples = read_examples(task, tables)
     if images is not None or extractor is not None:
@@ -106,4 +103,4 @@ def load_examples(
         (examples,), report = extract_named([examples], tables, wanted, images, regions, lambda: chosen, is_cache=False)
         examples = without_photos(examples, report.skipped)
         return examples.with_regions(open_regions(Path(regions)), open_regions(extra_regions))
-    return with_stored_regions(examples, open_regions(regions), open_regions(extra_regions))
+    return examples.with_regions(open_regions(regions), open_regions(extra_regions), as_written=True)

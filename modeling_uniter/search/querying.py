@@ -21,7 +21,8 @@ from ..data.digests import DIGITS, photo_digest
 from ..data.keys import find_key, may_be_photo, path_of
 from ..data.photos import PhotoFinder, PhotoSources, photo_file, photo_key
 from ..data.store import RegionStore
-from ..data.tables import TEXT, carrying, read_list
+from ..data.table_files import read_list
+from ..data.tables import TEXT, carrying
 from ..inference.pages import (
     Mark,
     card,

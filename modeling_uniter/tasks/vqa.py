@@ -15,17 +15,15 @@ import torch
 from pydantic import PositiveInt
 
 from ..data.examples import Examples
-from ..data.table_files import as_number, write_document
+from ..data.table_files import as_number, in_index_order, read_list, write_document
 from ..data.tables import (
     Column,
     as_list,
-    in_index_order,
     label_indices,
     merge_spellings,
     parse_number,
     parse_text,
     plain_label,
-    read_list,
 )
 from ..model.configuration_uniter import UniterConfig
 from ..model.modeling_uniter import UniterForVisualQuestionAnswering

@@ -22,7 +22,7 @@ from ..data.examples import Examples, TrainingInputs, for_training
 from ..data.extraction import extract_regions, extractor_for
 from ..data.splits import SplitPlan
 from ..data.store import RegionSource, require_same_features
-from ..data.table_photos import Photos, extract_named, with_stored_regions, without_photos
+from ..data.table_photos import Photos, extract_named, without_photos
 from ..data.tables import TableSource
 from ..inference.inputs import Answers, RegionsLike, is_selected, open_regions, read_examples, with_databases
 from ..model.configuration_uniter import UniterConfig
@@ -244,8 +244,7 @@ def read_training_data(
 
     for place, data in enumerate(data_sets):
         regions = source(store if data.regions is None else data.regions)
-        tie = Examples.with_regions if data.regions is None else with_stored_regions
-        parts[place] = tie(parts[place], regions, source(data.extra_regions))
+        parts[place] = parts[place].with_regions(regions, source(data.extra_regions), as_written=place not in bare)
         require_same_features(parts[0].regions, parts[place].regions)
 
     corpora, validation = plan.divide(parts)

@@ -75,6 +75,12 @@ def test_splits_that_could_leak_are_refused(splits, options, message):
         parts(rows_of(range(len(splits)), splits), **options)
 
 
+def test_a_split_without_rows_is_named():
+    rows = datasets.Dataset.from_list(rows_of([0]))
+    with pytest.raises(mu.UserError, match="no rows of data in the split validation"):
+        parts(datasets.DatasetDict(train=rows, validation=rows.select([])))
+
+
 def test_a_split_marked_only_on_late_rows_is_noticed():
     with pytest.raises(ValueError, match="row 201: some rows have a `split`"):
         parts(rows_of(REGIONS) + rows_of([0], ["test"]))

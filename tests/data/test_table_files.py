@@ -14,7 +14,7 @@ import pandas as pd
 import pytest
 
 from modeling_uniter import Collator, load_examples
-from modeling_uniter.data.table_files import delimited_rows, read_cells, text_lines
+from modeling_uniter.data.table_files import delimited_rows, read_list, text_lines
 from modeling_uniter.data.tables import Table, as_list, listed
 
 FRAME = pd.DataFrame({"id": [7, 8], "image": ["a.jpg", "b.jpg"], "text": ["NA", "l’été, là"], "answers": ["2", "x"]})
@@ -63,9 +63,16 @@ def test_a_workbook_with_notes_a_title_and_numbers(tmp_path):
         book.sheets["Data"]["A1"] = "Our questions"
     assert cells(path) == ROWS
     assert [(row["id"], row["row"]) for row in load_examples("vqa", path)] == [(7, 4), (8, 5)]
-    assert list(read_cells(path)) == [(1, ["Made in May"])]
+    assert read_list(path, ["answers"]) == ["2", "x"]
+    with pytest.raises(ValueError, match="several sheets"):
+        read_list(path, ["label"])
     with pytest.raises(ValueError, match="not a readable workbook"):
         cells(saved(path, CSV))
+
+
+def test_a_list_may_start_below_a_sheets_first_row(tmp_path):
+    pd.DataFrame(["red", "blue"]).to_excel(tmp_path / "l.xlsx", header=False, index=False, startrow=1)
+    assert read_list(tmp_path / "l.xlsx", ["label"]) == ["red", "blue"]
 
 
 def test_a_workbooks_sheets_are_its_splits(tmp_path):
