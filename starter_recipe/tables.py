@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from modeling_uniter.data.tables import merge_spellings
-from modeling_uniter.tasks.scoring import normalise_answer
+from modeling_uniter.tasks.vqa import normalise_answer
 
 Row = dict[str, Any]
 

@@ -23,7 +23,7 @@ import modeling_uniter as mu
 from modeling_uniter.checkpoints.starter import PACKED, STARTER_TASKS, TEXT_MODEL
 from modeling_uniter.data.extraction import StoreWriter
 from modeling_uniter.processing.aligned import AlignedExtractor
-from modeling_uniter.tasks.scoring import box_iou
+from modeling_uniter.tasks.referring import box_iou
 from starter_recipe import __main__ as recipe
 from uniter_command import main
 

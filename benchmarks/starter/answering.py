@@ -12,7 +12,7 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 
 from modeling_uniter import evaluate_model, predict
 from modeling_uniter.processing.extractor_base import has_fast_bfloat16
-from modeling_uniter.tasks.scoring import answer_accuracy
+from modeling_uniter.tasks.vqa import answer_accuracy
 
 from .data import Data, Line, Row
 from .pointing import present_and_absent

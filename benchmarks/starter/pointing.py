@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from modeling_uniter import Regions, RegionStore, evaluate_model, extract_regions, load_model, predict
 from modeling_uniter.inference.opening import Model
-from modeling_uniter.tasks.scoring import RIGHT_IOU, box_iou
+from modeling_uniter.tasks.referring import RIGHT_IOU, box_iou
 
 from .data import SIGLIP, Data, Line, Row
 

@@ -12,7 +12,7 @@ from torch.nn import functional
 from torchvision.ops import box_iou
 
 from modeling_uniter import RegionStore, load_model, word_region_alignment
-from modeling_uniter.tasks.scoring import RIGHT_IOU
+from modeling_uniter.tasks.referring import RIGHT_IOU
 
 from .data import Data, Line, Row
 

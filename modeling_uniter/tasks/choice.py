@@ -1,10 +1,10 @@
 """Multiple choice with any number of choices, and VCR with its second stage of pre-training."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 import pyarrow as pa
@@ -24,8 +24,18 @@ from ..runtime.options import Options
 from .collator import Collator
 from .pretrain import OBJECTIVE_SETTINGS, PreTraining, PreTrainingCollator
 from .running import Inputs
-from .scoring import vcr_credits
-from .task import SHARED_COLUMNS, Judgement, Metrics, Record, Settings, Task, best_first, by_agreement, means_of
+from .task import (
+    SHARED_COLUMNS,
+    Credits,
+    Judgement,
+    Metrics,
+    Record,
+    Settings,
+    Task,
+    best_first,
+    by_agreement,
+    means_of,
+)
 
 TEXTS, ID_LISTS = pa.list_(pa.string()), pa.list_(INPUT_IDS.type)
 CHOICES = Column("choices", TEXTS, list_of(parse_text), required=True, stand_in="choice_ids", separable=True)
@@ -201,6 +211,13 @@ def _prepare(examples: Examples) -> Examples:
         examples = examples.with_column(column, pa.array(cells, examples.table[column].type))
     examples = resolve_labels(examples, "label", *SEGMENTS[1])
     return resolve_labels(examples, "rationale_label", *SEGMENTS[2])
+
+
+def vcr_credits(predictions: Sequence[Mapping[str, Any]], references: Sequence[Mapping[str, int]]) -> Credits:
+    pairs = list(zip(predictions, references, strict=True))
+    answers = np.array([np.argmax(p["answer_scores"]) == r["label"] for p, r in pairs])
+    rationales = np.array([np.argmax(p["rationale_scores"][r["label"]]) == r["rationale_label"] for p, r in pairs])
+    return {"q_a": answers, "qa_r": rationales, "q_ar": answers & rationales}
 
 
 @dataclass

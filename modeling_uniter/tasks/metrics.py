@@ -11,9 +11,12 @@ from numpy.typing import ArrayLike
 from scipy import stats
 from sklearn import metrics
 
+from .choice import vcr_credits
+from .reasoning import nlvr2_credits
 from .recall import recalls
-from .scoring import RIGHT_IOU, answer_accuracy, box_iou, nlvr2_credits, vcr_credits
+from .referring import RIGHT_IOU, box_iou
 from .task import Figures
+from .vqa import answer_accuracy
 
 INTEGER, NUMBER, TEXT = Value("int64"), Value("float64"), Value("string")
 

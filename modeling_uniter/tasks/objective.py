@@ -3,24 +3,28 @@
 import json
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import ClassVar, Self
 
 import numpy as np
+import pyarrow as pa
 import torch
+from pydantic import NonNegativeInt
 from transformers import PreTrainedTokenizerBase
+from typing_extensions import TypedDict
 
 from ..data.examples import Examples
 from ..data.sampling import NONE, Batch, LookAlikes, Negatives, uniform
+from ..data.tables import Column
 from ..model.modeling_uniter import IGNORED, UniterForPreTraining, UniterPreTrainingOutput
 from ..processing.regions import Regions, pad_regions
 from ..runtime.errors import UserError
+from ..runtime.options import typed
 from .collator import Collator, Row, caption_numbers
 from .recall import embed_photos
 from .running import Inputs, Network
 from .task import softmax_divergence
-from .twins import changed_regions
 
 Sums = dict[str, tuple[float, int]]  # each figure's sum over a batch, and the count to divide by
 Rate = float | np.ndarray  # the chance of a mismatch, for all rows or for each
@@ -32,6 +36,31 @@ TEXT_SWAPS = {"image": 0, "text": 1, "either": 0.5}  # the share of mismatches t
 NEIGHBOURS = 16
 POOL = 4096  # photos compared with each other, which keeps the cost linear in the corpus
 MOST_PHOTOS = 8 * POOL  # a run must not wait for millions to be embedded
+
+
+class Twin(TypedDict):
+    """A statement and its foil for the mirror image, in which the classes of each `renamed` pair change places."""
+
+    text: str
+    foil: str
+    renamed: list[tuple[NonNegativeInt, NonNegativeInt]]
+
+
+def _parse_twin(cell: object) -> str:
+    return json.dumps(typed("twin", json.loads(cell) if isinstance(cell, str) else cell, Twin))
+
+
+TWIN = Column("twin", pa.string(), _parse_twin)
+
+
+def changed_regions(regions: Regions, is_mirrored: bool, classes: Mapping[int, int]) -> Regions:
+    """`classes` pairs the columns of `class_probs` that change places. The features stay as they are."""
+    boxes, probs = regions.boxes, regions.class_probs
+    if is_mirrored:
+        boxes = boxes[:, [2, 1, 0, 3]] * torch.tensor([-1, 1, -1, 1]) + regions.size[0] * torch.tensor([1, 0, 1, 0])
+    if classes and probs is not None:
+        probs = probs[:, [classes.get(column, column) for column in range(probs.shape[1])]]
+    return replace(regions, boxes=boxes, class_probs=probs, stored_positions=None)
 
 
 def ordinary_word_ids(tokenizer: PreTrainedTokenizerBase, vocab_size: int) -> torch.Tensor:

@@ -23,7 +23,7 @@ from ..runtime.errors import UserError
 from ..runtime.options import Options, Share, one_of, option_name, typed
 from .claims import CLAIMS, IS_TRUE, Binding, Judging, Reading
 from .collator import Collator
-from .objective import TEXT_SWAPS, CorruptingCollator, Objective, Sums
+from .objective import TEXT_SWAPS, TWIN, CorruptingCollator, Objective, Sums
 from .running import Inputs, Network, forward, run_batches
 from .task import (
     ANCHORED_START,
@@ -39,7 +39,6 @@ from .task import (
     Task,
     means_of,
 )
-from .twins import TWIN
 
 logger = logging.get_logger(__name__)
 

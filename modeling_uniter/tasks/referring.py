@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import torch
+from numpy.typing import ArrayLike
 from torchvision.ops import nms
 
 from ..data.examples import Examples
@@ -19,14 +20,22 @@ from ..processing.regions import require_pixel_boxes
 from ..runtime.errors import UserError
 from ..runtime.options import Share, one_of
 from .collator import Collator
-from .scoring import RIGHT_IOU, box_iou
 from .task import MARGIN, Judgement, Metrics, Record, Setting, Task, best_first, means_of, softmax_divergence
 
 logger = logging.getLogger(__name__)
 
 UNKNOWN_SIZE = (1, 1)  # the original's databases keep only boxes relative to the photo
 CHECKED_ROWS = 2000
-SAME_THING_IOU = 0.6
+RIGHT_IOU, SAME_THING_IOU = 0.5, 0.6
+
+
+def box_iou(boxes: ArrayLike, target: ArrayLike) -> np.ndarray:
+    """The IoU of pixel xyxy boxes with one target. As in the original, an overlap of one pixel or less is none."""
+    boxes, target = np.asarray(boxes, np.float64), np.asarray(target, np.float64)
+    sides = np.minimum(boxes[..., 2:], target[..., 2:]) - np.maximum(boxes[..., :2], target[..., :2])
+    overlap = np.where((sides > 1).all(-1), sides.prod(-1), 0)
+    areas = (boxes[..., 2:] - boxes[..., :2]).prod(-1) + (target[..., 2:] - target[..., :2]).prod(-1)
+    return overlap / np.maximum(areas - overlap, 1e-12)
 
 
 def photo_sizes(examples: Examples) -> np.ndarray:

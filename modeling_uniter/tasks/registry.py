@@ -11,12 +11,10 @@ from ..runtime.options import Options, typed
 from .choice import MultipleChoice, Vcr, VcrPreTraining
 from .classification import Classification
 from .collator import Collator
-from .entailment import Entailment
-from .foils import Foils
-from .nlvr2 import Nlvr2
 from .pretrain import PreTraining
+from .reasoning import Entailment, Nlvr2
 from .referring import Referring
-from .retrieval import Retrieval
+from .retrieval import Foils, Retrieval
 from .task import Settings, Task
 from .vqa import Vqa
 

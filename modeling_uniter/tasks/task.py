@@ -30,6 +30,7 @@ if TYPE_CHECKING:
 
 Settings = Mapping[str, Any]
 Figures = dict[str, float]
+Credits = dict[str, np.ndarray]  # for each figure, what each example earns: NaN where it does not count
 Record = dict[str, Any]
 Metrics = dict[str, Any]
 

@@ -3,11 +3,13 @@
 import json
 import logging
 import os
+import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property, lru_cache
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -30,7 +32,6 @@ from ..model.modeling_uniter import UniterForVisualQuestionAnswering
 from ..runtime.errors import UserError
 from ..runtime.options import Options
 from .collator import Collator
-from .scoring import agreement_score, answer_accuracy
 from .task import (
     ANCHORED_START,
     Judgement,
@@ -45,7 +46,50 @@ from .task import (
     means_of,
 )
 
+logger = logging.getLogger(__name__)
+
 HEADERS = ("answer", "answers", "answer_text")
+OFFICIAL_ANSWER_COUNT = 3129
+CHECKED_ROWS = 20_000
+FULL_AGREEMENT = 3
+MOST_PERIODS = 32  # the official scorer passes a flag, whose value is 32, as the count of replacements
+
+
+@cache
+def _tables() -> dict[str, Any]:
+    return json.loads(Path(__file__).with_name("vqa_tables.json").read_text(encoding="utf-8"))
+
+
+@lru_cache(maxsize=1 << 16)
+def normalise_answer(answer: str) -> str:
+    """As the official scorer of March 2021 does."""
+    tables = _tables()
+    has_thousands = re.search(r"[0-9],[0-9]", answer)
+    plain = answer
+    for mark in tables["punctuation"]:
+        touches_space = f"{mark} " in answer or f" {mark}" in answer
+        plain = plain.replace(mark, "" if touches_space or has_thousands else " ")
+    plain = re.sub(r"\.(?![0-9])", "", plain, count=MOST_PERIODS)
+    words = (tables["number_words"].get(word, word) for word in plain.lower().split())
+    return " ".join(tables["contractions"].get(word, word) for word in words if word not in tables["articles"])
+
+
+def agreement_score(matches: int, annotators: int) -> float:
+    """The mean, over leaving out each annotator, of min(1, matches among the others / 3).
+
+    That could never reach 1 with three annotators or fewer, so there it is the share who agree.
+    """
+    if annotators <= FULL_AGREEMENT:
+        return matches / annotators
+    without_a_match, without_another = (min(max(count, 0), FULL_AGREEMENT) for count in (matches - 1, matches))
+    return (matches * without_a_match + (annotators - matches) * without_another) / (annotators * FULL_AGREEMENT)
+
+
+def answer_accuracy(prediction: str, answers: Sequence[str]) -> float:
+    prediction, *given = (text.replace("\n", " ").replace("\t", " ").strip() for text in (prediction, *answers))
+    if len(set(given)) > 1 or len(given) <= FULL_AGREEMENT:  # a unanimous panel is matched to the letter
+        prediction, *given = map(normalise_answer, (prediction, *given))
+    return agreement_score(given.count(prediction), len(given))
 
 
 def read_answer_list(source: object, encoding: str | None = None) -> list[str]:
@@ -74,12 +118,6 @@ def respelled(answers: Sequence[str], given: Counter[str]) -> list[str]:
         answer if answer in given or alike[plain_label(answer)] > 1 else spellings.get(plain_label(answer), answer)
         for answer in answers
     ]
-
-
-logger = logging.getLogger(__name__)
-
-OFFICIAL_ANSWER_COUNT = 3129
-PRIOR_ROWS = 20_000
 
 
 def _parse_answers(cell: object) -> list[str] | None:
@@ -129,7 +167,7 @@ class VqaCollator(Collator):
 
     def check_training(self, examples: Examples, mix: Mapping[str, float]) -> None:
         super().check_training(examples, mix)
-        rows = examples.rows(sample_rows(examples))
+        rows = examples.rows(np.random.default_rng(0).permutation(len(examples))[:CHECKED_ROWS])
         covered = np.mean([not self._indices.keys().isdisjoint(soft_scores(row)) for row in rows])
         if not covered:
             raise UserError(f"{examples.where(0)} and on: no answer is in the model's answer list. Check --answers.")
@@ -140,10 +178,6 @@ class VqaCollator(Collator):
     @cached_property
     def _indices(self) -> dict[str, int]:
         return label_indices(self.config.id2label)
-
-
-def sample_rows(examples: Examples) -> np.ndarray:
-    return np.random.default_rng(0).permutation(len(examples))[:PRIOR_ROWS]
 
 
 class Vqa(LabellingTask):

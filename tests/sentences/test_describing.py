@@ -18,7 +18,7 @@ from modeling_uniter.sentences.layout import Layout, Thing, layout_of, plain_nam
 from modeling_uniter.sentences.readings import Lexicon, Readings
 from modeling_uniter.sentences.statements import KINDS, Claim, Phrases, Questions, Statements, holds
 from modeling_uniter.sentences.wording import NUMBERS, Noun, Wording
-from modeling_uniter.tasks.twins import changed_regions
+from modeling_uniter.tasks.objective import changed_regions
 
 NAMES = plain_names(CLASS_NAMES)
 ZEBRAS = [Thing("zebra", (left, 0.4, left + 0.12, 0.9), place) for place, left in enumerate((0.02, 0.16, 0.3))]

@@ -14,8 +14,7 @@ import modeling_uniter as mu
 from modeling_uniter.data.table_files import write_records
 from modeling_uniter.inference.answering import class_names
 from modeling_uniter.tasks.registry import get_task
-from modeling_uniter.tasks.scoring import answer_accuracy
-from modeling_uniter.tasks.vqa import read_answer_list
+from modeling_uniter.tasks.vqa import answer_accuracy, read_answer_list
 
 ANSWERS = ["red", "café", "2", "red, white"]
 

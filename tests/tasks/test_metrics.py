@@ -7,8 +7,9 @@ from sklearn import metrics
 from support import read_json, read_lines, shared
 
 from modeling_uniter import get_metric
+from modeling_uniter.tasks.referring import box_iou
 from modeling_uniter.tasks.registry import TASKS
-from modeling_uniter.tasks.scoring import answer_accuracy, box_iou, normalise_answer
+from modeling_uniter.tasks.vqa import answer_accuracy, normalise_answer
 
 
 def scorer_file(name):

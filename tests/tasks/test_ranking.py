@@ -15,9 +15,9 @@ import modeling_uniter as mu
 from modeling_uniter.processing.regions import Regions, pad_regions
 from modeling_uniter.sentences.layout import plain_names
 from modeling_uniter.tasks import ranking
+from modeling_uniter.tasks.collator import as_detected
 from modeling_uniter.tasks.ranking import Query, Ranking, highest
 from modeling_uniter.tasks.ranking_steps import photo_arrays, torch_step
-from modeling_uniter.tasks.twins import as_detected
 
 seeds = st.integers(0, 10**6)
 

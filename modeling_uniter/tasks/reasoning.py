@@ -1,5 +1,7 @@
-"""NLVR2: a statement about two photos."""
+"""Whether a sentence follows from photos: visual entailment with one, and NLVR2 with two."""
 
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -8,26 +10,71 @@ import pyarrow as pa
 import torch
 
 from ..data.examples import Examples
-from ..data.table_files import write_csv
+from ..data.table_files import write_csv, write_document
 from ..data.tables import TEXT, Column, list_of, parse_image, parse_text, plain_label
 from ..model.configuration_uniter import REASONING_HEADS, UniterConfig
-from ..model.modeling_uniter import UniterForVisualReasoning
+from ..model.modeling_uniter import ENTAILMENT_LABELS, UniterForVisualEntailment, UniterForVisualReasoning
 from ..runtime.errors import UserError
 from ..runtime.options import Options, one_of
 from .collator import Collator
 from .running import Inputs
-from .scoring import nlvr2_credits
 from .task import (
     SHARED_COLUMNS,
+    Credits,
     Judgement,
     LabellingTask,
     Record,
     Setting,
     Settings,
+    Task,
     by_agreement,
     label_fields,
     means_of,
 )
+
+_INDICES = {spelling: index for index, name in enumerate(ENTAILMENT_LABELS) for spelling in (name, str(index))}
+
+
+def _parse_entailment(cell: object) -> int:
+    if (label := plain_label(parse_text(cell))) not in _INDICES:
+        raise UserError("the labels are contradiction (0), entailment (1) and neutral (2)")
+    return _INDICES[label]
+
+
+@dataclass
+class EntailmentCollator(Collator):
+    """Labels are 0 for contradiction, 1 for entailment and 2 for neutral."""
+
+
+class Entailment(LabellingTask):
+    name = "entailment"
+    columns = (*Task.columns, Column("label", pa.int64(), _parse_entailment, target=True))
+    model_class = UniterForVisualEntailment
+    collator_class = EntailmentCollator
+    has_sigmoids = True
+    purpose = "tells whether a photo entails a sentence, contradicts it or leaves it open"
+
+    def configure(self, examples: Examples, settings: Settings, previous: UniterConfig | None) -> Options:
+        return label_fields(ENTAILMENT_LABELS)
+
+    def probabilities(self, logits: torch.Tensor, config: UniterConfig) -> torch.Tensor:
+        return logits.sigmoid() / logits.sigmoid().sum()  # the three were trained as separate sigmoids
+
+    def decode(self, logits: torch.Tensor, examples: Examples, index: int, config: UniterConfig) -> Record:
+        probabilities = dict(zip(ENTAILMENT_LABELS, self.probabilities(logits, config).tolist(), strict=True))
+        return {"label": ENTAILMENT_LABELS[int(logits.argmax())], "probabilities": probabilities}
+
+    def judge(self, predictions: list[Record], examples: Examples, config: UniterConfig) -> Judgement:
+        truth = [ENTAILMENT_LABELS[label] for label in examples.each("label")]
+        confidence = [max(record["probabilities"].values()) for record in predictions]
+        return by_agreement([record["label"] for record in predictions], truth, confidence, has_classes=True)
+
+    def write(self, predictions: list[Record], examples: Examples, path: Path) -> None:
+        labels = {str(record["id"]): record.get("label") or {"error": record["error"]} for record in predictions}
+        if len(labels) < len(predictions):
+            raise UserError("Ids repeat, so a map from id to label would lose rows. Write to a .jsonl file instead.")
+        write_document(labels, path)
+
 
 _TRUTH = {"false": 0, "0": 0, "no": 0, "true": 1, "1": 1, "yes": 1}
 
@@ -42,6 +89,20 @@ def _parse_label(cell: object) -> int:
     if (label := plain_label(parse_text(cell))) not in _TRUTH:
         raise UserError("the labels are True (1) and False (0)")
     return _TRUTH[label]
+
+
+def nlvr2_credits(right: np.ndarray, identifiers: Sequence[object], sentences: Sequence[object]) -> Credits:
+    """Consistency counts at a group's first row. Official ids (`split-set-pair-sentence`) group, or sentences."""
+
+    def group(identifier: object, sentence: object) -> str:
+        official = re.fullmatch(r"([^-]+-\d+)-\d+-(\d+)", str(identifier))
+        return "-".join(official.groups()) if official else f"sentence {sentence}"
+
+    named = [group(*pair) for pair in zip(identifiers, sentences, strict=True)]
+    _, firsts, groups = np.unique(named, return_index=True, return_inverse=True)
+    consistent = np.full(len(right), np.nan)
+    consistent[firsts] = np.bincount(groups, 1 - right) == 0
+    return {"accuracy": right, "consistency": consistent}
 
 
 @dataclass
