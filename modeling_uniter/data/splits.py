@@ -120,6 +120,10 @@ class SplitPlan:
                     held_out.append(replace(part, tables=own))
         return cls(parts, held_out, validation_fraction, allow_overlap, by_appearance)
 
+    @property
+    def has_validation(self) -> bool:
+        return bool(self.validation) or self.fraction is not None
+
     def divide(self, parts: Sequence[Examples]) -> tuple[list[Examples], list[Examples]]:
         """The examples to train and to validate on, given those of each corpus and then of each validation set."""
         corpora, validation = list(parts[: len(self.corpora)]), list(parts[len(self.corpora) :])
@@ -135,7 +139,7 @@ class SplitPlan:
         self, name: str, columns: Sequence[Column], images: Photos | None
     ) -> Iterator[tuple[Examples, Examples, PhotoReaders]]:
         """For work on the photos themselves: the examples to train and to validate on, and their photos."""
-        if not self.validation and self.fraction is None:
+        if not self.has_validation:
             raise UserError("Give --validation, --validation-split or --validation-fraction, or a `split` column.")
         data_sets = [*self.corpora, *self.validation]
         parts = [Examples.read(name, data.tables, columns) for data in data_sets]
