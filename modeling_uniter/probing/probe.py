@@ -1,12 +1,11 @@
-"""What every probe has, its scores in percent, and the two that put a linear layer on the features of a true box."""
+"""What every probe has, and `objects` and `attributes`: a linear layer on the features of a true box."""
 
 import logging
 import tempfile
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import redirect_stdout
-from dataclasses import dataclass, field, replace
-from io import StringIO
-from typing import ClassVar, Generic, TypeVar
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
 
 import numpy as np
 import pyarrow as pa
@@ -21,49 +20,43 @@ from ..data.store import RegionStore
 from ..data.tables import BOX, ID, IMAGE, Column, as_list, label_indices, merge_spellings, parse_text, plain_label
 from ..processing.photo import Size
 from ..processing.regions import require_pixel_boxes
-from ..runtime.errors import UserError, extra_module
+from ..runtime.errors import UserError
 
 logger = logging.getLogger(__name__)
 
-Scores = dict[str, float]
-LabelMap = np.ndarray  # rows by columns, with 0 for the background
-Samples = dict[str, tuple[LabelMap, LabelMap]]  # for a few photos, the predicted and the true segmentation
-Recipes = dict[str, dict[str, object]]
-Rows = TypeVar("Rows")
-Head = TypeVar("Head", bound=torch.nn.Module)
+Scores = dict[str, float]  # in percent
+Samples = dict[str, tuple[np.ndarray, np.ndarray]]  # for a few photos, the predicted and the true segmentation
+Groups = Mapping[str, Sequence[str]]  # of attributes
+Tensors = dict[str, torch.Tensor]
 NEGATIVE, POSITIVE, UNKNOWN = 0, 1, 2
-BACKGROUND = 0
-Record = dict[str, object]  # one of COCO's annotations or detections
 ROWS_AT_ONCE = 8192
 RARITY_POWER, UNKNOWN_WEIGHT = 0.1, 0.001
-_LINEAR: dict[str, object] = {"learning_rate": 1e-3, "batch_size": 256, "weight_decay": 0.01, "max_steps": 1500}
-_RECIPES: Recipes = {"laptop": _LINEAR, "paper": _LINEAR | {"max_steps": -1, "num_train_epochs": 10}}
 
 
 @dataclass
-class Probe(Generic[Rows, Head]):
+class Probe(ABC):
     train: Examples
     validation: Examples
     backbone_size: int
-    head_width: int = 0
-    groups: Mapping[str, Sequence[str]] = field(default_factory=dict)
-    head_kind: str | None = None
+    head_width: int
+    groups: Groups
+    head_kind: str | None
 
     name: ClassVar[str]
     columns: ClassVar[tuple[Column, ...]]
-    recipes: ClassVar[Recipes]
-    of_boxes: ClassVar[bool]
+    recipes: ClassVar[dict[str, dict[str, object]]]
+    takes: ClassVar[tuple[str, ...]] = ()  # of the options that only some probes have
 
+    @abstractmethod
     def __post_init__(self) -> None:
-        self.prepare()
-
-    def prepare(self) -> None:
         """Check the tables as a whole, and name the classes."""
-        raise NotImplementedError
 
-    def boxes(self) -> Mapping[str, GivenBoxes] | None:
-        """Those to pool over, or None for every patch."""
-        return None
+    @abstractmethod
+    def start(self, store: RegionStore) -> tuple[nn.Module, Any]:
+        """A new head, and what it trains on: that has a length, and its `batch` turns indices into arguments."""
+
+    @abstractmethod
+    def score(self, head: Any, store: RegionStore) -> tuple[Scores, Samples]: ...
 
     def check(self, sizes: Mapping[str, Size]) -> None:
         """Refuse annotations that cannot belong to photos of these sizes."""
@@ -71,16 +64,6 @@ class Probe(Generic[Rows, Head]):
             for row, (key, box) in enumerate(zip(examples.each("image"), examples.each("box"), strict=True)):
                 if box is not None:
                     require_pixel_boxes([box], sizes[key], examples.where(row))
-
-    def dataset(self, examples: Examples, store: RegionStore) -> Rows:
-        """A map-style dataset whose `__getitems__` gives the head's arguments."""
-        raise NotImplementedError
-
-    def head(self, train: Rows) -> Head:
-        raise NotImplementedError
-
-    def score(self, head: Head, validation: Rows) -> tuple[Scores, Samples]:
-        raise NotImplementedError
 
     def name_classes(self, labels: Sequence[str], first: int = 0) -> None:
         self.classes = sorted(merge_spellings(labels), key=plain_label)
@@ -115,18 +98,15 @@ def average_precision(scores: np.ndarray, is_positive: np.ndarray) -> float:
     return float(average_precision_score(is_positive, scores)) if is_positive.any() else 0.0
 
 
-def attribute_scores(scores: np.ndarray, labels: np.ndarray, groups: Mapping[str, Sequence[int]]) -> dict[str, float]:
+def attribute_scores(scores: np.ndarray, labels: np.ndarray, groups: Mapping[str, Sequence[int]]) -> Scores:
     """As VAW's evaluator, which leaves out each attribute's unknown instances."""
-    columns = zip(scores.T, labels.T, strict=True)
-    each = 100 * np.array(
-        [average_precision(s[truth != UNKNOWN], truth[truth != UNKNOWN] == POSITIVE) for s, truth in columns]
-    )
-    return {"map": float(each.mean())} | {
-        f"map_{name}": float(each[list(part)].mean()) for name, part in groups.items()
-    }
+    columns = zip(scores.T, labels.T == POSITIVE, labels.T != UNKNOWN, strict=True)
+    each = 100 * np.array([average_precision(own[known], positive[known]) for own, positive, known in columns])
+    by_group = {f"map_{name}": float(each[list(members)].mean()) for name, members in groups.items()}
+    return {"map": float(each.mean())} | by_group
 
 
-def object_scores(predicted: np.ndarray, labels: np.ndarray, majority: int) -> dict[str, float]:
+def object_scores(predicted: np.ndarray, labels: np.ndarray, majority: int) -> Scores:
     return {
         "accuracy": 100 * float(accuracy_score(labels, predicted)),
         "mean_class_accuracy": 100 * float(recall_score(labels, predicted, labels=np.unique(labels), average="macro")),
@@ -134,88 +114,22 @@ def object_scores(predicted: np.ndarray, labels: np.ndarray, majority: int) -> d
     }
 
 
-class Overlap:
-    """Pixel counts over all photos."""
-
-    def __init__(self, classes: int) -> None:
-        self.shared, self.either = np.zeros((2, classes), np.int64)
-
-    def add(self, predicted: np.ndarray, truth: np.ndarray) -> None:
-        shared, *sides = (
-            np.bincount(part.ravel(), minlength=len(self.shared))
-            for part in (truth[predicted == truth], predicted, truth)
-        )
-        self.shared += shared
-        self.either += sides[0] + sides[1] - shared
-
-    def mean_iou(self) -> float:
-        return 100 * float((self.shared[self.either > 0] / self.either[self.either > 0]).mean())
-
-
-class SplitScore:
-    """A segmentation's two halves: which classes are in the photo, and where anything is."""
-
-    def __init__(self, classes: int) -> None:
-        self.right, self.said, self.present = np.zeros((3, classes))
-        self.foreground = Overlap(2)
-
-    def add(self, said: Iterable[int], present: Iterable[int], found: np.ndarray, true: np.ndarray) -> None:
-        said, present = set(said) - {BACKGROUND}, set(present) - {BACKGROUND}
-        for counts, labels in ((self.right, said & present), (self.said, said), (self.present, present)):
-            counts[list(labels)] += 1
-        self.foreground.add(found, true)
-
-    def scores(self) -> dict[str, float]:
-        seen = self.said + self.present > 0
-        precision, recall = (
-            float((self.right / counts.clip(1)).sum() / max(seen.sum(), 1)) for counts in (self.said, self.present)
-        )
-        return {
-            "label_f1": 200 * precision * recall / (precision + recall or 1),
-            "foreground_miou": self.foreground.mean_iou(),
-        }
-
-
-def coco_map(found: list[Record], true: list[Record], photos: int, kind: str, by_class: bool) -> float:
-    """pycocotools' mAP over IoU 0.5 to 0.95, of `bbox` or `segm`. Records have both, and an `image_id` from 0."""
-    coco, evaluation = (extra_module(f"pycocotools.{name}", "probing") for name in ("coco", "cocoeval"))
-    labels = {record["category_id"] for record in [*found, *true]}
-
-    def indexed(records: list[Record]) -> object:
-        index = coco.COCO()
-        index.dataset = {
-            "images": [{"id": photo, "height": 0, "width": 0} for photo in range(photos)],  # masks have their sizes
-            "categories": [{"id": label} for label in labels],
-            "annotations": [record | {"id": number} for number, record in enumerate(records, 1)],
-        }
-        index.createIndex()
-        return index
-
-    with redirect_stdout(StringIO()):
-        judge = evaluation.COCOeval(indexed(true), indexed(found), kind)
-        judge.params.useCats, judge.params.maxDets = int(by_class), [100]
-        del judge.params.areaRng[1:]
-        judge.evaluate()
-        judge.accumulate()
-    precisions = judge.eval["precision"]
-    return 100 * float(precisions[precisions >= 0].mean()) if (precisions >= 0).any() else 0.0
-
-
+@dataclass
 class BoxRows:
-    def __init__(self, features: np.ndarray, labels: np.ndarray) -> None:
-        self.features, self.labels = features, labels
+    features: np.ndarray
+    labels: np.ndarray
 
     def __len__(self) -> int:
         return len(self.labels)
 
-    def __getitems__(self, rows: list[int] | np.ndarray | slice) -> dict[str, torch.Tensor]:
+    def batch(self, rows: Sequence[int] | np.ndarray) -> Tensors:
         return {"features": torch.tensor(self.features[rows]).float(), "labels": torch.tensor(self.labels[rows]).long()}
 
 
 class LinearHead(nn.Module):
     def __init__(self, train: BoxRows, outputs: int) -> None:
         super().__init__()
-        sample = train.__getitems__(np.random.default_rng(0).permutation(len(train))[:ROWS_AT_ONCE])["features"]
+        sample = train.batch(np.random.default_rng(0).permutation(len(train))[:ROWS_AT_ONCE])["features"]
         self.standardise = Standardise(sample)
         self.linear = nn.Linear(sample.shape[1], outputs)
         for weight in self.linear.parameters():
@@ -224,14 +138,12 @@ class LinearHead(nn.Module):
     def logits(self, features: torch.Tensor) -> torch.Tensor:
         return self.linear(self.standardise(features))
 
-    def forward(self, features: torch.Tensor, labels: torch.Tensor) -> dict[str, torch.Tensor]:
+    def forward(self, features: torch.Tensor, labels: torch.Tensor) -> Tensors:
         return {"loss": functional.cross_entropy(self.logits(features), labels)}
 
     def predict(self, rows: BoxRows) -> np.ndarray:
-        parts = (rows.__getitems__(slice(start, start + ROWS_AT_ONCE)) for start in range(0, len(rows), ROWS_AT_ONCE))
-        return np.concatenate(
-            [self.logits(part["features"].to(self.linear.weight.device)).cpu().numpy() for part in parts]
-        )
+        parts = torch.from_numpy(rows.features).split(ROWS_AT_ONCE)
+        return np.concatenate([self.logits(part.to(self.linear.weight)).cpu().numpy() for part in parts])
 
 
 def attribute_weights(labels: np.ndarray) -> torch.Tensor:
@@ -248,14 +160,20 @@ class AttributeHead(LinearHead):
         super().__init__(train, outputs)
         self.register_buffer("weights", attribute_weights(train.labels))
 
-    def forward(self, features: torch.Tensor, labels: torch.Tensor) -> dict[str, torch.Tensor]:
+    def forward(self, features: torch.Tensor, labels: torch.Tensor) -> Tensors:
         targets, weights = (labels == POSITIVE).float(), self.weights.gather(0, labels)
         losses = functional.binary_cross_entropy_with_logits(self.logits(features), targets, weights, reduction="none")
         return {"loss": losses.sum(1).mean()}
 
 
-class BoxProbe(Probe[BoxRows, LinearHead]):
-    of_boxes, recipes = True, _RECIPES
+class BoxProbe(Probe):
+    head_class: ClassVar[type[LinearHead]] = LinearHead
+    columns = (ID, IMAGE, replace(BOX, required=True))
+    _linear: dict[str, object] = {"learning_rate": 1e-3, "batch_size": 256, "weight_decay": 0.01, "max_steps": 1500}
+    recipes = {"laptop": _linear, "paper": _linear | {"max_steps": -1, "num_train_epochs": 10}}
+
+    @abstractmethod
+    def labels(self, examples: Examples) -> np.ndarray: ...
 
     def boxes(self) -> dict[str, GivenBoxes]:
         """A photo's training boxes, then any validation ones."""
@@ -265,7 +183,7 @@ class BoxProbe(Probe[BoxRows, LinearHead]):
                 given.setdefault(key, GivenBoxes([], examples.where(rows[0]))).corners += examples.values("box", rows)
         return given
 
-    def dataset(self, examples: Examples, store: RegionStore) -> BoxRows:
+    def rows(self, examples: Examples, store: RegionStore) -> BoxRows:
         with tempfile.TemporaryFile(dir=store.path) as file:  # Visual Genome's are gigabytes
             features = np.memmap(file, np.float16, "w+", shape=(len(examples), store.feature_size))
         for key, rows in rows_by_photo(examples).items():
@@ -273,26 +191,24 @@ class BoxProbe(Probe[BoxRows, LinearHead]):
             features[rows] = stored[: len(rows)] if examples is self.train else stored[-len(rows) :]
         return BoxRows(features, self.labels(examples))
 
-    def labels(self, examples: Examples) -> np.ndarray:
-        raise NotImplementedError
+    def start(self, store: RegionStore) -> tuple[LinearHead, BoxRows]:
+        rows = self.rows(self.train, store)
+        return self.head_class(rows, len(self.classes)), rows
 
 
 class ObjectProbe(BoxProbe):
     name = "objects"
-    columns = (ID, IMAGE, replace(BOX, required=True), Column("label", pa.string(), parse_text, required=True))
+    columns = (*BoxProbe.columns, Column("label", pa.string(), parse_text, required=True))
 
-    def prepare(self) -> None:
+    def __post_init__(self) -> None:
         self.name_classes([*self.train.each("label"), *self.validation.each("label")])
 
     def labels(self, examples: Examples) -> np.ndarray:
         return np.fromiter(map(self.index_of, examples.each("label")), np.int64)
 
-    def head(self, train: BoxRows) -> LinearHead:
-        return LinearHead(train, len(self.classes))
-
-    def score(self, head: LinearHead, validation: BoxRows) -> tuple[Scores, Samples]:
-        majority = int(np.bincount(self.labels(self.train)).argmax())
-        return object_scores(head.predict(validation).argmax(1), validation.labels, majority), {}
+    def score(self, head: LinearHead, store: RegionStore) -> tuple[Scores, Samples]:
+        rows, majority = self.rows(self.validation, store), int(np.bincount(self.labels(self.train)).argmax())
+        return object_scores(head.predict(rows).argmax(1), rows.labels, majority), {}
 
 
 def _parse_attributes(cell: object) -> list[str]:
@@ -301,16 +217,14 @@ def _parse_attributes(cell: object) -> list[str]:
 
 
 class AttributeProbe(BoxProbe):
-    name = "attributes"
+    name, head_class, takes = "attributes", AttributeHead, ("groups",)
     KINDS = {"negative_attributes": NEGATIVE, "positive_attributes": POSITIVE}
     columns = (
-        ID,
-        IMAGE,
-        replace(BOX, required=True),
+        *BoxProbe.columns,
         *(Column(name, pa.list_(pa.string()), _parse_attributes, separable=True) for name in KINDS),
     )
 
-    def prepare(self) -> None:
+    def __post_init__(self) -> None:
         named = [name for group in self.groups.values() for name in group]
         for examples in (self.train, self.validation):
             for column in self.KINDS:
@@ -332,9 +246,7 @@ class AttributeProbe(BoxProbe):
                 labels[row, list(map(self.index_of, names or []))] = kind
         return labels
 
-    def head(self, train: BoxRows) -> LinearHead:
-        return AttributeHead(train, len(self.classes))
-
-    def score(self, head: LinearHead, validation: BoxRows) -> tuple[Scores, Samples]:
+    def score(self, head: LinearHead, store: RegionStore) -> tuple[Scores, Samples]:
+        rows = self.rows(self.validation, store)
         groups = {name: list(map(self.index_of, members)) for name, members in self.groups.items() if members}
-        return attribute_scores(head.predict(validation), validation.labels, groups), {}
+        return attribute_scores(head.predict(rows), rows.labels, groups), {}

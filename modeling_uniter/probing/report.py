@@ -9,7 +9,7 @@ from contextlib import suppress
 from functools import partial
 from html import escape
 from pathlib import Path
-from typing import NotRequired, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 import matplotlib
 import numpy as np
@@ -17,15 +17,16 @@ from matplotlib.artist import Artist
 from matplotlib.figure import Figure
 from PIL import Image
 
+from ..data.digests import table_digest
 from ..data.photos import PhotoReaders
 from ..inference.pages import PAGE as FRAME
 from ..inference.pages import STYLE, data_url, scrolling
 from ..processing.photo import read_photo
 from ..runtime.errors import MISTAKES, UserError
-from ..runtime.files import Identity, OwnedFolder, PathLike, changed_parts, digest, json_text, read_json
+from ..runtime.files import OwnedFolder, PathLike, changed_parts, digest, json_text, read_json
 from ..training.reporting import ResultTable, Spread, spread, write_tables
-from ..training.run_folder import STATE_FILES, remove_states
-from .probe import Samples, Scores
+from ..training.run_folder import STATE_FILES, options_identity, remove_states
+from .probe import Probe, Samples, Scores
 
 OWNER = "probe"
 STUDY, RESULT, REPORT, PAGE = "study.json", "result.json", "report.json", "report.html"
@@ -49,12 +50,6 @@ LEGEND = """<p>Frozen backbones under small heads. Scores are in percent, ± the
 The best of each column is bold.</p>"""
 
 
-class Study(TypedDict):
-    settings: Identity
-    classes: list[str]
-    sample: dict[str, dict[str, int]]
-
-
 class Result(TypedDict):
     backbone: str
     run: str
@@ -63,8 +58,9 @@ class Result(TypedDict):
     seed: NotRequired[int]  # if it is one of several
 
 
-def backbone_folder(backbone: str) -> str:
-    return f"{re.sub(r'[^A-Za-z0-9]+', '-', backbone).strip('-')[-60:]}-{digest(backbone)[:6]}"
+def backbone_folder(backbone: str, seed: int | None = None) -> str:
+    name = f"{re.sub(r'[^A-Za-z0-9]+', '-', backbone).strip('-')[-60:]}-{digest(backbone)[:6]}"
+    return name if seed is None else f"{name}-seed-{seed}"
 
 
 class ProbeFolder(OwnedFolder):
@@ -74,7 +70,7 @@ class ProbeFolder(OwnedFolder):
 
     def adopt_unrecorded(self) -> None:
         for probe in self.probes:
-            if _fields_of(self.path / probe / STUDY) == Study.__required_keys__:
+            if _fields_of(self.path / probe / STUDY) == {"settings", "classes", "sample"}:
                 self.adopt(f"{probe}/{STUDY}", partial(self._adopted_files, self.path / probe))
 
     def _adopted_files(self, probe: Path) -> Iterator[str]:
@@ -89,7 +85,11 @@ class ProbeFolder(OwnedFolder):
         if (self.path / PAGE).is_file() and f"<title>{PAGE_TITLE}".encode() in (self.path / PAGE).read_bytes():
             yield PAGE
 
-    def study(self, probe: str) -> Study:
+    def require_room(self, probes: Sequence[str], backbones: Sequence[str], seeds: Sequence[int | None]) -> None:
+        names = [STUDY, *(f"{backbone_folder(backbone, seed)}/{RESULT}" for backbone in backbones for seed in seeds)]
+        self.require_free([REPORT, PAGE, *TABLES, PLOT, *(f"{probe}/{name}" for probe in probes for name in names)])
+
+    def study(self, probe: str) -> dict[str, Any]:
         return read_json(self.path / probe / STUDY)
 
     def results(self, probe: str) -> dict[Path, Result]:
@@ -97,18 +97,31 @@ class ProbeFolder(OwnedFolder):
         names = [name for name in sorted(self.recorded_files(probe)) if name.endswith(RESULT) and self.owns(name)]
         return {(self.path / name).parent: read_json(self.path / name) for name in names}
 
-    def begin(self, probe: str, study: Study, overwrite: bool) -> None:
+    def begin(self, task: Probe, plan: Mapping[str, object], photos: str, overwrite: bool) -> None:
         """One folder's backbones are compared, so all of them must have had the same data and options."""
+        probe, parts = task.name, {"train": task.train, "validation": task.validation}
+        tables = [table_digest(part.table.drop_columns(["row", "source"])) for part in parts.values()]
+        shape = {"head_width": task.head_width, "backbone_size": task.backbone_size, "the groups": task.groups}
+        settings = options_identity({**plan, **shape, "the tables": tables, PHOTOS: photos})
         earlier = self.study(probe)["settings"] if self.owns(f"{probe}/{STUDY}") else {}
-        earlier.setdefault(PHOTOS, study["settings"][PHOTOS])  # format 1 did not record them
-        if changed := changed_parts(earlier, study["settings"]):
+        earlier.setdefault(PHOTOS, settings[PHOTOS])  # format 1 did not record them
+        if changed := changed_parts(earlier, settings):
             if self.results(probe) and not overwrite:
                 raise UserError(
                     f"{self.path / probe} holds results that differ in {', '.join(changed)}. Choose another "
                     f"--output-dir, or replace them with --overwrite, which keeps the features."
                 )
             self.remove(self.recorded_files(probe))
-        self.write_json(f"{probe}/{STUDY}", study)
+        sample = {role: {"rows": len(part), "photos": len(part.keys)} for role, part in parts.items()}
+        self.write_json(f"{probe}/{STUDY}", {"settings": settings, "classes": task.classes, "sample": sample})
+
+    def save(self, backbone: Path, result: Result, samples: Samples, photos: PhotoReaders) -> None:
+        place = backbone.relative_to(self.path)
+        with self.draft() as draft:
+            (draft / place).mkdir(parents=True)
+            _save_samples(samples, photos, draft / place)
+            (draft / place / RESULT).write_text(json_text(result), "utf-8")
+            self.install(draft, last=(place / RESULT).as_posix())
 
     def head_states(self, backbone: Path, run: str) -> OwnedFolder:
         """The folder of this run's states. Those of the backbone's other runs are removed."""
@@ -129,7 +142,7 @@ def _colours(labels: np.ndarray | list[int]) -> np.ndarray:
     return matplotlib.colormaps["hsv"](np.asarray(labels) * 0.618034 % 1, bytes=True)[..., :3]
 
 
-def save_samples(samples: Samples, photos: PhotoReaders, folder: Path) -> None:
+def _save_samples(samples: Samples, photos: PhotoReaders, folder: Path) -> None:
     for place, (key, maps) in enumerate(samples.items()):
         photo = read_photo(photos[key]()).image
         photo.thumbnail(THUMBNAIL)
@@ -145,22 +158,13 @@ def write_report(folder: ProbeFolder) -> None:
     for probe in folder.probes:
         if not (results := folder.results(probe)):
             continue
-        study, every[probe] = folder.study(probe), _over_seeds(results.values())
-        means = {name: {metric: its["mean"] for metric, its in own.items()} for name, own in every[probe].items()}
-        report[probe] = {
-            "sample": study["sample"],
-            "classes": len(study["classes"]),
-            "scores": means,
-            "spreads": every[probe],
-        }
-        sizes = [f"{part['rows']:,} rows on {part['photos']:,} photos" for part in study["sample"].values()]
-        sections.append(
-            f"<h2>{probe}</h2><p>{len(study['classes'])} classes. Trained on {sizes[0]}; scored on {sizes[1]}.</p>"
-        )
-        firsts = {result["backbone"]: path for path, result in reversed(results.items())}
-        shown = {path: result for path, result in results.items() if path in firsts.values()}
-        sections += [_table(ResultTable("backbone", every[probe])), _bars(means)]
-        sections.append(_samples(folder.path / probe, shown, study["classes"]))
+        study, spreads = folder.study(probe), _over_seeds(results.values())
+        means = {name: {metric: its["mean"] for metric, its in own.items()} for name, own in spreads.items()}
+        classes, every[probe] = study["classes"], spreads
+        report[probe] = {"sample": study["sample"], "classes": len(classes), "scores": means, "spreads": spreads}
+        trained, scored = (f"{part['rows']:,} rows on {part['photos']:,} photos" for part in study["sample"].values())
+        sections.append(f"<h2>{probe}</h2><p>{len(classes)} classes. Trained on {trained}; scored on {scored}.</p>")
+        sections += [_table(ResultTable("backbone", spreads)), _bars(means), _samples(results, classes)]
     overview, plot = _overview(every), _scatter(every)
     with folder.draft() as draft:
         write_tables([overview, *(ResultTable(probe, rows) for probe, rows in every.items())], draft / REPORT)
@@ -254,7 +258,9 @@ def _image(png: bytes, title: str) -> str:
     return f'<img class="plot" alt="{title}" src="data:image/png;base64,{base64.b64encode(png).decode()}">'
 
 
-def _samples(folder: Path, results: Mapping[Path, Result], classes: Sequence[str]) -> str:
+def _samples(results: Mapping[Path, Result], classes: Sequence[str]) -> str:
+    """The truth lies in the probe's folder. A backbone is shown by its first seed."""
+
     def cell(source: Path, place: int, key: str) -> str:
         picture = data_url(source / f"sample-{place}.png", THUMBNAIL)
         names = (
@@ -263,7 +269,10 @@ def _samples(folder: Path, results: Mapping[Path, Result], classes: Sequence[str
         )
         return f'<td><img alt="{escape(key)}" src="{picture}"><small>{" ".join(names)}</small></td>'
 
-    keys = next(iter(results.values()))["samples"]
-    titles = "".join(f"<th>{escape(name)}</th>" for name in ["truth", *(part["backbone"] for part in results.values())])
-    rows = ("".join(cell(source, place, key) for source in [folder, *results]) for place, key in enumerate(keys))
+    first, sources = next(iter(results)), dict[str, Path]()
+    for path, result in results.items():
+        sources.setdefault(result["backbone"], path)
+    keys, titles = results[first]["samples"], "".join(f"<th>{escape(name)}</th>" for name in ["truth", *sources])
+    folders = [first.parent, *sources.values()]
+    rows = ("".join(cell(source, place, key) for source in folders) for place, key in enumerate(keys))
     return scrolling(f'<tbody class="samples"><tr>{"</tr><tr>".join([titles, *rows])}</tr></tbody>') if keys else ""

@@ -17,8 +17,7 @@ from tqdm.auto import tqdm
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments, set_seed
 
 from ..checkpoints.loading import read_checkpoint
-from ..data.digests import table_digest
-from ..data.extraction import GivenBoxes, fill_store
+from ..data.extraction import fill_store
 from ..data.photos import PhotoReaders
 from ..data.splits import SplitPlan
 from ..data.store import RegionStore
@@ -31,8 +30,8 @@ from ..processing.extractor_base import Extractor, grid_boxes, without_places
 from ..processing.model_names import BackboneName
 from ..processing.photo import Size, read_photo
 from ..processing.regions import Regions
-from ..runtime.errors import MISTAKES, UserError, refusals_as_mistakes
-from ..runtime.files import OwnedFolder, PathLike, digest, json_text, sole_writer
+from ..runtime.errors import MISTAKES, UserError
+from ..runtime.files import OwnedFolder, PathLike, digest, sole_writer
 from ..runtime.options import Options, one_of, typed, typed_options
 from ..runtime.processes import gather, is_main, on_main, rank_and_count
 from ..tasks.running import forward
@@ -41,28 +40,13 @@ from ..training.reporting import checked_seeds, over_seeds
 from ..training.run_folder import (
     install_state,
     latest_state,
-    options_identity,
     rotate_states,
     saving_before_a_stop,
     shared_draft,
 )
-from .probe import AttributeProbe, ObjectProbe, Probe, Scores
-from .report import (
-    PAGE,
-    PHOTOS,
-    PLOT,
-    REPORT,
-    RESULT,
-    STUDY,
-    TABLES,
-    ProbeFolder,
-    Result,
-    Study,
-    backbone_folder,
-    save_samples,
-    write_report,
-)
-from .segmentation import INSTANCE_HEADS, LIGHT, InstanceProbe, PartProbe
+from .probe import AttributeProbe, BoxProbe, Groups, ObjectProbe, Probe, Scores
+from .report import ProbeFolder, Result, backbone_folder, write_report
+from .segmentation import INSTANCE_HEADS, MASK_RCNN, InstanceProbe, PartProbe
 
 logger = logging.getLogger(__name__)
 
@@ -140,23 +124,14 @@ class UniterFeatures(Extractor):
         return Regions(unit_scale(states[0, -len(boxes) :].cpu()), boxes, image.size)
 
 
-def open_features(backbone: str, size: int, bf16: bool, of_boxes: bool, device: str) -> Extractor:
+def open_features(backbone: str, size: int, kind: type[Probe], args: TrainingArguments) -> Extractor:
     model = BackboneName.parse(backbone).model
-    extractor = PatchFeatures(backbone, backbone_size=size, bf16=bf16, device=device)
+    extractor = PatchFeatures(backbone, backbone_size=size, bf16=args.bf16, device=str(args.device))
     if model_type(model, extractor.backbone_revision) != "uniter":
         return extractor
-    if not of_boxes:
+    if not issubclass(kind, BoxProbe):
         raise UserError(f"{model} is a UNITER checkpoint, which has no patches. It takes `objects` and `attributes`.")
-    return UniterFeatures(extractor.backbone, device=device)
-
-
-def cache_features(
-    extractor: Extractor, photos: PhotoReaders, boxes: Mapping[str, GivenBoxes] | None, folder: Path
-) -> RegionStore:
-    store = folder / f"features-{digest(without_places(extractor.settings), [])[:8]}"  # as format 1 named a Hub model's
-    if skipped := fill_store(photos.items(), len(photos), store, extractor, boxes, shared=True).skipped:
-        raise UserError(f"These photos could be read at the start, and now cannot: {', '.join(skipped):.300}.")
-    return RegionStore(store)
+    return UniterFeatures(extractor.backbone, device=extractor.device)
 
 
 def run_probe(
@@ -174,7 +149,7 @@ def run_probe(
     columns: Mapping[str, str] | None = None,
     encoding: str | None = None,
     list_separator: str | None = None,
-    groups: PathLike | Mapping[str, Sequence[str]] | None = None,
+    groups: PathLike | Groups | None = None,
     backbone_size: int = 224,
     recipe: str = "laptop",
     seeds: Sequence[int] | None = None,
@@ -199,28 +174,24 @@ def run_probe(
         overwrite: Replace the probe's results that had other data or options.
         options: `batch_size`, `head`, `head_width` and fields of `TrainingArguments`. They beat the recipe's.
     """
-    probes = [typed("The probe", name, one_of(*PROBES)) for name in ([probe] if isinstance(probe, str) else probe)]
-    plans = {name: _plan(PROBES[name], recipe, options) for name in probes}
-    is_used = {"head_width": not all(PROBES[name].of_boxes for name in plans), "head": InstanceProbe.name in plans}
-    if any(options.get(name) and not is_used[name] for name in is_used) or (
-        groups is not None and "attributes" not in plans
-    ):
-        raise UserError(
-            "--head-width goes with `instances` and `parts`, --head with `instances`, and --groups with `attributes`."
-        )
+    named = [probe] if isinstance(probe, str) else probe
+    kinds = [PROBES[typed("The probe", name, one_of(*PROBES))] for name in named]
+    plans = {kind: _plan(kind, recipe, options) for kind in kinds}
+    for option, value in {"groups": groups, **{name: options.get(name) for name in SHAPE}}.items():
+        if value is not None and not any(option in kind.takes for kind in kinds):
+            takers = " and ".join(f"`{kind.name}`" for kind in PROBES.values() if option in kind.takes)
+            raise UserError(f"--{option.replace('_', '-')} goes with {takers}.")
     if isinstance(groups, str | os.PathLike):
         groups = json_document(groups, encoding)
     members = typed("The groups, each a list of attributes,", groups or {}, dict[str, list[str]])
     names = list(map(str, [backbones] if isinstance(backbones, str | os.PathLike) else backbones))
-    numbers: list[int | None] = [None] if seeds is None else [*checked_seeds(seeds, options)]
-    folder = ProbeFolder(output_dir, PROBES)
-    run = _Run(
-        folder, names, numbers, typed("backbone_size", backbone_size, PositiveInt), typed("overwrite", overwrite, bool)
-    )
-    splits = {
-        name: SplitPlan.of(
-            _own(train, name),
-            _own(validation, name),
+    numbers: list[int | None] = [None] if seeds is None else [*checked_seeds(seeds, options)]  # None: the options'
+    size, overwrite = typed("backbone_size", backbone_size, PositiveInt), typed("overwrite", overwrite, bool)
+    folder, runs = ProbeFolder(output_dir, PROBES), {}
+    for kind, plan in plans.items():  # a mistake must not wait for the probes before it
+        splits = SplitPlan.of(
+            _own(train, kind.name),
+            _own(validation, kind.name),
             train_split=train_split,
             validation_split=validation_split,
             validation_fraction=validation_fraction,
@@ -229,20 +200,16 @@ def run_probe(
             encoding=encoding,
             list_separator=list_separator,
         )
-        for name in plans
-    }
-    for name, plan in plans.items():  # a mistake must not wait for the probes before it
-        run.extractors(PROBES[name], plan)
+        extractors = {name: open_features(name, size, kind, head_arguments(plan, None)) for name in names}
+        runs[kind.name] = _Run(kind, plan, splits, extractors, folder)
     on_main(folder.adopt_unrecorded)
-    found = {
-        name: run.probe(PROBES[name], plan, splits[name], _own(images, name), members if name == "attributes" else {})
-        for name, plan in plans.items()
-    }
+    on_main(lambda: folder.require_room(list(runs), names, numbers))
+    found = {name: runs.pop(name).scores(_own(images, name), members, size, numbers, overwrite) for name in list(runs)}
     results = {
-        seed: {name: found[name][seed] for name in found} if len(found) > 1 else found[probes[0]][seed]
+        seed or 0: {name: found[name][seed] for name in found} if len(found) > 1 else found[kinds[0].name][seed]
         for seed in numbers
     }
-    return dict(results[None]) if seeds is None else over_seeds({seed or 0: its for seed, its in results.items()})
+    return results[0] if seeds is None else over_seeds(results)
 
 
 def _own(given: Any, probe: str) -> Any:
@@ -259,60 +226,72 @@ def _plan(kind: type[Probe], recipe: str, options: Mapping[str, object]) -> Opti
     shape = {name: value for name, value in typed_options(options, OPTIONS, "probe").items() if name in SHAPE}
     arguments = checked_options({name: options[name] for name in options if name not in SHAPE}, "probe")
     plan = override(kind.recipes[typed("recipe", recipe, one_of(*kind.recipes))], arguments | shape)
-    unused = SHAPE if kind.of_boxes else () if plan.get("head") == LIGHT and kind is InstanceProbe else ("head",)
-    return {name: value for name, value in plan.items() if name not in unused}
+    if plan.get("head") == MASK_RCNN:  # stored studies know it by the lack of a `head`
+        del plan["head"]
+    return {name: value for name, value in plan.items() if name not in SHAPE or name in kind.takes}
 
 
 @dataclass
 class _Run:
-    """What a command's probes share. A seed of None is that of the options."""
+    """One probe of a command, on each backbone."""
 
+    kind: type[Probe]
+    plan: Options
+    splits: SplitPlan
+    extractors: dict[str, Extractor]
     folder: ProbeFolder
-    backbones: list[str]
-    seeds: list[int | None]
-    size: int
-    overwrite: bool
 
-    def extractors(self, kind: type[Probe], plan: Options) -> dict[str, Extractor]:
-        args = head_arguments(plan, None)
-        return {
-            name: open_features(name, self.size, args.bf16, kind.of_boxes, str(args.device)) for name in self.backbones
-        }
-
-    def probe(
-        self,
-        kind: type[Probe],
-        plan: Options,
-        splits: SplitPlan,
-        images: Photos | None,
-        groups: Mapping[str, Sequence[str]],
-    ) -> dict[int | None, dict[str, Scores]]:
-        folder, probe, extractors = self.folder, kind.name, self.extractors(kind, plan)
-        results = [f"{probe}/{_folder_name(name, seed)}/{RESULT}" for name in extractors for seed in self.seeds]
-        on_main(lambda: folder.require_free([REPORT, PAGE, *TABLES, PLOT, f"{probe}/{STUDY}", *results]))
-        with splits.open_photos(probe, kind.columns, images) as (*parts, named), ExitStack() as held:
+    def scores(
+        self, images: Photos | None, groups: Groups, size: int, seeds: list[int | None], overwrite: bool
+    ) -> dict[int | None, dict[str, Any]]:
+        kind, plan, folder = self.kind, self.plan, self.folder
+        with self.splits.open_photos(kind.name, kind.columns, images) as (*parts, named), ExitStack() as held:
             sizes, contents = on_main(lambda: _survey(named))
-            photos = {key: named[key] for key in sizes}
-            training, held_out = (without_photos(part, named.keys() - sizes) for part in parts)
-            task = kind(training, held_out, self.size, plan.get("head_width", 0), groups, plan.get("head"))
-            on_main(lambda: task.check(sizes))
-            study = _study(task, plan | {PHOTOS: contents})
+            self.photos = {key: named[key] for key in sizes}
+            train, validation = (without_photos(part, named.keys() - sizes) for part in parts)
+            groups = groups if "groups" in kind.takes else {}
+            self.task = kind(train, validation, size, plan.get("head_width", 0), groups, plan.get("head"))
+            on_main(lambda: self.task.check(sizes))
             on_main(lambda: held.enter_context(sole_writer(folder.path)))
-            on_main(lambda: folder.begin(probe, study, self.overwrite))
-            scores: dict[int | None, dict[str, Scores]] = {seed: {} for seed in self.seeds}
-            for name in list(extractors):
-                logger.info("Probing %s for %s.", name, probe)
-                # Both segmentation probes share their features.
-                cache = folder.path / (probe if kind.of_boxes else "patches") / backbone_folder(name)
-                store = cache_features(extractors.pop(name), photos, task.boxes(), cache)  # and its weights go
-                for seed in self.seeds:
-                    scores[seed][name] = _probe_one(task, name, seed, store, photos, head_arguments(plan, seed), folder)
+            on_main(lambda: folder.begin(self.task, plan, contents, overwrite))
+            scores: dict[int | None, dict[str, Any]] = {seed: {} for seed in seeds}
+            for backbone in list(self.extractors):
+                logger.info("Probing %s for %s.", backbone, kind.name)
+                store = self._features(backbone)
+                for seed in seeds:
+                    scores[seed][backbone] = self._score_head(backbone, seed, store)
                 on_main(lambda: write_report(folder))
         return scores
 
+    def _features(self, backbone: str) -> RegionStore:
+        """Both segmentation probes share theirs."""
+        extractor, task = self.extractors.pop(backbone), self.task  # so that its weights go afterwards
+        owner, boxes = (task.name, task.boxes()) if isinstance(task, BoxProbe) else ("patches", None)
+        name = f"features-{digest(without_places(extractor.settings), [])[:8]}"  # as format 1 named a Hub model's
+        store = self.folder.path / owner / backbone_folder(backbone) / name
+        if skipped := fill_store(self.photos.items(), len(self.photos), store, extractor, boxes, shared=True).skipped:
+            raise UserError(f"These photos could be read at the start, and now cannot: {', '.join(skipped):.300}.")
+        return RegionStore(store)
 
-def _folder_name(backbone: str, seed: int | None) -> str:
-    return backbone_folder(backbone) + ("" if seed is None else f"-seed-{seed}")
+    def _score_head(self, backbone: str, seed: int | None, store: RegionStore) -> Scores:
+        probe, folder, prints = self.kind.name, self.folder, store.fingerprints()
+        own = folder.path / probe / backbone_folder(backbone, seed)
+        run = digest(folder.study(probe)["settings"], store.path.name, [prints[key] for key in sorted(self.photos)])
+        if (earlier := on_main(lambda: folder.results(probe).get(own))) and earlier["run"] == run:
+            return earlier["scores"]
+        args = head_arguments(self.plan, seed)
+        set_seed(args.seed)
+        head, rows = self.task.start(store)
+        _train_head(head, rows, args, on_main(lambda: folder.head_states(own, run)))
+
+        @torch.no_grad()
+        def finish() -> Scores:
+            scores, samples = self.task.score(head, store)
+            result = Result(backbone=backbone, run=run, scores=scores, samples=list(samples))
+            folder.save(own, result | ({} if seed is None else {"seed": seed}), samples, self.photos)
+            return scores
+
+        return on_main(finish)
 
 
 def _survey(photos: PhotoReaders) -> tuple[dict[str, Size], str]:
@@ -327,53 +306,10 @@ def _survey(photos: PhotoReaders) -> tuple[dict[str, Size], str]:
     return sizes, digest(sorted(contents))
 
 
-def _study(task: Probe, settings: Mapping[str, object]) -> Study:
-    parts = {"train": task.train, "validation": task.validation}
-    tables = [table_digest(part.table.drop_columns(["row", "source"])) for part in parts.values()]
-    shape = {"head_width": task.head_width, "backbone_size": task.backbone_size, "the groups": task.groups}
-    sample = {role: {"rows": len(part), "photos": len(part.keys)} for role, part in parts.items()}
-    return Study(
-        settings=options_identity({**settings, **shape, "the tables": tables}), classes=task.classes, sample=sample
-    )
-
-
-def _probe_one(
-    task: Probe,
-    name: str,
-    seed: int | None,
-    store: RegionStore,
-    photos: PhotoReaders,
-    args: TrainingArguments,
-    folder: ProbeFolder,
-) -> Scores:
-    own = folder.path / task.name / _folder_name(name, seed)
-    prints = store.fingerprints()
-    run = digest(folder.study(task.name)["settings"], store.path.name, [prints[key] for key in sorted(photos)])
-    if (earlier := on_main(lambda: folder.results(task.name).get(own))) and earlier["run"] == run:
-        return earlier["scores"]
-    set_seed(args.seed)
-    rows = task.dataset(task.train, store)
-    _train_head(head := task.head(rows), rows, args, on_main(lambda: folder.head_states(own, run)))
-
-    def finish() -> Scores:
-        with torch.no_grad():
-            scores, samples = task.score(head, task.dataset(task.validation, store))
-        with folder.draft() as draft:
-            (drafted := draft / task.name / own.name).mkdir(parents=True)
-            save_samples(samples, photos, drafted)
-            result = Result(backbone=name, run=run, scores=scores, samples=list(samples))
-            (drafted / RESULT).write_text(json_text(result | ({} if seed is None else {"seed": seed})), "utf-8")
-            folder.install(draft, last=f"{task.name}/{own.name}/{RESULT}")
-        return scores
-
-    return on_main(finish)
-
-
 def head_arguments(plan: Options, seed: int | None) -> TrainingArguments:
     options = override({name: value for name, value in plan.items() if name not in SHAPE}, {"seed": seed})
     options["remove_unused_columns"] = False
-    with refusals_as_mistakes("The training arguments"):
-        args = UniterTrainingArguments(**(_DEFAULTS | options))
+    args = UniterTrainingArguments(**(_DEFAULTS | options))
     if args.batch_size:
         args.per_device_train_batch_size = math.ceil(args.batch_size / rank_and_count()[1])
     return args
@@ -397,17 +333,13 @@ class _Watch(TrainerCallback):
             raise UserError(f"The head's loss is {loss} by update {state.global_step}. Lower --learning-rate.")
 
 
-def _as_batched(batch: object) -> object:
-    return batch
-
-
-def _train_head(head: torch.nn.Module, dataset: object, args: TrainingArguments, states: OwnedFolder) -> None:
+def _train_head(head: torch.nn.Module, rows: Any, args: TrainingArguments, states: OwnedFolder) -> None:
     sgd = (torch.optim.SGD, {"lr": args.learning_rate, "momentum": SGD_MOMENTUM, "nesterov": True})
     state = on_main(lambda: latest_state(states.path))
     with shared_draft(states, saves=is_main()) as draft:
         args.output_dir, optimizer = str(draft), sgd if args.optim == "sgd" else None
         trainer = Trainer(
-            head, args, _as_batched, dataset, callbacks=[_Watch(states)], optimizer_cls_and_kwargs=optimizer
+            head, args, rows.batch, range(len(rows)), callbacks=[_Watch(states)], optimizer_cls_and_kwargs=optimizer
         )
         with saving_before_a_stop(trainer):
             trainer.train(resume_from_checkpoint=state and str(state))

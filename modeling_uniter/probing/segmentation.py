@@ -3,11 +3,14 @@
 import ast
 import json
 import math
-from collections.abc import Callable, Iterator, Mapping
+from abc import abstractmethod
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import redirect_stdout
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
+from io import StringIO
 from types import ModuleType
-from typing import NamedTuple, TypedDict, cast
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -31,22 +34,11 @@ from ..processing.photo import Size
 from ..processing.regions import Regions
 from ..runtime.errors import UserError, extra_module
 from ..runtime.options import typed
-from .probe import (
-    BACKGROUND,
-    Head,
-    LabelMap,
-    Overlap,
-    Probe,
-    Record,
-    Samples,
-    Scores,
-    SplitScore,
-    Standardise,
-    average_precision,
-    coco_map,
-    rows_by_photo,
-)
+from .probe import Probe, Samples, Scores, Standardise, Tensors, average_precision, rows_by_photo
 
+Mask = dict[str, list[int]] | list[list[float]]  # the `size` (height, width) and `counts` of runs, or polygons
+Record = dict[str, Any]  # one of COCO's annotations or detections
+BACKGROUND = 0
 LONGEST_SIDE = 100_000
 _EXPECTED = 'expected polygons, such as [[x1, y1, x2, y2, x3, y3]], or COCO\'s {"size": [height, width], "counts": …}'
 
@@ -56,7 +48,6 @@ LEVELS = ["4", "8", "16", "32"]
 ANCHOR_SHARES = (1 / 16, 1 / 8, 1 / 4, 1 / 2, 1)  # of the side; ViTDet's sizes assume 1024 pixels
 VITDET_WIDTH, SEGMENTER_WIDTH = 256, 768
 SPARSE_STEP = 4  # pixels; it divides STRIDE
-Tensors = dict[str, torch.Tensor]
 FINENESS = 2  # a mask has this many cells to a patch's side
 KEY_WIDTH, DROPOUT = 16, 0.5
 NEIGHBOURS = 2  # on each side of a patch, whose likeness to it shows the edges around it
@@ -69,14 +60,7 @@ SAMPLES = 4  # on the page
 SAMPLED_PHOTOS = 64  # to standardise by
 LONGEST_SCORED_SIDE = 1024
 SHOWN_SCORE = 0.3  # detections from here up make an instance head's segmentation map
-
-
-class Runs(TypedDict):
-    size: list[int]  # height, width
-    counts: list[int]
-
-
-Mask = Runs | list[list[float]]
+_norm = partial(LayerNorm2d, eps=1e-6)
 
 
 def coco_masks() -> ModuleType:
@@ -102,7 +86,7 @@ def parse_mask(cell: object) -> str:
     return json.dumps([outline for outline in outlines if len(outline) >= 6])  # fewer points enclose nothing
 
 
-def _checked_runs(cell: Mapping[str, object]) -> Runs:
+def _checked_runs(cell: Mapping[str, object]) -> Mask:
     size, counts = list(map(parse_count, as_list(cell.get("size")) or [])), cell.get("counts")
     counts = counts.decode("ascii") if isinstance(counts, bytes) else counts
     runs = _expand(counts) if isinstance(counts, str) else list(map(parse_count, as_list(counts) or []))
@@ -205,27 +189,16 @@ class MaskTransformer(nn.Module):
         return {"loss": functional.cross_entropy(logits, truth[:, rows, columns])}
 
 
-def _norm(channels: int) -> nn.Module:
-    return LayerNorm2d(channels, eps=1e-6)
-
-
 class SimplePyramid(nn.Module):
     """ViTDet's (Li et al., 2022): every level from the one stride-16 map."""
 
     def __init__(self, features: int, width: int) -> None:
         super().__init__()
         self.out_channels, half, quarter = width, max(features // 2, 1), max(features // 4, 1)
+        doubled = partial(nn.ConvTranspose2d, kernel_size=2, stride=2)
         scalers: list[tuple[int, list[nn.Module]]] = [
-            (
-                quarter,
-                [
-                    nn.ConvTranspose2d(features, half, 2, 2),
-                    _norm(half),
-                    nn.GELU(),
-                    nn.ConvTranspose2d(half, quarter, 2, 2),
-                ],
-            ),
-            (half, [nn.ConvTranspose2d(features, half, 2, 2)]),
+            (quarter, [doubled(features, half), _norm(half), nn.GELU(), doubled(half, quarter)]),
+            (half, [doubled(features, half)]),
             (features, []),
             (features, [nn.MaxPool2d(2)]),
         ]
@@ -270,10 +243,7 @@ class InstanceHead(nn.Module):
             mask_head=MaskRCNNHeads(width, [width] * 4, 1, _norm),
             mask_predictor=MaskRCNNPredictor(width, width, classes),
         )
-        self._initialise()
-
-    def _initialise(self) -> None:
-        """From torchvision's start, narrow proposal layers lose the signal, and the first losses drown the rest."""
+        # From torchvision's start, narrow proposal layers lose the signal, and the first losses drown the rest.
         for weight in (weight for weight in self.detector.rpn.head.conv.parameters() if weight.ndim > 1):
             nn.init.kaiming_normal_(weight, nonlinearity="relu")
         boxes, masks = self.detector.roi_heads.box_predictor, self.detector.roi_heads.mask_predictor
@@ -424,7 +394,7 @@ class Segment(NamedTuple):
     crowd: bool
 
 
-def label_map(segments: list[Segment], canvas: Size) -> LabelMap:
+def label_map(segments: list[Segment], canvas: Size) -> np.ndarray:
     """Smaller segments lie on top."""
     labels = np.full(canvas[::-1], BACKGROUND)
     for segment in sorted(segments, key=lambda segment: -segment.mask.sum()):
@@ -432,46 +402,74 @@ def label_map(segments: list[Segment], canvas: Size) -> LabelMap:
     return labels
 
 
+class Tally:
+    """Compares each photo's predicted and true segmentation: which classes are in it, and where anything is."""
+
+    def __init__(self, classes: int) -> None:
+        self.confusion = np.zeros((classes, classes), np.int64)  # of pixels
+        self.right, self.said, self.present = np.zeros((3, classes))  # photos
+        self.samples: Samples = {}
+
+    def add(self, key: str, predicted: np.ndarray, truth: np.ndarray, said: Iterable, present: Iterable) -> None:
+        np.add.at(self.confusion.ravel(), (truth * len(self.confusion) + predicted).ravel(), 1)
+        said, present = set(said) - {BACKGROUND}, set(present) - {BACKGROUND}
+        for counts, labels in ((self.right, said & present), (self.said, said), (self.present, present)):
+            counts[list(labels)] += 1
+        if len(self.samples) < SAMPLES:
+            self.samples[key] = (predicted, truth)
+
+    def halves(self) -> Scores:
+        seen = max((self.said + self.present > 0).sum(), 1)
+        precision, recall = (float((self.right / counts.clip(1)).sum() / seen) for counts in (self.said, self.present))
+        merged = np.add.reduceat(np.add.reduceat(self.confusion, [0, 1], axis=0), [0, 1], axis=1)  # all classes as one
+        return {"label_f1": 200 * precision * recall / (precision + recall or 1), "foreground_miou": mean_iou(merged)}
+
+
+def mean_iou(confusion: np.ndarray) -> float:
+    shared = confusion.diagonal()
+    either = confusion.sum(0) + confusion.sum(1) - shared
+    return 100 * float((shared[either > 0] / either[either > 0]).mean())
+
+
 class Photos:
     """Each photo's patch grid, with its segments drawn at any size."""
 
     def __init__(self, probe: "DenseProbe", examples: Examples, store: RegionStore) -> None:
         self.probe, self.examples, self.store = probe, examples, store
-        self.photos = list(rows_by_photo(examples).items())
-        self._kept: dict[int, object] = {}
+        self.rows = rows_by_photo(examples)
+        self.keys, self._kept = list(self.rows), dict[str, object]()
 
     def __len__(self) -> int:
-        return len(self.photos)
+        return len(self.keys)
 
     def sample(self) -> torch.Tensor:
         places = np.random.default_rng(0).permutation(len(self))[:SAMPLED_PHOTOS]
-        return torch.cat([self.store[self.photos[place][0]].features.float() for place in places])
+        return torch.cat([self.store[self.keys[place]].features.float() for place in places])
 
-    def read(self, place: int, canvas_for: Callable[[Size], Size]) -> tuple[torch.Tensor, list[Segment], Size]:
-        key, rows = self.photos[place]
-        regions, segments = self.store[key], []
-        canvas = canvas_for(regions.size)
-        for row in (row for row in self.examples.rows(rows) if row["label"] is not None):
-            mask = draw_mask(json.loads(row["mask"]), regions.size, canvas)
-            box = _extent(mask) if row["box"] is None else np.multiply(row["box"], canvas * 2) / (regions.size * 2)
-            segments.append(Segment(self.probe.index_of(row["label"]), mask, box, bool(row["crowd"])))
-        return _grid(regions), segments, canvas
+    def batch(self, places: Sequence[int]) -> dict[str, object]:
+        keys = [self.keys[place] for place in places]
+        return {"grids": torch.stack([_grid(self.store[key]) for key in keys]), "labels": list(map(self._target, keys))}
 
-    def __getitems__(self, places: list[int]) -> dict[str, object]:
-        grids = [_grid(self.store[self.photos[place][0]]) for place in places]
-        return {"grids": torch.stack(grids), "labels": list(map(self._target, places))}
+    def to_score(self, head: nn.Module) -> Iterator[tuple[str, torch.Tensor, list[Segment], Size]]:
+        for key in tqdm(self.keys, "Scoring", leave=False, delay=3):
+            regions = self.store[key]
+            grid, canvas = _grid(regions).to(next(head.parameters()).device), _scored_size(regions.size)
+            yield key, grid, list(self._segments(key, regions.size, canvas)), canvas
 
-    def _target(self, place: int) -> object:
-        if (target := self._kept.get(place)) is None:
-            target = self.probe.target(*self.read(place, lambda _: (self.probe.side,) * 2)[1:])
+    def _target(self, key: str) -> object:
+        if (target := self._kept.get(key)) is None:
+            canvas = (self.probe.side, self.probe.side)
+            target = self.probe.target(list(self._segments(key, self.store[key].size, canvas)), canvas)
         if len(self) <= KEPT_TARGETS:
-            self._kept[place] = target
+            self._kept[key] = target
         return target
 
-    def to_score(self, head: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor, list[Segment], Size]]:
-        for place in tqdm(range(len(self)), "Scoring", leave=False, delay=3):
-            grid, segments, canvas = self.read(place, _scored_size)
-            yield self.photos[place][0], grid.to(next(head.parameters()).device), segments, canvas
+    def _segments(self, key: str, photo: Size, canvas: Size) -> Iterator[Segment]:
+        for row in self.examples.rows(self.rows[key]):
+            if row["label"] is not None:
+                mask = draw_mask(json.loads(row["mask"]), photo, canvas)
+                box = _extent(mask) if row["box"] is None else np.multiply(row["box"], canvas * 2) / (photo * 2)
+                yield Segment(self.probe.index_of(row["label"]), mask, box, bool(row["crowd"]))
 
 
 def _grid(regions: Regions) -> torch.Tensor:
@@ -484,8 +482,7 @@ def _scored_size(photo: Size) -> Size:
 
 
 def _extent(mask: np.ndarray) -> np.ndarray:
-    columns, rows = (np.flatnonzero(mask.any(axis)) for axis in (0, 1))
-    return np.array([columns[0], rows[0], columns[-1] + 1, rows[-1] + 1] if len(rows) else [0] * 4, float)
+    return np.array(Image.fromarray(mask).getbbox() or [0] * 4, float)
 
 
 def parse_crowd(cell: object) -> bool:
@@ -497,8 +494,7 @@ def _is_set(text: str) -> bool:
     return typed("it", text, bool)
 
 
-class DenseProbe(Probe[Photos, Head]):
-    of_boxes = False
+class DenseProbe(Probe):
     columns = (
         *(ID, IMAGE, replace(BOX, target=False), Column("label", pa.string(), parse_text)),
         *(Column("mask", pa.string(), parse_mask), Column("crowd", pa.bool_(), parse_crowd)),
@@ -508,7 +504,7 @@ class DenseProbe(Probe[Photos, Head]):
     def side(self) -> int:
         return max(self.backbone_size // STRIDE, 2) * STRIDE
 
-    def prepare(self) -> None:
+    def __post_init__(self) -> None:
         coco_masks()
         for examples in (self.train, self.validation):
             has_label, has_mask = (examples.table[name].is_valid().to_numpy() for name in ("label", "mask"))
@@ -525,15 +521,13 @@ class DenseProbe(Probe[Photos, Head]):
             for row, (key, mask) in enumerate(zip(examples.each("image"), examples.each("mask"), strict=True)):
                 require_fit(json.loads(mask or "[]"), sizes[key], examples.where(row))
 
-    def dataset(self, examples: Examples, store: RegionStore) -> Photos:
-        return Photos(self, examples, store)
-
+    @abstractmethod
     def target(self, segments: list[Segment], canvas: Size) -> object:
-        raise NotImplementedError
+        """What the head takes as one photo's `labels`."""
 
 
-class PartProbe(DenseProbe[MaskTransformer]):
-    name = "parts"
+class PartProbe(DenseProbe):
+    name, takes = "parts", ("head_width",)
     recipes = {
         "laptop": {"head_width": 128, "learning_rate": 1e-3, "batch_size": 8, "max_steps": 400, "warmup_steps": 0.05},
         "paper": {"head_width": 768, "learning_rate": 1e-3, "batch_size": 8, "num_train_epochs": 64, "optim": "sgd"}
@@ -547,27 +541,24 @@ class PartProbe(DenseProbe[MaskTransformer]):
     def target(self, segments: list[Segment], canvas: Size) -> torch.Tensor:
         return torch.from_numpy(label_map(segments, canvas))
 
-    def head(self, train: Photos) -> MaskTransformer:
-        return MaskTransformer(train.sample(), self.head_width, len(self.classes) + 1)
+    def start(self, store: RegionStore) -> tuple[MaskTransformer, Photos]:
+        photos = Photos(self, self.train, store)
+        return MaskTransformer(photos.sample(), self.head_width, len(self.classes) + 1), photos
 
-    def score(self, head: MaskTransformer, validation: Photos) -> tuple[Scores, Samples]:
-        overlap, split = Overlap(len(self.classes) + 1), SplitScore(len(self.classes) + 1)
-        precisions, samples = [], {}
-        for place, (key, grid, segments, canvas) in enumerate(validation.to_score(head)):
+    def score(self, head: MaskTransformer, store: RegionStore) -> tuple[Scores, Samples]:
+        tally, precisions = Tally(len(self.classes) + 1), []
+        for key, grid, segments, canvas in Photos(self, self.validation, store).to_score(head):
             probs, truth = head.logits(grid[None], canvas[::-1])[0].softmax(0), label_map(segments, canvas)
             predicted = probs.max(0).indices.cpu().numpy()
-            overlap.add(predicted, truth)
-            split.add(np.unique(predicted), np.unique(truth), predicted != BACKGROUND, truth != BACKGROUND)
+            tally.add(key, predicted, truth, np.unique(predicted), np.unique(truth))
             if truth.any():
                 precisions.append(average_precision(-probs[BACKGROUND].cpu().numpy().ravel(), truth.ravel() > 0))
-            if place < SAMPLES:
-                samples[key] = (predicted, truth)
         foreground = 100 * sum(precisions) / max(len(precisions), 1)
-        return {"miou": overlap.mean_iou()} | split.scores() | {"foreground_map": foreground}, samples
+        return {"miou": mean_iou(tally.confusion)} | tally.halves() | {"foreground_map": foreground}, tally.samples
 
 
-class InstanceProbe(DenseProbe[InstanceHead | SeedHead]):
-    name = "instances"
+class InstanceProbe(DenseProbe):
+    name, takes = "instances", ("head", "head_width")
     recipes = {
         "laptop": {"head": LIGHT, "head_width": 96, "learning_rate": 2e-3, "batch_size": 8, "max_steps": 1200}
         | {"warmup_steps": 0.05, "weight_decay": 0.05},
@@ -588,30 +579,51 @@ class InstanceProbe(DenseProbe[InstanceHead | SeedHead]):
             "masks": torch.tensor(np.array([part.mask for part in kept], np.uint8)).view(-1, *canvas[::-1]),
         }
 
-    def head(self, train: Photos) -> InstanceHead | SeedHead:
-        if self.head_kind == LIGHT:
-            return SeedHead(train.sample(), self.head_width, len(self.classes) + 1, self.side // STRIDE)
-        return InstanceHead(train.sample(), self.head_width, len(self.classes) + 1, self.side)
+    def start(self, store: RegionStore) -> tuple[InstanceHead | SeedHead, Photos]:
+        photos = Photos(self, self.train, store)
+        kind, side = (SeedHead, self.side // STRIDE) if self.head_kind == LIGHT else (InstanceHead, self.side)
+        return kind(photos.sample(), self.head_width, len(self.classes) + 1, side), photos
 
-    def score(self, head: InstanceHead | SeedHead, validation: Photos) -> tuple[Scores, Samples]:
-        found: list[Record] = []
-        true: list[Record] = []
-        split, samples = SplitScore(len(self.classes) + 1), {}
-        for photo, (key, grid, segments, canvas) in enumerate(validation.to_score(head)):
+    def score(self, head: InstanceHead | SeedHead, store: RegionStore) -> tuple[Scores, Samples]:
+        photos, tally = Photos(self, self.validation, store), Tally(len(self.classes) + 1)
+        found, true = list[Record](), list[Record]()
+        for photo, (key, grid, segments, canvas) in enumerate(photos.to_score(head)):
             output = {name: value.cpu().numpy() for name, value in head.detect(grid, canvas[::-1]).items()}
             parts = zip(output["labels"].tolist(), output["masks"][:, 0] > 0.5, output["boxes"], strict=True)
             scored = list(zip((Segment(*part, False) for part in parts), output["scores"].tolist(), strict=True))
             found += [_record(photo, segment) | {"score": score} for segment, score in scored]
             true += [_record(photo, segment) for segment in segments]
             shown = [segment for segment, score in scored if score >= SHOWN_SCORE]
-            predicted, truth = label_map(shown, canvas), label_map(segments, canvas)
             said, present = ([segment.label for segment in side] for side in (shown, segments))
-            split.add(said, present, predicted != BACKGROUND, truth != BACKGROUND)
-            if photo < SAMPLES:
-                samples[key] = (predicted, truth)
-        boxes, masks = (coco_map(found, true, len(validation), kind, True) for kind in ("bbox", "segm"))
-        anything = coco_map(_each_mask_once(found), true, len(validation), "segm", False)
-        return {"box_map": boxes, "mask_map": masks} | split.scores() | {"foreground_map": anything}, samples
+            tally.add(key, label_map(shown, canvas), label_map(segments, canvas), said, present)
+        boxes, masks = (coco_map(found, true, len(photos), kind, True) for kind in ("bbox", "segm"))
+        anything = coco_map(_each_mask_once(found), true, len(photos), "segm", False)
+        return {"box_map": boxes, "mask_map": masks} | tally.halves() | {"foreground_map": anything}, tally.samples
+
+
+def coco_map(found: list[Record], true: list[Record], photos: int, kind: str, by_class: bool) -> float:
+    """pycocotools' mAP over IoU 0.5 to 0.95, of `bbox` or `segm`. Records have both, and an `image_id` from 0."""
+    coco, evaluation = (extra_module(f"pycocotools.{name}", "probing") for name in ("coco", "cocoeval"))
+    labels = {record["category_id"] for record in [*found, *true]}
+
+    def indexed(records: list[Record]) -> object:
+        index = coco.COCO()
+        index.dataset = {
+            "images": [{"id": photo, "height": 0, "width": 0} for photo in range(photos)],  # masks have their sizes
+            "categories": [{"id": label} for label in labels],
+            "annotations": [record | {"id": number} for number, record in enumerate(records, 1)],
+        }
+        index.createIndex()
+        return index
+
+    with redirect_stdout(StringIO()):
+        judge = evaluation.COCOeval(indexed(true), indexed(found), kind)
+        judge.params.useCats, judge.params.maxDets = int(by_class), [100]
+        del judge.params.areaRng[1:]
+        judge.evaluate()
+        judge.accumulate()
+    precisions = judge.eval["precision"]
+    return 100 * float(precisions[precisions >= 0].mean()) if (precisions >= 0).any() else 0.0
 
 
 def _each_mask_once(found: list[Record]) -> list[Record]:
@@ -619,7 +631,7 @@ def _each_mask_once(found: list[Record]) -> list[Record]:
     merged: dict[str, Record] = {}
     for record in found:
         earlier = merged.setdefault(str((record["image_id"], record["segmentation"])), record | {"score": 0.0})
-        earlier["score"] = cast(float, earlier["score"]) + cast(float, record["score"])
+        earlier["score"] += record["score"]
     return list(merged.values())
 
 

@@ -8,21 +8,17 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
 from support import read_json, shared
 
-from modeling_uniter.probing.probe import (
-    Overlap,
-    SplitScore,
-    attribute_scores,
-    attribute_weights,
-    coco_map,
-    object_scores,
-)
+from modeling_uniter.probing.probe import attribute_scores, attribute_weights, object_scores
 from modeling_uniter.probing.segmentation import (
     MaskTransformer,
     Segment,
+    Tally,
     _extent,
     _record,
+    coco_map,
     draw_mask,
     encode_mask,
+    mean_iou,
     parse_crowd,
     parse_mask,
 )
@@ -56,11 +52,10 @@ def test_object_scores_by_hand():
 
 
 def split_of(*pairs):
-    overlap, split = Overlap(4), SplitScore(4)
+    tally = Tally(4)
     for predicted, truth in np.array(pairs):
-        overlap.add(predicted, truth)
-        split.add(predicted, truth, predicted > 0, truth > 0)
-    return {"miou": overlap.mean_iou()} | split.scores()
+        tally.add("photo", predicted, truth, predicted, truth)
+    return {"miou": mean_iou(tally.confusion)} | tally.halves()
 
 
 def test_the_split_by_hand():
