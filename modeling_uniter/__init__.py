@@ -50,8 +50,7 @@ _LAZY_MODULES = {
     "inference.evaluating": ["evaluate_model"],
     "inference.predicting": ["predict"],
     "serve.app": ["create_app", "run_server"],
-    "probing.run": ["run_probe"],
-    "probing.scenes": ["draw_probe_scenes"],
+    "probing.run": ["draw_probe_scenes", "run_probe"],
     "ablation.run": ["run_ablation"],
 }
 _LAZY = {name: module for module, names in _LAZY_MODULES.items() for name in names}

@@ -210,8 +210,7 @@ def shortlist_command(parser: Parser) -> Run:
 
 def ablate_command(parser: Parser) -> Run:
     """Train rows of the paper's ablations, and write their table and plot. The same command again resumes."""
-    from ..ablation.run import run_ablation
-    from ..ablation.study import ROWS
+    from ..ablation.run import ROWS, run_ablation
 
     parser.add("study", "STUDY", "a study file, or `scenes` for drawn scenes")
     parser.add("--output-dir", "DIR", required=True)

@@ -1,18 +1,22 @@
-"""`uniter probe` as a function: each backbone's features, computed once, and a head trained on them."""
+"""`uniter probe`: each backbone's features, computed once, a head trained on them, and drawn scenes to try it on."""
 
+import json
 import logging
 import math
 import os
+import random
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, fields
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
+import numpy as np
 import torch
-from PIL import Image
-from pydantic import PositiveInt
+from PIL import Image, ImageDraw
+from pydantic import Field, PositiveInt
 from tqdm.auto import tqdm
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments, set_seed
 
@@ -31,9 +35,10 @@ from ..processing.model_names import BackboneName
 from ..processing.photo import Size, read_photo
 from ..processing.regions import Regions
 from ..runtime.errors import MISTAKES, UserError
-from ..runtime.files import OwnedFolder, PathLike, digest, sole_writer
+from ..runtime.files import OwnedFolder, PathLike, digest, json_text, sole_writer
 from ..runtime.options import Options, one_of, typed, typed_options
 from ..runtime.processes import gather, is_main, on_main, rank_and_count
+from ..sentences.scenes import COLOURS, FORMS, VALIDATION_SHARE
 from ..tasks.running import forward
 from ..training.arguments import ARGUMENT_TYPES, UniterTrainingArguments, checked_options, override
 from ..training.reporting import checked_seeds, over_seeds
@@ -52,6 +57,7 @@ logger = logging.getLogger(__name__)
 
 PROBES: dict[str, type[Probe]] = {kind.name: kind for kind in (ObjectProbe, AttributeProbe, InstanceProbe, PartProbe)}
 SHAPE = {"head_width": PositiveInt, "head": one_of(*INSTANCE_HEADS)}
+CELL, SIZES = 64, {"small": (28, 36), "large": (50, 60)}  # of drawn scenes, in pixels
 SGD_MOMENTUM = 0.9  # Segmenter's, with Nesterov's rule
 _STOCK = {field.name: field.default for field in fields(TrainingArguments) if field.init}
 _DEFAULTS: Options = {name: _STOCK[name] for name in ("adam_beta2", "adam_epsilon", "weight_decay")}
@@ -344,3 +350,60 @@ def _train_head(head: torch.nn.Module, rows: Any, args: TrainingArguments, state
         with saving_before_a_stop(trainer):
             trainer.train(resume_from_checkpoint=state and str(state))
     trainer.accelerator.unwrap_model(head, keep_fp32_wrapper=False).eval()
+
+
+def draw_probe_scenes(output_dir: PathLike, count: int = 200, seed: int = 0) -> Path:
+    """Write `photos/`, `groups.json`, and `PROBE.jsonl` for each probe with a `split` column of train and validation.
+
+    A scene has one to three shapes. Each has a name, a colour and a size, and two parts: a top and a darker bottom.
+
+    Args:
+        output_dir: The folder to write to.
+        count: How many scenes to draw, at least 10.
+        seed: Another seed gives other scenes.
+    """
+    folder = OwnedFolder(output_dir, "probe scenes")
+    with folder.draft() as draft:
+        _draw(draft, typed("count", count, Annotated[int, Field(ge=10)]), random.Random(seed))
+        folder.install(draft, stale=folder.recorded_files())
+    return folder.path
+
+
+def _draw(folder: Path, count: int, rng: random.Random) -> None:
+    (folder / "photos").mkdir()
+    tables: dict[str, list[object]] = defaultdict(list)
+    for index in range(count):
+        pixels = np.zeros((2 * CELL, 2 * CELL, 3), np.uint8)
+        photo = {"image": f"{index:05d}.png", "split": "validation" if index < count * VALIDATION_SHARE else "train"}
+        for cell in rng.sample(range(4), rng.randint(1, 3)):
+            form, colour, size = (rng.choice(list(kinds)) for kinds in (FORMS, COLOURS, SIZES))
+            side = rng.randint(*SIZES[size])
+            x, y = (corner * CELL + rng.randint(0, CELL - side) for corner in divmod(cell, 2))
+            mask, located = _shape(form, x, y, side), photo | {"box": [x, y, x + side, y + side]}
+            is_top = np.arange(2 * CELL)[:, None] < y + side / 2
+            for part, area, light in (("top", mask & is_top, 1), ("bottom", mask & ~is_top, 0.6)):
+                pixels[area] = np.multiply(COLOURS[colour], light)
+                tables["parts"].append(photo | {"label": f"{form} {part}", "mask": _runs(area)})
+            tables["objects"].append(located | {"label": form})
+            tables["instances"].append(located | {"label": form, "mask": _runs(mask)})
+            wrong = [*rng.sample([other for other in COLOURS if other != colour], 3), *(set(SIZES) - {size})]
+            tables["attributes"].append(located | {"positive_attributes": [colour, size], "negative_attributes": wrong})
+        Image.fromarray(pixels).save(folder / "photos" / photo["image"])
+    for probe, rows in tables.items():
+        (folder / f"{probe}.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in rows), "utf-8", newline="")
+    (folder / "groups.json").write_text(json_text({"color": list(COLOURS), "size": list(SIZES)}), "utf-8", newline="")
+
+
+def _shape(form: str, x: int, y: int, side: int) -> np.ndarray:
+    image = Image.new("1", (2 * CELL, 2 * CELL))
+    canvas, right, bottom = ImageDraw.Draw(image), x + side - 1, y + side - 1
+    if form == "triangle":
+        canvas.polygon([(x, bottom), (right, bottom), ((x + right) / 2, y)], 1)
+    else:
+        (canvas.ellipse if form == "circle" else canvas.rectangle)((x, y, right, bottom), 1)
+    return np.array(image, np.uint8) > 0
+
+
+def _runs(mask: np.ndarray) -> dict[str, list[int]]:
+    changes = np.flatnonzero(np.diff(mask.T.ravel(), prepend=False))
+    return {"size": list(mask.shape), "counts": np.diff([0, *changes, mask.size]).tolist()}

@@ -8,8 +8,7 @@ from transformers import BertForMaskedLM
 
 import modeling_uniter as mu
 from modeling_uniter.ablation import run as scene_study
-from modeling_uniter.ablation.run import adopt_report, summarise, write_report
-from modeling_uniter.ablation.study import FINDINGS, ROWS, Study
+from modeling_uniter.ablation.run import FINDINGS, ROWS, Study, adopt_report, summarise, write_report
 from modeling_uniter.runtime.errors import UserError
 from modeling_uniter.runtime.files import RECORD, OwnedFolder
 from modeling_uniter.tasks.pretrain import OBJECTIVES

@@ -153,6 +153,8 @@ def test_a_copy_of_a_training_photo_is_not_validated_on(project):
         ({"label_smoothing_factor": 0.1}, "no option `label_smoothing_factor`"),
         ({"recipe": "large"}, "'laptop' or 'paper'"),
         ({"batch_size": 0}, "greater than 0"),
+        ({"head_width": 8}, "--head-width goes with `instances` and `parts`"),
+        ({"groups": {}}, "--groups goes with `attributes`"),
     ],
 )
 def test_a_wrong_option_is_refused(project, options, message):
