@@ -250,10 +250,10 @@ class Examples:
 
     def row_memo(self, key: Hashable, compute: Callable[[], pa.ChunkedArray]) -> pa.ChunkedArray:
         """The same for a value of each row, which a selection takes from the table that it was made from."""
-        known, indices = self._taken_from or ({}, np.empty(0))
-        return self.memo(
-            key, (lambda: take_rows(pa.table([known[key]], ["v"]), indices)[0]) if key in known else compute
-        )
+        if self._taken_from is None or key not in self._taken_from[0]:
+            return self.memo(key, compute)
+        known, indices = self._taken_from
+        return self.memo(key, lambda: take_rows(pa.table([known[key]], ["cells"]), indices)[0])
 
     def digest(self) -> str:
         """Changes with the rows or their regions, but not when files move or a store gains other photos."""

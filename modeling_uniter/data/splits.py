@@ -25,21 +25,12 @@ from .keys import AMBIGUOUS, find_keys, match_places
 from .photos import PhotoReaders, open_photos
 from .table_files import Row, is_empty, plain_name
 from .table_photos import Photos, named_photos, without_photos
-from .tables import (
-    Column,
-    Role,
-    Table,
-    TableSource,
-    as_list,
-    as_tables,
-    is_embedded,
-    listed,
-    parse_image,
-)
+from .tables import Column, Role, Table, TableSource, as_list, as_tables, is_embedded, listed, parse_image
 
 logger = logging.getLogger(__name__)
 
 STRAY_SHARE = 0.02  # of a validation set: published splits hide about so many photos that were saved again
+_READING = ("table", "split", "columns", "encoding", "list_separator")  # the fields of an entry that make its tables
 
 REASONS = ("id", "url", "near_duplicate")
 _COLUMNS = ("image", "images", "coco_id", "flickr_id", "url", "flickr_url")
@@ -93,14 +84,15 @@ class SplitPlan:
         ignore_splits: bool = False,
         corpora: Iterable[Mapping[str, object]] | None = None,
         validation_sets: Iterable[Mapping[str, object]] | None = None,
-        **shared: object,
+        **shared: Any,
     ) -> Self:
         """An argument beats the recipe's list. `shared` are the fields of an entry that apply unless it has them."""
 
-        def data_set(role: Role, table: TableSource, **entry: Any) -> DataSet:
-            split, columns, *reading = (entry.pop(n, None) for n in ("split", "columns", "encoding", "list_separator"))
-            tables = as_tables(table, split, columns, role, *reading)
-            return DataSet([table.whole() for table in tables] if ignore_splits else tables, **entry)
+        def data_sets(role: Role, entries: Iterable[Mapping[str, Any]] | None) -> Iterator[DataSet]:
+            for entry in (shared | dict(entry) for entry in entries or ()):
+                table, split, columns, *reading = (entry.pop(name, None) for name in _READING)
+                tables = as_tables(table, split, columns, role, *reading)
+                yield DataSet([table.whole() for table in tables] if ignore_splits else tables, **entry)
 
         if validation is None and validation_split is not None:
             validation = train
@@ -108,8 +100,7 @@ class SplitPlan:
             corpora = [{"table": train, "split": train_split}]
         if validation is not None:
             validation_sets = [{"table": validation, "split": validation_split}]
-        parts = [data_set("train", **(shared | dict(entry))) for entry in corpora or ()]  # type: ignore[arg-type]
-        held_out = [data_set("validation", **(shared | dict(entry))) for entry in validation_sets or ()]  # type: ignore[arg-type]
+        parts, held_out = list(data_sets("train", corpora)), list(data_sets("validation", validation_sets))
         if not parts:
             raise UserError("Give a table to train on with --train, or a recipe that lists `corpora`.")
         if held_out and validation_fraction is not None:

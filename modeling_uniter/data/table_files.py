@@ -428,12 +428,12 @@ def _listed_lines(path: PathLike, suffix: str, encoding: str | None) -> Iterable
 
 def _list_header(rows: Cells, headers: Sequence[str], path: PathLike, is_grid: bool) -> tuple[int, str, bool] | None:
     """Its place, its name, and whether it is alone in its row. Below other rows it may be an item, as "label" is."""
-    for place, (number, row) in enumerate(rows[:MOST_TITLE_LINES]):
+    for place, (number, row) in enumerate(rows[: MOST_TITLE_LINES + 1]):
         names = [plain_name(name.strip(' "')) for cell in row for name in re.split(f"[{DELIMITERS}]", cell)]
         if header := next((name for name in (*headers, *FIRST_ROW_HEADERS * (not place)) if name in names), None):
             is_alone = not any(names[1:])
             signs_of_title = (number > rows[place - 1][0] + 1, all(" " in "".join(above) for _, above in rows[:place]))
-            if not place or (any(signs_of_title) or not is_alone if is_grid else all(signs_of_title)):
+            if not place or ((any(signs_of_title) or not is_alone) if is_grid else all(signs_of_title)):
                 return place, header, is_alone
             if is_grid:
                 raise UserError(

@@ -406,8 +406,8 @@ class Table:
         table = table.append_column("source", pa.chunked_array([source[:size] for size in sizes]))
         ours = self.their_names(column.name for column in columns)
         named = {plain_name(c): names for sheet in self._sheets.values() for c, names in sheet.class_names.items()}
-        reading["class_names"] = {ours[column]: names for column, names in named.items() if column in ours}
-        return table.replace_schema_metadata({"reading": json.dumps(reading)})
+        class_names = {ours[column]: names for column, names in named.items() if column in ours}
+        return table.replace_schema_metadata({"reading": json.dumps({**reading, "class_names": class_names})})
 
     def pictures(self, columns: Sequence[Column]) -> Iterator[tuple[str, bytes]]:
         """The pictures that the table itself holds, with their keys. A second pass, so that none stays in memory."""
@@ -458,9 +458,10 @@ class Table:
         return "" if is_empty(cell) else split_name(cell)
 
     def _chosen_rows(self, expected: Names) -> NumberedRows:
+        """Several sheets are chosen by their names, and the rows of a single one by their `split` column."""
         chosen, sheets = self.chosen_splits(), self._sheets
         by_column = len(sheets) == 1 and (not self.splits or self.has(self._split_column))
-        takes_all = plain_name(self.split) == ALL and ALL not in chosen if self.split else not self.role
+        takes_all = (plain_name(self.split) == ALL and ALL not in chosen) if self.split else not self.role
         for name in chosen if len(sheets) > 1 else sheets:
             for number, row in self._rows_of(sheets[name], expected):
                 split = "" if takes_all else self._split_of(row)

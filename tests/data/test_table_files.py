@@ -70,6 +70,10 @@ def test_a_workbook_with_notes_a_title_and_numbers(tmp_path):
         cells(saved(path, CSV))
 
 
+def test_a_list_takes_as_many_title_lines_as_a_table(tmp_path):
+    assert read_list(saved(tmp_path / "l.csv", "Our colours\n" * 20 + "label\nred\n"), ["label"]) == ["red"]
+
+
 def test_a_list_may_start_below_a_sheets_first_row(tmp_path):
     pd.DataFrame(["red", "blue"]).to_excel(tmp_path / "l.xlsx", header=False, index=False, startrow=1)
     assert read_list(tmp_path / "l.xlsx", ["label"]) == ["red", "blue"]
