@@ -8,7 +8,6 @@ import transformers
 from ..checkpoints.hub_files import ADAPTER_CONFIG, CONFIG, WEIGHTS, find_file, is_hub_name, local_folder
 from ..model.configuration_uniter import UniterConfig
 from ..model.modeling_uniter import (
-    UniterEncoder,
     UniterForImageTextRetrieval,
     UniterForMultipleChoice,
     UniterForPreTraining,
@@ -17,6 +16,7 @@ from ..model.modeling_uniter import (
     UniterForVisualEntailment,
     UniterForVisualQuestionAnswering,
     UniterForVisualReasoning,
+    UniterLayer,
     UniterModel,
     UniterPreTrainedModel,
 )
@@ -86,7 +86,7 @@ def start_labels(model: UniterPreTrainedModel, name: PathLike | None, options: d
 
 
 # What the package lends to the model's files, which also travel without it.
-UniterEncoder.kernels, Products.kernels = fastest_kernels, inference_kernels
+UniterLayer.kernels, Products.kernels = fastest_kernels, inference_kernels
 UniterPreTrainedModel.resolve_source = staticmethod(merge_own_adapter)  # type: ignore[method-assign]
 UniterPreTrainedModel.start_labels = staticmethod(start_labels)  # type: ignore[method-assign]
 

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Collection, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from itertools import chain
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Protocol, Self, cast
@@ -28,6 +29,21 @@ class Pair(NamedTuple):
     regions: Embedded | None = None
     found: Any = None  # what an addition on the encoder leaves for those on the head
     pooled: torch.Tensor | None = None
+
+
+def without_autocast(like: torch.Tensor) -> AbstractContextManager[object]:
+    """For scores that are ranked: in half precision, they would tie."""
+    kind = like.device.type
+    is_on = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+    return torch.autocast(kind, enabled=False) if is_on else nullcontext()
+
+
+def log_odds(logits: torch.Tensor) -> torch.Tensor:
+    """A softmax's logits as sigmoids'. For a likely answer, 1 − p would round badly, so the others are summed."""
+    shares = logits.log_softmax(1)
+    is_likely = shares.exp() > 0.75
+    others = shares.masked_fill(is_likely, -1e4).logsumexp(1, keepdim=True)
+    return shares - torch.where(is_likely, others, torch.log1p(-shares.exp().clamp(max=0.75)))
 
 
 class Part(nn.Module):
@@ -77,6 +93,10 @@ class Addition(Part):
 
     def join(self, pair: Pair, model: nn.Module) -> Pair:
         """The encoder's words and regions before its first layer, with this addition's say."""
+        return pair
+
+    def summarise(self, pair: Pair) -> Pair:
+        """The `pooled` state that the head is about to read, with this addition's say."""
         return pair
 
     def amend(self, logits: torch.Tensor, pair: Pair, model: nn.Module) -> torch.Tensor:

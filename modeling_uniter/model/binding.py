@@ -1,4 +1,8 @@
-"""The first starter's additions, which its stored descendants need: words are bound to the detector's classes."""
+"""The first starter's additions, which its stored descendants need: words are bound to the detector's classes.
+
+The evidence is sums and differences of boxes, with no weights; what it means for a sentence is left to the Transformer.
+Its order and scales, and the constants here, are part of the checkpoint format.
+"""
 
 from collections.abc import Collection
 from typing import NamedTuple
@@ -8,9 +12,8 @@ from torch import nn
 from torch.nn import functional
 from transformers import initialization
 
-from .additions import ENCODER, Addition, Pair
+from .additions import ENCODER, Addition, Pair, log_odds, without_autocast
 from .configuration_uniter import MATCHING_TASKS, UniterConfig
-from .modeling_uniter import log_odds, without_autocast
 from .packing import Embedded, PhotoInputs, TextInputs, tokens_of
 from .shared_space import (
     COSINE_SCALE,
@@ -19,7 +22,6 @@ from .shared_space import (
     RANK_SIZE,
     REGION_SHARE,
     TINY,
-    AlignedScore,
     AnswerVectors,
     EvidenceInput,
     cosines,
@@ -28,12 +30,9 @@ from .shared_space import (
     prominence_of,
     ranks,
     require_aligned_inputs,
+    seen_classes,
     whole_photo,
 )
-
-# These are sums and differences of boxes, with no weights. What they mean for a sentence is left to the Transformer.
-# Their order and scales are part of the checkpoint format.
-
 
 SURE_ODDS = (0.5, 1.5, 3.0, 4.5)  # the detector's log-odds at which a box counts as a half
 COUNTS = 9
@@ -41,6 +40,12 @@ THING_SIZE = len(SURE_ODDS) + 2 * COUNTS + 13
 WORD_EVIDENCE = 3 * THING_SIZE + 3 * OFFSET_SIZE + 4
 REGION_EVIDENCE = 2 * RANK_SIZE + OFFSET_SIZE + 18
 WORST_FIT = -10.0
+WINDOW = 5  # tokens; a name may be split into several, or be two words
+NAMING_SHARPNESS, NAMING_COSINE = 30.0, 0.65
+USUAL_COSINE, COSINE_SPREAD = 0.08, 0.025
+HUB_CENTRES, HUB_TEMPERATURE = 256, 0.02
+TEXT_HUB_SHARE, PHOTO_HUB_SHARE = 0.2, 0.5
+ANSWER_SCALE, QUESTION_SCALE, ANSWER_LOOKS = 50.0, 25.0, 3
 
 
 class Scene(NamedTuple):
@@ -139,21 +144,16 @@ def _word_offsets(one: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
     return found + functional.pad(guessed[..., :4], (0, OFFSET_SIZE - 4)) / 2
 
 
-# A small Transformer does not find this binding by itself, and without it learns neither place nor number.
-
-
-# Part of the checkpoint format.
-WINDOW = 5  # tokens; a name may be split into several, or be two words
-NAMING_SHARPNESS, NAMING_COSINE = 30.0, 0.65
-USUAL_COSINE, COSINE_SPREAD = 0.08, 0.025
-
-
-class Binding(Addition):
-    name, entry, tasks, is_frozen = "binding", "aligned", (ENCODER,), False
+class FirstAddition(Addition):
+    entry = "aligned"
 
     @classmethod
     def suits(cls, config: UniterConfig, tasks: Collection[str]) -> bool:
         return super().suits(config, tasks) and not config.is_grounded
+
+
+class Binding(FirstAddition):
+    name, tasks, is_frozen = "binding", (ENCODER,), False
 
     def __init__(self, config: UniterConfig) -> None:
         super().__init__(config)
@@ -175,24 +175,17 @@ class Binding(Addition):
         context = Embedded(self.context(torch.cat(windows, -1)), real).slots()
         return functional.normalize((words + context).float(), dim=2)
 
-    @staticmethod
-    def naming_logits(meanings: torch.Tensor, classes: torch.Tensor) -> torch.Tensor:
-        with without_autocast(meanings):
-            return NAMING_SHARPNESS * (meanings @ functional.normalize(classes.float()).T - NAMING_COSINE)
-
     def names(self, word_vectors: torch.Tensor, real: torch.Tensor) -> torch.Tensor:
         """B,T,C: how surely each word names each class."""
-        return self.naming_logits(self.meanings(word_vectors, real), self.classes).sigmoid() * real[..., None]
+        meanings = self.meanings(word_vectors, real)
+        with without_autocast(meanings):
+            likeness = meanings @ functional.normalize(self.classes.float()).T
+        return (NAMING_SHARPNESS * (likeness - NAMING_COSINE)).sigmoid() * real[..., None]
 
     def scene(self, text: TextInputs, photo: PhotoInputs) -> Scene:
         """Without `region_classes` nothing is named, and with no or zero `text_features` all fits alike."""
         assert photo.region_positions is not None
-        seen = photo.real() if photo.masked_regions is None else photo.real() & ~photo.masked_regions.bool()
-        classes = seen.new_zeros(*seen.shape, len(self.classes), dtype=torch.float32)
-        if photo.region_classes is not None and photo.region_classes.shape[2]:
-            if photo.region_classes.shape[2] != len(self.classes) + 1:
-                raise ValueError(f"`region_classes` must have this model's {len(self.classes) + 1} classes.")
-            classes = photo.region_classes[..., 1:].float() * seen[..., None]
+        seen, classes = seen_classes(photo, len(self.classes))
         fit, whole_fit = classes[..., 0] * 0, classes[:, :1, 0] * 0
         if text.text_features is not None:
             is_given = text.text_features.abs().sum(1, keepdim=True) > 0
@@ -205,46 +198,18 @@ class Binding(Addition):
             return pair
         if self.is_fed:
             require_aligned_inputs(text, pair.photo)
-        table = model.get_submodule("embeddings.word_embeddings")
-        vectors = text.inputs_embeds if text.input_ids is None else table(text.input_ids * words.real)
-        assert vectors is not None
-        names = self.names(vectors, words.real)
+        assert words.word_vectors is not None
+        names = self.names(words.word_vectors, words.real)
         with without_autocast(names):
             scene = self.scene(text, pair.photo)
             of_words, of_regions = evidence(names, scene)
-            region_names = scene.classes @ functional.normalize(self.classes.float()) * vectors.shape[2] ** 0.5
-
-        def packed(values: torch.Tensor, part: Embedded) -> torch.Tensor:
-            return tokens_of(values, part.real).to(part.tokens.dtype)
-
-        sentence = self.region_input.gate(words.slots().sum(1) / words.real.sum(1, keepdim=True).clamp(min=1) ** 0.5)
-        region_gates = packed(sentence[:, None].expand(-1, regions.real.shape[1], -1), regions)
-        to_regions = self.region_input(packed(of_regions, regions), region_gates)
-        to_words = self.word_input(packed(of_words, words), self.word_input.gate(words.tokens))
-        return pair._replace(
-            words=words._replace(tokens=words.tokens + to_words),
-            regions=regions._replace(
-                tokens=regions.tokens + to_regions + self.class_input(packed(region_names, regions))
-            ),
-        )
-
-
-# Part of the checkpoint format.
-HUB_CENTRES, HUB_TEMPERATURE = 256, 0.02
-TEXT_HUB_SHARE, PHOTO_HUB_SHARE = 0.2, 0.5
-ANSWER_SCALE, QUESTION_SCALE, ANSWER_LOOKS = 50.0, 25.0, 3
+            named = scene.classes @ functional.normalize(self.classes.float()) * self.classes.shape[1] ** 0.5
+        regions = regions.plus(self.region_input(of_regions, regions, words) + self.class_input(regions.packed(named)))
+        return pair._replace(words=words.plus(self.word_input(of_words, words, words)), regions=regions)
 
 
 def _has_both(pair: Pair) -> bool:
     return pair.text.text_features is not None and pair.photo.region_features is not None
-
-
-class FirstScore(AlignedScore):
-    """Of the first starter."""
-
-    @classmethod
-    def suits(cls, config: UniterConfig, tasks: Collection[str]) -> bool:
-        return super().suits(config, tasks) and not config.is_grounded
 
 
 class Hubness(nn.Module):
@@ -262,7 +227,7 @@ class Hubness(nn.Module):
         return self.share * HUB_TEMPERATURE * functional.pad(closeness, (0, 1)).logsumexp(1, keepdim=True)
 
 
-class MatchScore(FirstScore):
+class MatchScore(FirstAddition):
     """The cosine with the whole photo and the best region. A hub, which would top many queries, gets less."""
 
     name, tasks = "match_score", MATCHING_TASKS
@@ -288,7 +253,7 @@ class MatchScore(FirstScore):
         return functional.pad(logits[:, -1:] + self(pair.text, pair.photo).to(logits.dtype), (logits.shape[1] - 1, 0))
 
 
-class PointingScore(FirstScore):
+class PointingScore(FirstAddition):
     name, tasks = "pointing_score", ("referring",)
 
     def __init__(self, config: UniterConfig) -> None:
@@ -301,7 +266,7 @@ class PointingScore(FirstScore):
         return logits + (self.weight * COSINE_SCALE * cosines(pair.text, pair.photo)[0][:, None]).to(logits.dtype)
 
 
-class AnswerScore(FirstScore):
+class AnswerScore(FirstAddition):
     """Each answer's vector against the whole photo, the regions that fit the question best, and the question.
 
     The question decides how much each counts, and what kind of answer it wants. So answers share what is learnt.
@@ -324,13 +289,12 @@ class AnswerScore(FirstScore):
         fitting = (weights[..., None] * functional.normalize(photo.region_features.float(), dim=2)).sum(1)
         return torch.stack([whole_photo(photo), functional.normalize(fitting), text.text_features.float()], 1)
 
-    def forward(self, looks: torch.Tensor, answers: AnswerVectors, dropout: float = 0.0) -> torch.Tensor:
+    def forward(self, looks: torch.Tensor, answers: AnswerVectors) -> torch.Tensor:
         """Logits for a softmax."""
         looks = looks.to(self.centres.dtype) - self.centres[:-1]
         question = QUESTION_SCALE * looks[:, -1]
         fits = 2 * (looks[:, :-1] * question[:, None]).sum(2)
-        hidden = functional.gelu(self.hidden(torch.cat([functional.dropout(question, dropout, dropout > 0), fits], 1)))
-        hidden = functional.dropout(hidden, dropout, dropout > 0)
+        hidden = functional.gelu(self.hidden(torch.cat([question, fits], 1)))
         wanted = self.wanted(hidden) + ANSWER_SCALE * (looks * self.gates(hidden)[..., None]).sum(1)
         return wanted @ (answers.vectors - self.centres[-1]).T + answers.priors
 

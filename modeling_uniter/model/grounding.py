@@ -12,10 +12,9 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from .additions import ENCODER, Addition, Pair, Part
+from .additions import ENCODER, Addition, Pair, Part, without_autocast
 from .configuration_uniter import MATCHING_TASKS, UniterConfig
-from .modeling_uniter import without_autocast
-from .packing import Embedded, PhotoInputs, TextInputs, tokens_of
+from .packing import PhotoInputs, TextInputs
 from .reading import COUNTS, Claims, Classes, Reader, Vocabulary, claims_of
 from .shared_space import (
     COSINE_SCALE,
@@ -31,6 +30,7 @@ from .shared_space import (
     prominence_of,
     ranks,
     require_aligned_inputs,
+    seen_classes,
     whole_photo,
 )
 
@@ -41,6 +41,11 @@ OFF_CENTRE, EDGE = 0.16, 15.0  # where a side begins, in a photo from −1 to 1,
 THING_EVIDENCE = 2 * (COUNTS + 1) + 13 + OFFSET_SIZE
 WORD_EVIDENCE = THING_EVIDENCE + 5
 REGION_EVIDENCE = 2 * RANK_SIZE + OFFSET_SIZE + 23
+JOINT_RANGE = 4.0
+SHORT = 10  # tokens. The dual encoder's cosines are lower for a shorter text, however true it is
+LEAST_TRUTH = 1e-3  # of one claim, so that photos which all fail it still have an order
+POINTING_WEIGHT = 0.7
+ASKED_ODDS = 1.5  # who points at a thing, or asks about it, expects it more than who searches
 
 
 class Scene(NamedTuple):
@@ -56,19 +61,11 @@ class Scene(NamedTuple):
     @classmethod
     def of(cls, photo: PhotoInputs, num_classes: int) -> "Scene":
         assert photo.region_features is not None and photo.region_positions is not None
-        seen = photo.real() if photo.masked_regions is None else photo.real() & ~photo.masked_regions.bool()
-        classes = seen.new_zeros(*seen.shape, num_classes, dtype=torch.float32)
-        if photo.region_classes is not None and photo.region_classes.shape[2]:
-            if photo.region_classes.shape[2] != num_classes + 1:
-                raise ValueError(f"`region_classes` must have this model's {num_classes + 1} classes.")
-            classes = photo.region_classes[..., 1:].float() * seen[..., None]
-        looks, boxes = (
-            functional.normalize(photo.region_features.float(), dim=2) * seen[..., None],
-            photo.region_positions.float(),
-        )
-        sides = torch.minimum(boxes[:, :, None, 2:4], boxes[:, None, :, 2:4]) - torch.maximum(
-            boxes[:, :, None, :2], boxes[:, None, :, :2]
-        )
+        seen, classes = seen_classes(photo, num_classes)
+        looks = functional.normalize(photo.region_features.float(), dim=2) * seen[..., None]
+        boxes = photo.region_positions.float()
+        starts, ends = boxes[..., :2], boxes[..., 2:4]
+        sides = torch.minimum(ends[:, :, None], ends[:, None]) - torch.maximum(starts[:, :, None], starts[:, None])
         shared = sides[..., 0].clamp(min=0) * sides[..., 1].clamp(min=0)
         overlaps = shared / (boxes[:, :, None, 6] + boxes[:, None, :, 6] - shared).clamp(min=TINY**2)
         overlaps = overlaps * (1 - torch.eye(seen.shape[1], device=seen.device)) * seen[:, None]
@@ -97,6 +94,11 @@ class Found(NamedTuple):
     @property
     def presence(self) -> torch.Tensor:
         return 1 - self.counts[..., 0]
+
+    @property
+    def asked_odds(self) -> torch.Tensor:
+        """B,1: the log-odds that the first thing is there, for one who points at it or asks about it."""
+        return odds_of(self.presence[:, :1]) + ASKED_ODDS
 
     @property
     def shares(self) -> torch.Tensor:
@@ -186,9 +188,8 @@ class Perception(Part):
     def placed(self, claims: Claims, scene: Scene, members: torch.Tensor) -> torch.Tensor:
         others, is_related = claims.other @ members, claims.relation[..., 1:5].sum(2, keepdim=True)
         gaps = scene.places[:, None, :, :2] - scene.places[:, :, None, :2]  # from each region to each other one
-        sides = (
-            1.5 * EDGE * (torch.stack([gaps[..., 0], -gaps[..., 0], gaps[..., 1], -gaps[..., 1]], 1) - 0.05)
-        ).sigmoid()
+        leads = torch.stack([gaps[..., 0], -gaps[..., 0], gaps[..., 1], -gaps[..., 1]], 1)
+        sides = (1.5 * EDGE * (leads - 0.05)).sigmoid()
         apart = 1 - torch.eye(members.shape[2], device=members.device)
         measures = []
         for power in (1, 3):
@@ -261,17 +262,10 @@ class Grounding(Addition):
             of_words, of_regions = _word_evidence(found), _region_evidence(found)
             named = functional.normalize(found.scene.classes, p=1, dim=2, eps=0.5) @ self.classes.spellings.float()
             members = found.claims.tokens.mT @ (found.shares * found.presence[..., None])
-
-        def packed(values: torch.Tensor, part: Embedded) -> torch.Tensor:
-            return tokens_of(values, part.real).to(part.tokens.dtype)
-
-        sentence = self.region_input.gate(words.slots().sum(1) / words.real.sum(1, keepdim=True).clamp(min=1) ** 0.5)
-        gates = packed(sentence[:, None].expand(-1, regions.real.shape[1], -1), regions)
-        to_regions = self.region_input(packed(of_regions, regions), gates) + self.class_input(packed(named, regions))
-        regions = regions._replace(tokens=regions.tokens + to_regions)
-        to_words = self.word_input(packed(of_words, words), self.word_input.gate(words.tokens))
-        to_words = to_words + self.member_input(packed(members.to(regions.tokens.dtype) @ regions.slots(), words))
-        return pair._replace(words=words._replace(tokens=words.tokens + to_words), regions=regions, found=found)
+        regions = regions.plus(self.region_input(of_regions, regions, words) + self.class_input(regions.packed(named)))
+        its_regions = words.packed(members.to(regions.tokens.dtype) @ regions.slots())
+        words = words.plus(self.word_input(of_words, words, words) + self.member_input(its_regions))
+        return pair._replace(words=words, regions=regions, found=found)
 
 
 def _word_evidence(found: Found) -> torch.Tensor:
@@ -283,11 +277,8 @@ def _word_evidence(found: Found) -> torch.Tensor:
     place = found.shares @ scene.places
     centres = torch.cat([scene.places[..., :2], -scene.places[..., :2]], 2)
     reach = ((centres[:, None] + 1) * (found.members[..., None] ** 2)).amax(2)
-    to_next = offsets(
-        place,
-        presence,
-        *(functional.pad(one[:, 1:], (0, 0, 0, 1)) for one in (place, presence * claims.is_thing[..., None])),
-    )
+    following = (functional.pad(one[:, 1:], (0, 0, 0, 1)) for one in (place, presence * claims.is_thing[..., None]))
+    to_next = offsets(place, presence, *following)
     verdict = (claims.has_place * (2 * found.placed - 1))[..., None]
     own = [place, reach, verdict, found.members.sum(2, keepdim=True).log1p(), to_next]
     parts = [is_known * amounts, is_looked_for * amounts, (is_known + is_looked_for) * torch.cat(own, 2)]
@@ -295,11 +286,8 @@ def _word_evidence(found: Found) -> torch.Tensor:
 
     is_compared = scene.has_looks[..., None] * (claims.word_vectors.abs().sum(2, keepdim=True) > 0)
     whole = fit_of(claims.word_vectors @ scene.whole[..., None])
-    best = (
-        fit_of(claims.word_vectors @ scene.looks.mT)
-        .masked_fill(~scene.seen[:, None], -LOWEST_ODDS)
-        .amax(2, keepdim=True)
-    )
+    each = fit_of(claims.word_vectors @ scene.looks.mT)
+    best = each.masked_fill(~scene.seen[:, None], -LOWEST_ODDS).amax(2, keepdim=True)
     subject = fit_of(claims.word_vectors @ functional.normalize(found.shares[:, :1] @ scene.looks, dim=2).mT)
     crowd = scene.confidence.sum(1, keepdim=True).log1p()[:, None].expand_as(whole)
     fits = is_compared * torch.cat([whole, best, subject, torch.ones_like(whole)], 2)
@@ -336,14 +324,6 @@ def _region_evidence(found: Found) -> torch.Tensor:
     parts = [torch.stack(own, 2), scene.places, off_centre, off_centre.sum(2, keepdim=True), at_edge, bottom, covered]
     parts += [torch.cat(roles, 1).mT, subject.sum(2, keepdim=True).expand_as(bottom), touching, to_landmark]
     return torch.cat([*parts, *(ranks(likeness * apart, measures) for likeness in (alike, confidence[:, None]))], 2)
-
-
-# Part of the checkpoint format.
-JOINT_RANGE = 4.0
-SHORT = 10  # tokens. The dual encoder's cosines are lower for a shorter text, however true it is
-LEAST_TRUTH = 1e-3  # of one claim, so that photos which all fail it still have an order
-POINTING_WEIGHT = 0.7
-ASKED_ODDS = 1.5  # who points at a thing, or asks about it, expects it more than who searches
 
 
 class GroundedScore(Addition):
@@ -464,19 +444,21 @@ class Naming(GroundedScore):
     ) -> torch.Tensor:
         if pair.found is None or not pair.found.scene.has_looks.any():
             return logits
-        grounding = Grounding.on(model.get_submodule("uniter"))
-        words = grounding.vocabulary
-        blind = pair.found._replace(
-            claims=pair.found.claims._replace(sentence=0 * pair.found.claims.sentence)
-        )  # as in training
-        wanted = (self.gates(states).float()[..., None] + 0.1) * _looks(blind, grounding)[rows]
-        fits = functional.pad(COSINE_SCALE * wanted.sum(1) @ words.vectors[1:].float().T, (1, 0))
+        words, claims = Grounding.on(model.get_submodule("uniter")).vocabulary, pair.found.claims
+        blind = pair.found._replace(claims=claims._replace(sentence=0 * claims.sentence))  # as in training
+        wanted = _wanted_look(self.gates(states), _looks(blind, model)[rows])
+        fits = functional.pad(wanted @ words.vectors[1:].float().T, (1, 0))
         return logits + fits[:, words.rows_of(torch.arange(logits.shape[1], device=rows.device)).clamp(min=0)]
 
 
-def _looks(found: Found, grounding: Grounding) -> torch.Tensor:
+def _wanted_look(gates: torch.Tensor, looks: torch.Tensor) -> torch.Tensor:
+    """Its product with a word's vector is a logit."""
+    return COSINE_SCALE * ((gates.float()[..., None] + 0.1) * looks).sum(1)
+
+
+def _looks(found: Found, model: nn.Module) -> torch.Tensor:
     """B,3,D, less the mean photo: the whole photo, the first thing that the text names, and what fits the text best."""
-    scene = found.scene
+    scene, grounding = found.scene, Grounding.on(model.get_submodule("uniter"))
     fitting = (2 * COSINE_SCALE * sentence_cosines(found)[0]).masked_fill(~scene.seen, -1e4).softmax(1)
     is_known = found.claims.names.amax(2)
     first = ((is_known.cumsum(1) == 1) * is_known)[:, None] @ found.shares
@@ -503,9 +485,7 @@ class Pointing(GroundedScore):
             each = (found.members[:, :1] + TINY).log()
             is_best = (both := chosen + 3 * each) == both.amax(2, keepdim=True)
             scores = chosen.lerp(torch.where(is_best, each.amax(2, keepdim=True) + 0.1, each), is_plain)
-            there = (odds_of(found.presence[:, :1]) + ASKED_ODDS).lerp(
-                cosines.new_tensor(3.0), 1 - claims.is_thing[:, :1]
-            )
+            there = found.asked_odds.lerp(cosines.new_tensor(3.0), 1 - claims.is_thing[:, :1])
             return (scores - scores.amax(2, keepdim=True) + there[..., None]).to(logits.dtype)
 
 
@@ -526,28 +506,29 @@ class Answering(GroundedScore):
         self.hidden, self.output = nn.Linear(size, 2 * size), nn.Linear(2 * size, size)
         self.gates = nn.Linear(size, 3)
 
-    def amend(self, logits: torch.Tensor, pair: Pair, model: nn.Module) -> torch.Tensor:
-        if (found := pair.found) is None or pair.pooled is None:
-            return logits
-        encoder, dtype = model.get_submodule("uniter"), next(self.parameters()).dtype
-        words = Grounding.on(encoder).word_vectors(pair.text, encoder)
-        words = functional.layer_norm(words, words.shape[2:]) * pair.text.real()[..., None]
+    def summarise(self, pair: Pair) -> Pair:
+        if (found := pair.found) is None:
+            return pair
+        assert pair.words is not None and pair.words.word_vectors is not None
+        dtype, words = next(self.parameters()).dtype, pair.words.word_vectors
+        words = functional.layer_norm(words, words.shape[2:]) * pair.words.real[..., None]
         leading = functional.pad(words, (0, 0, 0, self.LEADING_WORDS))[:, 1 : 1 + self.LEADING_WORDS]
-        question = self.question(
-            torch.cat([words.sum(1) / found.claims.length.sqrt(), leading.flatten(1)], 1).to(dtype)
-        )
+        bag = words.sum(1) / found.claims.length.sqrt()
+        question = self.question(torch.cat([bag, leading.flatten(1)], 1).to(dtype))
         sure = found.scene.classes**4
         areas = 4 * found.scene.places[..., 2:3] * found.scene.places[..., 3:4]
         classes = torch.cat([sure.amax(1), sure.sum(1).log1p(), ((sure * areas).sum(1) + TINY).sqrt()], 1)
         seen = self.scene(4 * classes.to(dtype)) + self.facts(4 * self._facts(found).to(dtype))
-        summary = pair.pooled + self.output(functional.gelu(self.hidden(question) + seen) * (1 + self.gate(question)))
-        logits = model.get_submodule("vqa_output")(summary)
+        path = self.output(functional.gelu(self.hidden(question) + seen) * (1 + self.gate(question)))
+        return pair._replace(pooled=pair.pooled + path)
+
+    def amend(self, logits: torch.Tensor, pair: Pair, model: nn.Module) -> torch.Tensor:
+        if (found := pair.found) is None or pair.pooled is None:
+            return logits
         with without_autocast(logits):
-            wanted = (
-                (self.gates(summary.to(dtype)).float()[..., None] + 0.1) * _looks(found, Grounding.on(encoder))
-            ).sum(1)
+            gates = self.gates(pair.pooled.to(next(self.parameters()).dtype))
             answers = AnswerVectors.on(model).vectors.float()
-            scores = logits.float() + COSINE_SCALE * wanted @ (answers - answers.mean(0)).T
+            scores = logits.float() + _wanted_look(gates, _looks(found, model)) @ (answers - answers.mean(0)).T
             return self._by_presence(scores, found, cast(UniterConfig, model.config).labels).to(logits.dtype)
 
     @staticmethod
@@ -558,7 +539,7 @@ class Answering(GroundedScore):
         """
         claims = found.claims
         is_plain = (1 - claims.says_more) * claims.names_one_thing * claims.counts[:, 0, 1:].amin(1, keepdim=True)
-        there, decided = odds_of(found.presence[:, :1]) + ASKED_ODDS, logits
+        there, decided = found.asked_odds, logits
         for denial, others in (("no", ("yes",)), ("0", tuple(map(str, range(1, COUNTS))))):
             if denial in answers and not set(others).isdisjoint(answers):
                 denies = torch.tensor([one == denial for one in answers], device=logits.device)

@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn import functional
 from transformers.utils import logging
 
-from .additions import Addition, Pair, Part
+from .additions import Addition, Pair, Part, log_odds
 from .configuration_uniter import MATCHING_TASKS, UniterConfig
 from .modeling_uniter import (
     UniterEncoder,
@@ -16,12 +16,21 @@ from .modeling_uniter import (
     UniterPooler,
     UniterTextEmbeddings,
     direction,
-    log_odds,
     two_layer_head,
 )
-from .packing import WHOLE_AREA, Embedded, PhotoInputs, TextInputs, packing_of
+from .packing import WHOLE_AREA, Embedded, PhotoInputs, TextInputs
+
+logger = logging.get_logger(__name__)
 
 DROPOUT = 0.3
+# The rest are part of the checkpoint format.
+BANK_TEXTS, BANK_PHOTOS = 8192, 4096
+HUB_TEMPERATURE, HUB_WEIGHT = 0.05, 0.75
+MATCHER_SHARE = 0.75  # of the logits; the encoder's head has the rest
+MATCHER_SIZE = 1024
+LEADING_WORDS = 2  # they give the kind of question
+INPUT_BLOCKS = LEADING_WORDS + 3
+MEANING_WEIGHT, PHOTO_WEIGHT = 2.0, 10.0
 
 
 class VqaShortcut(Addition):
@@ -48,11 +57,6 @@ def modality_means(words: Embedded | None, regions: Embedded | None) -> torch.Te
     means = [None if part is None else part.mean() for part in (words, regions)]
     absent = torch.zeros_like(next(mean for mean in means if mean is not None))
     return torch.cat([absent if mean is None else mean for mean in means], dim=1)
-
-
-# Part of the checkpoint format: the rows of the banks, and how they are read.
-BANK_TEXTS, BANK_PHOTOS = 8192, 4096
-HUB_TEMPERATURE, HUB_WEIGHT = 0.05, 0.75
 
 
 class Standardiser(Part):
@@ -108,8 +112,7 @@ class SentenceEncoder(PathPart):
     def forward(self, text: TextInputs) -> tuple[torch.Tensor, Embedded]:
         """The last states, B,T,H, and the words as they entered."""
         words = self.embeddings(text)
-        packing = packing_of([words])
-        return packing.to_slots(self.encoder(packing.join([words]), packing, packing, False, False)[0]), words
+        return self.encoder.states_of(words), words
 
     def vectors(self, text: TextInputs) -> torch.Tensor:
         return direction(self(text)[0])
@@ -187,18 +190,6 @@ def _hub_penalty(vectors: torch.Tensor, bank: torch.Tensor) -> torch.Tensor:
     return HUB_WEIGHT * HUB_TEMPERATURE * (vectors @ bank.T / HUB_TEMPERATURE).logsumexp(1, keepdim=True)
 
 
-# The answer matcher matches an answer's words against the question and the photo, so it needs far fewer questions.
-
-
-logger = logging.get_logger(__name__)
-
-SHARE = 0.75  # of the logits; the encoder's head has the rest
-HIDDEN_SIZE = 1024
-LEADING_WORDS = 2  # they give the kind of question
-INPUT_BLOCKS = LEADING_WORDS + 3
-MEANING_WEIGHT, PHOTO_WEIGHT = 2.0, 10.0
-
-
 def question_features(model: nn.Module, text: TextInputs, photo: PhotoInputs) -> torch.Tensor:
     """B,5H: the sentence vector, the first words' states, the bag of words, and the photo's vector."""
     (states, words), path = SentenceEncoder.on(model)(text), LinearPath.on(model)
@@ -208,6 +199,8 @@ def question_features(model: nn.Module, text: TextInputs, photo: PhotoInputs) ->
 
 
 class AnswerMatcher(Addition):
+    """It matches an answer's words against the question and the photo. Only stored checkpoints have one."""
+
     name = entry = "matcher"
     tasks = ("vqa",)
     rests_in_training = False  # its fitter sets this for the length of a run
@@ -227,10 +220,10 @@ class AnswerMatcher(Addition):
         super().__init__(config)
         size = config.hidden_size
         self.standardiser = Standardiser(INPUT_BLOCKS * size)
-        self.hidden = nn.Linear(INPUT_BLOCKS * size, HIDDEN_SIZE)
-        self.answers = nn.Linear(HIDDEN_SIZE, config.num_labels)
-        self.meaning = nn.Linear(HIDDEN_SIZE, size)
-        self.gates = nn.Linear(HIDDEN_SIZE, 2)
+        self.hidden = nn.Linear(INPUT_BLOCKS * size, MATCHER_SIZE)
+        self.answers = nn.Linear(MATCHER_SIZE, config.num_labels)
+        self.meaning = nn.Linear(MATCHER_SIZE, size)
+        self.gates = nn.Linear(MATCHER_SIZE, 2)
         # Each answer as a sentence vector, and in the linear path's space.
         self.answer_meanings = nn.Linear(size, config.num_labels, bias=False)
         self.answer_looks = nn.Linear(size, config.num_labels, bias=False)
@@ -248,4 +241,4 @@ class AnswerMatcher(Addition):
         if pair.words is None or pair.regions is None or (self.training and self.rests_in_training):
             return logits
         odds = log_odds(self(question_features(model, pair.text, pair.photo)).float())
-        return logits.lerp(odds.to(logits.dtype), SHARE)
+        return logits.lerp(odds.to(logits.dtype), MATCHER_SHARE)

@@ -3,7 +3,7 @@
 import copy
 import os
 import sys
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -14,7 +14,6 @@ from typing import TYPE_CHECKING, Any, ClassVar, Protocol, cast
 import torch
 from torch import nn
 from torch.nn import functional
-from torch.nn.attention.varlen import varlen_attn
 from torch.utils.checkpoint import checkpoint
 from transformers import GradientCheckpointingLayer, PreTrainedModel, initialization
 from transformers.activations import ACT2FN
@@ -32,12 +31,43 @@ from .additions import (
     own_entries,
     save_in_full,
     takes_aligned_inputs,
+    without_autocast,
 )
 from .configuration_uniter import UNNAMED_LABELS, UniterConfig
-from .packing import SHARED_ARGUMENTS, Embedded, Packing, PhotoInputs, TextInputs, packing_of, real_slots, tokens_of
+from .packing import (
+    SHARED_ARGUMENTS,
+    Embedded,
+    Packing,
+    PhotoInputs,
+    TextInputs,
+    attend_unpadded,
+    packing_of,
+    real_slots,
+    tokens_of,
+)
 from .transport import word_region_alignment
 
+logger = logging.get_logger(__name__)
+
+POSITION_SIZE, REGION_TYPE = 7, 1
+TYPE_TABLE = "uniter.embeddings.token_type_embeddings.weight"
+WORD_TABLES = ("uniter.embeddings.word_embeddings.weight", "cls.predictions.bias")
+
+REGION_OBJECTIVES = ("mrfr", "mrc", "mrc_kl")
+OBJECTIVES = ("itm", "mlm", *REGION_OBJECTIVES, "itc")
+ENTAILMENT_LABELS = ("contradiction", "entailment", "neutral")
+IGNORED = -100
+PADDING_SCORE = -10000.0
+CONTRASTIVE_TEMPERATURE = 0.05
+
 LEVELS = 2**16  # one 64-bit draw decides four values, so dropout's rate is rounded to this many levels
+LARGE_ACTIVATION = 1 << 20  # values; for fewer, recomputing costs more than the memory is worth
+MINING_ROWS = 400  # pairs scored at once in the search for hard negatives
+
+Batch = Mapping[str, torch.Tensor]
+Source = str | os.PathLike[str] | None
+StatesAndWeights = tuple[torch.Tensor, torch.Tensor | None]
+Asked = tuple[bool | None, bool | None]  # `output_attentions` and `output_hidden_states`
 
 
 def drop_out(values: torch.Tensor, rate: float, residual: torch.Tensor | None = None) -> torch.Tensor:
@@ -55,86 +85,6 @@ def drop_out(values: torch.Tensor, rate: float, residual: torch.Tensor | None = 
 class Dropout(nn.Dropout):
     def forward(self, values: torch.Tensor, residual: torch.Tensor | None = None) -> torch.Tensor:
         return drop_out(values, self.p if self.training else 0.0, residual)
-
-
-def two_layer_head(
-    config: UniterConfig, inputs: int, hidden: int, outputs: int, activation: type[nn.Module] = nn.GELU
-) -> nn.Sequential:
-    norm = nn.LayerNorm(hidden, eps=config.layer_norm_eps)
-    return nn.Sequential(nn.Linear(inputs, hidden), activation(), norm, nn.Linear(hidden, outputs))
-
-
-def without_autocast(like: torch.Tensor) -> AbstractContextManager[object]:
-    """For scores that are ranked: in half precision, they would tie."""
-    kind = like.device.type
-    is_on = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
-    return torch.autocast(kind, enabled=False) if is_on else nullcontext()
-
-
-def reaching(values: torch.Tensor, modules: Iterable[nn.Module]) -> torch.Tensor:
-    """`values`, made to give these modules' weights a gradient of zero."""
-    weights = (weight for module in modules for weight in module.parameters() if weight.requires_grad)
-    return values + sum(weight[:0].sum().to(values) for weight in weights)
-
-
-IGNORED = -100
-PADDING_SCORE = -10000.0
-CONTRASTIVE_TEMPERATURE = 0.05
-
-
-def mean_or_zero(values: torch.Tensor) -> torch.Tensor:
-    """The mean, except that nothing to learn from gives a loss of 0 instead of NaN."""
-    return values.sum() / max(values.numel(), 1)
-
-
-def softmax_loss(logits: torch.Tensor, labels: torch.Tensor, config: UniterConfig) -> torch.Tensor:
-    return functional.cross_entropy(logits.float(), labels, label_smoothing=config.label_smoothing)
-
-
-def sigmoid_loss(logits: torch.Tensor, targets: torch.Tensor, config: UniterConfig) -> torch.Tensor:
-    """Summed over the labels, and averaged over the batch."""
-    targets = targets.float().lerp(targets.float().mean(1, keepdim=True), config.label_smoothing)
-    return functional.binary_cross_entropy_with_logits(logits.float(), targets, reduction="sum") / len(logits)
-
-
-def with_label_offsets(logits: torch.Tensor, config: UniterConfig) -> torch.Tensor:
-    """For a training loss, which then supplies some of each label's prior. They do not outlive a change of labels."""
-    offsets = config.label_offsets or ()
-    return logits + logits.new_tensor(offsets) if len(offsets) == logits.shape[1] else logits
-
-
-def classification_loss(logits: torch.Tensor, labels: torch.Tensor, config: UniterConfig) -> torch.Tensor:
-    """The loss of `config.problem_type`. Unset, that follows from the shapes, as in BERT."""
-    problem, width = config.problem_type, logits.shape[1]
-    if problem == "regression" or (problem is None and width == 1):
-        return functional.mse_loss(logits.float(), labels.float().view_as(logits))
-    if problem == "multi_label_classification" or width == 1 or (problem is None and labels.shape == logits.shape):
-        return sigmoid_loss(logits, labels.view_as(logits), config) / width
-    return softmax_loss(logits, labels if labels.shape == logits.shape else labels.long().flatten(), config)
-
-
-def contrastive_loss(logits: torch.Tensor, matches: torch.Tensor) -> torch.Tensor:
-    """InfoNCE in both directions over texts × photos. A batch's other true pairs do not count as rivals."""
-    own = torch.arange(len(logits), device=logits.device)
-    logits = logits.float().masked_fill(matches.bool() & (own[:, None] != own), -torch.inf)
-    return (functional.cross_entropy(logits, own) + functional.cross_entropy(logits.T, own)) / 2
-
-
-def log_odds(logits: torch.Tensor) -> torch.Tensor:
-    """A softmax's logits as sigmoids'. For a likely answer, 1 − p would round badly, so the others are summed."""
-    shares = logits.log_softmax(1)
-    is_likely = shares.exp() > 0.75
-    others = shares.masked_fill(is_likely, -1e4).logsumexp(1, keepdim=True)
-    return shares - torch.where(is_likely, others, torch.log1p(-shares.exp().clamp(max=0.75)))
-
-
-def direction(states: torch.Tensor) -> torch.Tensor:
-    """B,slots,H to B,H of unit length. Padding's states are zero, so the sum points where the mean does."""
-    return functional.normalize(states.float().sum(1))
-
-
-POSITION_SIZE = 7
-REGION_TYPE = 1
 
 
 class UniterTextEmbeddings(nn.Module):
@@ -158,7 +108,7 @@ class UniterTextEmbeddings(nn.Module):
         _require_below(positions, self.config.max_position_embeddings, "Text position", "Truncate the text.")
         types = self.type_vectors(text.token_type_ids, real, 0)
         total = tokens_of(words, real) + self.position_embeddings(positions) + types
-        return Embedded(self.dropout(self.LayerNorm(total)), real)
+        return Embedded(self.dropout(self.LayerNorm(total)), real, words)
 
     def type_vectors(self, types: torch.Tensor | None, real: torch.Tensor, default: int) -> torch.Tensor:
         """Words and regions share one table of types."""
@@ -205,10 +155,6 @@ def _require_below(indices: torch.Tensor, limit: int, what: str, remedy: str) ->
         raise ValueError(f"{what} {int(indices[outside][0])} is outside the model's range 0–{limit - 1}. {remedy}")
 
 
-StatesAndWeights = tuple[torch.Tensor, torch.Tensor | None]
-PADDING_WORTH_A_CALL = 4096  # values in an example's row
-
-
 def eager_attention_forward(
     module: nn.Module,
     query: torch.Tensor,
@@ -225,27 +171,6 @@ def eager_attention_forward(
     if real_queries is not None:
         weights = weights * real_queries[:, None, :, None]
     return (weights @ value).transpose(1, 2), weights
-
-
-def has_variable_length_kernel(query: torch.Tensor) -> bool:
-    """FlashAttention's conditions."""
-    is_half = query.dtype in (torch.float16, torch.bfloat16)
-    if not (query.is_cuda and is_half and torch.version.cuda):
-        return False
-    fits = (
-        query.shape[-1] % 8 == 0 and query.shape[-1] <= 128 and torch.cuda.get_device_capability(query.device)[0] >= 8
-    )
-    return fits and torch.backends.cuda.is_flash_attention_available() and torch.backends.cuda.flash_sdp_enabled()
-
-
-def attend_one_by_one(
-    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, queries: Packing, keys: Packing
-) -> torch.Tensor:
-    """N,heads,size in and out, with no padding: a CPU has no variable-length kernel."""
-    examples = zip(queries.split(query), keys.split(key), keys.split(value), strict=True)
-    heads_first = ([part[None].transpose(1, 2) for part in one] for one in examples)
-    mixed = (nn.functional.scaled_dot_product_attention(asks, labels, values) for asks, labels, values in heads_first)
-    return torch.cat([rows[0].transpose(0, 1) for rows in mixed])
 
 
 class UniterSelfAttention(nn.Module):
@@ -270,12 +195,8 @@ class UniterSelfAttention(nn.Module):
         learns_in_half = query.requires_grad and query.dtype == torch.bfloat16
         if kernel == "sdpa" and query.device.type == "cpu" and (rate or learns_in_half):
             kernel = "eager"  # there the fused kernel has no dropout, and a slow backward pass in bfloat16
-        if kernel == "sdpa" and not rate and keys.row_mask is not None and not torch.compiler.is_compiling():
-            if has_variable_length_kernel(query):
-                mixed = varlen_attn(query, key, value, queries.bounds, keys.bounds, queries.longest, keys.longest)
-                return cast(torch.Tensor, mixed).flatten(1), None
-            if query.device.type == "cpu" and keys.mean_padding * self.config.hidden_size >= PADDING_WORTH_A_CALL:
-                return attend_one_by_one(query, key, value, queries, keys).flatten(1), None
+        if kernel == "sdpa" and not rate and (mixed := attend_unpadded(query, key, value, queries, keys)) is not None:
+            return mixed.flatten(1), None
 
         rows = (queries.to_rows(query), keys.to_rows(key), keys.to_rows(value))
         attend = ALL_ATTENTION_FUNCTIONS.get_interface(kernel, eager_attention_forward)
@@ -288,9 +209,6 @@ class UniterSelfAttention(nn.Module):
             real_queries=queries.real if output_attentions else None,
         )
         return queries.from_rows(attended.flatten(2)), weights
-
-
-LARGE_ACTIVATION = 1 << 20  # values; below, the bookkeeping costs more than the memory is worth
 
 
 class UniterResidualOutput(nn.Module):
@@ -306,6 +224,10 @@ class UniterResidualOutput(nn.Module):
 
 
 class UniterLayer(GradientCheckpointingLayer):
+    # A context for the products of some states, in which the package chooses faster kernels. Whatever a backward pass
+    # may run again enters it by itself.
+    kernels: ClassVar[Callable[[torch.Tensor], AbstractContextManager[object]]] = nullcontext
+
     def __init__(self, config: UniterConfig) -> None:
         super().__init__()
         self.attention = nn.ModuleDict(
@@ -320,34 +242,28 @@ class UniterLayer(GradientCheckpointingLayer):
     ) -> StatesAndWeights:
         """The next states of the tokens in `wanted`, which is `packing` or a part of it."""
         asking = states if wanted is packing else wanted.pick(states)
-        mixed, weights = self.attention["self"](asking, wanted, states, packing, output_attentions)
         merge = cast(UniterResidualOutput, self.attention["output"])
-        asking = merge(merge.dense(mixed), asking)
-        return self.output(self._feed_forward(asking), asking), weights
-
-    def _feed_forward(self, states: torch.Tensor) -> torch.Tensor:
-        wide = self.intermediate["dense"](states)
+        with UniterLayer.kernels(states):
+            mixed, weights = self.attention["self"](asking, wanted, states, packing, output_attentions)
+            asking = merge(merge.dense(mixed), asking)
+            wide = self.intermediate["dense"](asking)
         learns = self.training and wide.requires_grad and not torch.compiler.is_compiling()
         if learns and wide.numel() >= LARGE_ACTIVATION:  # the backward pass redoes the activation instead of holding it
-            return checkpoint(self._narrow, wide, use_reentrant=False)
-        return self._narrow(wide)
+            return self.output(checkpoint(self._narrow, wide, use_reentrant=False), asking), weights
+        return self.output(self._narrow(wide), asking), weights
 
     def _narrow(self, wide: torch.Tensor) -> torch.Tensor:
-        return self.output.dense(self.activation(wide))
+        with UniterLayer.kernels(wide):
+            return self.output.dense(self.activation(wide))
 
 
 class UniterEncoder(nn.Module):
-    # A context for the layers' pass over some states, in which the package chooses faster kernels.
-    kernels: ClassVar[Callable[[torch.Tensor], AbstractContextManager[object]]] = nullcontext
-    is_compiled = False
-
     def __init__(self, config: UniterConfig) -> None:
         super().__init__()
         self.layer = nn.ModuleList(UniterLayer(config) for _ in range(config.num_hidden_layers))
 
     def compile(self, *args: Any, **options: Any) -> None:
         """The layers share their graphs, for any lengths. Packing depends on the masks' values, and stays outside."""
-        self.is_compiled = True
         for layer in self.layer:
             layer.compile(*args, **({"dynamic": True} | options))
 
@@ -368,13 +284,17 @@ class UniterEncoder(nn.Module):
             all_states.append(packing.to_slots(states))
             return packing.from_slots(all_states[-1])  # going on from what is returned gives that a gradient
 
-        with nullcontext() if self.is_compiled else UniterEncoder.kernels(states):
-            for depth, layer in enumerate(self.layer, 1):
-                asking = wanted if depth == len(self.layer) else packing
-                states, weights = layer(recorded(states), packing, asking, output_attentions)
-                if output_attentions:
-                    all_weights.append(weights)
+        for depth, layer in enumerate(self.layer, 1):
+            asking = wanted if depth == len(self.layer) else packing
+            states, weights = layer(recorded(states), packing, asking, output_attentions)
+            if output_attentions:
+                all_weights.append(weights)
         return recorded(states), tuple(all_states) or None, tuple(all_weights) or None
+
+    def states_of(self, part: Embedded) -> torch.Tensor:
+        """B,slots,H: the last states of one modality alone."""
+        packing = packing_of([part])
+        return packing.to_slots(self(packing.join([part]), packing, packing, False, False)[0])
 
 
 class UniterPooler(nn.Module):
@@ -387,14 +307,6 @@ class UniterPooler(nn.Module):
             return self.dense(first_tokens).tanh()
 
 
-logger = logging.get_logger(__name__)
-
-TYPE_TABLE = "uniter.embeddings.token_type_embeddings.weight"
-WORD_TABLES = ("uniter.embeddings.word_embeddings.weight", "cls.predictions.bias")
-Batch = Mapping[str, torch.Tensor]
-Source = str | os.PathLike[str] | None
-
-
 @dataclass
 class UniterModelOutput(ModelOutput):
     """All in the padded layout, text slots before region slots, with zeros at padding."""
@@ -405,43 +317,6 @@ class UniterModelOutput(ModelOutput):
     region_hidden_state: torch.Tensor | None = None  # B,K,H
     hidden_states: tuple[torch.Tensor, ...] | None = None
     attentions: tuple[torch.Tensor, ...] | None = None
-
-
-class HeadOutput(ModelOutput):
-    """`Trainer`'s label smoothing keeps the labels from the model, and takes any `logits` for a softmax over classes.
-
-    It tells the model nothing, so it is recognised as it reads them.
-    """
-
-    is_softmax: ClassVar[bool] = False
-
-    def __getitem__(self, key: int | str | slice) -> Any:
-        is_logits = key == "logits" and not torch.compiler.is_compiling()
-        if is_logits and (reader := sys._getframe(1)).f_code.co_qualname == "LabelSmoother.__call__":
-            labels = reader.f_locals["labels"]
-            if not self.is_softmax or labels.is_floating_point() or labels.numel() != len(labels):
-                raise ValueError(
-                    "Trainer's `label_smoothing_factor` would replace this head's loss with one that does not fit it. "
-                    "Leave it out. A head with labels to smooth obeys `model.config.label_smoothing`."
-                )
-        return super().__getitem__(key)
-
-
-@dataclass
-class UniterClassifierOutput(HeadOutput):
-    """Each head's `forward` gives the shape of its `logits`."""
-
-    loss: torch.Tensor | None = None
-    logits: torch.Tensor | None = None
-    hidden_states: tuple[torch.Tensor, ...] | None = None
-    attentions: tuple[torch.Tensor, ...] | None = None
-
-
-@dataclass
-class UniterSoftmaxOutput(UniterClassifierOutput):
-    """Of a head whose loss, for one class in each row, is the plain cross-entropy."""
-
-    is_softmax = True
 
 
 class UniterPreTrainedModel(PreTrainedModel):
@@ -524,8 +399,8 @@ class UniterPreTrainedModel(PreTrainedModel):
 
     def require_inputs(self, text: TextInputs, photo: PhotoInputs) -> None:
         """A head that is known to have been trained on words and regions refuses to answer from less."""
-        config = self.config
-        is_known = config.training_inputs or config.converted or (config.is_aligned and self.task != "classification")
+        config, joins_both = self.config, mounted(self.uniter) and self.task != "classification"
+        is_known = config.training_inputs or config.converted or joins_both
         if not is_known or config.task not in self.tasks or torch.compiler.is_compiling():
             return
         ids, positions = text.input_ids, photo.region_positions
@@ -565,7 +440,10 @@ class UniterPreTrainedModel(PreTrainedModel):
         """The same, and what `amend` takes."""
         pair = self.uniter.join(Pair(text, photo, *self.uniter.embed(text, photo)))
         encoded = self.uniter.encode(pair.words, pair.regions, wanted_states, output_attentions, output_hidden_states)
-        return encoded, pair._replace(pooled=encoded.pooler_output)
+        pair = pair._replace(pooled=encoded.pooler_output)
+        for addition in mounted(self):
+            pair = addition.summarise(pair)
+        return encoded, pair
 
     def amend(self, logits: torch.Tensor, pair: Pair) -> torch.Tensor:
         """A head's logits, after whatever is mounted on it has had its say."""
@@ -575,8 +453,10 @@ class UniterPreTrainedModel(PreTrainedModel):
 
     def with_idle(self, values: torch.Tensor, *modules: nn.Module) -> torch.Tensor:
         """`values`, through which modules that this step may not run get the gradient that DDP waits for."""
-        is_needed = self.training and self.config.idle_gradients and torch.is_grad_enabled()
-        return reaching(values, modules) if is_needed else values
+        if not (self.training and self.config.idle_gradients and torch.is_grad_enabled()):
+            return values
+        weights = (weight for module in modules for weight in module.parameters() if weight.requires_grad)
+        return values + sum(weight[:0].sum().to(values) for weight in weights)
 
     def resize_token_embeddings(self, *args: Any, **kwargs: Any) -> nn.Embedding:
         rows = self.config.vocab_size
@@ -758,9 +638,91 @@ class UniterModel(UniterPreTrainedModel):
         )
 
 
-REGION_OBJECTIVES = ("mrfr", "mrc", "mrc_kl")
-OBJECTIVES = ("itm", "mlm", *REGION_OBJECTIVES, "itc")
-Asked = tuple[bool | None, bool | None]  # `output_attentions` and `output_hidden_states`
+def two_layer_head(
+    config: UniterConfig, inputs: int, hidden: int, outputs: int, activation: type[nn.Module] = nn.GELU
+) -> nn.Sequential:
+    norm = nn.LayerNorm(hidden, eps=config.layer_norm_eps)
+    return nn.Sequential(nn.Linear(inputs, hidden), activation(), norm, nn.Linear(hidden, outputs))
+
+
+def mean_or_zero(values: torch.Tensor) -> torch.Tensor:
+    """The mean, except that nothing to learn from gives a loss of 0 instead of NaN."""
+    return values.sum() / max(values.numel(), 1)
+
+
+def softmax_loss(logits: torch.Tensor, labels: torch.Tensor, config: UniterConfig) -> torch.Tensor:
+    return functional.cross_entropy(logits.float(), labels, label_smoothing=config.label_smoothing)
+
+
+def sigmoid_loss(logits: torch.Tensor, targets: torch.Tensor, config: UniterConfig) -> torch.Tensor:
+    """Summed over the labels, and averaged over the batch."""
+    targets = targets.float().lerp(targets.float().mean(1, keepdim=True), config.label_smoothing)
+    return functional.binary_cross_entropy_with_logits(logits.float(), targets, reduction="sum") / len(logits)
+
+
+def with_label_offsets(logits: torch.Tensor, config: UniterConfig) -> torch.Tensor:
+    """For a training loss, which then supplies some of each label's prior. They do not outlive a change of labels."""
+    offsets = config.label_offsets or ()
+    return logits + logits.new_tensor(offsets) if len(offsets) == logits.shape[1] else logits
+
+
+def classification_loss(logits: torch.Tensor, labels: torch.Tensor, config: UniterConfig) -> torch.Tensor:
+    """The loss of `config.problem_type`. Unset, that follows from the shapes, as in BERT."""
+    problem, width = config.problem_type, logits.shape[1]
+    if problem == "regression" or (problem is None and width == 1):
+        return functional.mse_loss(logits.float(), labels.float().view_as(logits))
+    if problem == "multi_label_classification" or width == 1 or (problem is None and labels.shape == logits.shape):
+        return sigmoid_loss(logits, labels.view_as(logits), config) / width
+    return softmax_loss(logits, labels if labels.shape == logits.shape else labels.long().flatten(), config)
+
+
+def contrastive_loss(logits: torch.Tensor, matches: torch.Tensor) -> torch.Tensor:
+    """InfoNCE in both directions over texts × photos. A batch's other true pairs do not count as rivals."""
+    own = torch.arange(len(logits), device=logits.device)
+    logits = logits.float().masked_fill(matches.bool() & (own[:, None] != own), -torch.inf)
+    return (functional.cross_entropy(logits, own) + functional.cross_entropy(logits.T, own)) / 2
+
+
+def direction(states: torch.Tensor) -> torch.Tensor:
+    """B,slots,H to B,H of unit length. Padding's states are zero, so the sum points where the mean does."""
+    return functional.normalize(states.float().sum(1))
+
+
+class HeadOutput(ModelOutput):
+    """`Trainer`'s label smoothing keeps the labels from the model, and takes any `logits` for a softmax over classes.
+
+    It tells the model nothing, so it is recognised as it reads them.
+    """
+
+    is_softmax: ClassVar[bool] = False
+
+    def __getitem__(self, key: int | str | slice) -> Any:
+        is_logits = key == "logits" and not torch.compiler.is_compiling()
+        if is_logits and (reader := sys._getframe(1)).f_code.co_qualname == "LabelSmoother.__call__":
+            labels = reader.f_locals["labels"]
+            if not self.is_softmax or labels.is_floating_point() or labels.numel() != len(labels):
+                raise ValueError(
+                    "Trainer's `label_smoothing_factor` would replace this head's loss with one that does not fit it. "
+                    "Leave it out. A head with labels to smooth obeys `model.config.label_smoothing`."
+                )
+        return super().__getitem__(key)
+
+
+@dataclass
+class UniterClassifierOutput(HeadOutput):
+    """Each head's `forward` gives the shape of its `logits`."""
+
+    loss: torch.Tensor | None = None
+    logits: torch.Tensor | None = None
+    hidden_states: tuple[torch.Tensor, ...] | None = None
+    attentions: tuple[torch.Tensor, ...] | None = None
+
+
+@dataclass
+class UniterSoftmaxOutput(UniterClassifierOutput):
+    """Of a head whose loss, for one class in each row, is the plain cross-entropy."""
+
+    is_softmax = True
 
 
 @dataclass
@@ -1000,9 +962,6 @@ class UniterForPreTraining(UniterPreTrainedModel):
         return softmax_loss(logits, classes, self.config) if len(classes) else logits.float().sum()
 
 
-ENTAILMENT_LABELS = ("contradiction", "entailment", "neutral")
-
-
 class UniterForVisualQuestionAnswering(UniterPreTrainedModel):
     """Answers a question about a photo, from a fixed list.
 
@@ -1054,7 +1013,7 @@ class UniterForVisualQuestionAnswering(UniterPreTrainedModel):
         )
         self.require_inputs(text, photo)
         encoded, pair = self.encode_pair(text, photo, output_attentions, output_hidden_states)
-        logits = self.amend(self.vqa_output(encoded.pooler_output), pair)
+        logits = self.amend(self.vqa_output(pair.pooled), pair)
         loss = None if labels is None else sigmoid_loss(logits, labels, self.config)
         return UniterClassifierOutput(loss, logits, encoded.hidden_states, encoded.attentions)
 
@@ -1179,9 +1138,6 @@ class UniterForSequenceClassification(UniterPreTrainedModel):
         return kind(loss, logits, encoded.hidden_states, encoded.attentions)
 
 
-MINING_ROWS = 400  # pairs scored at once in the search for hard negatives
-
-
 class UniterForImageTextRetrieval(UniterPreTrainedModel):
     """Scores how well a text fits a photo.
 
@@ -1247,10 +1203,11 @@ class UniterForImageTextRetrieval(UniterPreTrainedModel):
             every_logit = self._score_without_dropout(text, photo, len(labels))
             kept = self.hardest_rows(every_logit, labels)
             text, photo, labels = text.map(lambda rows: rows[kept]), photo.map(lambda rows: rows[kept]), labels[kept]
-        logits = self.logits_of(*(both := self.encode_pair(text, photo, output_attentions, output_hidden_states)))
+        encoded, pair = self.encode_pair(text, photo, output_attentions, output_hidden_states)
+        logits = self.logits_of(encoded, pair)
         loss = None if labels is None else self.with_idle(self._loss(logits, labels), self.itm_output)
         logits = logits if every_logit is None else every_logit
-        return UniterClassifierOutput(loss, logits, both[0].hidden_states, both[0].attentions)
+        return UniterClassifierOutput(loss, logits, encoded.hidden_states, encoded.attentions)
 
     def logits_of(self, encoded: UniterModelOutput, pair: Pair) -> torch.Tensor:
         assert encoded.pooler_output is not None

@@ -9,12 +9,14 @@ were used. In both cases all three are the slots.
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple, Self
+from typing import NamedTuple, Self, cast
 
 import torch
 from torch.nn import functional
+from torch.nn.attention.varlen import varlen_attn
 
 WHOLE_AREA = 0.99  # a region of this share of the photo is all of it
+PADDING_WORTH_A_CALL = 4096  # values in an example's row
 
 Reshape = Callable[[torch.Tensor], torch.Tensor]
 
@@ -101,6 +103,7 @@ class Embedded(NamedTuple):
 
     tokens: torch.Tensor  # packed
     real: torch.Tensor  # B,slots
+    word_vectors: torch.Tensor | None = None  # B,T,H, as the word table gave them
 
     def slots(self) -> torch.Tensor:
         """B,slots,H, with zeros at padding."""
@@ -111,6 +114,13 @@ class Embedded(NamedTuple):
     def mean(self) -> torch.Tensor:
         """B,H, with zeros for an example that has none of this modality."""
         return self.slots().sum(1) / self.real.sum(1, keepdim=True).clamp(min=1)
+
+    def packed(self, slots: torch.Tensor) -> torch.Tensor:
+        """B,slots,… in the layout and the precision of `tokens`."""
+        return tokens_of(slots, self.real).to(self.tokens.dtype)
+
+    def plus(self, tokens: torch.Tensor) -> "Embedded":
+        return self._replace(tokens=self.tokens + tokens)
 
     def repeat(self, times: int) -> "Embedded":
         return Embedded(self.tokens.repeat(times, 1), self.real.repeat(times, 1))
@@ -141,10 +151,6 @@ class Packing:
             # Row padding repeats the example's own first token, so that nothing of a batch mate can leak in.
             self.token_of_place = (self.starts[:, None] + places * self.row_mask).flatten()
             self.place_of_token = self.row_mask.flatten().nonzero().squeeze(1)
-
-    @property
-    def mean_padding(self) -> float:
-        return self.longest - len(self.slot_of_token) / len(self.real)
 
     def split(self, packed: torch.Tensor) -> Sequence[torch.Tensor]:
         return packed.split(self.lengths.tolist())
@@ -228,3 +234,32 @@ def packing_of(parts: Sequence[Embedded], keep_slots: bool = False) -> Packing:
     if not torch.compiler.is_exporting() and not real.any(1).all():
         raise ValueError("An example has neither words nor regions: its masks are all zero.")
     return Unpacked(real) if keep_slots or torch.compiler.is_exporting() else Packing(real)
+
+
+def has_variable_length_kernel(query: torch.Tensor) -> bool:
+    """FlashAttention's conditions."""
+    is_half = query.dtype in (torch.float16, torch.bfloat16)
+    if not (query.is_cuda and is_half and torch.version.cuda):
+        return False
+    fits = (
+        query.shape[-1] % 8 == 0 and query.shape[-1] <= 128 and torch.cuda.get_device_capability(query.device)[0] >= 8
+    )
+    return fits and torch.backends.cuda.is_flash_attention_available() and torch.backends.cuda.flash_sdp_enabled()
+
+
+def attend_unpadded(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, queries: Packing, keys: Packing
+) -> torch.Tensor | None:
+    """Attention over packed tokens, N,heads,size in and out. It is None where padded rows are as fast."""
+    if keys.row_mask is None or torch.compiler.is_compiling():
+        return None
+    if has_variable_length_kernel(query):
+        mixed = varlen_attn(query, key, value, queries.bounds, keys.bounds, queries.longest, keys.longest)
+        return cast(torch.Tensor, mixed)
+    mean_padding = keys.longest - len(key) / len(keys.real)
+    if query.device.type != "cpu" or mean_padding * key[0].numel() < PADDING_WORTH_A_CALL:
+        return None
+    examples = zip(queries.split(query), keys.split(key), keys.split(value), strict=True)
+    heads_first = ([part[None].transpose(1, 2) for part in one] for one in examples)
+    rows = (functional.scaled_dot_product_attention(asks, labels, values) for asks, labels, values in heads_first)
+    return torch.cat([row[0].transpose(0, 1) for row in rows])

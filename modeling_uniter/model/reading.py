@@ -9,7 +9,7 @@ from torch.nn import functional
 from .additions import Part
 from .configuration_uniter import UniterConfig
 from .modeling_uniter import UniterEncoder
-from .packing import Embedded, TextInputs, packing_of, tokens_of
+from .packing import Embedded, TextInputs, tokens_of
 
 # Part of the checkpoint format.
 THINGS = 6  # the first so many of a sentence are read
@@ -93,9 +93,7 @@ class Classes(Part):
         self.register_buffer("middles", torch.zeros(count, config.region_feature_size))
         self.register_buffer("spellings", torch.zeros(count, config.hidden_size))
         self.register_buffer("is_new", torch.zeros(count))
-        self.readings = nn.Parameter(
-            torch.zeros(count, config.hidden_size + 1)
-        )  # a linear layer on the reader's states
+        self.readings = nn.Parameter(torch.zeros(count, config.hidden_size + 1))  # a layer on the reader's states
         self.traits = nn.Parameter(torch.zeros(count, self.TRAITS))  # such as how often the detector misses it
 
 
@@ -117,9 +115,7 @@ class Reader(nn.Module):
     def forward(self, words: torch.Tensor, real: torch.Tensor, classes: Classes) -> dict[str, torch.Tensor]:
         """Each token's logits, from the word table's B,T,H vectors."""
         positions = self.position_embeddings(tokens_of((real.long().cumsum(1) - 1).clamp(min=0), real))
-        embedded = Embedded(self.LayerNorm(tokens_of(words, real) + positions), real)
-        packing = packing_of([embedded])
-        states = packing.to_slots(self.encoder(packing.join([embedded]), packing, packing, False, False)[0])
+        states = self.encoder.states_of(Embedded(self.LayerNorm(tokens_of(words, real) + positions), real))
         logits = dict(zip(SIZES, self.output(states).float().split(list(SIZES.values()), 2), strict=True))
         names = functional.linear(states, classes.readings[:, :-1], classes.readings[:, -1])
         return logits | {"names": names.float()}
@@ -159,13 +155,8 @@ def claims_of(
     asks, answers = ((places == first[..., None]).float() @ logits[name] for name in ("asks", "answers"))
     other = (asks @ answers.mT).masked_fill(others == 0, -1e4).softmax(2) * others
     across, upright, relation = (_firm_shares(read[name]) for name in ("across", "upright", "relation"))
-    relation = torch.cat(
-        [
-            1 - relation[..., 1:].sum(2, keepdim=True) * other.sum(2, keepdim=True),
-            relation[..., 1:] * other.sum(2, keepdim=True),
-        ],
-        2,
-    )
+    related = relation[..., 1:] * other.sum(2, keepdim=True)  # none without another thing
+    relation = torch.cat([1 - related.sum(2, keepdim=True), related], 2)
     either = relation[..., -1:]
     names = (names + either * (other @ names)).clamp(max=1)
     vectors = functional.normalize(vectors + either * (other @ vectors), dim=2)

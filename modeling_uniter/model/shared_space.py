@@ -4,10 +4,9 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from .additions import Addition, Pair
+from .additions import Addition, Pair, without_autocast
 from .configuration_uniter import UniterConfig
-from .modeling_uniter import without_autocast
-from .packing import WHOLE_AREA, PhotoInputs, TextInputs
+from .packing import WHOLE_AREA, Embedded, PhotoInputs, TextInputs
 
 # Part of the checkpoint format, as are the order and the scales of the measures.
 COSINE_SCALE, EVEN_COSINE = 100.0, 0.1  # a cosine as a logit, and the one at which a match is as likely as not
@@ -23,6 +22,16 @@ def require_aligned_inputs(text: TextInputs, photo: PhotoInputs) -> None:
             f"This model was trained with {' and '.join(absent)}, and would be wrong without. Its processor gives "
             f"all: `model(**processor(images=..., text=...))`. To withhold one on purpose, pass zeros."
         )
+
+
+def seen_classes(photo: PhotoInputs, num_classes: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """B,K: which regions are neither padding nor masked. B,K,C: their classes, without the background, or zeros."""
+    seen = photo.real() if photo.masked_regions is None else photo.real() & ~photo.masked_regions.bool()
+    if photo.region_classes is None or not photo.region_classes.shape[2]:
+        return seen, seen.new_zeros(*seen.shape, num_classes, dtype=torch.float32)
+    if photo.region_classes.shape[2] != num_classes + 1:
+        raise ValueError(f"`region_classes` must have this model's {num_classes + 1} classes.")
+    return seen, photo.region_classes[..., 1:].float() * seen[..., None]
 
 
 def whole_photo(photo: PhotoInputs) -> torch.Tensor:
@@ -48,8 +57,14 @@ class EvidenceInput(nn.Module):
         super().__init__()
         self.hidden, self.gate, self.output = nn.Linear(inputs, size), nn.Linear(size, size), nn.Linear(size, size)
 
-    def forward(self, values: torch.Tensor, gates: torch.Tensor) -> torch.Tensor:
-        return self.output(functional.gelu(self.hidden(values)) * (1 + gates))
+    def forward(self, evidence: torch.Tensor, part: Embedded, words: Embedded) -> torch.Tensor:
+        """What to add to the tokens of `part`. A word gates its own evidence, and the whole sentence a region's."""
+        if part is words:
+            gates = self.gate(words.tokens)
+        else:
+            sentence = self.gate(words.slots().sum(1) / words.real.sum(1, keepdim=True).clamp(min=1) ** 0.5)
+            gates = part.packed(sentence[:, None].expand(-1, part.real.shape[1], -1))
+        return self.output(functional.gelu(self.hidden(part.packed(evidence))) * (1 + gates))
 
 
 def prominence_of(places: torch.Tensor) -> torch.Tensor:
@@ -84,14 +99,10 @@ def ranks(rivals: torch.Tensor, measures: torch.Tensor) -> torch.Tensor:
     )
 
 
-class AlignedScore(Addition):
-    entry = "aligned"
-
-
-class AnswerVectors(AlignedScore):
+class AnswerVectors(Addition):
     """The text tower's vector of each answer, and the log of its frequency."""
 
-    name, tasks = "answer_vectors", ("vqa",)
+    name, entry, tasks = "answer_vectors", "aligned", ("vqa",)
 
     def __init__(self, config: UniterConfig) -> None:
         super().__init__(config)
@@ -99,10 +110,10 @@ class AnswerVectors(AlignedScore):
         self.priors = nn.Parameter(torch.zeros(config.num_labels))
 
 
-class LabelScore(AlignedScore):
+class LabelScore(Addition):
     """A linear probe on the whole photo and the sentence, which starts from the labels' own names."""
 
-    name, tasks = "label_score", ("classification",)
+    name, entry, tasks = "label_score", "aligned", ("classification",)
 
     def __init__(self, config: UniterConfig) -> None:
         super().__init__(config)

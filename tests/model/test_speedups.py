@@ -13,7 +13,7 @@ from torch._dynamo.testing import CompileCounter
 from torch.testing import assert_close
 
 from modeling_uniter import UniterForImageTextRetrieval, UniterForPreTraining, UniterModel
-from modeling_uniter.model import modeling_uniter
+from modeling_uniter.model import modeling_uniter, packing
 from modeling_uniter.model.modeling_uniter import drop_out
 from modeling_uniter.runtime import kernels
 
@@ -34,7 +34,7 @@ def test_wanted_states_are_those_of_the_whole_pass(sizes, seed, padding_worth_a_
     model, inputs = UniterModel(tiny_config()).eval(), random_inputs(*zip(*sizes, strict=True))
     whole = model(**inputs, output_attentions=True)  # padded, eager and complete
     wanted = torch.rand(whole.last_hidden_state.shape[:2], generator=torch.Generator().manual_seed(seed)) < 0.3
-    with mock.patch.object(modeling_uniter, "PADDING_WORTH_A_CALL", padding_worth_a_call):
+    with mock.patch.object(packing, "PADDING_WORTH_A_CALL", padding_worth_a_call):
         part, pooled = (model(**inputs, wanted_states=asked) for asked in (wanted, False))
     assert_close(part.last_hidden_state[wanted], whole.last_hidden_state[wanted], **CLOSE)
     for output in (part, pooled):
@@ -52,7 +52,7 @@ def test_shortcuts_keep_the_gradients(objective, monkeypatch):
     }[objective]
     plain = gradients(model, **inputs, output_attentions=True)
     monkeypatch.setattr(modeling_uniter, "LARGE_ACTIVATION", 0)
-    monkeypatch.setattr(modeling_uniter, "PADDING_WORTH_A_CALL", 0)
+    monkeypatch.setattr(packing, "PADDING_WORTH_A_CALL", 0)
     assert_close(gradients(model, **inputs), plain, **CLOSE)
 
 
@@ -106,8 +106,8 @@ def test_the_variable_length_kernel_gets_each_examples_bounds(monkeypatch):
 
     model, inputs = UniterModel(tiny_config()).eval(), random_inputs((5, 2, 7), (3, 9, 1))
     expected = model(**inputs).pooler_output
-    monkeypatch.setattr(modeling_uniter, "has_variable_length_kernel", lambda query: True)
-    monkeypatch.setattr(modeling_uniter, "varlen_attn", kernel := mock.Mock(side_effect=reference))
+    monkeypatch.setattr(packing, "has_variable_length_kernel", lambda query: True)
+    monkeypatch.setattr(packing, "varlen_attn", kernel := mock.Mock(side_effect=reference))
     assert_close(model(**inputs, wanted_states=False).pooler_output, expected, **CLOSE)
     assert kernel.call_count == 2
     model.train()(**inputs)
