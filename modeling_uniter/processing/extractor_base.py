@@ -1,4 +1,4 @@
-"""What extractors share: their device, the settings that identify their features, and the table of their names."""
+"""What extractors share (a device, the settings that identify their features, a table of names), and `pixels`."""
 
 import logging
 import os
@@ -337,7 +337,7 @@ class PixelsExtractor(Extractor):
         for x1, y1, x2, y2 in boxes.tolist():
             x1, y1 = min(x1, image.width - 1), min(y1, image.height - 1)
             crop = (x1, y1, max(x2, x1 + 1), max(y2, y1 + 1))
-            patches.append(image.resize((self.patch_size,) * 2, Image.Resampling.BILINEAR, crop))
+            patches.append(np.asarray(image.resize((self.patch_size,) * 2, Image.Resampling.BILINEAR, crop)))
         levels = torch.from_numpy(np.stack(patches)).permute(0, 3, 1, 2).flatten(1).float()
         return Regions(levels / 255 * 2 - 1, boxes, image.size)
 

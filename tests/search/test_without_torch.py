@@ -4,6 +4,7 @@ import json
 import shutil
 
 import pytest
+from safetensors.torch import save_file
 from support import ROOT, hub_model, run_python
 
 import modeling_uniter as mu
@@ -49,8 +50,8 @@ def test_other_weights_get_other_graphs(index, tmp_path):
         return Reader.note_of(index.path, read_manifest(index.path), tmp_path, index.store.extractor)
 
     network = index_model.IndexModel("starter").network.requires_grad_(False)
-    network.save_pretrained(tmp_path)
+    save_file(network.truth.state_dict(), tmp_path / "model.safetensors")
     before = ranking_steps.steps_of(network)[1], note()
     network.truth.changes += 0.01
-    network.save_pretrained(tmp_path)
+    save_file(network.truth.state_dict(), tmp_path / "model.safetensors")
     assert ranking_steps.steps_of(network)[1] != before[0] and note() != before[1]
