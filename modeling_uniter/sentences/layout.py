@@ -124,16 +124,11 @@ def layout_of(regions: Regions, names: Sequence[str | None], text_vectors: TextV
         Thing(str(names[int(best[place])]), tuple(positions[place, :4].tolist()), place)
         for place in is_sure.nonzero()[:, 0].tolist()
     ]
-    layout = Layout(
-        tuple(things),
-        tuple(dict.fromkeys(filter(None, names))),
-        frozenset(filter(None, (names[place] for place in suspected))),
-    )
-    return (
-        layout
-        if text_vectors is None
-        else _with_looks(layout, functional.normalize(regions.features.float()), text_vectors)
-    )
+    doubtful = frozenset(filter(None, (names[place] for place in suspected)))
+    layout = Layout(tuple(things), tuple(dict.fromkeys(filter(None, names))), doubtful)
+    if text_vectors is None:
+        return layout
+    return _with_looks(layout, functional.normalize(regions.features.float()), text_vectors)
 
 
 def annotated_layout(regions: Regions, classes: tuple[str, ...]) -> Layout:

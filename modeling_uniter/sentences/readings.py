@@ -102,9 +102,8 @@ class Lexicon:
             place += len(own) or 1
             name = self.names.get(" ".join(word[0] for word in own))
             is_colour = name == "orange" and place < len(words) and words[place][0] not in self.stops
-            found.append(
-                Mention(own[0].start(), own[-1].end(), name, self.classes_of[name]) if name and not is_colour else None
-            )
+            mention = Mention(own[0].start(), own[-1].end(), name, self.classes_of[name]) if name else None
+            found.append(None if is_colour else mention)
         for is_noun, run in groupby(found, bool):
             if is_noun:
                 *others, last = filter(None, run)
@@ -182,9 +181,8 @@ class Readings:
         if not (mentions := list(self.lexicon.mentions(caption))) or TRICKY.search(caption):
             return ""
         first, later = mentions[0], mentions[1:][: self.rng.randint(0, 2)]
-        ending = (
-            caption[: later[-1].end] if later else " ".join([caption[: first.end], *caption[first.end :].split()[:1]])
-        )
+        with_next_word = " ".join([caption[: first.end], *caption[first.end :].split()[:1]])
+        ending = caption[: later[-1].end] if later else with_next_word
         if not later and (not ending.endswith("ing") or ending == caption[: first.end]):
             return ""
         if later and caption[first.end : later[0].start].strip(" ,").split()[:1] in (["and"], ["with"], []):
@@ -197,12 +195,10 @@ class Readings:
 
     def plainly(self, text: str, mention: Mention) -> Row:
         """As many as the words just before it say."""
-        before, bounds = WORD.findall(text[: mention.start].lower())[-4:], (1, ANY)
-        while before and (bounds := AMOUNTS.get(" ".join(before[-2:])) or AMOUNTS.get(before[-1]) or (1, ANY)) == (
-            1,
-            ANY,
-        ):
-            if (word := before.pop()) in self.lexicon.stops | self.lexicon.leading or word in self.lexicon.names:
+        before, bounds, lexicon = WORD.findall(text[: mention.start].lower())[-4:], (1, ANY), self.lexicon
+        while before and bounds == (1, ANY):
+            bounds = AMOUNTS.get(" ".join(before[-2:])) or AMOUNTS.get(before[-1]) or bounds
+            if (word := before.pop()) in lexicon.stops | lexicon.leading or word in lexicon.names:
                 break
         return _named(mention) | {"least": bounds[0], "most": bounds[1]}
 
@@ -230,12 +226,9 @@ class Readings:
         else:
             brand = [self.scrambled(self.name()) for _ in range(rng.randint(1, 2))]
             whom = Noun.parse(rng.choice(["man/men", "woman/women", "girl", "boy", "kid", "lady"])).many
-            words = [
-                *brand,
-                whom + rng.choice(["", "", "'s"]),
-                *rng.choices(lexicon.qualities or brand, k=rng.randint(1, 2)),
-            ]
-            words = [word.title() for word in [*words, rng.choice(self.common or brand)]]
+            whom += rng.choice(["", "", "'s"])
+            qualities = rng.choices(lexicon.qualities or brand, k=rng.randint(1, 2))
+            words = [word.title() for word in [*brand, whom, *qualities, rng.choice(self.common or brand)]]
         return _row(" ".join(words), [], True)
 
     def scrambled(self, text: str) -> str:

@@ -35,6 +35,17 @@ QUALITIES: dict[str, Callable[[Thing], float]] = {
 }
 SIZES = ("largest", "largest", "smallest", "smallest", "tallest", "shortest")
 PLACES = (*["left", "right"] * 6, "top", "bottom", "front", "front", "back", "partial")
+ANY = 99  # as many as there may be
+LARGE, SMALL = 0.25, 0.02  # of the photo
+SPOTS = (*["left", "right"] * 6, "top", "bottom", "middle", *map(" ".join, product(UPRIGHT_WORDS, ("left", "right"))))
+RELATIONS = (*["left", "right"] * 2, "top", "bottom")
+VAGUE = {"some": (2, ANY), "several": (3, ANY), "crowd": (6, ANY), "few": (1, 3)}
+NOBODY = (
+    ("nobody", "nobody", "no one", "no-one", "not a soul"),
+    ("anybody", "anyone"),
+    ("empty", "empty", "deserted", "unoccupied", "vacant"),
+)
+DRAWS = 24
 
 
 class NothingToSay(Exception):
@@ -116,14 +127,9 @@ class Phrases(Speaker):
         self.require(kind not in ("number", "absence"))
         target, rivals = self.target()
         self.require(bool(rivals) != (kind == "presence") or (kind in ("place", "colour") and self.rng.random() < 0.15))
+        rarer = [self.in_the_middle, self.in_a_corner, self.in_order, self.by_landmark, self.by_landmark]
         ways: dict[str, Sequence[Callable[[Thing, list[Thing]], str]]] = {
-            "place": [
-                *[self.by_place] * 10,
-                self.in_the_middle,
-                self.in_a_corner,
-                self.in_order,
-                *[self.by_landmark] * 2,
-            ],
+            "place": [self.by_place] * 10 + rarer,
             "size": [self.by_size],
             "colour": [self.by_colour],
             "presence": [lambda thing, _: self.say("named_phrase", a=self.name(thing))],
@@ -133,11 +139,9 @@ class Phrases(Speaker):
     def name(self, thing: Thing) -> str:
         """Its noun, at times with more than is needed."""
         noun = self.noun([thing]).one
-        return (
-            self.wording.coloured(thing.name == PERSON, noun, thing.colour)
-            if thing.colour and self.rng.random() < 0.1
-            else noun
-        )
+        if thing.colour and self.rng.random() < 0.1:
+            return self.wording.coloured(thing.name == PERSON, noun, thing.colour)
+        return noun
 
     def worded(self, target: Thing, rivals: Sequence[Thing], quality: str) -> str:
         is_far = quality in ("left", "right") and self.rng.random() < 0.12
@@ -195,9 +199,8 @@ class Phrases(Speaker):
 
     def by_colour(self, target: Thing, rivals: list[Thing]) -> str:
         self.require(target.colour and all(one.colour != target.colour for one in rivals))
-        return self.say(
-            "named_phrase", a=self.wording.coloured(target.name == PERSON, self.noun([target]).one, str(target.colour))
-        )
+        coloured = self.wording.coloured(target.name == PERSON, self.noun([target]).one, str(target.colour))
+        return self.say("named_phrase", a=coloured)
 
 
 class Questions(Speaker):
@@ -285,19 +288,6 @@ class Questions(Speaker):
         return self.say("ask_scene"), self.layout.scene
 
 
-ANY = 99  # as many as there may be
-LARGE, SMALL = 0.25, 0.02  # of the photo
-SPOTS = (*["left", "right"] * 6, "top", "bottom", "middle", *map(" ".join, product(UPRIGHT_WORDS, ("left", "right"))))
-RELATIONS = (*["left", "right"] * 2, "top", "bottom")
-VAGUE = {"some": (2, ANY), "several": (3, ANY), "crowd": (6, ANY), "few": (1, 3)}
-NOBODY = (
-    ("nobody", "nobody", "no one", "no-one", "not a soul"),
-    ("anybody", "anyone"),
-    ("empty", "empty", "deserted", "unoccupied", "vacant"),
-)
-DRAWS = 24
-
-
 @dataclass(frozen=True)
 class Claim:
     """There are from `least` to `most` of a thing. Its `relation` is to the thing of the next claim."""
@@ -336,10 +326,9 @@ def _holds(claim: Claim, other: Claim | None, layout: Layout) -> bool | None:
     if other and claim.relation:
         if (others := layout.things_called(other.name)) is None:
             return None
-        if not (
-            others
-            and (len(things) > len(others) if claim.relation == "more" else leads(claim.relation, things, others))
-        ):
+        if not others:
+            return False
+        if not (len(things) > len(others) if claim.relation == "more" else leads(claim.relation, things, others)):
             return False
     return _has_quality(claim.quality, things) if claim.quality else True
 
@@ -406,10 +395,9 @@ class Drawer:
 
     def bounded(self, a: str, *_: str) -> Claims:
         number = self.number(a)
-        bounds = (
-            [(max(number, 2), ANY)] * 5 + [(1, max(number, 2))] * 4 + [(number, number + self.rng.choice([1, 1, 2, 3]))]
-        )
-        return (Claim(a, *self.rng.choice(bounds)),)
+        at_least, at_most = (max(number, 2), ANY), (1, max(number, 2))
+        between = (number, number + self.rng.choice([1, 1, 2, 3]))
+        return (Claim(a, *self.rng.choice([at_least] * 5 + [at_most] * 4 + [between])),)
 
     def vaguely(self, a: str, *_: str) -> Claims:
         return (Claim(a, *self.rng.choice(list(VAGUE.values()))),)
@@ -486,9 +474,8 @@ class Sayer:
         parts = [self.part(place) for place in leading]
         if ending and parts:
             parts[0] += f" {ending} {MORE}"
-        text = f" {self.say('then' if self.is_clause else 'and')} ".join(
-            rng.sample(parts, len(parts)) if claims[0].spot else parts
-        )
+        link = self.say("then" if self.is_clause else "and")
+        text = f" {link} ".join(rng.sample(parts, len(parts)) if claims[0].spot else parts)
         if absent:
             text = self.with_absent(text, absent)
         text = self.say("where" if self.is_clause else "framed", claim=text, **{"is": self.verb})
@@ -508,9 +495,8 @@ class Sayer:
             return self.say(f"thing_{self.form}", counted=self.say("either", **slots), **{"is": "is"})
         if claim.most == 0:
             self.is_clause, slots = False, {"none": noun.one, "nones": noun.many, "is": "is"}
-            return self.say(
-                "clear_claim", absent=self.say("absent_claim", **slots), spot=self.wording.spot(str(claim.spot))
-            )
+            absent = self.say("absent_claim", **slots)
+            return self.say("clear_claim", absent=absent, spot=self.wording.spot(str(claim.spot)))
         these, slots = self.counted(place)
         self.verb = slots["is"]
         if claim.relation in UPRIGHT_WORDS:
@@ -520,9 +506,8 @@ class Sayer:
             sides = {"side": claim.relation, "other": OPPOSITE[claim.relation]}
             return self.say(f"across_{self.form}", these=these, those=self.counted(place + 1)[0], **slots, **sides)
         if claim.spot:
-            return self.say(
-                f"spot_{self.form}", these=these, spot=self.wording.spot(claim.spot), word=claim.spot, **slots
-            )
+            spot = self.wording.spot(claim.spot)
+            return self.say(f"spot_{self.form}", these=these, spot=spot, word=claim.spot, **slots)
         rule = "count_clause" if self.is_clause and claim.least == claim.most else f"thing_{self.form}"
         return self.say(rule, counted=these, **slots)
 
@@ -561,12 +546,8 @@ class Sayer:
         if [self.claims[place].name for place in absent] == [PERSON]:
             nobody, anybody, empty = (Noun(rng.choice(words), "").marked(absent[0]).one for words in NOBODY)
             slots |= {"nobody": nobody, "anybody": anybody}
-            if (
-                len(self.claims) == 2
-                and first == Claim(first.name)
-                and first.name in self.wording.places
-                and rng.random() < 0.35
-            ):
+            is_of_a_place = len(self.claims) == 2 and first == Claim(first.name) and first.name in self.wording.places
+            if is_of_a_place and rng.random() < 0.35:
                 self.is_clause = False
                 return self.say("empty_claim", empty=empty, a=self.nouns[0].one, plural=self.nouns[0].many)
             rule = "nobody" if rng.random() < 0.3 else rule
