@@ -1,6 +1,6 @@
 """Adding a task from outside the package."""
 
-from .inference.pipelines import register_pipelines
+from .inference.auto_classes import register_pipelines
 from .tasks.registry import TASKS
 from .tasks.task import Task
 

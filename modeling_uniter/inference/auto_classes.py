@@ -1,9 +1,12 @@
 """The names that need only Transformers. Importing this registers them with its Auto classes and pipelines."""
 
 import os
-from typing import Any
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, Self
 
 import transformers
+from transformers import pipelines
 
 from ..checkpoints.hub_files import ADAPTER_CONFIG, CONFIG, WEIGHTS, find_file, is_hub_name, local_folder
 from ..model.configuration_uniter import UniterConfig
@@ -22,14 +25,13 @@ from ..model.modeling_uniter import (
 )
 from ..model.shared_space import AnswerVectors, LabelScore
 from ..model.transport import word_region_alignment
-from ..processing.extractor_base import Extractor, Products, load_extractor, register_extractor
+from ..processing.extractor_base import Extractor, Products, load_extractor, plugin_names, register_extractor
 from ..processing.model_names import HubOptions, model_folder
 from ..processing.processing_uniter import UniterDataCollator, UniterProcessor
 from ..processing.regions import Regions
 from ..runtime.errors import UserError
 from ..runtime.files import PathLike
 from ..runtime.kernels import fastest_kernels, inference_kernels
-from .pipelines import register_pipelines
 
 __all__ = [
     "Extractor",
@@ -54,6 +56,46 @@ __all__ = [
 ]
 
 Call = tuple[PathLike | None, dict[str, Any]]
+
+PREFIX, FILL_MASK = "uniter-", "uniter-fill-mask"
+BORROWED_TASKS = {"visual-question-answering": "vqa", "vqa": "vqa", FILL_MASK: "pretrain"}
+
+
+def register_pipelines(tasks: Iterable[str]) -> None:
+    """A plugin's entry point is named after its task, so its pipeline is known before the plugin is imported."""
+    for name in (*BORROWED_TASKS, *(PREFIX + task for task in (*tasks, *plugin_names()))):
+        if name not in pipelines.PIPELINE_REGISTRY.supported_tasks:
+            pipelines.PIPELINE_REGISTRY.register_pipeline(name, _LazyPipeline, _NamedModel, type="multimodal")
+            getattr(pipelines, "REMOVED_TASKS", {}).pop(name, None)  # Transformers would refuse it before looking it up
+
+
+@dataclass
+class _NamedModel:
+    """`pipeline()` takes this for the model, and we load it: also adapters, exports and borrowed heads."""
+
+    name: str
+    options: dict[str, Any]
+    device = None
+
+    @classmethod
+    def from_pretrained(cls, name: str, **options: object) -> Self:
+        return cls(name, options)
+
+
+class _LazyPipeline:
+    """`pipeline()` takes this for the class. The true ones import every task, which registering need not wait for."""
+
+    _load_processor = _load_tokenizer = False
+    _load_image_processor = _load_video_processor = _load_feature_extractor = False
+
+    def __new__(cls, model: Any, task: str, processor: Any = None, **options: Any) -> Any:
+        from .pipelines import FillMaskPipeline, UniterPipeline, open_named
+
+        ours, own = BORROWED_TASKS.get(task, task.removeprefix(PREFIX)), None
+        if isinstance(model, _NamedModel):
+            model, own = open_named(model.name, ours, model.options)
+        kind = FillMaskPipeline if task == FILL_MASK else UniterPipeline
+        return kind(model, task, ours, processor or own, **options)
 
 
 def merge_own_adapter(name: PathLike | None, options: dict[str, Any]) -> Call:

@@ -1,7 +1,7 @@
 """`uniter evaluate` as a function, with the interval between two models and the page of mistakes."""
 
 import os
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -27,12 +27,11 @@ from .inputs import RegionsLike
 from .opening import Model
 from .pages import Mark, card, cards, note, page_file, picture_or_reason, scrolling, shortened, table, write_page
 
+Groups = dict[tuple[str, int], str | None]  # a column's cells as text, by table and row
+
 RESAMPLES, RESAMPLES_AT_ONCE = 1000, 50
-
 MOST_MISTAKES, MOST_CONFUSED, MOST_CLASSES = 48, 40, 300
-OTHERS = "(others)"
-
-GROUP = "group_value"
+OTHERS, GROUP = "(others)", "group_value"
 
 
 def paired_difference(first: Judgement, second: Judgement, photos: np.ndarray) -> dict[str, dict[str, float]]:
@@ -171,7 +170,8 @@ def _photos(
     origins = examples.regions.origins()
     stores = {Path(origins[key].removesuffix(f"/{key}")).parent for key in keys if key in origins}
     beside = ["", *(os.path.dirname(one.name) for one in job.tables)]
-    with PhotoFinder(list(map(PhotoSources, stores)), images, beside) as finder:
+    folders = [place for place in places_of(images or ()) if not is_index(place)]
+    with PhotoFinder(list(map(PhotoSources, stores)), folders, beside) as finder:
         yield lambda key: held.get(key) or finder.read(key)
 
 
@@ -227,20 +227,17 @@ def evaluate_model(
         settings: The task's settings that shape batches, such as pre-training's `objectives`, and retrieval's
             `all_pairs=True`, which scores every pair jointly even if the checkpoint has a shortlist.
     """
-    if not regions and images and all(map(is_index, places_of(images))):
-        regions, images = images, None
     if images and regions and html is None:
         raise UserError("Give --regions or --images, not both.")
     if against_regions and against is None:
         raise UserError("--against-regions goes with --against.")
     page = None if html is None else page_file(html, "evaluate", [data])
-    how = labels, template, encoding, device, runtime, batch_tokens, max_regions, bf16, settings
-    job = TableJob(model, task, *how)
-    rival = against and TableJob(against, job.task.name, *how)
+    how = labels, template, encoding, batch_tokens, max_regions, bf16, device, runtime
+    job = TableJob(model, task, *how, **settings)
+    rival = against and TableJob(against, job.task.name, *how, **settings)
     tables = as_tables(data, split, columns, "evaluation", encoding, list_separator)
     rows = job.read(tables)
-    if group_by is not None:
-        rows = Examples(rows.task, rows.table.append_column(GROUP, _groups(job.tables, rows, group_by)))
+    groups = None if group_by is None else _groups_of_rows(job.tables, group_by)
     job.task.require_targets(rows)
 
     def shown(part: Examples) -> Examples:
@@ -252,7 +249,7 @@ def evaluate_model(
             metrics, judged = job.run(job.task.review, shown(examples))
         else:
             metrics = job.run(job.task.evaluate, shown(examples))
-        for value, part in _by_group(examples).items() if group_by is not None else ():
+        for value, part in () if groups is None else _by_group(examples, groups).items():
             scores = job.run(job.task.evaluate, shown(part) if len(part.keys) > 1 else part)
             metrics.setdefault("groups", {})[value] = scores | {"count": len(part)}
         if rival:
@@ -268,21 +265,21 @@ def evaluate_model(
     return metrics
 
 
-def _by_group(examples: Examples) -> dict[str, Examples]:
-    groups = examples.table.select([GROUP]).append_column("index", pa.array(np.arange(len(examples))))
-    members = groups.group_by(GROUP, use_threads=False).aggregate([("index", "list")]).sort_by(GROUP)
-    return dict(zip(members[GROUP].to_pylist(), map(examples.select, members["index_list"].to_pylist()), strict=True))
-
-
-def _groups(tables: Sequence[Table], rows: Examples, column: str) -> pa.Array:
-    """Each example's cell as text, which is empty where the cell is."""
-    cells: dict[tuple[str, int], str] = {}
+def _groups_of_rows(tables: Sequence[Table], column: str) -> Groups:
+    groups: Groups = {}
     for given in tables:
         if not given.has(column):
             raise UserError(f"{given.name} has no column `{column}` to group by. It has: {', '.join(given.header)}.")
         read = given.changed(columns={GROUP: column}).read([Column(GROUP, pa.string(), _parse_group)])
-        cells |= {(row["source"], row["row"]): row[GROUP] or "" for row in read.to_pylist()}
-    return pa.array([cells.get(place, "") for place in zip(rows.each("source"), rows.each("row"), strict=True)])
+        groups |= {(row["source"], row["row"]): row[GROUP] for row in read.to_pylist()}
+    return groups
+
+
+def _by_group(examples: Examples, groups: Groups) -> dict[str, Examples]:
+    members = defaultdict(list)
+    for index, place in enumerate(zip(examples.each("source"), examples.each("row"), strict=True)):
+        members[groups.get(place) or ""].append(index)
+    return {value: examples.select(members[value]) for value in sorted(members)}
 
 
 def _parse_group(cell: object) -> str:

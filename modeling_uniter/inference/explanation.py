@@ -15,7 +15,6 @@ from PIL import Image
 
 from ..model.transport import word_region_alignment
 from ..processing.extractor_base import Device
-from ..processing.graphs import use_runtime
 from ..processing.photo import Photo, Size, read_photo
 from ..processing.processing_uniter import cut_text
 from ..processing.regions import Regions
@@ -154,13 +153,12 @@ def explain(
         head: The same for a head.
         device, runtime: As for `build_index`.
     """
-    use_runtime(runtime)
     if output is not None:
         _output(output, [image])
     if not isinstance(text, str) or not text.strip():
         raise UserError("Give one sentence as the text.")
     photo, text = read_photo(image), unicodedata.normalize("NFC", cut_text(text))
-    answering = Answering(model, None, device)
+    answering = Answering(model, None, device, runtime)
     network, processor = answering.pair
     if not isinstance(encoder := getattr(network, "uniter", None), torch.nn.Module):
         raise UserError("Explaining needs a task's checkpoint. An export keeps neither states nor attention.")

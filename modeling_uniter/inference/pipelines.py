@@ -1,94 +1,69 @@
-"""Transformers pipelines for every task. The tasks themselves load on first use, so that registering is cheap."""
+"""Transformers pipelines for every task, and the many ways to call them."""
 
 import math
 import os
 import sys
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sized
 from contextlib import suppress
-from dataclasses import dataclass
-from itertools import count, islice
+from itertools import count, groupby, islice
 from numbers import Integral
-from typing import TYPE_CHECKING, Any, Self, TypeGuard
+from typing import Any, TypeGuard
 
+import numpy as np
+import pyarrow as pa
 import torch
-from transformers import Pipeline, pipelines
+from transformers import Pipeline
 
-from ..processing.extractor_base import Device, choose_device, plugin_names
-from ..processing.processing_uniter import HUB_OPTIONS, UniterProcessor, is_encoded, is_row
+from ..checkpoints.hub_files import local_folder
+from ..data.examples import Examples
+from ..data.store import RegionSource
+from ..data.tables import joined_text
+from ..processing.extractor_base import Device, choose_device
+from ..processing.processing_uniter import HUB_OPTIONS, UniterProcessor, is_encoded, is_row, listed
 from ..runtime.errors import UserError
 from ..runtime.files import PathLike
+from ..tasks.classification import TEMPLATE, label_logits
+from ..tasks.running import Inputs, alone, forward
+from ..tasks.task import Record, best_first
+from .answering import LABELS_INSTEAD, Answering, Row
+from .inputs import open_as_trained
+from .opening import Network, open_model
 
-if TYPE_CHECKING:
-    from ..data.store import RegionSource
-    from .answering import Batch
-    from .opening import Network
-
-Row = dict[str, object]
-
-PREFIX, FILL_MASK = "uniter-", "uniter-fill-mask"
-BORROWED_TASKS = {"visual-question-answering": "vqa", "vqa": "vqa", FILL_MASK: "pretrain"}
-DEFAULTS = {"top_k": 5, "hypothesis_template": "a photo of {}"}
+CANDIDATES = "candidate_labels"
+DEFAULTS = {"top_k": 5, "hypothesis_template": TEMPLATE}
 BATCH_SIZE = 8
 ALIASES = {"question": "text", "images": "image"}
 ROWS = "the first argument"
 
 
-def register_pipelines(tasks: Iterable[str]) -> None:
-    """A plugin's entry point is named after its task, so its pipeline is known before the plugin is imported."""
-    for name in (*BORROWED_TASKS, *(PREFIX + task for task in (*tasks, *plugin_names()))):
-        if name not in pipelines.PIPELINE_REGISTRY.supported_tasks:
-            pipelines.PIPELINE_REGISTRY.register_pipeline(name, UniterPipeline, _NamedModel, type="multimodal")
-            getattr(pipelines, "REMOVED_TASKS", {}).pop(name, None)  # Transformers would refuse it before looking it up
-
-
-@dataclass
-class _NamedModel:
-    """`pipeline()` takes this for the model, and the pipeline loads it: also adapters, exports and borrowed heads."""
-
-    name: str
-    options: dict[str, Any]
-    device = None
-
-    @classmethod
-    def from_pretrained(cls, name: str, **options: object) -> Self:
-        return cls(name, options)
-
-    def load(self, task: str) -> "tuple[Network, UniterProcessor]":
-        from ..checkpoints.hub_files import local_folder
-        from .opening import open_model
-
-        if self.options.get("device_map") is not None:
-            raise UserError("UNITER's pipelines run on one device. Give `device` instead of `device_map`.")
-        hub = {name: self.options[name] for name in HUB_OPTIONS if name in self.options}
-        model, processor = open_model(local_folder(self.name, **hub), task)
-        dtype = self.options.get("dtype")
-        return (model.to(dtype) if isinstance(dtype, torch.dtype) else model), processor
+def open_named(name: str, task: str, options: Mapping[str, Any]) -> tuple[Network, UniterProcessor]:
+    """`options` are those that `pipeline()` gives to `from_pretrained`."""
+    if options.get("device_map") is not None:
+        raise UserError("UNITER's pipelines run on one device. Give `device` instead of `device_map`.")
+    hub = {option: options[option] for option in HUB_OPTIONS if option in options}
+    model, processor = open_model(local_folder(name, **hub), task)
+    dtype = options.get("dtype")
+    return (model.to(dtype) if isinstance(dtype, torch.dtype) else model), processor
 
 
 class UniterPipeline(Pipeline):
     """Each example gives a list of dictionaries, best first. docs/pipelines.md has every task's inputs and keys."""
 
-    _load_processor = _load_tokenizer = False
-    _load_image_processor = _load_video_processor = _load_feature_extractor = False
+    takes_labels = True
 
     def __init__(
         self,
-        model: "Network | _NamedModel",
+        model: Network,
+        name: str,
         task: str,
         processor: UniterProcessor | PathLike | None = None,
         device: Device = None,
         runtime: str | None = None,
         **options: object,
     ) -> None:
-        from .answering import CANDIDATES, Answering
-
-        entry, own = BORROWED_TASKS.get(task, task.removeprefix(PREFIX)), None
-        if isinstance(model, _NamedModel):
-            model, own = model.load(entry)
         if not hasattr(model, "tasks"):
-            raise UserError(f"The pipeline {task} takes a UNITER model, not a {type(model).__name__}.")
-        processor = processor or own or model.name_or_path
-        if not processor:
+            raise UserError(f"The pipeline {name} takes a UNITER model, not a {type(model).__name__}.")
+        if not (processor := processor or model.name_or_path):
             raise UserError("Give the model's UniterProcessor as `processor`.")
         if isinstance(processor, str | os.PathLike):
             processor = UniterProcessor.from_pretrained(processor, trust_remote_code=False)
@@ -96,11 +71,17 @@ class UniterPipeline(Pipeline):
             is_placed = device is None and model.device.type != "cpu"
             model.to(device := model.device if is_placed else choose_device(device))
         options.pop("local_files_only", None)
-        super().__init__(model.eval(), processor=processor, task=task, device=device, **options)
-        self._answering = Answering((self.model, processor), entry, runtime=runtime)
-        self._answering.fed.require_extra_regions(given=False)
-        if task == FILL_MASK:
-            del self._answering.fields[CANDIDATES]
+        super().__init__(model.eval(), processor=processor, task=name, device=device, **options)
+        self._answering = answering = Answering((self.model, processor), task, runtime=runtime)
+        answering.fed.require_extra_regions(given=False)
+
+        optional = ("text", "objects", *answering.task.input_targets)
+        taken = [column for column in answering.columns.values() if column.required or column.name in optional]
+        nestings = {column.name: _nesting(column.type) for column in taken}
+        self._renamed = {theirs: ours for ours, theirs in answering.fed.columns.items() if ours in nestings}
+        self._fields = {"image": 1, **nestings} if answering.paired else {"image": 0, **nestings, "boxes": 2}
+        if self.takes_labels and answering.task.matches:
+            self._fields[CANDIDATES] = 1
 
     def _sanitize_parameters(self, **options: object) -> tuple[Row, Row, Row]:
         if unknown := sorted(options.keys() - DEFAULTS.keys()):
@@ -113,8 +94,6 @@ class UniterPipeline(Pipeline):
         self, image: object = None, text: object = None, *, batch_size: int | None = None, **arguments: object
     ) -> object:
         """One example gives its result, lists give a list, and a dataset or generator gives an iterator."""
-        from .inputs import open_as_trained
-
         given = {name: arguments.pop(name) for name in DEFAULTS if name in arguments}
         options = DEFAULTS | self._postprocess_params | self._sanitize_parameters(**given)[2]
         size = (self._batch_size or BATCH_SIZE) if batch_size is None else batch_size
@@ -123,20 +102,49 @@ class UniterPipeline(Pipeline):
         regions, store = arguments.get("regions"), None
         if isinstance(regions, str | os.PathLike | Mapping):
             store, arguments["regions"] = open_as_trained(regions, self._answering.fed), None
-        rows, gather = read_call(self._answering.fields, self._answering.renamed, image, text, arguments)
+        rows, gather = read_call(self._fields, self._renamed, image, text, arguments)
 
         def results() -> Iterator[object]:
-            numbered = enumerate(rows, 1)
-            while batch := dict(islice(numbered, size)):
-                yield from self.postprocess(self.forward(self.preprocess(batch, store=store), **options))
+            for labels, alike in groupby(enumerate(rows, 1), lambda numbered: _labels_of(numbered[1])):
+                while batch := dict(islice(alike, size)):
+                    yield from self.postprocess(self.forward(self.preprocess(batch, store), labels=labels, **options))
 
         return gather(results())
 
-    def preprocess(self, rows: Mapping[int, Row], store: "RegionSource | None" = None) -> "Batch":
-        return self._answering.batch(rows, store)
+    def preprocess(self, rows: dict[int, Row], store: RegionSource | None = None) -> Examples:
+        for number, row in rows.items():
+            if CANDIDATES in row:
+                if "text" in row or "image" not in row:
+                    raise UserError(f"Example {number}: give `image` with either `text` or `{CANDIDATES}`.")
+                rows[number] = row | LABELS_INSTEAD
+            elif lacking := self._answering.lacking(row) if "image" in row else ["image"]:
+                raise UserError(f"Example {number} needs `{lacking[0]}`. The inputs are: {', '.join(self._fields)}.")
+        return self._answering.examples(rows, store)
 
-    def _forward(self, batch: "Batch", top_k: int | None, hypothesis_template: str) -> list[object]:
-        return self._answering.answer(batch, top_k, hypothesis_template, self.task == FILL_MASK)
+    def _forward(
+        self, examples: Examples, labels: list[object] | None, top_k: int | None, hypothesis_template: str
+    ) -> list[Any]:
+        if labels is not None:
+            return self._classify(examples, labels, hypothesis_template, top_k)
+        return self._rank(examples, self._answering.collator.inputs(examples, np.arange(len(examples))), top_k)
+
+    def _rank(self, examples: Examples, inputs: Inputs, top_k: int | None) -> list[Any]:
+        logits, task = forward(self.model, inputs).logits.float().cpu(), self._answering.task
+        return [task.ranked(row, examples, index, self.model.config, top_k) for index, row in enumerate(logits)]
+
+    def _classify(self, examples: Examples, labels: list[object], template: str, top_k: int | None) -> list[Any]:
+        if not labels or "{}" not in template:
+            raise UserError(f"Give at least one of `{CANDIDATES}`, and a `hypothesis_template` that holds {{}}.")
+        sentences = [template.replace("{}", str(label)) for label in labels]
+        with alone():  # under a launcher, each process's pipeline has photos of its own
+            logits, joint = label_logits(self.model, self._answering.collator, examples, sentences)
+        return [
+            [
+                {"label": labels[place], "score": score, "match": None if math.isnan(its[place]) else its[place]}
+                for place, score in best_first(shares, top_k)
+            ]
+            for shares, its in zip(logits.softmax(1), joint.sigmoid().tolist(), strict=True)
+        ]
 
     def postprocess(self, results: list[object]) -> list[object]:
         return results
@@ -145,6 +153,43 @@ class UniterPipeline(Pipeline):
         """An ordinary checkpoint. Transformers would mark it as needing `trust_remote_code`, and omit the processor."""
         self.model.save_pretrained(save_directory, **options)
         self.processor.save_pretrained(save_directory)
+
+
+class FillMaskPipeline(UniterPipeline):
+    """It gives the records of Transformers' `fill-mask`."""
+
+    takes_labels = False
+
+    def _rank(self, examples: Examples, inputs: Inputs, top_k: int | None) -> list[Any]:
+        tokenizer = self.processor.tokenizer
+        masks = inputs["input_ids"] == tokenizer.mask_token_id
+        if not masks.any(1).all():
+            number = examples.values("row")[int(masks.any(1).int().argmin())]
+            raise UserError(f"Example {number}: the text has no {tokenizer.mask_token} to fill.")
+        shares = forward(self.model, inputs | {"objective": "mlm"}).logits.float().softmax(1).cpu()
+
+        def filled(index: int, place: int, token: int, score: float) -> Record:
+            ids = inputs["input_ids"][index, inputs["attention_mask"][index].bool()].tolist()
+            ids[place] = token
+            # As in Transformers: the other masks stay, and so the special tokens do.
+            sequence = tokenizer.decode(ids, skip_special_tokens=int(masks[index].sum()) == 1).strip()
+            word = tokenizer.decode([token]).strip()
+            return {"score": score, "token": token, "token_str": word, "sequence": sequence}
+
+        results: list[list[list[Record]]] = [[] for _ in range(len(examples))]
+        for (index, place), row in zip(masks.nonzero().tolist(), shares[:, : len(tokenizer)], strict=True):
+            results[index].append([filled(index, place, *best) for best in best_first(row, top_k)])
+        return [by_mask[0] if len(by_mask) == 1 else by_mask for by_mask in results]
+
+
+def _labels_of(row: Row) -> list[object] | None:
+    if (given := row.get(CANDIDATES)) is None:
+        return None
+    return [label.strip() for label in given.split(",")] if isinstance(given, str) else listed(given)
+
+
+def _nesting(kind: pa.DataType) -> int:
+    return 1 + _nesting(kind.value_type) if hasattr(kind, "value_type") else 0
 
 
 def read_call(
@@ -157,8 +202,6 @@ def read_call(
         fields: The task's inputs, and how deeply one example's value nests. One that nests deeper holds several.
         renamed: The training table's own names of columns, to ours.
     """
-    from ..data.tables import joined_text
-
     if (regions := arguments.pop("regions", None)) is not None:
         arguments["images" if "image" in arguments else "image"] = regions
     datasets = sys.modules.get("datasets")  # it takes a second to import, and whoever has a dataset has done so

@@ -3,8 +3,8 @@
 import logging
 import os
 from collections import deque
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from contextlib import closing
 from itertools import chain, islice
 from pathlib import Path
 
@@ -31,7 +31,7 @@ from .opening import Model
 
 logger = logging.getLogger(__name__)
 
-Answer = Callable[[Examples], Iterator[Record]]
+Records = Generator[Record, None, None]
 
 ROWS_AT_ONCE, PHOTOS_AT_ONCE = 8192, 1024
 SHARES_AT_ONCE = 1 << 21  # a record has one for each of `labels`
@@ -86,62 +86,62 @@ def predict(
         raise UserError("Give --regions or --images, not both.")
     if data is not None and (asked or image is not None):
         raise UserError("--image, --text, --choices and --rationales go in place of --data.")
-    if is_album := data is None and image is None:
-        if not (images or regions):
-            raise UserError("Give a table as --data, one photo as --image, or a folder or an index as --images.")
-    elif images and all(map(is_index, places_of(images))):
-        regions, images = images, None
+    if data is None and image is None and not (images or regions):
+        raise UserError("Give a table as --data, one photo as --image, or a folder or an index as --images.")
     if data is None and (split or columns):
         raise UserError("--split and --column go with --data.")
     if labels is not None and asked:
         raise UserError(f"Give --labels or --{min(asked)}, not both. --template is the sentence for each label.")
     file = None if output is None else OwnedFile(output, "predict", [data])
-    job = TableJob(model, task, labels, template, encoding, device, runtime, batch_tokens, max_regions, bf16)
-    kept: list[Record] = []
-    has_format = not is_album and type(job.task).write is not Task.write
-    for_records = RECORD_SUFFIXES - {job.task.submission_suffix}
+    job = TableJob(model, task, labels, template, encoding, batch_tokens, max_regions, bf16, device, runtime)
+    if data is None and image is None:
+        row = job.read([_by_hand(job, asked, ["photo"])])
+        return _written(_album_records(job, row, images, regions, extra_regions, logits), file, keep)
+
+    has_format, for_records = type(job.task).write is not Task.write, RECORD_SUFFIXES - {job.task.submission_suffix}
     is_submission = has_format and file is not None and file.path.suffix.lower() not in for_records
     if logits and is_submission:
         raise UserError(f"{output} would be the task's submission, which has no logits. Name a .jsonl file.")
+    if data is None:
+        photos = list(image) if isinstance(image, list | tuple) else [image]
+        names = photos if regions or images else [_name_of(*pair) for pair in enumerate(photos, 1)]
+        data = _by_hand(job, asked, [os.fspath(name) if isinstance(name, Path) else name for name in names])
+        if not (regions or images):
+            regions = {str(name): job.regions(photo, "the photo") for name, photo in zip(names, photos, strict=True)}
+    tables = as_tables(data, split, columns, "test", encoding, list_separator)
+    rows = _numbered(job.read([table.whole() for table in tables]))
+    with job.tied(rows, regions, extra_regions, images) as (rows, examples):
+        records = _table_records(job, rows, _answers(job, examples, logits))
+        if file is None or not is_submission:
+            return _written(records, file, keep)
+        kept = list(records)
+        on_main(lambda: _submit(job.task, kept, rows if job.skipped else examples, file))
+        return kept
 
-    def answer(examples: Examples) -> Iterator[Record]:
-        job.task.check(job.collator, examples, targets=False)
-        size = min(ROWS_AT_ONCE, SHARES_AT_ONCE // (len(job.task.names) if isinstance(job.task, ZeroShot) else 1))
-        for start in range(0, len(examples), size):
-            rows = np.arange(start, min(start + size, len(examples)))
-            part = examples if len(examples) <= size else examples.select(rows)
-            yield from job.run(job.task.predict, part, *[True] * logits)
+
+def _answers(job: TableJob, examples: Examples, logits: bool) -> Iterator[Record]:
+    job.task.check(job.collator, examples, targets=False)
+    size = min(ROWS_AT_ONCE, SHARES_AT_ONCE // (len(job.task.names) if isinstance(job.task, ZeroShot) else 1))
+    for start in range(0, len(examples), size):
+        rows = np.arange(start, min(start + size, len(examples)))
+        part = examples if len(examples) <= size else examples.select(rows)
+        yield from job.run(job.task.predict, part, *[True] * logits)
+
+
+def _written(records: Records, file: OwnedFile | None, keep: bool) -> list[Record]:
+    """Each is written as it comes."""
+    kept = []
 
     def noted(record: Record) -> Record:
-        is_whole = keep or is_submission
-        kept.append(record if is_whole else {name: record[name] for name in ("id", "error") if name in record})
+        kept.append(record if keep else {name: record[name] for name in ("id", "error") if name in record})
         return record
 
-    with ExitStack() as stack:
-        if is_album:
-            row = job.read([_by_hand(job, asked, ["photo"])])
-            records = _album_records(job, row, images, regions, extra_regions, answer)
-        else:
-            if data is None:
-                photos = list(image) if isinstance(image, list | tuple) else [image]
-                names = photos if regions or images else [_name_of(*pair) for pair in enumerate(photos, 1)]
-                data = _by_hand(job, asked, [os.fspath(name) if isinstance(name, Path) else name for name in names])
-                if not (regions or images):
-                    regions = {
-                        str(name): job.regions(photo, "the photo") for name, photo in zip(names, photos, strict=True)
-                    }
-            tables = as_tables(data, split, columns, "test", encoding, list_separator)
-            rows = _numbered(job.read([table.whole() for table in tables]))
-            rows, examples = stack.enter_context(job.tied(rows, regions, extra_regions, images))
-            records = _table_records(job, rows, answer(examples))
-        stack.callback(records.close)
-        if file is not None and is_main() and not is_submission:
+    with closing(records):
+        if file is not None and is_main():
             with file.draft() as path:
                 write_records(map(noted, records), path)
         else:
             deque(map(noted, records), 0)
-        if file is not None and is_submission:
-            on_main(lambda: _submit(job.task, kept, rows if job.skipped else examples, file))
     return kept
 
 
@@ -156,14 +156,11 @@ def _numbered(rows: Examples, start: int = 0) -> Examples:
 
 
 def _by_hand(job: TableJob, asked: Record, photos: Sequence[object]) -> Table:
-    row = asked | ({"image": photos[0]} if len(photos) == 1 else {"images": photos})
-    flags = {"image": "one --image", "images": "two photos after --image"} | {name: f"--{name}" for name in ROW_FIELDS}
-    columns = {column.name: column.required for column in job.task.columns}
-    if absent := [name for name, is_required in columns.items() if is_required and name not in row]:
-        raise UserError(f"A {job.task.name} model needs {flags.get(absent[0], f'--data with `{absent[0]}`')}.")
-    if unused := asked.keys() - columns.keys():
-        raise UserError(f"A {job.task.name} model takes no --{min(unused)}.")
-    if "text" in columns and not columns["text"] and job.fed.text == "some":
+    if len(photos) != 1 + job.paired:
+        raise UserError(f"A {job.task.name} model needs {'two photos after' if job.paired else 'one'} --image.")
+    job.require_fitting(asked, lambda name: f"--{name}" if name in ROW_FIELDS else f"--data with `{name}`")
+    row = asked | ({"images": photos} if job.paired else {"image": photos[0]})
+    if "text" in job.columns and job.fed.text == "some":
         row.setdefault("text", "")
     return Table(NumberedTable("The input", [(1, row)]))
 
@@ -173,8 +170,8 @@ def _name_of(number: int, photo: object) -> str:
 
 
 def _album_records(
-    job: TableJob, asked: Examples, images: Photos | None, regions: RegionsLike, more: RegionsLike, answer: Answer
-) -> Generator[Record, None, None]:
+    job: TableJob, asked: Examples, images: Photos | None, regions: RegionsLike, more: RegionsLike, logits: bool
+) -> Records:
     """`asked` is one row, which is repeated for each photo. One part of the album is held at a time."""
     places, done, extra = places_of(images) if images else [], 0, job.opened(more)
     job.fed.require_extra_regions(extra is not None)
@@ -183,10 +180,9 @@ def _album_records(
         nonlocal done
         rows = _numbered(asked.select(np.zeros(len(paths))).with_column("image", pa.array(list(paths))), done)
         readable = rows.select(np.flatnonzero(~rows_showing(rows, job.skipped)))
-        answers = answer(readable.with_regions(source, extra)) if source else iter(())
-        for number, (key, path) in enumerate(paths.items(), done):
-            found = {"error": _unreadable(key, job.skipped)} if key in job.skipped else next(answers)
-            yield {"id": number, "image": key, "path": path} | found
+        answers = _answers(job, readable.with_regions(source, extra), logits)
+        for (key, path), found in zip(paths.items(), _or_errors(answers, rows, job.skipped), strict=True):
+            yield {"id": found["id"], "image": key, "path": path} | found
         if (done := done + len(paths)) >= PHOTOS_AT_ONCE:
             logger.info("Answered %s photos.", f"{done:,}")
 
@@ -205,20 +201,21 @@ def _album_records(
         raise UserError("None of the photos is where it was. Bring the index up to date with `uniter index --images`.")
 
 
-def _table_records(job: TableJob, rows: Examples, answers: Iterator[Record]) -> Generator[Record, None, None]:
+def _table_records(job: TableJob, rows: Examples, answers: Iterator[Record]) -> Records:
     """A column keeps one name throughout, also in the records that have only an error."""
     numbers, first = rows.each("row"), next(answers)
     tables = zip(job.tables, job.sizes, strict=True)
     cells = (row for table, size in tables for row in input_rows(table, job.task.columns, islice(numbers, size)))
-    answers, taken = chain([first], answers), {*first, "error"}
-    for index, (row, is_unreadable) in enumerate(zip(cells, rows_showing(rows, job.skipped), strict=True)):
-        yield carrying(_unanswered(rows, index, job.skipped) if is_unreadable else next(answers), row, taken)
+    answers, taken = _or_errors(chain([first], answers), rows, job.skipped), {*first, "error"}
+    for found, row in zip(answers, cells, strict=True):
+        yield carrying(found, row, taken)
 
 
-def _unanswered(rows: Examples, index: int, skipped: Mapping[str, str]) -> Record:
-    key = next(key for key in rows.keys.take(rows.photos[index]).to_pylist() if key in skipped)
-    return {"id": rows.rows([index])[0]["id"], "error": _unreadable(key, skipped)}
-
-
-def _unreadable(key: str, skipped: Mapping[str, str]) -> str:
-    return f"The photo '{key}' cannot be read: {skipped[key]}"
+def _or_errors(answers: Iterator[Record], rows: Examples, skipped: Mapping[str, str]) -> Iterator[Record]:
+    """For each row the next answer or, if one of its photos was skipped, the reason."""
+    for index, is_unreadable in enumerate(rows_showing(rows, skipped)):
+        if is_unreadable:
+            key = next(key for key in rows.keys.take(rows.photos[index]).to_pylist() if key in skipped)
+            yield {"id": rows.rows([index])[0]["id"], "error": f"The photo '{key}' cannot be read: {skipped[key]}"}
+        else:
+            yield next(answers)

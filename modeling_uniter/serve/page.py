@@ -282,10 +282,10 @@ def _tabs(service: Service) -> Iterator[tuple[Tab, str]]:
     for name, model in sorted(readers.items(), key=lambda pair: pair[1].task.name != "vqa"):
         if not model.task.matches:
             title, label, example = TABS.get(model.task.name, ("Predict", "Text", ""))
-            text = Field("text", label, example, "text" in model.needed or model.fed.text == "all")
+            is_needed = "text" in model.lacking({}) or model.fed.text == "all"
             lists = [Field(one, f"{one.title()}, between semicolons", between=";") for one in ("choices", "rationales")]
-            fields = [text] * (model.fed.text != "none") + lists
-            yield Tab(title, "predict", name, [one for one in fields if one.name in model.fields], model.paired), name
+            fields = [Field("text", label, example, is_needed)] * (model.fed.text != "none") + lists
+            yield Tab(title, "predict", name, [one for one in fields if one.name in model.columns], model.paired), name
     by_matching = sorted(readers, key=lambda name: not readers[name].task.matches)
     if by_matching and readers[by_matching[0]].task.matches:
         labels = Field("labels", "Labels to choose among", "cat, dog, bicycle", between=",;")

@@ -19,7 +19,7 @@ from ..inference.opening import Model
 from ..inference.pages import as_jpeg
 from ..processing.extractor_base import Device, choose_device
 from ..processing.photo import JPEG_START, photo_size
-from ..runtime.errors import MISTAKES, UserError
+from ..runtime.errors import MISTAKES
 from ..runtime.files import PathLike
 from ..search.index_files import MANIFEST, REGIONS, read_manifest
 from ..search.querying import Hit, IndexedKey, SearchIndex
@@ -175,14 +175,8 @@ class Service:
         model = self.model_for(request)
         if (photos := request.images if model.paired else self.photo_for(request)) is None:
             raise Refusal(422, "This task needs two photos as `images`.")
-        if request.labels is not None:
-            return model.record({"image": photos}, ZeroShot(request.labels, request.template or TEMPLATE))
-        row = request.model_dump(include=set(ROW_FIELDS), exclude_none=True)
-        if unused := sorted(row.keys() - model.fields.keys()):
-            raise UserError(f"A {model.task.name} model takes no `{unused[0]}`.")
-        if absent := [name for name in model.needed[1:] if name not in row]:
-            raise UserError(f"A {model.task.name} model needs `{absent[0]}`.")
-        return model.record(row | {"image": photos})
+        zero_shot = None if request.labels is None else ZeroShot(request.labels, request.template or TEMPLATE)
+        return model.record(photos, request.model_dump(include=set(ROW_FIELDS), exclude_none=True), zero_shot)
 
 
 def _detected(index: SearchIndex) -> list[str]:

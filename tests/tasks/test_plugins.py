@@ -12,7 +12,7 @@ import transformers
 from support import ROOT, read_json, read_lines, write_lines
 
 import modeling_uniter as mu
-from modeling_uniter.inference.pipelines import register_pipelines
+from modeling_uniter.inference.auto_classes import register_pipelines
 from modeling_uniter.processing.extractor_base import GROUP, load_plugins
 from modeling_uniter.sentences.scenes import COLOURS
 from modeling_uniter.tasks.pretrain import OBJECTIVES
