@@ -36,7 +36,7 @@ _LAZY_MODULES = {
     "original.importing": ["import_original"],
     "checkpoints.adapters": ["add_lora"],
     "training.arguments": ["UniterTrainingArguments"],
-    "inference.inputs": ["load_examples"],
+    "inference.opening": ["load_examples"],
     "checkpoints.loading": ["convert_checkpoint", "load_model"],
     "checkpoints.publishing": ["push_to_hub"],
     "training.run": ["train_model"],

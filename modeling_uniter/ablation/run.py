@@ -34,7 +34,7 @@ from ..checkpoints.loading import read_checkpoint
 from ..checkpoints.starter import TEXT_MODEL
 from ..data.extraction import save_regions
 from ..data.table_files import json_lines
-from ..inference.inputs import RegionsLike, open_regions
+from ..inference.opening import RegionsLike, open_regions
 from ..processing.extractor_base import load_extractor
 from ..processing.regions import Regions
 from ..runtime.errors import UserError

@@ -62,7 +62,7 @@ def extract_command(parser: Parser) -> Run:
 def describe_command(parser: Parser) -> Run:
     """Write rule-made statements, referring phrases and questions about the boxes that a detector finds."""
     from ..data.extraction import extractor_for
-    from ..inference.inputs import open_regions
+    from ..inference.opening import open_regions
     from ..sentences.describing import describe_regions
 
     parser.add_list("--regions", "STORE", "region stores; they unite")
@@ -339,8 +339,7 @@ def _add_answering_flags(parser: Parser, default_split: str) -> None:
 def _opened(model: str, task: str | None = None, weights: str | None = None, **options: Any) -> Options:
     """The options, with the model and the stores opened as their flags say."""
     from ..inference.answering import task_for
-    from ..inference.inputs import open_regions
-    from ..inference.opening import on_device
+    from ..inference.opening import on_device, open_regions
     from ..original.databases import SELECTION_OPTIONS, Selection
 
     selection = Selection.from_options({name: options.pop(name, None) for name in SELECTION_OPTIONS})

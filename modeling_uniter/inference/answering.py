@@ -35,8 +35,8 @@ from ..tasks.classification import TEMPLATE, ZeroShot
 from ..tasks.registry import get_collator, get_task
 from ..tasks.running import EVALUATION_TOKENS
 from ..tasks.task import Record, label_names
-from .inputs import RegionsLike, open_as_trained, with_databases
-from .opening import Model, OnnxModel, on_device
+from .export import OnnxModel
+from .opening import Model, RegionsLike, on_device, open_as_trained, with_databases
 
 Row = dict[str, object]
 Labels = PathLike | Sequence[str]

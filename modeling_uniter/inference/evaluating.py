@@ -23,8 +23,7 @@ from ..tasks.referring import photo_sizes
 from ..tasks.running import EVALUATION_TOKENS
 from ..tasks.task import Judgement, Metrics
 from .answering import Labels, TableJob
-from .inputs import RegionsLike
-from .opening import Model
+from .opening import Model, RegionsLike
 from .pages import Mark, card, cards, note, page_file, picture_or_reason, scrolling, shortened, table, write_page
 
 Groups = dict[tuple[str, int], str | None]  # a column's cells as text, by table and row

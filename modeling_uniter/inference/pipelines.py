@@ -26,8 +26,7 @@ from ..tasks.classification import TEMPLATE, label_logits
 from ..tasks.running import Inputs, alone, forward
 from ..tasks.task import Record, best_first
 from .answering import LABELS_INSTEAD, Answering, Row
-from .inputs import open_as_trained
-from .opening import Network, open_model
+from .opening import Network, open_as_trained, open_model
 
 CANDIDATES = "candidate_labels"
 DEFAULTS = {"top_k": 5, "hypothesis_template": TEMPLATE}

@@ -26,8 +26,7 @@ from ..tasks.classification import ZeroShot
 from ..tasks.running import EVALUATION_TOKENS
 from ..tasks.task import Record, Task
 from .answering import ROW_FIELDS, Labels, TableJob, is_name
-from .inputs import RegionsLike
-from .opening import Model
+from .opening import Model, RegionsLike
 
 logger = logging.getLogger(__name__)
 

@@ -20,8 +20,8 @@ from tqdm.auto import tqdm
 from ..checkpoints.starter import is_starter_name, located, versioned
 from ..data.shards import Manifest
 from ..inference.auto_classes import UniterProcessor  # `uniter search` leaves the registering to this import
+from ..inference.explanation import Words, typed_words, word_classes
 from ..inference.opening import Model, on_device
-from ..inference.words import Words, typed_words, word_classes
 from ..model.binding import MatchScore
 from ..model.packing import WHOLE_AREA, PhotoInputs, TextInputs
 from ..model.shared_space import COSINE_SCALE, EVEN_COSINE, cosines

@@ -29,7 +29,7 @@ from ..data.store import RegionSource, RegionStore, UnitedSources
 from ..data.store import read_manifest as read_store_manifest
 from ..data.table_photos import Photos, extract_named
 from ..data.tables import TableSource, as_tables, is_embedded
-from ..inference.inputs import RegionsLike, open_regions
+from ..inference.opening import RegionsLike, open_regions
 from ..processing.extractor_base import Device, require_same_extractor
 from ..processing.graphs import use_runtime
 from ..processing.regions import Regions

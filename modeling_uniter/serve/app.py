@@ -21,15 +21,16 @@ from ..processing.graphs import use_runtime
 from ..runtime.errors import UserError, extra_module, refusals_as_mistakes
 from ..runtime.files import PathLike
 from .page import Page, plain_words
-from .requests import Predict, Refusal, Search
-from .service import Service
+from .service import Predict, Refusal, Search, Service
 
 if TYPE_CHECKING:
     from fastapi import FastAPI, Request, Response
+    from starlette.types import ASGIApp
 
 logger = logging.getLogger(__name__)
 
 TOKEN_VARIABLE = "UNITER_TOKEN"
+OF_THE_PAGE = "/api/page/"  # routes that only its script calls
 LARGEST_BODY, LARGEST_SIDE, MOST_WAITING = 32 << 20, 4096, 32
 UPLOAD_SECONDS = 60  # a stalled upload holds a place in the queue
 HEADERS = {
@@ -98,9 +99,9 @@ def create_app(
     routes.get("/api/photo", decoders, partial(_photo, service))
     routes.post("/api/search", lambda body, _: Search.read(body), service.search)
     routes.post("/api/predict", lambda body, _: Predict.read(body), service.predict)
-    routes.post("/api/page/search", lambda body, _: Search.read(body), page.search, plain_words)
+    routes.post(f"{OF_THE_PAGE}search", lambda body, _: Search.read(body), page.search)
     for view in (page.preview, page.predict, page.explain):
-        routes.post(f"/api/page/{view.__name__}", lambda body, _: Predict.read(body), view, plain_words)
+        routes.post(OF_THE_PAGE + view.__name__, lambda body, _: Predict.read(body), view)
     return routes.app
 
 
@@ -109,51 +110,49 @@ class Routes:
 
     def __init__(self, admit: Callable[["Request"], None] = lambda _: None) -> None:
         self.app = extra_module("fastapi", "serve").FastAPI(openapi_url=None, redirect_slashes=False)
-        self.worker, self._admit, self._waiting = ThreadPoolExecutor(1), admit, 0
+        self.app.add_middleware(_guarded, admit)
         for status in (404, 405):
             self.app.add_exception_handler(status, self._list_routes)
-        self._public: list[str] = []
+        self.worker, self._waiting = ThreadPoolExecutor(1), 0
 
     def get(self, path: str, threads: ThreadPoolExecutor, answer: Callable[[Mapping[str, str]], "Response"]) -> None:
         async def respond(request: "Request") -> "Response":
-            try:
-                self._admit(request)
-                return await asyncio.wrap_future(threads.submit(answer, request.query_params))
-            except UserError as error:
-                return _refusal(error, str(error))
+            return await asyncio.wrap_future(threads.submit(answer, request.query_params))
 
         self.app.add_route(path, respond, ["GET"])
-        self._public.append(f"GET {path}")
 
-    def post(
-        self,
-        path: str,
-        read: Callable[[bytes, "Request"], Any],
-        answer: Callable[[Any], object],
-        worded: Callable[[UserError], str] = str,
-    ) -> None:
+    def post(self, path: str, read: Callable[[bytes, "Request"], Any], answer: Callable[[Any], object]) -> None:
         async def respond(request: "Request") -> "Response":
+            if self._waiting >= MOST_WAITING:
+                raise Refusal(429, f"{MOST_WAITING} requests are waiting. Try again in a moment.")
             self._waiting += 1
             try:
-                self._admit(request)
-                if self._waiting > MOST_WAITING:
-                    raise Refusal(429, f"{MOST_WAITING} requests are waiting. Try again in a moment.")
                 asked = await asyncio.to_thread(read, await _body_of(request), request)
                 return _json(await asyncio.wrap_future(self.worker.submit(answer, asked)))
-            except UserError as error:
-                return _refusal(error, worded(error))
             finally:
                 self._waiting -= 1
 
         self.app.add_route(path, respond, ["POST"])
-        self._public += [f"POST {path}"] * (worded is str)
 
-    def _list_routes(self, request: "Request", _: Exception) -> "Response":
+    def _list_routes(self, *_: object) -> "Response":
+        public = (f"{min(route.methods)} {route.path}" for route in self.app.routes if OF_THE_PAGE not in route.path)
+        return _json({"error": f"The routes are: {', '.join(public)}."}, 404)
+
+
+def _guarded(app: "ASGIApp", admit: Callable[["Request"], None]) -> "ASGIApp":
+    """Whatever its route, a request must be admitted, and a mistake in it is answered with its cause."""
+    from fastapi import Request
+
+    async def call(scope: Any, receive: Any, send: Any) -> None:
         try:
-            self._admit(request)
-        except Refusal as refusal:
-            return _refusal(refusal, str(refusal))
-        return _json({"error": f"The routes are: {', '.join(self._public)}."}, 404)
+            if scope["type"] == "http":
+                admit(Request(scope))
+            await app(scope, receive, send)
+        except UserError as error:
+            cause = plain_words(error) if OF_THE_PAGE in scope["path"] else str(error)
+            await _json({"error": cause}, error.status if isinstance(error, Refusal) else 400)(scope, receive, send)
+
+    return call
 
 
 def _response(content: str | bytes, kind: str, headers: Mapping[str, str], status: int = 200) -> "Response":
@@ -165,10 +164,6 @@ def _response(content: str | bytes, kind: str, headers: Mapping[str, str], statu
 def _json(value: object, status: int = 200) -> "Response":
     """In ASCII, whose escapes also hold a path that is not UTF-8."""
     return _response(json.dumps(value), "application/json", HEADERS_BY_STATUS.get(status, {}), status)
-
-
-def _refusal(error: UserError, message: str) -> "Response":
-    return _json({"error": message}, error.status if isinstance(error, Refusal) else 400)
 
 
 def _photo(service: Service, query: Mapping[str, str]) -> "Response":

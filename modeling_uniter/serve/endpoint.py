@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING
 from ..runtime.errors import UserError, refusals_as_mistakes
 from ..tasks.task import Record
 from .app import Routes
-from .requests import Predict, each_once
-from .service import Service
+from .service import Predict, Service, each_once
 
 if TYPE_CHECKING:
     from fastapi import FastAPI, Request

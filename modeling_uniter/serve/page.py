@@ -19,8 +19,7 @@ from ..inference.pages import STYLE, Mark, figure, note, percent, picture, short
 from ..processing.photo import UnreadablePhoto
 from ..runtime.errors import UserError
 from ..search.querying import EVEN_MATCH, Hit, SearchIndex, columns_of, marks_of
-from .requests import LARGEST_PHOTO, LONGEST_TEXT, MOST_HITS, Predict, Refusal, Search
-from .service import Service
+from .service import LARGEST_PHOTO, LONGEST_TEXT, MOST_HITS, Predict, Refusal, Search, Service
 
 Parts = dict[str, Any]
 

@@ -24,7 +24,7 @@ from ..data.splits import SplitPlan
 from ..data.store import RegionSource, require_same_features
 from ..data.table_photos import Photos, extract_named, without_photos
 from ..data.tables import TableSource
-from ..inference.inputs import Answers, RegionsLike, is_selected, open_regions, read_examples, with_databases
+from ..inference.opening import Answers, RegionsLike, is_selected, open_regions, read_examples, with_databases
 from ..model.configuration_uniter import UniterConfig
 from ..model.modeling_uniter import UniterPreTrainedModel
 from ..original.databases import Selection

@@ -18,7 +18,7 @@ from ..checkpoints.loading import read_checkpoint
 from ..checkpoints.starter import STARTER, TEXT_MODEL, located, shared_space, suits_starter
 from ..data.examples import Examples, TrainingInputs
 from ..data.tables import TableSource, as_tables
-from ..inference.inputs import RegionsLike, load_examples
+from ..inference.opening import RegionsLike, load_examples
 from ..model.additions import takes_aligned_inputs
 from ..model.configuration_uniter import UNNAMED_LABELS, LinearPathEntry, ScoreWeightsEntry, UniterConfig
 from ..model.linear_path import AnswerMatcher

@@ -103,9 +103,9 @@ def test_the_containers_server_answers_json_and_photos(hub, vqa, asked, tmp_path
 
 def test_a_photo_that_came_opened_is_held_to_its_pixels_alone(vqa, asked, scenes, monkeypatch):
     request = {"inputs": Image.open(scenes.photos / "00001.png"), "parameters": {"text": "what colour"}}
-    monkeypatch.setattr("modeling_uniter.serve.requests.LARGEST_PHOTO", 1)
+    monkeypatch.setattr("modeling_uniter.serve.service.LARGEST_PHOTO", 1)
     handler = EndpointHandler(vqa)
     assert handler(request) == asked[1]
-    monkeypatch.setattr("modeling_uniter.serve.requests.MOST_PIXELS", 1)
+    monkeypatch.setattr("modeling_uniter.serve.service.MOST_PIXELS", 1)
     with pytest.raises(mu.UserError, match="megapixels"):
         handler(request)

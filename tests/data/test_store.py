@@ -16,7 +16,7 @@ from support import ROOT, random_regions, read_json, write_lines
 from modeling_uniter import Regions, RegionStore, extract_regions, load_extractor, save_regions
 from modeling_uniter.data import extraction, shards
 from modeling_uniter.data.extraction import StoreWriter
-from modeling_uniter.inference.inputs import open_regions
+from modeling_uniter.inference.opening import open_regions
 
 
 @pytest.fixture

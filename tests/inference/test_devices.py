@@ -9,7 +9,7 @@ from transformers import pipeline
 
 import modeling_uniter as mu
 from modeling_uniter.cli.parser import Parser, run_command
-from modeling_uniter.inference import opening
+from modeling_uniter.inference import export, opening
 from modeling_uniter.processing.extractor_base import PixelsExtractor, choose_device
 from modeling_uniter.serve.service import Service
 
@@ -97,11 +97,11 @@ def test_a_launched_program_takes_its_own_gpu(machine, pretrained, monkeypatch):
 
 
 def test_an_export_runs_on_the_device_that_is_named(monkeypatch, tmp_path):
-    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: [opening.GPU, opening.CPU])
+    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: [export.GPU, export.CPU])
     monkeypatch.setattr(onnxruntime, "InferenceSession", lambda path, options, providers: providers)
-    export = opening.OnnxModel(tmp_path, SimpleNamespace(task="vqa", entries={}), "vqa")
-    assert export.session(opening.GRAPH) == [opening.CPU]
-    assert export.to(torch.device("cuda:1")).session(opening.GRAPH)[0] == (opening.GPU, {"device_id": 1})
+    model = export.OnnxModel(tmp_path, SimpleNamespace(task="vqa", entries={}), "vqa")
+    assert model.session(export.GRAPH) == [export.CPU]
+    assert model.to(torch.device("cuda:1")).session(export.GRAPH)[0] == (export.GPU, {"device_id": 1})
 
 
 def test_the_runtime_reaches_the_extractor(pretrained, scenes, monkeypatch):

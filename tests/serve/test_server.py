@@ -26,7 +26,7 @@ from support import hub_model, shared
 import modeling_uniter as mu
 from modeling_uniter.inference import answering
 from modeling_uniter.processing.extractor_base import PixelsExtractor
-from modeling_uniter.serve import app, requests, service
+from modeling_uniter.serve import app, service
 
 MARKUP = "<img src=x onerror=alert(1)>{{7}}${alert(2)}"
 TASKS = ("vqa", "referring", "classification", "nlvr2", "multiple-choice")
@@ -150,7 +150,7 @@ def test_a_bad_request_gets_its_cause(served, photo, monkeypatch):
     ]:
         found = served.ask(f"/api/{route}", body)
         assert found[0] == status and cause in found[1]["error"], (body, found)
-    monkeypatch.setattr(requests, "MOST_PIXELS", 1000)
+    monkeypatch.setattr(service, "MOST_PIXELS", 1000)
     Image.new("RGB", (8, 8)).save(pages := io.BytesIO(), "TIFF", append_images=[Image.new("RGB", (64, 64))])
     for large in (photo.text, base64.b64encode(pages.getvalue()).decode()):
         assert "megapixels" in served.ask("/api/predict", asked | {"image": large})[1]["error"]
@@ -206,7 +206,7 @@ def test_an_updated_index_is_picked_up_without_loading_its_model(searchable, sce
     (tmp_path / "photos").mkdir()
     shutil.copy(scenes.photos / "00000.png", tmp_path / "photos")
     mu.build_index(searchable, tmp_path / "index", images=tmp_path / "photos")
-    own, request = service.Service([tmp_path / "index"]), requests.Search(text="a circle")
+    own, request = service.Service([tmp_path / "index"]), service.Search(text="a circle")
     network = own.indexes["index"].index.model.network
     shutil.move(tmp_path / "photos/00000.png", tmp_path / "photos/moved.png")
     shutil.copy(scenes.photos / "00001.png", tmp_path / "photos")
