@@ -33,7 +33,7 @@ _LAZY_MODULES = {
     "checkpoints.starter": ["starter"],
     "tasks.vqa": ["VqaCollator"],
     "original.checkpoints": ["load_original_checkpoint"],
-    "original.importing": ["import_original"],
+    "original.databases": ["import_original"],
     "checkpoints.adapters": ["add_lora"],
     "training.arguments": ["UniterTrainingArguments"],
     "inference.opening": ["load_examples"],

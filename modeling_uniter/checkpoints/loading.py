@@ -14,8 +14,7 @@ from transformers import AutoConfig, PreTrainedConfig
 from ..model.configuration_uniter import UniterConfig
 from ..model.modeling_uniter import WORD_TABLES, UniterModel, UniterPreTrainedModel
 from ..model.transfer import REGION_PROJECTION, summarise_weights
-from ..original.checkpoints import CASED_TOKENIZER, Answers, Config, open_original
-from ..original.databases import UNITER_FEATURES
+from ..original.checkpoints import CASED_TOKENIZER, UNITER_FEATURES, Answers, Config, open_original
 from ..processing.model_names import TOKENIZER, model_folder, places_near
 from ..processing.processing_uniter import UniterProcessor, require_own_tokenizer
 from ..runtime.errors import MISTAKES, UserError
@@ -314,9 +313,8 @@ def convert_checkpoint(
     with output.draft() as draft:
         model, processor, report = open_original(checkpoint, config, answers, tokenizer)
         if weights is not None:
-            processor.extractor = UNITER_FEATURES | {
-                "weights": str(Path(weights).absolute() if Path(weights).exists() else weights)
-            }
+            detector = os.path.abspath(weights) if os.path.exists(weights) else str(weights)
+            processor.extractor = UNITER_FEATURES | {"weights": detector}
         model.save_pretrained(draft)
         processor.save_pretrained(draft)
         facts = {"Converted from": code(public_name(str(checkpoint).partition("?")[0]))}

@@ -101,7 +101,7 @@ def filter_command(parser: Parser) -> Run:
 
 def import_command(parser: Parser) -> Run:
     """Turn the original's image or text LMDBs, npz files or bottom-up TSV files into a region store or a table."""
-    from ..original.importing import import_original
+    from ..original.databases import import_original
 
     parser.add("source", "SOURCE")
     parser.add("--output-dir", "DIR", "an unfinished import there is continued", required=True)

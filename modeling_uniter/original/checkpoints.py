@@ -28,19 +28,17 @@ from ..runtime.files import PathLike, read_json
 from ..tasks.registry import get_task
 from ..tasks.task import label_fields
 from ..tasks.vqa import read_answer_list
-from .databases import UNITER_FEATURES
 
 logger = logging.getLogger(__name__)
-
-Descriptions = dict[str, Any]  # the content of those `_DESCRIPTIONS` that exist
 
 WEIGHT_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".safetensors")
 # Where a run keeps each description, seen from its weights.
 _DESCRIPTIONS = {
-    "config": ("../log/model.json", "config.json"),
-    "options": ("../log/hps.json",),
-    "answers": ("ans2label.json",),
-    "processor": ("processor_config.json",),  # only our own checkpoints have one
+    "../log/model.json": "config",
+    "config.json": "config",
+    "../log/hps.json": "options",
+    "ans2label.json": "answers",
+    "processor_config.json": "processor",  # only our own checkpoints have one
 }
 
 _MMF_PREFIXES = {
@@ -84,6 +82,8 @@ _SIZES = {
 }
 _RUN_OPTIONS = {"train_loss": "referring_loss", "margin": "margin", "hard_ratio": "hard_ratio"}
 
+# The detector's weights stay unstated: the Hub's may not be the very ones that made the original's features.
+UNITER_FEATURES: dict[str, object] = {"name": "bottom-up", "preset": "uniter"}
 CASED_TOKENIZER = "google-bert/bert-base-cased"
 UNCASED_WORDS = 30_522
 
@@ -92,7 +92,7 @@ UNCASED_WORDS = 30_522
 class CheckpointFiles:
     name: str
     state: dict[str, torch.Tensor]
-    descriptions: Descriptions = field(default_factory=dict)
+    descriptions: dict[str, Any]  # the content of those that exist
 
 
 def is_url(source: PathLike) -> bool:
@@ -101,7 +101,7 @@ def is_url(source: PathLike) -> bool:
 
 def read_checkpoint_files(source: PathLike | Mapping[str, object]) -> CheckpointFiles:
     if isinstance(source, Mapping):
-        return CheckpointFiles("the state dictionary", named_tensors(source, "The state dictionary"))
+        return CheckpointFiles("the state dictionary", named_tensors(source, "The state dictionary"), {})
     name = str(source)
     with tempfile.TemporaryDirectory() as scratch:
         path = Path(source)
@@ -151,25 +151,21 @@ def _read_archive(path: Path, name: str, scratch: Path) -> CheckpointFiles:
         archive.fileobj.seek(archive.offset)
         if archive.fileobj.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):  # or an earlier step would be the last
             raise EOFError("it ends between two files")
-
-        def stream(member: str) -> IO[bytes]:
-            return cast(IO[bytes], archive.extractfile(members[member]))
-
-        chosen = choose_weights(list(members), name)
+        chosen, stream = choose_weights(list(members), name), cast(Callable[..., IO[bytes]], archive.extractfile)
         with (copy := scratch / f"weights{PurePosixPath(chosen).suffix}").open("wb") as target:
-            shutil.copyfileobj(stream(chosen), target)
-        described = _descriptions(chosen, lambda file: stream(file).read() if file in members else None)
+            shutil.copyfileobj(stream(members[chosen]), target)
+        described = _descriptions(chosen, lambda file: stream(members[file]).read() if file in members else None)
     name = f"{chosen} in {name}"
     return CheckpointFiles(name, read_weights(copy, name), described)
 
 
-def _descriptions(weights: str, read: Callable[[str], bytes | None]) -> Descriptions:
-    found: Descriptions = {}
-    for kind, places in _DESCRIPTIONS.items():
-        for file in (posixpath.normpath(posixpath.join(posixpath.dirname(weights), place)) for place in places):
-            if kind not in found and (content := read(file)) is not None:
-                with refusals_as_mistakes(f"{file} is not valid JSON"):
-                    found[kind] = json.loads(content)
+def _descriptions(weights: str, read: Callable[[str], bytes | None]) -> dict[str, Any]:
+    found = {}
+    for place, kind in _DESCRIPTIONS.items():
+        file = posixpath.normpath(posixpath.join(weights, "..", place))
+        if kind not in found and (content := read(file)) is not None:
+            with refusals_as_mistakes(f"{file} is not valid JSON"):
+                found[kind] = json.loads(content)
     return found
 
 
@@ -265,14 +261,10 @@ def build_original(
         else:
             report.unexplained.append(key)
     report.new = transfer_weights({key.removeprefix(prefix): value for key, value in state.items()}, model)
-    if report.new:
-        logger.warning(
-            "%s lacks these weights, which are newly initialised: %s.", files.name, summarise_weights(report.new)
-        )
-    if report.unexplained:
-        logger.warning(
-            "%s has keys that UNITER does not, which are left out: %s.", files.name, ", ".join(report.unexplained)
-        )
+    if new := summarise_weights(report.new):
+        logger.warning("%s lacks these weights, which are newly initialised: %s.", files.name, new)
+    if strays := ", ".join(report.unexplained):
+        logger.warning("%s has keys that UNITER does not, which are left out: %s.", files.name, strays)
     return model.eval(), report
 
 

@@ -19,7 +19,7 @@ import modeling_uniter as mu
 from modeling_uniter.data import photos, shards, table_files, tables
 from modeling_uniter.data.digests import table_digest
 from modeling_uniter.data.tables import as_list
-from modeling_uniter.original.importing import tsv_lines, tsv_regions
+from modeling_uniter.original.databases import tsv_lines, tsv_regions
 from modeling_uniter.tasks import collator as collating
 from modeling_uniter.tasks.registry import TASKS
 

@@ -14,7 +14,7 @@ from transformers import AutoTokenizer
 
 import modeling_uniter as mu
 from modeling_uniter.data.sampling import Batch
-from modeling_uniter.original import importing
+from modeling_uniter.original import databases
 from modeling_uniter.original.checkpoints import CASED_TOKENIZER
 from modeling_uniter.original.databases import ImageDatabase, Selection, TextDatabase
 from modeling_uniter.tasks.referring import candidate_boxes, candidate_overlaps
@@ -171,7 +171,7 @@ def test_examples(name, tmp_path):
 
 
 def test_a_text_import_resumes_and_is_never_half_visible(tmp_path, monkeypatch):
-    monkeypatch.setattr(importing, "ROWS_PER_SHARD", 3)
+    monkeypatch.setattr(databases, "ROWS_PER_SHARD", 3)
     rows = TextDatabase.rows
 
     def interrupted(self, start, stop):
