@@ -37,10 +37,8 @@ _FORMAT_1_PART = re.compile(
 
 TEMPLATES = Path(__file__).parent
 REMOTE_CODE_NEEDS = ("transformers", "torch", "torchvision", "timm", "pillow")
-_PACKAGE = __name__.partition(".")[0]
-
-COLUMNS = 3
-
+PACKAGE = "modeling_uniter"
+COLUMNS = 3  # of curves
 UNKNOWN, LICENCE_SECTION = "unknown", "## Licence"
 KNOWN_LICENCES = {"sentence-transformers/all-MiniLM-L6-v2": "apache-2.0"}  # a text model's card is not downloaded
 _OUR_TERMS = re.compile(r"## Licence\s+The code beside.*?MIT licence\.( The weights derive.*?metadata\.)?")
@@ -99,13 +97,6 @@ class Card:
         with refusals_as_mistakes(f"{path} must be saved as UTF-8"):
             return cls(path.read_text("utf-8-sig"))
 
-    @classmethod
-    def sealed(cls, text: str) -> Self:
-        """A card that is all ours."""
-        card = cls(text)
-        card.is_sealed, card.unedited = True, set(card.fingerprints().values())
-        return card
-
     def text(self) -> str:
         front = "".join(part for key, part in self.parts.items() if not key.startswith(OPENING))
         sections = [part for key, part in self.parts.items() if key.startswith(OPENING) and part]
@@ -143,6 +134,13 @@ class Card:
         self.parts[key] = part
 
 
+def write_sealed(text: str, folder: Path) -> None:
+    """A card that is all ours."""
+    card = Card(text)
+    card.is_sealed, card.unedited = True, set(card.fingerprints().values())
+    card.write(folder / CARD)
+
+
 def metadata_entry(name: str, value: object) -> str:
     return CardData(**{name: value}).to_yaml() + "\n"  # type: ignore[arg-type]
 
@@ -156,11 +154,11 @@ def usage_section(folder: Path, name: str) -> str:
     """For the files in `folder`, once they are found under `name`."""
     config = UniterConfig.from_pretrained(folder)
     task = get_task(config.task) if config.task else None
-    plugin = {type(task).__module__.partition(".")[0]} - {_PACKAGE} if task else set()
+    plugin = {type(task).__module__.partition(".")[0]} - {PACKAGE} if task else set()
     if is_export(folder):
         route, packages = "onnx", [*REMOTE_CODE_NEEDS, "onnxruntime"]
     elif plugin or (folder / ADAPTER_CONFIG).exists():
-        route, packages = "package", [_PACKAGE, *plugin, "transformers", "torch", "peft"]
+        route, packages = "package", [PACKAGE, *plugin, "transformers", "torch", "peft"]
     else:
         route, packages = "auto", [*REMOTE_CODE_NEEDS]
     section = Template((TEMPLATES / "usage.md").read_text("utf-8")).render(
@@ -180,11 +178,15 @@ def naming_line(name: str) -> str:
     return f"checkpoint = {json.dumps(name, ensure_ascii=False)}{'  # this folder' * os.path.isabs(name)}"
 
 
+def lower_bounds() -> dict[str, str]:
+    """The oldest version that this package allows of each that it needs, and its own."""
+    stated = "\n".join(metadata.requires(PACKAGE) or ()).lower()
+    return dict(re.findall(r"^([\w.-]+)[^;\n]*?>=([\w.]+)", stated, re.M)) | {PACKAGE: metadata.version(PACKAGE)}
+
+
 def requirements(*packages: str) -> str:
-    """Each with the lower bound that this package sets for it, which for itself is its version."""
-    stated = "\n".join([*(metadata.requires(_PACKAGE) or ()), f"{_PACKAGE}>={metadata.version(_PACKAGE)}"])
-    bounds = dict(re.findall(r"^([\w.-]+)[^;\n]*?(>=[\w.]+)", stated.lower(), re.M))
-    return ", ".join(code(package + bounds.get(package, "")) for package in packages)
+    bounds = lower_bounds()
+    return ", ".join(code(f"{name}>={bounds[name]}" if name in bounds else name) for name in packages)
 
 
 def plot_curves(log: Sequence[Mapping[str, float]], folder: Path) -> bool:
@@ -282,7 +284,7 @@ def write_card(
         settings=table(["Setting", "Value"], ([code(key), code(value)] for key, value in origin.settings.items())),
         has_curves=plot_curves(origin.log, folder),
     )
-    Card.sealed(card.content).write(folder / CARD)
+    write_sealed(card.content, folder)
 
 
 def derive_card(source: PathLike, folder: Path, name: str, note: str = "", keeps_results: bool = True) -> None:

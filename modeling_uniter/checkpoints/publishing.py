@@ -38,13 +38,16 @@ from ..runtime.errors import UserError, refusals_as_mistakes
 from ..runtime.files import PathLike, json_text, read_json
 from .cards import (
     OPENING,
+    PACKAGE,
     TEMPLATES,
     Card,
     derive_card,
     describe_extractor,
     licence_identifier,
+    lower_bounds,
     metadata_entry,
     requirements,
+    write_sealed,
 )
 from .hub_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CARD, CONFIG, GRAPHS, is_export, is_hub_name
 from .loading import (
@@ -70,7 +73,7 @@ FILES_PER_COMMIT = 90  # the Hub asks for fewer than 100
 _REPLACED = r"adapter_(config\.json|model\.safetensors)|model(-\d+-of-\d+)?\.safetensors(\.index\.json)?"
 _REPLACED += r"|regions-[0-9a-f]{12}\.arrow"
 
-NAME, PACKAGE, MODEL = "modeling_uniter", "modeling_uniter.zip", "model"
+ARCHIVE, MODEL = f"{PACKAGE}.zip", "model"
 ENDINGS = (".py", ".yaml", ".json", ".html", ".css", ".js", ".md", ".jinja")
 
 
@@ -190,43 +193,6 @@ class Repository:
         return "Push again to go on."
 
 
-def _write_space(folder: Path, title: str) -> None:
-    """It serves the checkpoint in its subfolder `model` or, without one, the starter."""
-    has_model = (folder / MODEL).exists()
-    endings, source = (ENDINGS, f'HERE / "{MODEL}"') if has_model else ((*ENDINGS, ".npz"), "[]")
-    _deploy(folder, "app.py", ["serve"], endings, is_space=True, source=source)
-    data = SpaceCardData(
-        title=title, sdk="gradio", sdk_version=_gradio(), app_file="app.py", python_version="3.11", tags=["uniter"]
-    )
-    text = "# UNITER\n\nA page for trying a [UNITER](https://arxiv.org/abs/1909.11740) model on your own photos.\n"
-    Card.sealed(f"---\n{data.to_yaml()}\n---\n\n{text}").write(folder / CARD)
-
-
-def _gradio() -> str:
-    """A Space installs this very version beside the requirements, so it is the lowest that they allow."""
-    lowest = re.findall(r"^gradio.*>=([\d.]+)", "\n".join(_requirements(["serve"])), re.M)[0]
-    return lowest + ".0" * (2 - lowest.count("."))
-
-
-def _deploy(folder: Path, script: str, extras: list[str], endings: tuple[str, ...], **values: object) -> None:
-    """With a copy of this package. A requirement by name would install whatever an index holds under that name."""
-    template = Template((TEMPLATES / "deployment.jinja").read_text("utf-8"))
-    (folder / script).write_bytes(template.render(package=PACKAGE, **values).encode())
-    (folder / "requirements.txt").write_bytes("".join(f"{line}\n" for line in _requirements(extras)).encode())
-    package, version = TEMPLATES.parent, metadata.version(NAME)
-    with zipfile.ZipFile(folder / PACKAGE, "w") as archive:  # without dates, so that the same code gives the same file
-        for file in sorted(file for file in package.rglob("*") if file.suffix in endings):
-            name = f"{NAME}/{file.relative_to(package).as_posix()}"
-            archive.writestr(zipfile.ZipInfo(name), file.read_bytes(), zipfile.ZIP_DEFLATED)
-        stated = f"Metadata-Version: 2.1\nName: {NAME}\nVersion: {version}\n"
-        archive.writestr(zipfile.ZipInfo(f"{NAME}-{version}.dist-info/METADATA"), stated)
-
-
-def _requirements(extras: list[str]) -> list[str]:
-    parsed = (re.fullmatch(r"""(.*?)(?:; *extra == ["'](\w+)["'])?""", line) for line in metadata.requires(NAME) or ())
-    return [found[1] for found in parsed if found and found[2] in (None, *extras)]
-
-
 def push_to_hub(
     source: PathLike,
     repo_id: str,
@@ -280,15 +246,40 @@ def push_to_hub(
 def stage(source: Path, folder: Path, repo_id: str) -> Files:
     """Write into `folder` all that others need of the checkpoint, and nothing more."""
     _stage_model(source, folder, repo_id)
-    _deploy(folder, "handler.py", [], ENDINGS, is_space=False)
-    return {path.name: path for path in sorted(folder.iterdir())}
+    return _deploy(folder, is_space=False)
 
 
 def _stage_space(source: Path | None, folder: Path, repo_id: str) -> Files:
+    """Without a checkpoint, it serves the starter."""
     if source is not None:
         (folder / MODEL).mkdir()
         _stage_model(source, folder / MODEL, repo_id)
-    _write_space(folder, repo_id.partition("/")[2])
+    lowest = lower_bounds()["gradio"]  # a Space installs this very version beside the requirements
+    title, version = repo_id.partition("/")[2], lowest + ".0" * (2 - lowest.count("."))
+    data = SpaceCardData(
+        title=title, sdk="gradio", sdk_version=version, app_file="app.py", python_version="3.11", tags=["uniter"]
+    )
+    text = "# UNITER\n\nA page for trying a [UNITER](https://arxiv.org/abs/1909.11740) model on your own photos.\n"
+    write_sealed(f"---\n{data.to_yaml()}\n---\n\n{text}", folder)
+    return _deploy(folder, is_space=True, with_starter=source is None)
+
+
+def _deploy(folder: Path, is_space: bool, with_starter: bool = False) -> Files:
+    """Add a script and a copy of this package. A requirement would install whatever an index holds under its name."""
+    template = Template((TEMPLATES / "deployment.jinja").read_text("utf-8"))
+    script = template.render(package=ARCHIVE, is_space=is_space, source="[]" if with_starter else f'HERE / "{MODEL}"')
+    (folder / ("app.py" if is_space else "handler.py")).write_bytes(script.encode())
+    stated = (line.partition("; extra") for line in metadata.requires(PACKAGE) or ())
+    needed = [requirement for requirement, _, extra in stated if not extra or (is_space and "serve" in extra)]
+    (folder / "requirements.txt").write_bytes("".join(f"{line}\n" for line in needed).encode())
+    package, version = TEMPLATES.parent, metadata.version(PACKAGE)
+    with zipfile.ZipFile(folder / ARCHIVE, "w") as archive:  # without dates, so that the same code gives the same file
+        for file in sorted(package.rglob("*")):
+            if file.suffix in ENDINGS or (with_starter and file.suffix == ".npz"):
+                name = f"{PACKAGE}/{file.relative_to(package).as_posix()}"
+                archive.writestr(zipfile.ZipInfo(name), file.read_bytes(), zipfile.ZIP_DEFLATED)
+        about = f"Metadata-Version: 2.1\nName: {PACKAGE}\nVersion: {version}\n"
+        archive.writestr(zipfile.ZipInfo(f"{PACKAGE}-{version}.dist-info/METADATA"), about)
     return {path.relative_to(folder).as_posix(): path for path in sorted(folder.rglob("*")) if path.is_file()}
 
 
@@ -332,9 +323,9 @@ def _stage_store(source: Path, folder: Path, repo_id: str) -> Files:
         photos=len(store),
         regions=int(store.catalog["num_regions"].to_numpy().sum(dtype=int)),
         extractor=describe_extractor(store.extractor, store.feature_size),
-        packages=requirements("modeling_uniter"),
+        packages=requirements(PACKAGE),
         repo_id=repo_id,
     )
-    Card.sealed(card.content).write(folder / CARD)
-    own_card = {CARD: source / CARD} if (source / CARD).exists() else {CARD: folder / CARD}
-    return own_card | {name: source / name for name in store_files(source)}
+    write_sealed(card.content, folder)
+    own = source / CARD
+    return {CARD: own if own.exists() else folder / CARD} | {name: source / name for name in store_files(source)}
