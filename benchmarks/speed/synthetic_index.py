@@ -25,7 +25,7 @@ class Variants(RegionSource):
         self.photos, self.count, self.extractor = list(real.values()), count, real.extractor
         self.feature_size, self.num_classes, self.class_names = real.feature_size, real.num_classes, real.class_names
         self.wholes = torch.stack([photo.features[0] for photo in self.photos]).float()
-        self.parts = torch.cat([photo.features[1:] for photo in self.photos])
+        self.regions = torch.cat([photo.features[1:] for photo in self.photos])
 
     def read_catalog(self) -> pa.Table:
         same = {"width": 1, "height": 1, "num_regions": 1, "annotated": False, "has_class_probs": True}  # go unread
@@ -34,9 +34,6 @@ class Variants(RegionSource):
 
     def photo_digests(self, rows: np.ndarray) -> pa.Array:
         return pa.array([f"{row:032x}" for row in rows.tolist()])
-
-    def origins(self) -> dict[str, str]:
-        return {}
 
     def read_row(self, row: int, class_probs: bool = True) -> Regions:
         photo, rng = self.photos[row % len(self.photos)], np.random.default_rng(row)
@@ -49,7 +46,7 @@ class Variants(RegionSource):
         probs[:, 0] *= np.exp(rng.normal(0, DOUBT, len(kept)))
         probs /= probs.sum(1, keepdims=True)
         scene = self.wholes[rng.integers(len(self.wholes), size=2)].diff(dim=0)
-        own = self.parts[rng.integers(len(self.parts), size=(2, len(kept)))].float().diff(dim=0)[0]
+        own = self.regions[rng.integers(len(self.regions), size=(2, len(kept)))].float().diff(dim=0)[0]
         looks = functional.normalize(photo.features[kept] + SCENE_NOISE * scene + REGION_NOISE * own)
         names = [photo.objects[place] for place in kept]
         features, scores = (looks * self.feature_size**0.5).half(), probs[:, 1:].max(1)

@@ -190,6 +190,14 @@ def have_near_duplicate(pictures: np.ndarray, known: np.ndarray) -> np.ndarray:
     return found
 
 
+def is_edit(earlier: Traits, later: Traits) -> bool | None:
+    """By how they look and when they were taken. A crop and another photo cannot be told apart by looks alone."""
+    thumbnails = as_thumbnails([later.thumbnail, earlier.thumbnail])
+    if len(thumbnails) == 2 and have_near_duplicate(thumbnails[:1], thumbnails[1:])[0]:
+        return True
+    return earlier.taken == later.taken if earlier.taken and later.taken else None
+
+
 def _outlines(thumbnails: np.ndarray) -> np.ndarray:
     """A few means of each, so that a tree finds the pairs that are worth comparing."""
     grey = thumbnails["grey"].reshape(-1, 4, SIDE // 4, 4, SIDE // 4).mean((2, 4), np.float32)

@@ -4,7 +4,7 @@ import logging
 import re
 import time
 import zlib
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
@@ -12,7 +12,7 @@ from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, partial
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import pyarrow as pa
 import torch
@@ -25,22 +25,27 @@ from ..processing.regions import MOST_REGIONS, Regions, checked_boxes
 from ..runtime.errors import UserError
 from ..runtime.files import PathLike, digest
 from ..runtime.processes import gather, on_every_process, on_main, rank_and_count, stops_deferred, termination_unwinds
-from .digests import DIGITS, Traits, photo_digest, regions_digest, stored_digest, traits_of
+from .digests import Traits, photo_digest, regions_digest, stored_digest, traits_of
 from .examples import Examples
 from .keys import find_keys
-from .photos import SOURCES, SOURCES_OF_FORMAT_1, Claim, PhotoFile, PhotoSources, Sighting, open_photos
+from .photos import SOURCES, SOURCES_OF_FORMAT_1, Claim, PhotoFile, PhotoReaders, PhotoSources, Sighting, open_photos
 from .shards import FORMAT_VERSION, Manifest, ShardDraft, ShardedFolder
 from .store import ARRAY_TYPES, FORMAT, INFO, MANIFEST, SCHEMA, STATE, RegionStore, read_manifest, shard_names
 from .tables import BOX, IMAGE, Column, TableSource, as_list, as_tables, list_of, parse_box, parse_count, parse_text
+
+logger = logging.getLogger(__name__)
+
+Add = Callable[..., None]  # `StoreWriter.add` for one key, which still needs the regions and traits
 
 BATCH_BYTES = 32 << 20  # each batch costs its readers some kilobytes of memory, and a terabyte has many
 BATCH_ROWS = 8192
 SHARD_BYTES = 512 << 20
 SHARD_SECONDS = 300
 DESCRIPTION = "UNITER region features"
+GPU_THREADS = 4  # enough to decode while the GPU computes
 
 
-class StoreWriter:
+class StoreWriter(ShardedFolder):
     """Adds photos to a new or existing store. A key that is already there is replaced.
 
     With `shared`, all processes of a launch open it together, and each writes its own shards.
@@ -54,7 +59,7 @@ class StoreWriter:
         shared: bool = False,
         without_photos: bool = False,
     ) -> None:
-        self.path, self._folder = Path(path), ShardedFolder(path, "store", MANIFEST, shared)
+        super().__init__(path, "store", MANIFEST, shared)
         self._manifest: Manifest = {
             "format": FORMAT,
             "format_version": FORMAT_VERSION,
@@ -72,21 +77,18 @@ class StoreWriter:
         self._added: set[str] = set()
         self._outdated: set[str] = set()
 
-    def __enter__(self) -> Self:
-        with ExitStack() as held:
-            held.enter_context(termination_unwinds())
-            held.enter_context(self._folder)
-            with self._folder.turn():
-                if self._merge_stored_manifest():
-                    self.fingerprints = RegionStore(self.path).fingerprints()
-            self._held = held.pop_all()
-        return self
+    def _open(self, held: ExitStack) -> None:
+        held.enter_context(termination_unwinds())
+        super()._open(held)
+        with self.turn():
+            if self._merge_stored_manifest():
+                self.fingerprints = RegionStore(self.path).fingerprints()
 
-    def __exit__(self, kind: type[BaseException] | None, *exception: object) -> None:
-        with self._held:
-            if self._folder.shared and kind is None:  # the lock must outlast every process's last shard
+    def __exit__(self, *exception: object) -> None:
+        with self.held:
+            if self.shared and not exception[0]:  # the lock must outlast every process's last shard
                 on_every_process(self._commit)
-            elif kind is None or self._draft:
+            elif self._draft or not exception[0]:
                 self._commit()
 
     @cached_property
@@ -94,17 +96,24 @@ class StoreWriter:
         """Changes to them are saved with the next shard."""
         return PhotoSources(self.path)
 
-    def admit(self, offered: Mapping[str, Sighting], photo_of: Callable[[str], str | None]) -> dict[str, str]:
-        """As `PhotoSources.admit`. Only the files whose names are contested are asked for their digests."""
+    def admit(self, files: dict[str, Sighting], readers: PhotoReaders) -> dict[str, str]:
+        """As `PhotoSources.admit`. The `files` get their digests where those are known, or their names contested."""
         store = cache(self.committed)
         held = cache(lambda: set(store().photos().values()))
 
         def claim(key: str) -> Claim:
-            if (photo := photo_of(key)) in (None, store().photo_of(key)) or not store().knows_file(key):
+            with suppress(OSError):  # it will be skipped
+                files[key] = files[key]._replace(photo=files[key].photo or photo_digest(readers[key]()))
+            if files[key].photo in (None, store().photo_of(key)) or not store().knows_file(key):
                 return "same"
-            return "renamed" if photo in held() else "unknown"
+            return "renamed" if files[key].photo in held() else "unknown"
 
-        return self.sources.admit(offered, self.fingerprints, claim)
+        aliases = self.sources.admit(files, self.fingerprints, claim)
+        for name, file in files.items():
+            if file.photo:
+                self.sources.note(aliases.get(name, name), file)
+            files[name] = file._replace(photo=self.sources.photo_at(aliases.get(name, name), file))
+        return aliases
 
     def add(
         self,
@@ -144,15 +153,11 @@ class StoreWriter:
         if draft.file.tell() >= SHARD_BYTES or time.monotonic() >= self._deadline:
             self._commit()
 
-    def copy(self, store: RegionStore, key: str, new_key: str) -> None:
-        fingerprint = store.table["fingerprint"][store.row_of(key)].as_py()[:DIGITS]
-        self.add(new_key, store[key], fingerprint, store.is_annotated(key), store.photo_of(key), store.traits(key))
-
     def committed(self) -> RegionStore:
         """The store with all that was added. Its maps outlive the shards that later additions replace."""
         if self._draft:
             self._commit()
-        with self._folder.turn():
+        with self.turn():
             return RegionStore(self.path)
 
     def remove(self, keys: Collection[str]) -> None:
@@ -181,11 +186,11 @@ class StoreWriter:
         return exists
 
     def _begin(self) -> ShardDraft:
-        with self._folder.turn():
+        with self.turn():
             if not self._merge_stored_manifest():  # it marks the folder as a store before any shard is in it
                 self._list({}, [])
         self._deadline = time.monotonic() + SHARD_SECONDS
-        return self._folder.begin("regions", SCHEMA)
+        return ShardDraft(self, "regions", SCHEMA)
 
     def _with_rows_written(self, draft: ShardDraft) -> ShardDraft:
         rows, self._rows, self._pending_bytes = self._rows, [], 0
@@ -194,14 +199,14 @@ class StoreWriter:
         return draft
 
     def _commit(self) -> None:
-        with stops_deferred(), self._folder.turn():
+        with stops_deferred(), self.turn():
             draft, self._draft = self._draft, None
             if not self._merge_stored_manifest():
                 return
             earlier = shard_names(self.path)
             checksums = self._checksums_of_kept(earlier)
             if draft:
-                shard = self._folder.finish(self._with_rows_written(draft))
+                shard = self._with_rows_written(draft).finish()
                 checksums[shard.path.name] = shard.checksum
             self._list(checksums, earlier)
             self._added, self._outdated = set(), set()
@@ -210,7 +215,7 @@ class StoreWriter:
         known = self._manifest["checksums"]
         if not self._outdated and all(name in known for name in names):
             return {name: known[name] for name in names}
-        kept = self._folder.without(RegionStore(self.path).shards, self._outdated)
+        kept = self.without(RegionStore(self.path).shards, self._outdated)
         return {shard.path.name: shard.checksum for shard in kept}
 
     def _list(self, checksums: dict[str, str], earlier: list[str]) -> None:
@@ -220,10 +225,10 @@ class StoreWriter:
             del listings[INFO]
         if "sources" in vars(self):  # before the rows, so that no stop leaves a photo whose file is unknown
             listings = {MANIFEST: listings[MANIFEST]} | self.sources.changed_files() | listings
-        self._folder.commit(listings, checksums, earlier)
+        self.commit(listings, checksums, earlier)
         if SOURCES in listings:
-            self._folder.owned.claim(SOURCES_OF_FORMAT_1)
-            self._folder.owned.remove([SOURCES_OF_FORMAT_1])
+            self.owned.claim(SOURCES_OF_FORMAT_1)
+            self.owned.remove([SOURCES_OF_FORMAT_1])
 
 
 def _packed(regions: Regions) -> dict[str, bytes]:
@@ -270,20 +275,14 @@ def save_regions(
     return RegionStore(output_dir)
 
 
-logger = logging.getLogger(__name__)
-
-BOXES = Column("boxes", pa.list_(BOX.type), list_of(parse_box), required=True, stand_in="box")
-SIZE = [Column(side, pa.int32(), parse_count, required=True) for side in ("width", "height")]
-NAME = Column("name", pa.string(), parse_text)
-
-GPU_THREADS = 4  # enough to decode while the GPU computes
-
-
 def _parse_names(cell: object) -> list[str]:
     return list(map(parse_text, [cell] if (items := as_list(cell)) is None else items))
 
 
+BOXES = Column("boxes", pa.list_(BOX.type), list_of(parse_box), required=True, stand_in="box")
+SIZE = [Column(side, pa.int32(), parse_count, required=True) for side in ("width", "height")]
 NAMES = Column("names", pa.list_(pa.string()), _parse_names, required=True, stand_in="name", separable=True)
+NAME = Column("name", pa.string(), parse_text)
 
 
 @dataclass
@@ -302,18 +301,22 @@ def _box_rows(
     return table, (row | {"boxes": [row["box"]]} if row["boxes"] is None else row for row in rows)
 
 
+def _add_boxes(known: list[Any], boxes: Iterable[Any], where: str) -> None:
+    """A photo's boxes keep the order written. Later rows add only those that it does not have yet."""
+    known += [box for box in boxes if box not in known]
+    if len(known) > MOST_REGIONS:
+        raise UserError(f"{where}: there are over the {MOST_REGIONS:,} boxes that a photo takes.")
+
+
 def read_boxes(
-    source: TableSource, keys: Collection[str], columns: Mapping[str, str] | None, encoding: str | None = None
+    source: TableSource, keys: Collection[str], columns: Mapping[str, str] | None, encoding: str | None
 ) -> dict[str, GivenBoxes]:
-    """Each photo's boxes in the order written. Later rows add only the boxes that the photo does not have yet."""
     table, rows = _box_rows(source, [], columns, encoding)
     found, given = find_keys(table.keys, keys, table.where_photo).to_pylist(), dict[str, GivenBoxes]()
     for row, photo in zip(rows, table.photos[:, 0], strict=True):
         if (key := found[photo]) in given:
-            given[key].corners += [box for box in row["boxes"] if box not in given[key].corners]
             given[key].origin = f"{row['source']}, rows of {key}"
-            if len(given[key].corners) > MOST_REGIONS:
-                raise UserError(f"{given[key].origin}: there are over the {MOST_REGIONS:,} boxes that a photo takes.")
+            _add_boxes(given[key].corners, row["boxes"], given[key].origin)
         elif row["boxes"]:
             given[key] = GivenBoxes(row["boxes"], f"{row['source']}, row {row['row']} ({key})")
     if not given:
@@ -327,35 +330,24 @@ def store_boxes(
     source: TableSource, output_dir: PathLike, columns: Mapping[str, str] | None, encoding: str | None
 ) -> None:
     """A store without photos. Every row is checked before any is written."""
-    photos = _named_boxes(_box_rows(source, [*SIZE, NAMES, NAME], columns, encoding)[1])
-    with StoreWriter(output_dir, None, None, without_photos=True) as writer:
-        for key, regions in tqdm(photos.items(), "Storing", unit="photo", delay=3):
-            fingerprint = digest(regions.size, regions.boxes.numpy(), regions.objects)
-            if writer.fingerprints.get(key) != fingerprint:
-                writer.add(key, regions, fingerprint, annotated=True, photo=digest("without photos", key))
-
-
-def _named_boxes(rows: Iterable[dict[str, Any]]) -> dict[str, Regions]:
-    """As in `read_boxes`, a photo's later rows add only what it lacks."""
-    photos: dict[str, Regions] = {}
-    for row in rows:
+    sizes, named_boxes = dict[str, tuple[int, int]](), defaultdict[str, list[tuple[str, list[float]]]](list)
+    for row in _box_rows(source, [*SIZE, NAMES, NAME], columns, encoding)[1]:
         where, size = f"{row['source']}, row {row['row']} ({row['image']})", (row["width"], row["height"])
         corners, names = row["boxes"], [row["name"]] if row["names"] is None else row["names"]
         if len(names) != len(corners) or not all(names):
             raise UserError(f"{where}: there are {len(corners)} boxes and the names {names!r:.80}. Name each box.")
         if not min(size):
             raise UserError(f"{where}: `width` and `height` are the photo's in pixels, and cannot be 0.")
-        boxes = checked_boxes(corners, size, where) if corners else torch.empty(0, 4)
-        if (earlier := photos.get(row["image"])) is not None:
-            if earlier.size != size:
-                raise UserError(f"{where}: its size is {size}, and {earlier.size} in an earlier row. Correct one.")
-            known = list(zip(earlier.objects or (), earlier.boxes.tolist(), strict=True))
-            new = [place for place, pair in enumerate(zip(names, boxes.tolist(), strict=True)) if pair not in known]
-            names, boxes = [*(earlier.objects or ()), *(names[n] for n in new)], torch.cat([earlier.boxes, boxes[new]])
-            if len(boxes) > MOST_REGIONS:
-                raise UserError(f"{where}: there are over the {MOST_REGIONS:,} boxes that a photo takes.")
-        photos[row["image"]] = Regions(torch.empty(len(boxes), 0), boxes, size, objects=names)
-    return photos
+        clipped = checked_boxes(corners, size, where).tolist() if corners else []
+        if (earlier := sizes.setdefault(row["image"], size)) != size:
+            raise UserError(f"{where}: its size is {size}, and {earlier} in an earlier row. Correct one.")
+        _add_boxes(named_boxes[row["image"]], zip(names, clipped, strict=True), where)
+    with StoreWriter(output_dir, None, None, without_photos=True) as writer:
+        for key, pairs in tqdm(named_boxes.items(), "Storing", unit="photo", delay=3):
+            names, boxes = [name for name, _ in pairs], torch.tensor([box for _, box in pairs]).view(-1, 4)
+            if writer.fingerprints.get(key) != (fingerprint := digest(sizes[key], boxes.numpy(), names)):
+                regions = Regions(torch.empty(len(boxes), 0), boxes, sizes[key], objects=names)
+                writer.add(key, regions, fingerprint, annotated=True, photo=digest("without photos", key))
 
 
 @dataclass
@@ -453,9 +445,9 @@ def extract_photos(
     part, parts = parse_shard(shard or "1/1")
     with open_photos(photos) as listed:
         given = None if boxes is None else read_boxes(boxes, listed, columns, encoding)
-        wanted = {key: file for key, file in listed.items() if given is None or key in given}
+        named = (key for key in listed if given is None or key in given)
         # By the key alone, so that adding photos moves none to another shard.
-        wanted = {key: file for key, file in wanted.items() if zlib.crc32(key.encode()) % parts == part}
+        wanted = {key: listed[key] for key in named if zlib.crc32(key.encode()) % parts == part}
         if not wanted:
             raise UserError(f"None of the {len(listed)} photos falls in shard {shard}. Use fewer shards.")
         report = fill_store(wanted.items(), len(wanted), output_dir, extractor, given, shared, wanted, spare)
@@ -491,10 +483,10 @@ def fill_store(
         _pool(extractor) as (pool, size),  # it ends last, so that a stop saves before it waits for any photo
         StoreWriter(output_dir, extractor.settings, extractor.class_names, processes > 1) as writer,
     ):
-        filling, files = _Filling(writer, extractor, pool, spare, boxes is not None), dict[str, Sighting]()
+        filling, files = _Filling(writer, extractor, pool, spare), dict[str, Sighting]()
         if listed:
-            admit = partial(_admit_files, listed, writer)
-            filling.report.aliases, files = on_main(admit) if shared else admit()
+            files = {} if rank else {name: Sighting.of(name, file) for name, file in listed.items()}
+            filling.report.aliases, files = writer.once(lambda: (writer.admit(files, listed), files))
         share = islice(_each_file_once(photos, filling.report.aliases), rank, None, processes)
         total, seen = -(-count // processes), list[tuple[str, Sighting]]()
         for name, key, read in tqdm(share, "Extracting", total, unit="photo", mininterval=1, disable=rank > 0):
@@ -517,18 +509,14 @@ def fill_store(
 class _Filling:
     """Gives each key the regions of its photo, by the least work that will do."""
 
-    def __init__(
-        self, writer: StoreWriter, extractor: Extractor, pool: Executor, spare: RegionStore | None, annotated: bool
-    ) -> None:
-        self.writer, self.extractor, self.pool, self.annotated = writer, extractor, pool, annotated
-        self.report = ExtractionReport()
+    def __init__(self, writer: StoreWriter, extractor: Extractor, pool: Executor, spare: RegionStore | None) -> None:
+        self.writer, self.extractor, self.pool, self.report = writer, extractor, pool, ExtractionReport()
         self._store = writer.committed() if writer.fingerprints else None
-        self._made_of = _made_of(self._store) if self._store else {}
-        self._held = {made_of: (spare, key) for key, made_of in _made_of(spare).items()} if spare else {}
-        if self._store:
-            self._held |= {made_of: (self._store, key) for key, made_of in self._made_of.items()}
-        self._running: deque[tuple[str, str, str, Future[tuple[Regions, Traits]]]] = deque()
-        self._begun_as, self._copies = dict[str, str](), list[tuple[str, str]]()
+        self._made_of = _made_of(self._store)
+        self._held = {made_of: (spare, key) for key, made_of in _made_of(spare).items()}
+        self._held |= {made_of: (self._store, key) for key, made_of in self._made_of.items()}
+        self._running: deque[tuple[str, Add, Future[tuple[Regions, Traits]]]] = deque()
+        self._begun_as, self._copies = dict[str, str](), list[tuple[str, Add, str]]()
 
     def take(self, key: str, read: Callable[[], bytes], given: GivenBoxes | None, file: Sighting | None) -> str | None:
         """Returns the photo's digest, if it can be read."""
@@ -544,40 +532,38 @@ class _Filling:
         except (OSError, UnreadablePhoto) as error:
             self._skip(key, getattr(error, "reason", error))
             return None
+        add = partial(self.writer.add, key, fingerprint=fingerprint, annotated=given is not None, photo=photo)
         if store is not None:
-            if traits:
-                self.writer.add(key, store[stored], fingerprint, self.annotated, photo, traits)
-            elif not is_unchanged:
-                self.writer.copy(store, stored, key)
+            if traits or not is_unchanged:
+                add(store[stored], traits=traits or store.traits(stored))
             self.report.unchanged += is_unchanged
             self.report.reused += not is_unchanged
         elif (original := self._begun_as.setdefault(fingerprint, key)) != key:
-            self._copies.append((key, original))
+            self._copies.append((key, add, original))
         else:
             self.extractor.load(detect=given is None)
-            work = self.pool.submit(_extract_one, self.extractor, to_extract, given)
-            self._running.append((key, fingerprint, photo, work))
+            self._running.append((key, add, self.pool.submit(_extract_one, self.extractor, to_extract, given)))
         return photo
 
     def store_all_but(self, count: int) -> None:
         while len(self._running) > count:
-            key, fingerprint, photo, future = self._running.popleft()
+            key, add, future = self._running.popleft()
             try:
                 regions, traits = future.result()
             except UnreadablePhoto as error:
                 self._skip(key, error.reason)
             else:
-                self.writer.add(key, regions, fingerprint, self.annotated, photo, traits)
+                add(regions, traits=traits)
                 self.report.extracted += 1
 
     def finish(self) -> ExtractionReport:
         self.store_all_but(0)
         store = cache(self.writer.committed)
-        for key, original in self._copies:
+        for key, add, original in self._copies:
             if original in self.report.reasons:
                 self._skip(key, self.report.reasons[original])
             else:
-                self.writer.copy(store(), original, key)
+                add(store()[original], traits=store().traits(original))
                 self.report.reused += 1
         return self.report
 
@@ -586,28 +572,13 @@ class _Filling:
         self.report.reasons[key] = str(reason)
 
 
-def _made_of(store: RegionStore) -> dict[str, str]:
+def _made_of(store: RegionStore | None) -> dict[str, str]:
     """For each key, a digest of the photo, and of the boxes if they were given."""
+    if store is None:
+        return {}
     fingerprints, annotated = store.fingerprints(), store.catalog["annotated"].to_pylist()
     pairs = zip(store.photos().items(), annotated, strict=True)
     return {key: fingerprints[key] if has_boxes else photo for (key, photo), has_boxes in pairs}
-
-
-def _admit_files(listed: Mapping[str, PhotoFile], writer: StoreWriter) -> tuple[dict[str, str], dict[str, Sighting]]:
-    """The aliases, and each file with its digest where that is known."""
-    files = {name: Sighting.of(name, file) for name, file in listed.items()}
-
-    def read_digest(name: str) -> str | None:
-        with suppress(OSError):  # it will be skipped
-            files[name] = files[name]._replace(photo=photo_digest(listed[name]()))
-        return files[name].photo
-
-    aliases = writer.admit(files, read_digest)
-    for name, file in files.items():
-        if file.photo:
-            writer.sources.note(aliases.get(name, name), file)
-        files[name] = file._replace(photo=writer.sources.photo_at(aliases.get(name, name), file))
-    return aliases, files
 
 
 def _each_file_once(

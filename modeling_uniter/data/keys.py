@@ -192,7 +192,7 @@ def _is_same(file: Path, key: str, known: Holder, is_of_file: bool) -> bool | No
                 return True
             if thumbnail := store.traits(key).thumbnail:
                 return _look_alike(content, thumbnail)
-            if is_of_file and not store.catalog["annotated"][store.row_of(key)].as_py():
+            if is_of_file and not store.is_annotated(key):
                 return False
     return None
 
@@ -224,8 +224,7 @@ def may_be_photo(store: RegionStore, key: str, content: bytes) -> bool:
 
 
 def stores_in(source: RegionSource) -> list[RegionStore]:
-    parts = [source.source] if hasattr(source, "source") else getattr(source, "sources", ())
-    return [source] if isinstance(source, RegionStore) else [store for part in parts for store in stores_in(part)]
+    return [part for part in source.parts() if isinstance(part, RegionStore)]
 
 
 def _entries(folder: Path) -> list[str]:

@@ -58,12 +58,6 @@ class PhotoFile:
     read: Callable[[], bytes]
     source: str | None = None
 
-    def stamp(self) -> str | None:
-        """An archive's stands for its members'."""
-        return file_stamp(self.origin) or (
-            file_stamp(self.source) if self.source and os.path.isfile(self.source) else None
-        )
-
     def __call__(self) -> bytes:
         return self.read()
 
@@ -242,8 +236,8 @@ class Sighting(NamedTuple):
     Args:
         source: The real path of a folder or archive, or the manifest of a store from which the photo was copied.
         name: The path inside it.
-        stamp: The file's `file_stamp` when it was read.
-        photo: The `photo_digest` that it then had.
+        stamp: The `file_stamp` of the file, or of its archive, when it was seen.
+        photo: The `photo_digest` that it then had, if it was read.
     """
 
     source: str
@@ -256,7 +250,8 @@ class Sighting(NamedTuple):
         """A file that a table names by its path belongs to the folder at which that path starts."""
         source = file.source or os.path.dirname(file.origin.removesuffix(f"/{key}") + "/")
         source = os.path.dirname(source) if source == file.origin else source
-        return cls(source, file.origin[len(source) :].lstrip("/\\"), file.stamp())
+        stamp = file_stamp(file.origin) or (file_stamp(source) if os.path.isfile(source) else None)
+        return cls(source, file.origin[len(source) :].lstrip("/\\"), stamp)
 
     @property
     def path(self) -> str:
@@ -264,7 +259,7 @@ class Sighting(NamedTuple):
 
     @property
     def is_in_store(self) -> bool:
-        return os.path.basename(self.source) == "manifest.json"
+        return _is_store(self.source)
 
     def is_there(self) -> bool:
         """A file that may not be looked at is not known to be missing, nor is one inside another."""
@@ -280,7 +275,7 @@ class PhotoSources:
     """`files` has each key's sightings, and may lack keys. Only the first file of a key may change its photo."""
 
     def __init__(self, store: Path) -> None:
-        self.store, self._sources, self._table = store, list[str](), _SCHEMA.empty_table()
+        self.store, self._sources, self._of_store = store, list[str](), cache(PhotoSources)
         try:
             self._table, recorded = _read(store)
             for number, source in enumerate(recorded):  # beside the store first, since both may have moved
@@ -298,6 +293,17 @@ class PhotoSources:
     def files_of(self, keys: Collection[str]) -> dict[str, list[Sighting]]:
         """As they were saved. A search needs few, and does not wait for all `files`."""
         return self._sightings(self._table.filter(pc.is_in(self._table["key"], pa.array(list(keys), pa.string()))))
+
+    def real_files_of(self, keys: Collection[str]) -> Iterator[tuple[str, Sighting]]:
+        """A photo that was copied from a store is where that store saw it."""
+        copied = defaultdict(list)
+        for key, files in self.files_of(keys).items():
+            yield from ((key, file) for file in files if not file.is_in_store)
+            for file in filter(lambda file: file.is_in_store, files):
+                copied[Path(file.source).parent].append(key)
+        for store, its_keys in copied.items():
+            for key, files in self._of_store(store).files_of(its_keys).items():
+                yield from ((key, file) for file in files if not file.is_in_store)
 
     def changed_files(self) -> dict[str, object]:
         numbers: dict[str, int] = {}
@@ -329,12 +335,11 @@ class PhotoSources:
                 aliases[name] = key
             files = self.files.get(key, [])
             if key not in stored:
-                self.files[key] = [file._replace(stamp=None, photo=None)]
+                self.files[key] = [file]
                 continue
             if len(files) > 1:
                 files = self.files[key] = [known for known in files if known.is_there()] or files
-            is_unchanged = any(known[:3] == file[:3] and known.stamp for known in files)
-            if key == name and not is_unchanged and not (files and files[0].path == file.path):
+            if key == name and not self.photo_at(key, file) and not (files and files[0].path == file.path):
                 contested[files[0].source if files else None, file.source].append(name)
         for (earlier, source), names in contested.items():
             self._settle(earlier, source, {name: (offered[name], claim(name)) for name in names})
@@ -356,7 +361,7 @@ class PhotoSources:
             self.files |= {key: [Sighting(source, self.files[key][0].name)] for key in its_own}
         for key, (file, _) in offered.items():
             kept = [] if has_moved else [known for known in self.files[key] if known.path != file.path]
-            self.files[key] = [*kept, file._replace(stamp=None, photo=None)]
+            self.files[key] = [*kept, file]
 
     def photo_at(self, key: str, file: Sighting) -> str | None:
         """The file's digest, if it has not changed since it was read."""
@@ -368,8 +373,8 @@ class PhotoSources:
         files = [file if known.path == file.path else known for known in self.files.get(key, ())]
         self.files[key] = [known for known in files if known.photo in (None, file.photo)] + [file] * (file not in files)
 
-    def missing(self, files: Mapping[str, Sequence[Sighting]]) -> tuple[set[str], set[str]]:
-        """The keys whose files are all gone, and those whose files may only be on an unplugged drive."""
+    def missing(self, keys: Collection[str]) -> tuple[set[str], set[str]]:
+        """Those whose files are all gone, and those whose files may only be on an unplugged drive."""
         is_reachable, members = cache(self._is_reachable), cache(_keys_in)
 
         def is_there(file: Sighting) -> bool:
@@ -378,7 +383,7 @@ class PhotoSources:
             is_packed = os.path.isfile(file.source) and file.stamp != file_stamp(file.source)
             return not is_packed or (listed := members(file.source)) is None or photo_key(file.name) in listed
 
-        own = {key: [file for file in its if not file.is_in_store] for key, its in files.items()}
+        own = {key: [file for file in its if not file.is_in_store] for key, its in self.files_of(keys).items()}
         lost = {key: its for key, its in own.items() if its and not any(map(is_there, its))}
         away = {key for key, its in lost.items() if not all(is_reachable(file.source) for file in its)}
         return lost.keys() - away, away
@@ -399,7 +404,7 @@ class PhotoSources:
 
 
 def _is_store(source: str) -> bool:
-    return Sighting(source, "").is_in_store
+    return os.path.basename(source) == "manifest.json"
 
 
 def _holds_any(source: str, names: Iterable[str]) -> bool:
@@ -449,7 +454,7 @@ class PhotoFinder(ExitStack):
         super().__init__()
         self._given: dict[str, PhotoFile] = self.enter_context(open_photos(images)) if images else {}
         self._sources, self._other_places = sources, other_places
-        self._listing, self._sources_of = cache(self._open), cache(PhotoSources)
+        self._listing = cache(self._open)
         self._turn = threading.Lock()  # an archive has one position to read from
 
     def read(self, key: str) -> bytes:
@@ -467,22 +472,11 @@ class PhotoFinder(ExitStack):
         """Where each may be, the likeliest first."""
         found = {key: [Sighting.of(key, self._given[key])] if key in self._given else [] for key in keys}
         for sources in self._sources:
-            for key, file in self._followed(sources, keys):
+            for key, file in sources.real_files_of(keys):
                 found[key].append(file)
         for key in keys:
             found[key] += [Sighting(place, key) for place in ([""] if os.path.isabs(key) else self._other_places)]
         return found
-
-    def _followed(self, sources: PhotoSources, keys: Collection[str]) -> Iterator[tuple[str, Sighting]]:
-        """A photo that was copied from a store is where that store saw it."""
-        in_store: dict[str, list[str]] = {}
-        for key, files in sources.files_of(keys).items():
-            yield from ((key, file) for file in files if not file.is_in_store)
-            for file in filter(lambda file: file.is_in_store, files):
-                in_store.setdefault(file.source, []).append(key)
-        for manifest, its_keys in in_store.items():
-            for key, files in self._sources_of(Path(manifest).parent).files_of(its_keys).items():
-                yield from ((key, file) for file in files if not file.is_in_store)
 
     def _open(self, archive: str) -> dict[str, PhotoFile]:
         with suppress(*MISTAKES):  # it is damaged, or was a database

@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from itertools import chain
 from pathlib import Path
-from typing import IO, Any, Self
+from typing import IO, Any, Self, TypeVar
 
 import huggingface_hub
 import numpy as np
@@ -33,6 +33,7 @@ from ..runtime.processes import on_main
 from .digests import table_digest
 
 Manifest = dict[str, Any]
+T = TypeVar("T")
 
 FORMAT_VERSION = 2
 BLOCK_BYTES, SMALL_SHARD_BYTES, MOST_BYTES_IN_MEMORY = 1 << 20, 16 << 20, 32 << 20
@@ -43,25 +44,6 @@ _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"  # without it, Arrow would take a f
 
 def damaged(path: object, cause: object) -> UserError:
     return UserError(f"{path} is missing, truncated or damaged ({cause}). Copy it, or make it again.")
-
-
-def map_file(path: Path) -> pa.Buffer:
-    try:
-        with pa.memory_map(str(path)) as file:
-            return file.read_buffer()
-    except OSError as error:
-        raise damaged(path, error) from error
-
-
-def read_stream(content: pa.Buffer, path: object) -> pa.Table:
-    if content[-len(_END_OF_STREAM) :].to_pybytes() != _END_OF_STREAM:
-        raise damaged(path, "it ends early")
-    try:
-        table = pa.ipc.open_stream(content).read_all()
-        table.validate(full=True)  # Arrow would follow a damaged offset out of the file
-    except (pa.ArrowException, OSError, ValueError) as error:
-        raise damaged(path, error) from error
-    return table
 
 
 def _write(batches: Iterable[pa.RecordBatch], schema: pa.Schema, file: IO[bytes]) -> None:
@@ -83,7 +65,8 @@ def collect(batches: Iterable[pa.RecordBatch], schema: pa.Schema) -> pa.Table:
             with tempfile.TemporaryFile(dir=_cache_folder(), prefix=".") as file:
                 _write(chain(first, batches), schema, file)
                 file.flush()
-                return read_stream(pa.py_buffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)), file.name)
+                content = pa.py_buffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+                return pa.ipc.open_stream(content).read_all()
     return pa.Table.from_batches(first, schema).combine_chunks()
 
 
@@ -138,12 +121,24 @@ class Shard:
     """One memory-mapped file. Its plain columns are checked at once, and its arrays block by block as they are read."""
 
     def __init__(self, path: Path, checksum: str | None = None) -> None:
-        self.path, self._content, self._checksum = path, map_file(path), checksum
-        self.table = read_stream(self._content, path)
+        self.path, self._checksum = path, checksum
+        try:
+            with pa.memory_map(str(path)) as file:
+                self._content = file.read_buffer()
+            if self._content[-len(_END_OF_STREAM) :].to_pybytes() != _END_OF_STREAM:
+                raise ValueError("it ends early")
+            self.table = pa.ipc.open_stream(self._content).read_all()
+            self.table.validate(full=True)  # Arrow would follow a damaged offset out of the file
+        except (pa.ArrowException, OSError, ValueError) as error:
+            raise damaged(path, error) from error
         outline, _, self._block_sums = str(checksum or "").partition(":")
         self._unchecked = set(self._blocks()) if checksum else set()
         if checksum and outline != self._outline():
             raise damaged(path, "it does not match its checksum")
+
+    @classmethod
+    def listed(cls, folder: Path, name: str, manifest: Manifest) -> Self:
+        return cls(folder / Path(name).name, manifest["checksums"].get(name))
 
     @property
     def checksum(self) -> str:
@@ -185,20 +180,6 @@ class Shard:
         return xxhash.xxh3_64_hexdigest(content)[:_BLOCK_DIGITS]
 
 
-class ShardDraft:
-    """A shard in progress, in a folder of its own. It is written batch by batch, so that memory stays constant."""
-
-    def __init__(self, folder: Path, prefix: str, schema: pa.Schema) -> None:
-        self.path = folder / (name := uuid.uuid4().hex[:12]) / f"{prefix}-{name}.arrow"
-        self.path.parent.mkdir()
-        self.file = self.path.open("wb")
-        self.stream = pa.ipc.new_stream(self.file, schema)
-
-    def close(self) -> None:
-        with suppress(OSError):  # closing tries a failed write again
-            self.file.close()
-
-
 class ShardedFolder:
     """Writes shards, which count once `commit` lists them. A stop loses only those that are not listed yet.
 
@@ -207,43 +188,34 @@ class ShardedFolder:
 
     def __init__(self, path: PathLike, owner: str, manifest: str, shared: bool = False) -> None:
         self.path, self.owned, self.shared = Path(path), OwnedFolder(path, owner), shared
-        others = (entry.name for entry in self.path.glob("[!.]*"))
-        if any(others) and not (self.path / manifest).exists():
+        if any(self.path.glob("[!.]*")) and not (self.path / manifest).exists():
             raise UserError(f"{path} holds other files, and no {owner}'s {manifest}. Choose an empty folder.")
 
     def __enter__(self) -> Self:
         with ExitStack() as held:
-
-            def lock() -> None:
-                held.enter_context(sole_writer(self.path))
-
-            on_main(lock) if self.shared else lock()
-            self._drafts = held.enter_context(self.owned.draft())
-            self._held = held.pop_all()
+            self._open(held)
+            self.held = held.pop_all()
         return self
 
+    def _open(self, held: ExitStack) -> None:
+        """Take what is `held` until the end."""
+        self.once(lambda: held.enter_context(sole_writer(self.path)))
+        self.drafts = held.enter_context(self.owned.draft())
+
     def __exit__(self, *exception: object) -> None:
-        self._held.close()
+        self.held.close()
+
+    def once(self, work: Callable[[], T]) -> T:
+        return on_main(work) if self.shared else work()
 
     def turn(self) -> AbstractContextManager[object]:
         return FileLock(self.path / ".commit") if self.shared else nullcontext()
 
-    def begin(self, prefix: str, schema: pa.Schema) -> ShardDraft:
-        draft = ShardDraft(self._drafts, prefix, schema)
-        self._held.callback(draft.close)
-        return draft
-
-    def finish(self, draft: ShardDraft) -> Shard:
-        with draft.file:
-            draft.stream.close()
-        self.owned.install(draft.path.parent)
-        return Shard(self.path / draft.path.name)
-
     def write(self, prefix: str, schema: pa.Schema, batches: Iterable[pa.RecordBatch]) -> Shard:
-        draft = self.begin(prefix, schema)
+        draft = ShardDraft(self, prefix, schema)
         for batch in batches:
             draft.stream.write_batch(batch)
-        return self.finish(draft)
+        return draft.finish()
 
     def without(self, shards: Iterable[Shard], keys: Collection[str]) -> list[Shard]:
         """The shards, with each that has any of these keys written again without them."""
@@ -263,10 +235,28 @@ class ShardedFolder:
         # The caller has read these, so they are ours even where no record says so.
         self.owned.claim(*listings, *(name for name in earlier if name not in shards))
         for name, content in listings.items():
-            (draft := self._drafts / "listing").mkdir(exist_ok=True)
+            (draft := self.drafts / "listing").mkdir(exist_ok=True)
             # A path that is not UTF-8 becomes JSON's escapes.
             encoded = content if isinstance(content, bytes) else json_text(content).encode(errors="backslashreplace")
             (draft / name).write_bytes(encoded)
             self.owned.install(draft)
         unlisted = set(self.owned.recorded_files()).difference(shards)
         self.owned.remove(name for name in unlisted if name.endswith(".arrow"))
+
+
+class ShardDraft:
+    """A shard in progress, in a folder of its own. It is written batch by batch, so that memory stays constant."""
+
+    def __init__(self, folder: ShardedFolder, prefix: str, schema: pa.Schema) -> None:
+        name = uuid.uuid4().hex[:12]
+        self.folder, self.path = folder, folder.drafts / name / f"{prefix}-{name}.arrow"
+        self.path.parent.mkdir()
+        # Unbuffered, so closing it does not try a failed write again.
+        self.file = folder.held.enter_context(pa.OSFile(str(self.path), "wb"))
+        self.stream = pa.ipc.new_stream(self.file, schema)
+
+    def finish(self) -> Shard:
+        with self.file:
+            self.stream.close()
+        self.folder.owned.install(self.path.parent)
+        return Shard(self.folder.path / self.path.name)

@@ -19,6 +19,7 @@ import pyarrow.compute as pc
 from ..runtime.errors import UserError
 from ..runtime.files import PathLike, digest, read_json
 from .digests import DIGITS, Traits, cell_hashes, copy_digest, regions_digest, stored_digest
+from .photos import PhotoSources
 from .shards import Manifest, Shard, cached, damaged, read_listing
 
 if TYPE_CHECKING:
@@ -106,10 +107,12 @@ class RegionSource(Mapping[str, "Regions"]):
     def traits(self, key: str) -> Traits:
         return Traits()
 
-    def origins(self) -> dict[str, str]:
-        """For each key, a path that says in which store or database it is."""
-        place = Path(self.name).resolve() / MANIFEST
-        return {key: f"{place}/{key}" for key in self}
+    def parts(self) -> list[RegionSource]:
+        """The stores, databases and dictionaries that it is made of."""
+        return [self]
+
+    def is_annotated(self, key: str) -> bool:
+        return self.catalog["annotated"][self.row_of(key)].as_py()
 
     @cached_property
     def _rows(self) -> dict[str, int]:
@@ -151,7 +154,10 @@ class RegionStore(RegionSource):
         self.extractor, self.feature_size = manifest["extractor"], manifest["feature_size"]
         self.num_classes, self.class_names = manifest["num_classes"], manifest["class_names"]
         self.without_photos = bool(manifest.get("without_photos"))
-        self.shards = [_open_shard(self.path / name, manifest) for name in shard_names(self.path)]
+        self.shards = [Shard.listed(self.path, name, manifest) for name in shard_names(self.path)]
+        for shard in self.shards:
+            if not all(field in shard.table.schema for field in SCHEMA if field.name not in _SINCE_FORMAT_2):
+                raise damaged(shard.path, "it lacks a store's columns")
         tables = [SCHEMA.empty_table(), *(shard.table for shard in self.shards)]
         self.table = pa.concat_tables(tables, promote_options="default")
         batches = [(shard, batch) for shard in self.shards for batch in shard.table.to_batches()]
@@ -161,20 +167,24 @@ class RegionStore(RegionSource):
     def __reduce__(self) -> tuple[type, tuple[Path]]:
         return type(self), (self.path,)  # loader workers map the files again instead of copying them
 
+    @cached_property
+    def photo_sources(self) -> PhotoSources:
+        return PhotoSources(self.path)
+
     def read_catalog(self) -> pa.Table:
         catalog = self.table.select(_DESCRIPTION)
         return catalog.append_column("has_class_probs", self.table["class_probs"].is_valid())
 
-    def _contents(self) -> pa.ChunkedArray:
+    def _made_from(self) -> pa.ChunkedArray:
         """A row's `fingerprint` starts with a digest of what it was made from, and ends with that of its photo."""
         return pc.utf8_slice_codeunits(self.table["fingerprint"], 0, DIGITS)
 
     def fingerprints(self) -> dict[str, str]:
         """For each key, a value that changes when its photo or its boxes do."""
-        return dict(zip(self, self._contents().to_pylist(), strict=True))
+        return dict(zip(self, self._made_from().to_pylist(), strict=True))
 
     def content_hashes(self) -> np.ndarray:
-        return cell_hashes(self._contents())
+        return cell_hashes(self._made_from())
 
     def photo_digests(self, rows: np.ndarray) -> pa.Array:
         fingerprints = self.table["fingerprint"].take(rows).combine_chunks()
@@ -197,9 +207,6 @@ class RegionStore(RegionSource):
     def photos(self) -> dict[str, str]:
         """`photo_of` each key."""
         return dict(zip(self, pc.utf8_slice_codeunits(self.table["fingerprint"], -DIGITS).to_pylist(), strict=True))
-
-    def is_annotated(self, key: str) -> bool:
-        return self.catalog["annotated"][self.row_of(key)].as_py()
 
     def knows_file(self, key: str) -> bool:
         """Whether `photo_of` the key is the digest of a file, and not of regions that came without one."""
@@ -311,13 +318,6 @@ def store_files(folder: Path) -> list[str]:
     return [*shard_names(folder), *(name for name in (INFO, STATE) if (folder / name).exists()), MANIFEST]
 
 
-def _open_shard(path: Path, manifest: Manifest) -> Shard:
-    shard = Shard(path, manifest["checksums"].get(path.name))
-    if not all(field in shard.table.schema for field in SCHEMA if field.name not in _SINCE_FORMAT_2):
-        raise damaged(path, "it lacks a store's columns")
-    return shard
-
-
 def require_same_features(first: RegionSource, second: RegionSource) -> None:
     from ..processing.extractor_base import require_same_extractor
 
@@ -344,11 +344,18 @@ class UnitedSources(RegionSource):
         for source in sources:
             require_same_features(described, source)
         self._starts = [0, *accumulate(map(len, sources))]
+        if len(sources) > 1:
+            self._require_distinct_keys()
+
+    def _require_distinct_keys(self) -> None:
         counts = self.catalog["key"].value_counts()
         if len(repeated := counts.field("values").filter(pc.greater(counts.field("counts"), 1))):
             key = repeated[0].as_py()
-            owners = " and ".join(source.name for source in sources if key in source)
+            owners = " and ".join(source.name for source in self.sources if key in source)
             raise UserError(f"The image '{key}' is in both {owners}. Each key may be in only one store.")
+
+    def parts(self) -> list[RegionSource]:
+        return [part for source in self.sources for part in source.parts()]
 
     def read_catalog(self) -> pa.Table:
         return pa.concat_tables(source.catalog for source in self.sources)
@@ -369,34 +376,24 @@ class UnitedSources(RegionSource):
     def thumbnails(self) -> pa.ChunkedArray:
         return pa.chunked_array([chunk for one in self.sources for chunk in one.thumbnails().chunks], pa.large_binary())
 
-    def origins(self) -> dict[str, str]:
-        return {key: origin for source in self.sources for key, origin in source.origins().items()}
 
-
-class CappedSource(RegionSource):
+class CappedSource(UnitedSources):
     """Each photo's first `count` regions. Boxes that people drew are in no order of merit, so they all stay."""
 
     def __init__(self, source: RegionSource, count: int) -> None:
         if count < 1:
             raise UserError(f"max_regions must be at least 1, not {count}.")
-        self.source, self.count, self.name = source, count, source.name
-        self.extractor, self.feature_size, self.num_classes = source.extractor, source.feature_size, source.num_classes
-        self.class_names, self.without_photos = source.class_names, source.without_photos
+        self.count = count
+        super().__init__([source])
 
     def read_catalog(self) -> pa.Table:
-        catalog = self.source.catalog
+        catalog = super().read_catalog()
         counts, limit = catalog["num_regions"], pa.scalar(min(self.count, 2**31 - 1), pa.int32())
         capped = pc.if_else(catalog["annotated"], counts, pc.min_element_wise(counts, limit))
         return catalog.set_column(catalog.column_names.index("num_regions"), "num_regions", capped)
 
     def read_row(self, row: int, class_probs: bool = True) -> Regions:
-        return self.source.read_row(row, class_probs).first(self.catalog["num_regions"][row].as_py())
-
-    def photo_digests(self, rows: np.ndarray) -> pa.Array:
-        return self.source.photo_digests(rows)
-
-    def thumbnails(self) -> pa.ChunkedArray:
-        return self.source.thumbnails()
+        return super().read_row(row, class_probs).first(self.catalog["num_regions"][row].as_py())
 
 
 class DictionarySource(RegionSource):
@@ -428,9 +425,6 @@ class DictionarySource(RegionSource):
 
     def content_hashes(self) -> np.ndarray:
         return cell_hashes(pa.chunked_array([list(map(regions_digest, self.regions.values()))]))
-
-    def origins(self) -> dict[str, str]:
-        return {}
 
 
 def append_regions(first: Regions, second: Regions) -> Regions:

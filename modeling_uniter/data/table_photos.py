@@ -169,7 +169,7 @@ def stored_photos(source: RegionSource, size: int) -> Iterator[dict[str, str | N
         )
         pending = iter(store)
         while part := list(islice(pending, size)):
-            gone, files = sources.missing(sources.files_of(part))[0] if is_indexed else (), finder.sightings(part)
+            gone, files = sources.missing(part)[0] if is_indexed else (), finder.sightings(part)
             lost += len(gone)
             if paths := {key: path_of(store, key, files[key]) for key in part if key not in gone}:
                 yield paths

@@ -12,7 +12,8 @@ import pyarrow as pa
 from scipy import stats
 
 from ..data.examples import Examples
-from ..data.photos import PhotoFinder, PhotoSources
+from ..data.keys import stores_in
+from ..data.photos import PhotoFinder
 from ..data.table_photos import Photos, is_index, places_of
 from ..data.tables import Column, Table, TableSource, as_list, as_tables, is_embedded, parse_text
 from ..processing.extractor_base import Device
@@ -166,11 +167,10 @@ def _photos(
     held = {}
     if any(map(is_embedded, keys)):
         held = {key: content for one in job.tables for key, content in one.pictures(job.task.columns) if key in keys}
-    origins = examples.regions.origins()
-    stores = {Path(origins[key].removesuffix(f"/{key}")).parent for key in keys if key in origins}
+    stores = [store for store in stores_in(examples.regions) if any(key in store for key in keys)]
     beside = ["", *(os.path.dirname(one.name) for one in job.tables)]
     folders = [place for place in places_of(images or ()) if not is_index(place)]
-    with PhotoFinder(list(map(PhotoSources, stores)), folders, beside) as finder:
+    with PhotoFinder([store.photo_sources for store in stores], folders, beside) as finder:
         yield lambda key: held.get(key) or finder.read(key)
 
 

@@ -6,7 +6,7 @@ import operator
 import os
 import re
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from decimal import Decimal
 from functools import cache, cached_property, lru_cache
 from typing import Any, NamedTuple, Self
@@ -15,7 +15,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ..data.photos import PhotoSources, photo_key
+from ..data.photos import photo_key
+from ..data.store import RegionStore
 from ..data.table_files import plain_name
 from ..data.tables import as_list, plain_label, separated
 from ..runtime.errors import UserError
@@ -24,6 +25,7 @@ from .index_files import Entry, Row, Shelf, cells_of, is_blank, joined, tables_o
 Where = Mapping[str, object] | str | Sequence[str]
 
 FOLDER, IMAGE, TAKEN, COUNT, SIDES = "folder", "image", "taken", "count.", ("width", "height")
+SURE_BOX = 0.7  # where DETR's counts are most often those that people drew
 ORDERS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 _SIGN = re.compile(r"(?<=.)(?:[<>!=]=|[<>=])")
 _NUMBER = re.compile(r"[-+]?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d{1,3})?")
@@ -110,24 +112,11 @@ class Selection(NamedTuple):
 
 
 class Filters:
-    """Each column is read once.
+    """Of a shelf, with the index's store. Each column is read once."""
 
-    Args:
-        photos: The table of the index's store.
-        classes: The names of its detector's classes.
-        threshold: The score that a box must exceed to be counted.
-    """
-
-    def __init__(
-        self,
-        shelf: Shelf,
-        photos: pa.Table,
-        classes: Sequence[str],
-        threshold: float,
-        sources: Callable[[], PhotoSources],
-    ) -> None:
-        self._shelf, self._photos, self._classes, self._threshold = shelf, photos, classes, threshold
-        self._sources, self._cells, self._known = sources, cache(self._read_column), cache(self._read_known)
+    def __init__(self, shelf: Shelf, store: RegionStore) -> None:
+        self._shelf, self._store, self._photos = shelf, store, store.table
+        self._cells, self._known = cache(self._read_column), cache(self._read_known)
         self._selected = lru_cache(8)(self._select)
 
     def select(self, where: Where | None) -> Selection | None:
@@ -233,18 +222,19 @@ class Filters:
     def _class_names(self) -> dict[str, list[str]]:
         """The spellings of each, by its plain name."""
         names, found = defaultdict(list), pc.list_flatten(self._photos["objects"]).unique().drop_null().to_pylist()
-        for name in [*found, *self._classes] if found else []:
+        for name in [*found, *(self._store.class_names or ())] if found else []:
             names[plain_name(name)].append(name)
         return dict(names)
 
     def _counts(self, name: str) -> np.ndarray:
-        objects = self._photos["objects"].combine_chunks()
+        objects, settings = self._photos["objects"].combine_chunks(), self._store.extractor or {}
+        threshold = max(float(str(settings.get("threshold", 0))), SURE_BOX * (settings.get("name") == "aligned"))
         boxes = np.flatnonzero(pc.is_in(objects.flatten(), pa.array(self._class_names[name])))
         owners = objects.value_parent_indices().to_numpy()
         places = boxes - owners.searchsorted(owners[boxes])
         scores = self._photos["scores"].take(owners[boxes]).to_pylist()
         pairs = zip(scores, places, strict=True)  # some extractors fill up with boxes that they are not sure of
-        is_sure = [its is None or np.frombuffer(its, "<f4")[place] > self._threshold for its, place in pairs]
+        is_sure = [its is None or np.frombuffer(its, "<f4")[place] > threshold for its, place in pairs]
         return np.bincount(owners[boxes][np.array(is_sure, bool)], minlength=len(objects))
 
     def _in_folder(self, folder: str) -> np.ndarray:
@@ -258,7 +248,7 @@ class Filters:
     @cached_property
     def _paths(self) -> list[Any]:
         """For each file of each entry: the entry's place, and the three ways to write the file."""
-        files, paths = self._sources().files, list[tuple[int, str, str, str]]()
+        files, paths = self._store.photo_sources.files, list[tuple[int, str, str, str]]()
         for place, key in enumerate(self._outline[2].to_pylist()):
             paths += [
                 (place, key, photo_key(f"{os.path.basename(file.source)}/{file.name}"), photo_key(file.path))

@@ -27,6 +27,7 @@ FORMAT = "uniter-index"
 MANIFEST, REGIONS, FITTED_MODEL = "index.json", "regions", "model"
 GONE = "gone/regions"  # deep enough that the index is not taken for a folder of two stores
 SHARD_ROWS = 16_384
+REMADE = "%s is damaged, and is made again."
 KEPT_MAPPED = 200_000  # rows. The pages of a larger shelf would fill the process
 
 
@@ -73,54 +74,46 @@ def is_blank(cell: object) -> bool:
     return cell is None or (isinstance(cell, str) and not cell.strip())
 
 
-def read_manifest(folder: Path) -> Manifest:
-    fields = {"model": str, "probe": dict, "sources": list, "photos": list, "texts": list}
+def read_manifest(folder: Path, or_new: bool = False) -> Manifest:
+    fields = {"model": str, "probe": dict, "sources": list, "photos": list, "texts": list, "checksums": dict}
+    if or_new and not (folder / MANIFEST).exists():
+        return {"format": FORMAT, "format_version": FORMAT_VERSION} | {name: kind() for name, kind in fields.items()}
     return read_listing(folder / MANIFEST, FORMAT, "an index", "uniter index", fields)
-
-
-def new_manifest() -> Manifest:
-    empty: Manifest = {"probe": {}, "sources": [], "photos": [], "texts": [], "checksums": {}}
-    return {"format": FORMAT, "format_version": FORMAT_VERSION, "model": ""} | empty
 
 
 class Shelf:
     """The photos or the texts of an index: memory-mapped shards of `key`, `fingerprint`, `fields` and arrays.
 
-    With `mend`, it does without the shards that are damaged, so that an update makes their rows again.
+    With `mend`, it does without the shards that will not open, so that an update makes their rows again.
     """
 
     def __init__(self, folder: Path, kind: str, manifest: Manifest, mend: bool = False) -> None:
-        self.kind, self._damaged = kind, list[Shard]()
-
-        def opened(name: str) -> Iterator[Shard]:
-            shard = None
+        self.kind, self.shards = kind, list[Shard]()
+        for name in manifest[kind]:
             try:
-                shard = Shard(folder / Path(name).name, manifest["checksums"].get(name))
-                if mend:
-                    shard.check()
-                    shard.release()
-                yield shard
+                self.shards.append(Shard.listed(folder, name, manifest))
             except UserError as error:
                 if not mend:
                     raise UserError(f"{error} `uniter index` makes it again, without extracting.") from error
-                logger.warning("%s is damaged, and is made again.", folder / name)
-                if name in manifest[kind] and shard:
-                    self._damaged.append(shard)
-                elif name in manifest[kind] and not manifest.get("rows"):
+                logger.warning(REMADE, folder / name)
+                if not manifest.get("rows"):
                     logger.warning("This index kept the tables' rows only there. Give them again with --data.")
 
-        self.shards = [shard for name in manifest[kind] for shard in opened(name)]
+    def drop_damaged(self) -> None:
+        """A shard of which only the vectors are damaged opens, and has its entries until now."""
+        for shard in list(self.shards):
+            try:
+                shard.check()
+            except UserError:
+                logger.warning(REMADE, shard.path)
+                self.shards.remove(shard)
+            shard.release()
 
     def __len__(self) -> int:
         return sum(len(shard.table) for shard in self.shards)
 
-    def by_key(self, column: str) -> dict[str, str]:
-        return dict(zip(self.column("key").to_pylist(), self.column(column).to_pylist(), strict=True))
-
-    def each_entry(self, with_damaged: bool = False) -> Iterator[Entry]:
-        """A shard of which only the vectors are damaged still has its entries."""
-        shards = [*self.shards, *self._damaged * with_damaged]
-        return (json.loads(fields) for shard in shards for fields in shard.table["fields"].to_pylist())
+    def each_entry(self) -> Iterator[Entry]:
+        return (json.loads(fields) for shard in self.shards for fields in shard.table["fields"].to_pylist())
 
     def column(self, name: str) -> pa.ChunkedArray:
         return pa.chunked_array([chunk for shard in self.shards for chunk in shard.table[name].chunks], pa.string())
@@ -134,6 +127,10 @@ class Shelf:
         return np.stack(
             [vectors_of(self.shards[own])[row - starts[own]] for own, row in zip(owners, rows, strict=True)]
         )
+
+    def vectors_by_text(self) -> dict[str, np.ndarray]:
+        vectors = (vector for shard in self.shards for vector in vectors_of(shard))
+        return {entry["text"]: vector for entry, vector in zip(self.each_entry(), vectors, strict=True)}
 
     def compare(self, vectors: np.ndarray, metric: Literal["dot", "sqeuclidean"] = "dot") -> np.ndarray:
         """Q,N for Q,D vectors. NumKong reads half precision as it lies, at the speed of memory."""

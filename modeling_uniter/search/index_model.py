@@ -19,6 +19,7 @@ from tqdm.auto import tqdm
 
 from ..checkpoints.starter import is_starter_name, located, versioned
 from ..data.shards import Manifest
+from ..data.store import RegionStore
 from ..inference.auto_classes import UniterProcessor  # `uniter search` leaves the registering to this import
 from ..inference.explanation import Words, typed_words, word_classes
 from ..inference.opening import Model, on_device
@@ -52,8 +53,8 @@ class IndexModel:
     def __init__(self, model: Model, device: Device = None) -> None:
         self.network, self.processor = self.pair = on_device(model, "retrieval", device)
         self.name = str(model) if isinstance(model, str | os.PathLike) else "The model"
-        self.shortlist = shortlist_of(self.network.eval())
-        self.reranking = Reranking.of(self.network.config)
+        self.config, self.shortlist = self.network.config, shortlist_of(self.network.eval())
+        self.reranking = Reranking.of(self.config)
         self.has_steps = has_steps(self.network)
         self.answers = self._probe()
 
@@ -66,7 +67,7 @@ class IndexModel:
 
     def go_on_with(self, stored: Settings | None) -> None:
         """An aligned model reads any regions in its backbone's space, so an index keeps its settings and commits."""
-        if not (stored and self.processor.extractor and self.network.config.is_aligned):
+        if not (stored and self.processor.extractor and self.config.is_aligned):
             return
         own = {name: value for name, value in self.processor.extractor.items() if value is not None}
         settings = dict(stored) | (own if same_extractor(stored, own) else {})  # local weights may have moved
@@ -78,10 +79,7 @@ class IndexModel:
     def reader(self, note: Path | None) -> Reader:
         """For a descendant of the starter. With a `note`, graphs are made, and later searches do without this model."""
         steps, identity = steps_of(self.network, makes_graphs=note is not None)
-        tokenizer, limit = (
-            self.processor.tokenizer.backend_tokenizer.to_str(),
-            self.network.config.max_position_embeddings,
-        )
+        tokenizer, limit = self.processor.tokenizer.backend_tokenizer.to_str(), self.config.max_position_embeddings
         if identity and note and (is_starter_name(self.name) or os.path.isdir(self.name)):
             self.text_vector("a photo")  # makes the text tower's graph
             Reader.save(note, identity, tokenizer, limit, self.extractor().settings)
@@ -97,21 +95,24 @@ class IndexModel:
     def extractor(self) -> Extractor:
         return self.processor.get_extractor(str(self.network.device))
 
-    def text_vectors(self, texts: Sequence[str]) -> torch.Tensor:
+    def text_vectors(self, texts: Sequence[str]) -> np.ndarray:
         def work(part: np.ndarray) -> torch.Tensor:
             return self.shortlist.text_vectors(self.inputs([texts[place] for place in part]))
 
-        return self._finite(in_order(self.network, np.array([len(text) // 4 + 2 for text in texts]), work))
+        return self._finite(in_order(self.network, np.array([len(text) // 4 + 2 for text in texts]), work)).numpy()
 
-    def kept_of(self, read: Callable[[int], Regions], lengths: np.ndarray) -> Arrays:
+    def kept_of(self, store: RegionStore, keys: list[str]) -> Arrays:
         """Each photo's `vector`, and for a descendant of the starter its `things`."""
 
         def embed(inputs: Inputs) -> torch.Tensor:
             things = [kept_things(self.network, PhotoInputs.of(inputs))] if self.has_steps else []
             return torch.cat([self.shortlist.photo_vectors(inputs).float(), *things], 1)
 
-        kept = in_order(self.network, lengths, lambda part: embed_regions(self.network, list(map(read, part)), embed))
-        width = self.network.config.region_feature_size if self.has_steps else kept.shape[1]
+        lengths = store.catalog["num_regions"].to_numpy()[list(map(store.row_of, keys))]
+        kept = in_order(
+            self.network, lengths, lambda part: embed_regions(self.network, [store[keys[n]] for n in part], embed)
+        )
+        width = self.config.region_feature_size if self.has_steps else kept.shape[1]
         vectors, things = np.split(self._finite(kept).numpy(), [width], 1)
         return {"vector": vectors} | ({"things": things} if self.has_steps else {})
 
@@ -135,7 +136,7 @@ class IndexModel:
     ) -> Iterator[Ranked]:
         """Candidates, best first. Those with the `count` highest similarities are looked at, and more on demand."""
         if rerank and self.reranking.weight:
-            count = max(count, STEADY_HITS if self.network.config.is_aligned else DEPTH)
+            count = max(count, STEADY_HITS if self.config.is_aligned else DEPTH)
         given = set[int]()
         while len(given) < len(similarities):
             pool = highest(similarities, count)
@@ -147,7 +148,7 @@ class IndexModel:
 
     @torch.no_grad()
     def _judged(self, pool: np.ndarray, similarities: np.ndarray, pairs: Pairs, rerank: bool) -> Iterator[Ranked]:
-        config, scores, joint, terms = self.network.config, torch.tensor(similarities), [], []
+        config, scores, joint, terms = self.config, torch.tensor(similarities), [], []
         for part in tqdm(np.array_split(pool, len(pool) // DEPTH + 1), "Scoring", **PROGRESS | {"unit": " batches"}):
             texts, vectors, photos = pairs(part)
             inputs = self.inputs(texts, photos, torch.from_numpy(vectors).float())  # spares the text tower
@@ -175,7 +176,7 @@ class IndexModel:
     @torch.no_grad()
     def point(self, text: str, photos: Sequence[Regions]) -> list[list[Found]]:
         """Where the text's things are."""
-        config, encoder = self.network.config, getattr(self.network, "uniter", None)  # an export has only its graph
+        config, encoder = self.config, getattr(self.network, "uniter", None)  # an export has only its graph
         if config.is_grounded or not (encoder or config.is_aligned):
             return [[] for _ in photos]
         words = typed_words(text, self.processor.tokenizer, config.max_position_embeddings)
@@ -200,7 +201,7 @@ class IndexModel:
     def inputs(
         self, texts: str | list[str], photos: list[Regions] | None = None, vectors: torch.Tensor | None = None
     ) -> Inputs:
-        limit = self.network.config.max_position_embeddings
+        limit = self.config.max_position_embeddings
         inputs = self.processor(text=texts, regions=photos, text_features=vectors, max_length=limit)
         return inputs_on_device(self.network, inputs)
 
@@ -212,7 +213,7 @@ class IndexModel:
     @torch.no_grad()
     def _probe(self) -> Answers:
         """What it answers to one fixed pair."""
-        config = self.network.config
+        config = self.config
         features = torch.arange(3.0 * config.region_feature_size).sin().view(3, -1)
         photo = Regions(features, torch.tensor([[0, 0, 9, 9], [1, 2, 5, 6], [4, 3, 8, 9]]), (9, 9))
         text = {"input_ids": torch.arange(1, 9, device=self.network.device)[None] * (config.vocab_size - 1) // 8}

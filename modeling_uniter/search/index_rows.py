@@ -13,13 +13,13 @@ import pyarrow as pa
 
 from ..data.examples import Examples
 from ..data.keys import AMBIGUOUS, find_keys, match_places, require_own_photos
-from ..data.shards import Manifest, Shard
+from ..data.shards import Manifest, Shard, ShardedFolder
 from ..data.store import MANIFEST, RegionSource, RegionStore
 from ..data.table_files import plain_name
 from ..data.tables import IMAGE, TEXT, Table, input_rows, other_cells
 from ..runtime.errors import UserError
 from ..runtime.files import digest
-from .index_files import REGIONS, Entry, Row, Shelf, cells_of, entry_of, is_blank, joined, tables_of
+from .index_files import REGIONS, SHARD_ROWS, Entry, Row, Shelf, cells_of, entry_of, is_blank, joined, tables_of
 
 logger = logging.getLogger(__name__)
 
@@ -72,10 +72,10 @@ class Given(NamedTuple):
         require_own_photos(names, found, source, self.folders, lambda n: self.examples.where_photo(places[n]), holder)
 
     def keys_among(
-        self, present: Collection[str], absent: Collection[str], renamed: Mapping[str, str], holder: str
+        self, present: Collection[str], others: Collection[str], renamed: Mapping[str, str], holder: str
     ) -> dict[str, str]:
-        """The key of each photo that the tables name. One that is neither `present` nor `absent` is refused."""
-        written, absent = self.examples.keys.to_pylist(), list(absent)
+        """The key of each photo that the tables name. One that is neither `present` nor among `others` is refused."""
+        written, absent = self.examples.keys.to_pylist(), sorted(set(others).difference(present))
         names = np.array([renamed.get(name, name) for name in written], object)
         places = match_places(names, absent).fill_null(AMBIGUOUS).to_numpy()
         is_exact = np.array([place != AMBIGUOUS and absent[place] == names[n] for n, place in enumerate(places)])
@@ -123,13 +123,16 @@ class Record:
 class Records(dict[str, Record]):
     """By the photos' digests. The vectors' entries are made from them, and can be made again."""
 
+    shard: Shard | None = None  # in which they were last saved
+
     @classmethod
     def read(cls, index: Path, manifest: Manifest, shelves: Sequence[Shelf] = ()) -> Self:
         if name := manifest.get("rows"):
             try:
-                table = Shard(index / Path(name).name, manifest["checksums"].get(name)).table
-                pairs = zip(table["key"].to_pylist(), table["record"].to_pylist(), strict=True)
-                return cls({photo: Record(**json.loads(record)) for photo, record in pairs})
+                shard = Shard.listed(index, name, manifest)
+                records = cls({row["key"]: Record(**json.loads(row["record"])) for row in shard.table.to_pylist()})
+                records.shard = shard
+                return records
             except UserError:
                 logger.warning("%s is damaged. The rows of all but the photos that are gone are recovered.", name)
         if not (index / REGIONS / MANIFEST).exists():
@@ -141,9 +144,9 @@ class Records(dict[str, Record]):
     def _of_entries(cls, photo_of: Mapping[str, str], photos: Shelf, texts: Shelf) -> Self:
         """Format 1 kept only a photo's first row, and its rows with a text."""
         with_text, records = defaultdict[str, list[Row]](list), cls()
-        for entry in texts.each_entry(with_damaged=True):
+        for entry in texts.each_entry():
             with_text[entry["image"]].append(tables_of(entry)[0][0])
-        first = {entry["image"]: entry for entry in photos.each_entry(with_damaged=True)}
+        first = {entry["image"]: entry for entry in photos.each_entry()}
         for key in filter(photo_of.__contains__, first | with_text):
             entry = first.get(key, Entry(image=key, fields={}))
             rows = [row for row in [joined([entry])] if cells_of(row) and row not in with_text[key]] + with_text[key]
@@ -153,9 +156,14 @@ class Records(dict[str, Record]):
                 record.notes += [Note(table="", name=key, key=key, rows=its)] * bool(its)
         return records
 
-    def table(self) -> pa.Table:
+    def save(self, folder: ShardedFolder) -> str:
+        """Write a shard, if they have changed. The manifest must then list its name."""
         records = [json.dumps(vars(record)) for record in self.values()]
-        return pa.table([list(self), records], pa.schema({"key": pa.string(), "record": pa.string()}))
+        table = pa.table([list(self), records], pa.schema({"key": pa.string(), "record": pa.string()}))
+        if not (self.shard and self.shard.table.equals(table)):
+            folder.owned.claim(*[self.shard.path.name] if self.shard else [])  # a copied index may lack the record
+            self.shard = folder.write("rows", table.schema, table.to_batches(SHARD_ROWS))
+        return self.shard.path.name
 
     def photos(self) -> dict[str, str]:
         """The photo under each key."""
@@ -163,6 +171,9 @@ class Records(dict[str, Record]):
 
     def former_photos(self) -> dict[str, str]:
         return {key: photo for photo, record in self.items() for key in record.former_keys}
+
+    def gone(self) -> set[str]:
+        return {photo for photo, record in self.items() if not record.keys}
 
     def follow(self, now: Mapping[str, str], is_edit: Callable[[str, str], bool | None]) -> dict[str, int]:
         """Take `now` as the photo under each key, and count the files that have moved or gone.
@@ -223,7 +234,7 @@ class Records(dict[str, Record]):
 
     def prune(self, unseen: Callable[[], Collection[str]]) -> int:
         """Forget those that are gone, and not merely in a file that is `unseen` so far."""
-        gone = {photo for photo, record in self.items() if not record.keys}
+        gone = self.gone()
         gone.difference_update(unseen() if any(self[photo].notes for photo in gone) else ())
         for photo in gone:
             del self[photo]

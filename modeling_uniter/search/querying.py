@@ -7,7 +7,7 @@ import os
 import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from functools import cache, cached_property
 from html import escape
 from itertools import count, islice, takewhile
@@ -19,7 +19,7 @@ import pyarrow.compute as pc
 
 from ..data.digests import DIGITS, photo_digest
 from ..data.keys import find_key, may_be_photo, path_of
-from ..data.photos import PhotoFinder, PhotoSources, photo_file, photo_key
+from ..data.photos import PhotoFinder, photo_file, photo_key
 from ..data.store import RegionStore
 from ..data.table_files import read_list
 from ..data.tables import TEXT, carrying
@@ -53,7 +53,6 @@ logger = logging.getLogger(__name__)
 
 MOST_HITS, POINTED_AT_ONCE = 1000, 32
 LIKENESS_ODDS = (13.06, -10.89)  # of a cosine and 1: that a caption of one photo fits the other
-SURE_BOX = 0.7  # where DETR's counts are most often those that people drew
 KEPT_READ = 2048  # photos, after which their pages are given back, or a large store would fill the process
 NO_FILE = "have no file of their own that is as it was indexed"
 
@@ -90,15 +89,12 @@ class SearchIndex:
         if not len(self._photos) or self._manifest.get("refitting"):
             raise UserError(f"{path} is unfinished: its photos are not embedded yet. Run `uniter index` again.")
         self.store, self._given, self._device = RegionStore(self.path / REGIONS), model, device
-        is_named = isinstance(model, str | os.PathLike | None)
-        self._note = Reader.note_of(self.path, self._manifest, model, self.store.extractor) if is_named else None  # type: ignore[arg-type]
+        is_loaded = isinstance(model, tuple | list)
+        self._note = None if is_loaded else Reader.note_of(self.path, self._manifest, model, self.store.extractor)  # type: ignore[arg-type]
         self._is_noted = bool(self._note and self._note.exists() and runs_graphs(str(device or "cpu")))
         if not self._is_noted:
             _ = self.model  # refuses another
-        settings = self.store.extractor or {}
-        sure = max(float(str(settings.get("threshold", 0))), SURE_BOX * (settings.get("name") == "aligned"))
-        known = self.store.table, self.store.class_names or [], sure, lambda: self._sources
-        self._filters = {shelf: Filters(shelf, *known) for shelf in (self._photos, self._texts)}
+        self._filters = {shelf: Filters(shelf, self.store) for shelf in (self._photos, self._texts)}
         self._photos_read, self._known_gone = 0, set[str]()
         self.report: dict[str, object] = {}  # what `build_index` extracted, removed and left out
 
@@ -192,7 +188,7 @@ class SearchIndex:
             hits = self._hits((Ranked(place, 0.0, 1.0) for place in range(len(rows))), asked)
         else:
             hits = self._hits((self._photos_like if image is None else self._texts_for)(photo, asked), asked)
-        with self.photo_finder(images) if images or file or copy_to else nullcontext(self._finder) as finder:
+        with self.photo_finder(images) as finder:
             sightings = finder.sightings({hit["image"] for hit in hits})
             for hit in hits:
                 hit["path"] = path_of(self.store, hit["image"], sightings[hit["image"]])
@@ -232,12 +228,13 @@ class SearchIndex:
                 write_page(file, f"{len(texts)} queries", "\n".join(parts))
         return list(map(paths_of, found)) if paths else found
 
-    def why_nothing_passes(self, where: Where | None) -> str | None:
-        """The message that names the filter, if no photo passes."""
-        return selection.complaint if (selection := self._filters[self._photos].select(where)) else None
+    def why_nothing_passes(self, where: Where | None, of_texts: bool = False) -> str | None:
+        """The message that names the filter, if no photo passes, or no text. After a search it costs nothing."""
+        selection = self._filters[self._texts if of_texts else self._photos].select(where)
+        return selection.complaint if selection else None
 
     def photo_finder(self, images: Photos | None = None) -> PhotoFinder:
-        return PhotoFinder([self._sources], images, self._manifest["sources"])
+        return PhotoFinder([self.store.photo_sources], images, self._manifest["sources"])
 
     def _photos_for(self, text: str, like: object, asked: Asked) -> list[Hit]:
         """Beside a photo, those that the text is likely true of come first, the most alike leading."""
@@ -339,15 +336,6 @@ class SearchIndex:
         photos = pc.utf8_slice_codeunits(self.store.table["fingerprint"], -DIGITS).combine_chunks()
         return np.append(photos.dictionary_encode().indices, -1)[self._store_rows]
 
-    @cached_property
-    def _finder(self) -> PhotoFinder:
-        """For paths alone, so it opens nothing."""
-        return self.photo_finder()
-
-    @cached_property
-    def _sources(self) -> PhotoSources:
-        return PhotoSources(self.path / REGIONS)
-
     def _hits(self, ranked: Iterator[Ranked], asked: Asked) -> list[Hit]:
         """Those whose files have not gone since the last update, with a photo's copies together."""
         hits, wanted = list[Hit](), asked.top_k or len(asked.rows)
@@ -364,7 +352,7 @@ class SearchIndex:
         return hits
 
     def _gone(self, keys: set[str]) -> set[str]:
-        gone = {key for key in keys if key not in self.store} | self._sources.missing(self._sources.files_of(keys))[0]
+        gone = {key for key in keys if key not in self.store} | self.store.photo_sources.missing(keys)[0]
         if gone - self._known_gone:
             logger.warning("Left out %d deleted or moved photos. `uniter index` follows those that moved.", len(gone))
             self._known_gone |= gone
@@ -396,7 +384,7 @@ class SearchIndex:
         file = photo_file(image)
         parts = photo_key(file.origin).split("/")
         keys = [key for key in (file.origin, *("/".join(parts[n:]) for n in range(len(parts)))) if key in self.store]
-        seen = ((key, one.path) for key, its in self._finder.sightings(keys).items() for one in its)
+        seen = ((key, one.path) for key, its in self.photo_finder().sightings(keys).items() for one in its)
         own = next((key for key, path in seen if os.path.isfile(path) and os.path.samefile(path, image)), None)
         return own, own if own and photo_digest(file()) == self.store.photo_of(own) else read_photo(image)
 

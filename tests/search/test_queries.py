@@ -16,7 +16,7 @@ import modeling_uniter as mu
 from modeling_uniter.data.shards import ShardedFolder
 from modeling_uniter.processing.extractor_base import PixelsExtractor
 from modeling_uniter.search.filters import Condition, Value
-from modeling_uniter.search.index_files import Shelf, new_manifest
+from modeling_uniter.search.index_files import Shelf, read_manifest
 from modeling_uniter.search.querying import read_queries
 
 QUERY = "a red circle"
@@ -217,7 +217,7 @@ def test_many_queries_give_what_each_gives_alone(index, uniter, tmp_path):
 @given(st.integers(3, 800), st.integers(0, 99))
 def test_a_shelf_compares_its_vectors_exactly_at_any_width(tmp_path_factory, width, seed):
     vectors, folder = np.random.default_rng(seed).normal(size=(40, width)).astype(np.half), tmp_path_factory.mktemp("a")
-    shelf, names = Shelf(folder, "photos", new_manifest()), [str(n) for n in range(40)]
+    shelf, names = Shelf(folder, "photos", read_manifest(folder, or_new=True)), [str(n) for n in range(40)]
     with ShardedFolder(folder, "index", "index.json") as shards:
         shelf.add(shards, dict.fromkeys(["key", "fingerprint", "fields"], names), {"vector": vectors})
         shelf.remove(shards, ["0"])

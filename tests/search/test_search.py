@@ -13,7 +13,7 @@ from support import random_regions, read_json, read_lines
 import modeling_uniter as mu
 from modeling_uniter.data.shards import ShardedFolder
 from modeling_uniter.search import index_model
-from modeling_uniter.search.index_files import Shelf, new_manifest
+from modeling_uniter.search.index_files import Shelf, read_manifest
 from modeling_uniter.tasks.ranking import highest
 
 QUERY = "a red circle and a blue square"
@@ -92,7 +92,7 @@ def test_a_stopped_addition_leaves_the_index_whole(index, searchable, scenes, tm
 @given(st.lists(st.lists(st.integers(0, 11), min_size=1, unique=True), min_size=1, max_size=4), st.integers(1, 15))
 def test_a_shelf_gives_the_best_of_its_latest_rows(tmp_path_factory, additions, count):
     folder, latest = ShardedFolder(tmp_path_factory.mktemp("shelf"), "index", "index.json"), {}
-    shelf, query = Shelf(folder.path, "photos", new_manifest()), torch.randn(8).half().float()
+    shelf, query = Shelf(folder.path, "photos", read_manifest(folder.path, or_new=True)), torch.randn(8).half().float()
     with folder:
         for numbers in additions:
             vectors = torch.randn(len(numbers), 8).half().float()
@@ -134,6 +134,18 @@ def test_a_checkpoint_without_a_shortlist_gets_one_in_the_index(pretrained, regi
     assert rows[0]["image"] in [hit["image"] for hit in hits[:5]]
     assert mu.build_index(pretrained, tmp_path, regions=regions).search(rows[0]["text"]) == hits
     assert mu.SearchIndex(tmp_path, pretrained).search(rows[0]["text"]) == hits
+
+
+def test_the_fitted_copy_runs_on_the_device_that_was_asked_for(pretrained, regions, rows, tmp_path, monkeypatch):
+    devices, plain = [], index_model.IndexModel.__init__
+
+    def noting(self, model, device=None):
+        devices.extend([] if isinstance(model, tuple) else [str(device)])
+        plain(self, model, device)
+
+    monkeypatch.setattr(index_model.IndexModel, "__init__", noting)
+    mu.build_index(pretrained, tmp_path, regions=regions, data=rows[:8], device="cpu")
+    assert devices == ["cpu", "cpu"]
 
 
 def test_a_shortlist_is_fitted_again_when_its_table_changes(pretrained, regions, rows, tmp_path, monkeypatch):

@@ -293,6 +293,12 @@ def test_tables_add_their_columns_and_replace_only_those_that_they_fill(build, m
     assert not index.search(where="place=Oslo")
 
 
+def test_a_filter_that_only_photos_without_texts_pass_is_named_for_texts(build):
+    index = build(images="photos", data=ROWS[:1])
+    assert index.search(image="0.png", where="image=1.png") == [] and not index.why_nothing_passes("image=1.png")
+    assert index.why_nothing_passes("image=1.png", of_texts=True) == "Nothing passes the filter image=1.png."
+
+
 def test_copies_keep_their_own_rows_and_share_the_others(build):
     shutil.copy("photos/0.png", "photos/copy.png")
     build(images="photos", data=[{"image": "0.png", "number": 1, "place": "Oslo"}])
@@ -327,6 +333,13 @@ def test_a_damaged_file_is_made_again_with_its_rows(build, extractions, kind, da
     index = build(images="photos")
     assert index.search("a circle") == before and cells(index, where="number=7") == {"0.png": 7}
     assert (index.num_texts, len(extractions)) == (4, 3)
+
+
+def test_a_copy_without_hidden_files_keeps_no_outdated_shards(build):
+    build(images="photos", data=ROWS)
+    os.remove("index/.uniter-outputs")
+    build(data=[row | {"text": "blue"} for row in ROWS])
+    assert {path.name for path in Path("index").glob("*.arrow")} == read_json("index/index.json")["checksums"].keys()
 
 
 def test_an_update_reads_only_the_files_that_have_changed(build, monkeypatch):
