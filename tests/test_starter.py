@@ -239,7 +239,8 @@ def test_fine_tuning_starts_from_it_and_adds_the_users_answers(store, tmp_path):
 @pytest.mark.parametrize("options", [{"recipe": "base"}, {"anchored_start": True}])
 def test_the_papers_recipes_and_the_other_additions_start_from_the_text_model(options, store, tmp_path):
     rows = [{"image": key, "text": "what", "answers": key} for key in store]
-    mu.train_model("vqa", rows, regions=store, output_dir=tmp_path, **options, **QUICK | {"max_steps": 1})
+    small = QUICK | {"max_steps": 1, "lora": True}  # whole weights would take 90 MB
+    mu.train_model("vqa", rows, regions=store, output_dir=tmp_path, **options, **small)
     assert not mu.UniterConfig.from_pretrained(tmp_path).is_aligned
 
 
