@@ -64,7 +64,8 @@ DETECTOR_LEAD = 3.0  # of the true class's logit, under noise of deviation 1: ri
 PRETRAINING, META_SUM = "Pre-training", "meta_sum"
 META_SUM_TASKS = ("vqa", "retrieval", "nlvr2", "referring")
 _RATIOS = {"itm": 2, "mlm": 2, "mrfr": 1, "mrc": 1, "mrc_kl": 1}
-_ALL, WRA = "mlm itm mrc_kl mrfr", 0.1
+_ALL = "mlm itm mrc_kl mrfr"
+WRA = 0.1  # the weight of word-region alignment, where a row has it
 CORPORA = ("in_domain", "out_of_domain")
 _ROW_NAME = re.compile(r"[a-z0-9][a-z0-9.-]{0,59}")  # it names a folder
 NOT_SUMMED = ("pretrain", "vcr-pretrain", "vcr")  # the last has a comparison of its own
@@ -103,7 +104,8 @@ def _nlvr2(head: str, paper: float) -> Row:
     return Row("NLVR2", paper, (_FULL,), (Stage(f"nlvr2-{head}", "nlvr2", {"reasoning_head": head}),))
 
 
-_FULL, _SECOND, _VCR = _pretraining("full", _ALL, WRA), Stage("second-stage", "vcr-pretrain"), Stage("vcr", "vcr")
+_FULL = _pretraining("full", _ALL, WRA)
+_SECOND, _VCR = Stage("second-stage", "vcr-pretrain"), Stage("vcr", "vcr")
 _PRETRAININGS = (
     (_pretraining("mrfr", "mrfr"), 344.66),
     (_pretraining("itm", "itm"), 385.29),

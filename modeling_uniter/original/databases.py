@@ -42,8 +42,11 @@ logger = logging.getLogger(__name__)
 Record = Mapping[str, np.ndarray]  # of one photo
 Row = dict[str, Any]
 
-DATA_FILE, KEY_LIST, UNSELECTED = "data.mdb", b"__keys__", "all"
-KEYS_PER_VISIT, ROWS_PER_VISIT, INSPECTED_RECORDS = 256, 10_000, 1000
+DATA_FILE = "data.mdb"
+KEY_LIST = b"__keys__"  # the one entry of an image database that is no photo
+UNSELECTED = "all"
+KEYS_PER_VISIT, ROWS_PER_VISIT = 256, 10_000
+INSPECTED_RECORDS = 1000
 MOST_ANNOTATED_BOXES = 100
 SELECTION_OPTIONS = ("conf_th", "min_bb", "max_bb", "num_bb")
 _FIELDS = ("features", "norm_bb", "conf", "soft_labels")

@@ -168,7 +168,7 @@ class AttributeHead(LinearHead):
 
 class BoxProbe(Probe):
     head_class: ClassVar[type[LinearHead]] = LinearHead
-    columns = (ID, IMAGE, replace(BOX, required=True))
+    columns: ClassVar[tuple[Column, ...]] = (ID, IMAGE, replace(BOX, required=True))
     _linear: dict[str, object] = {"learning_rate": 1e-3, "batch_size": 256, "weight_decay": 0.01, "max_steps": 1500}
     recipes = {"laptop": _linear, "paper": _linear | {"max_steps": -1, "num_train_epochs": 10}}
 
@@ -217,7 +217,9 @@ def _parse_attributes(cell: object) -> list[str]:
 
 
 class AttributeProbe(BoxProbe):
-    name, head_class, takes = "attributes", AttributeHead, ("groups",)
+    name = "attributes"
+    takes = ("groups",)
+    head_class = AttributeHead
     KINDS = {"negative_attributes": NEGATIVE, "positive_attributes": POSITIVE}
     columns = (
         *BoxProbe.columns,

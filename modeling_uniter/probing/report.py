@@ -160,7 +160,8 @@ def write_report(folder: ProbeFolder) -> None:
             continue
         study, spreads = folder.study(probe), _over_seeds(results.values())
         means = {name: {metric: its["mean"] for metric, its in own.items()} for name, own in spreads.items()}
-        classes, every[probe] = study["classes"], spreads
+        classes = study["classes"]
+        every[probe] = spreads
         report[probe] = {"sample": study["sample"], "classes": len(classes), "scores": means, "spreads": spreads}
         trained, scored = (f"{part['rows']:,} rows on {part['photos']:,} photos" for part in study["sample"].values())
         sections.append(f"<h2>{probe}</h2><p>{len(classes)} classes. Trained on {trained}; scored on {scored}.</p>")

@@ -42,13 +42,7 @@ from ..sentences.scenes import COLOURS, FORMS, VALIDATION_SHARE
 from ..tasks.running import forward
 from ..training.arguments import ARGUMENT_TYPES, UniterTrainingArguments, checked_options, override
 from ..training.reporting import checked_seeds, over_seeds
-from ..training.run_folder import (
-    install_state,
-    latest_state,
-    rotate_states,
-    saving_before_a_stop,
-    shared_draft,
-)
+from ..training.run_folder import install_state, latest_state, rotate_states, saving_before_a_stop, shared_draft
 from .probe import AttributeProbe, BoxProbe, Groups, ObjectProbe, Probe, Scores
 from .report import ProbeFolder, Result, backbone_folder, write_report
 from .segmentation import INSTANCE_HEADS, MASK_RCNN, InstanceProbe, PartProbe
@@ -57,7 +51,8 @@ logger = logging.getLogger(__name__)
 
 PROBES: dict[str, type[Probe]] = {kind.name: kind for kind in (ObjectProbe, AttributeProbe, InstanceProbe, PartProbe)}
 SHAPE = {"head_width": PositiveInt, "head": one_of(*INSTANCE_HEADS)}
-CELL, SIZES = 64, {"small": (28, 36), "large": (50, 60)}  # of drawn scenes, in pixels
+CELL = 64  # of drawn scenes, in pixels
+SIZES = {"small": (28, 36), "large": (50, 60)}
 SGD_MOMENTUM = 0.9  # Segmenter's, with Nesterov's rule
 _STOCK = {field.name: field.default for field in fields(TrainingArguments) if field.init}
 _DEFAULTS: Options = {name: _STOCK[name] for name in ("adam_beta2", "adam_epsilon", "weight_decay")}

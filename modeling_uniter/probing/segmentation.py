@@ -527,7 +527,8 @@ class DenseProbe(Probe):
 
 
 class PartProbe(DenseProbe):
-    name, takes = "parts", ("head_width",)
+    name = "parts"
+    takes = ("head_width",)
     recipes = {
         "laptop": {"head_width": 128, "learning_rate": 1e-3, "batch_size": 8, "max_steps": 400, "warmup_steps": 0.05},
         "paper": {"head_width": 768, "learning_rate": 1e-3, "batch_size": 8, "num_train_epochs": 64, "optim": "sgd"}
@@ -558,7 +559,8 @@ class PartProbe(DenseProbe):
 
 
 class InstanceProbe(DenseProbe):
-    name, takes = "instances", ("head", "head_width")
+    name = "instances"
+    takes = ("head", "head_width")
     recipes = {
         "laptop": {"head": LIGHT, "head_width": 96, "learning_rate": 2e-3, "batch_size": 8, "max_steps": 1200}
         | {"warmup_steps": 0.05, "weight_decay": 0.05},
