@@ -29,11 +29,11 @@ from ..data.table_files import json_document
 from ..data.table_photos import Photos, without_photos
 from ..data.tables import TableSource
 from ..model.modeling_uniter import UniterModel
-from ..processing.backbone import Backbone, BackboneExtractor, model_type, pick_layer, unit_scale
-from ..processing.extractor_base import Extractor, grid_boxes, without_places
-from ..processing.model_names import BackboneName
+from ..processing.backbone import Backbone, BackboneExtractor, pick_layer, unit_scale
+from ..processing.extractor_base import Extractor, without_places
+from ..processing.model_names import BackboneName, model_type
 from ..processing.photo import Size, read_photo
-from ..processing.regions import Regions
+from ..processing.regions import Regions, grid_boxes
 from ..runtime.errors import MISTAKES, UserError
 from ..runtime.files import OwnedFolder, PathLike, digest, json_text, sole_writer
 from ..runtime.options import Options, one_of, typed, typed_options
