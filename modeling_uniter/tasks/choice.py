@@ -13,7 +13,6 @@ import torch
 
 from ..data.examples import Examples
 from ..data.sampling import Batch
-from ..data.shards import cells_at
 from ..data.table_files import write_csv
 from ..data.tables import IMAGE, INPUT_IDS, TEXT, Column, as_list, list_of, parse_count, parse_text, plain_label
 from ..model.configuration_uniter import UniterConfig
@@ -104,18 +103,12 @@ class MultipleChoiceCollator(Collator):
 
     segments: ClassVar[tuple[tuple[str, str], ...]] = (("text", "input_ids"), ("choices", "choice_ids"))
 
-    def segment_tokens(self, examples: Examples, indices: np.ndarray) -> list[tuple[list, ...]]:
-        columns = (cells_at(self.tokens(examples, place), indices) for place in range(len(self.segments)))
-        return list(zip(*columns, strict=True))
+    def pad_choices(self, rows: Sequence[Sequence[Segments]]) -> Inputs:
+        return dict(self.processor.pad(list(map(self.pad_texts, rows))))
 
-    def choice_inputs(self, examples: Examples, indices: np.ndarray, rows: list[list[Segments]]) -> Inputs:
-        texts = self.processor.pad(list(map(self.pad_texts, rows)))
-        return {**texts, **self.photo_inputs(examples, examples.photos[indices, 0])}
-
-    def inputs(self, examples: Examples, indices: np.ndarray) -> Inputs:
+    def text_inputs(self, examples: Examples, indices: np.ndarray, seeds: np.ndarray | None = None) -> Inputs:
         questions = self.segment_tokens(examples, indices)
-        rows: list[list[Segments]] = [[(question, answer) for answer in answers] for question, answers in questions]
-        inputs = self.choice_inputs(examples, indices, rows)
+        inputs = self.pad_choices([[(question, answer) for answer in answers] for question, answers in questions])
         if self.processor.aligned and all(choices := examples.values("choices", indices)):
             inputs["text_features"] = stack_padded(list(map(self.processor.text_features, choices)))
         return inputs
@@ -171,46 +164,47 @@ def _parse_sentence(cell: object) -> str:
     return " ".join(words)
 
 
-def _name_objects(sentence: str, objects: list[str]) -> str:
+def _name_objects(cell: str | list[str] | None, objects: list[str]) -> object:
     def name(reference: re.Match[str]) -> str:
         index = int(reference[1])
         is_person = objects[index].casefold() == "person" and index < len(PERSON_TOKENS)
         return PERSON_TOKENS[index] if is_person else objects[index]
 
-    return _REFERENCE.sub(name, sentence)
+    if isinstance(cell, list):
+        return [_REFERENCE.sub(name, sentence) for sentence in cell]
+    return cell and _REFERENCE.sub(name, cell)
 
 
-COLUMNS = (
-    IMAGE,
-    replace(TEXT, parse=_parse_sentence),
-    *SHARED_COLUMNS,
-    replace(CHOICES, parse=list_of(_parse_sentence)),
-    CHOICE_IDS,
-    replace(CHOICES, name="rationales", parse=list_of(_parse_sentence), stand_in="rationale_ids"),
-    replace(CHOICE_IDS, name="rationale_ids"),
-    label_column("label"),
-    label_column("rationale_label"),
-    Column("objects", CHOICES.type, list_of(parse_text), separable=True),
-)
+class VcrTable(Task):
+    """What VCR and its second stage of pre-training read."""
 
+    columns: ClassVar[tuple[Column, ...]] = (
+        IMAGE,
+        replace(TEXT, parse=_parse_sentence),
+        *SHARED_COLUMNS,
+        replace(CHOICES, parse=list_of(_parse_sentence)),
+        CHOICE_IDS,
+        replace(CHOICES, name="rationales", parse=list_of(_parse_sentence), stand_in="rationale_ids"),
+        replace(CHOICE_IDS, name="rationale_ids"),
+        label_column("label"),
+        label_column("rationale_label"),
+        Column("objects", CHOICES.type, list_of(parse_text), separable=True),
+    )
+    added_tokens = PERSON_TOKENS
 
-def _prepare(examples: Examples) -> Examples:
-    objects = examples.values("objects")
-    for column, _ in SEGMENTS:
-        cells = examples.values(column)
-        for index, cell in enumerate(cells):
-            try:
-                if isinstance(cell, str):
-                    cells[index] = _name_objects(cell, objects[index] or [])
-                elif cell is not None:
-                    cells[index] = [_name_objects(sentence, objects[index] or []) for sentence in cell]
-            except IndexError:
-                raise UserError(
-                    f"{examples.where(index)}: `{column}` refers to an object that the row's `objects` do not list."
-                ) from None
-        examples = examples.with_column(column, pa.array(cells, examples.table[column].type))
-    examples = resolve_labels(examples, "label", *SEGMENTS[1])
-    return resolve_labels(examples, "rationale_label", *SEGMENTS[2])
+    def prepare(self, examples: Examples) -> Examples:
+        for column, _ in SEGMENTS:
+            cells = examples.values(column)
+            for index, objects in enumerate(examples.each("objects")):
+                try:
+                    cells[index] = _name_objects(cells[index], objects or [])
+                except IndexError:
+                    raise UserError(
+                        f"{examples.where(index)}: `{column}` refers to an object that the row's `objects` do not list."
+                    ) from None
+            examples = examples.with_column(column, pa.array(cells, examples.table[column].type))
+        examples = resolve_labels(examples, "label", *SEGMENTS[1])
+        return resolve_labels(examples, "rationale_label", *SEGMENTS[2])
 
 
 def vcr_credits(predictions: Sequence[Mapping[str, Any]], references: Sequence[Mapping[str, int]]) -> Credits:
@@ -236,15 +230,16 @@ class VcrCollator(MultipleChoiceCollator):
             rows.append([(question, answer) for answer in answers])
             rows.append([(question, answers[row["label"]], rationale) for rationale in rationales])
             labels += [row["label"], row["rationale_label"]]
-        return self.choice_inputs(examples, batch.indices.repeat(2), rows) | {"labels": torch.tensor(labels)}
+        photos = self.photo_inputs(examples, examples.photos[batch.indices, 0].repeat(2))
+        return self.pad_choices(rows) | photos | {"labels": torch.tensor(labels)}
 
-    def inputs(self, examples: Examples, indices: np.ndarray) -> Inputs:
+    def text_inputs(self, examples: Examples, indices: np.ndarray, seeds: np.ndarray | None = None) -> Inputs:
         rows: list[list[Segments]] = [
             [(question, answer) for answer in answers]
             + [(question, answer, rationale) for answer in answers for rationale in rationales]
             for question, answers, rationales in self.segment_tokens(examples, indices)
         ]
-        return self.choice_inputs(examples, indices, rows)
+        return self.pad_choices(rows)
 
     def lengths(self, examples: Examples, indices: np.ndarray) -> np.ndarray:
         return super().lengths(examples, indices) * (1 + self.choice_counts(examples, indices, 2))
@@ -254,19 +249,14 @@ class VcrCollator(MultipleChoiceCollator):
         return Collator.lengths(self, examples, batch.indices) * rows
 
 
-class Vcr(Task):
+class Vcr(VcrTable):
     name = "vcr"
-    columns = COLUMNS
     model_class = UniterForMultipleChoice
     collator_class = VcrCollator
     metric_class = "VcrMetric"
     submission_suffix = ".csv"
-    added_tokens = PERSON_TOKENS
     purpose = "chooses an answer to a question about a photo, and a reason for that answer"
     sample_text, reading = MultipleChoice.sample_text, MultipleChoice.reading
-
-    def prepare(self, examples: Examples) -> Examples:
-        return _prepare(examples)
 
     def metric_names(self, collator: Collator, examples: Examples) -> list[str]:
         return ["q_ar", "q_a", "qa_r"]
@@ -336,27 +326,22 @@ class VcrPreTrainingCollator(PreTrainingCollator):
     def text_inputs(self, examples: Examples, indices: np.ndarray, seeds: np.ndarray | None = None) -> Inputs:
         if (missing := examples.targets_missing_at) is not None:
             raise UserError(f"{examples.where(missing)}: the second stage needs `label` and `rationale_label`.")
-        questions, answers, rationales = (cells_at(self.tokens(examples, place), indices) for place in range(3))
-        rows = []
+        tokens, rows = self.segment_tokens(examples, indices), []
         for place, row in enumerate(examples.rows(indices)):
-            segments = [questions[place], answers[place][row["label"]], rationales[place][row["rationale_label"]]]
+            question, answers, rationales = tokens[place]
+            segments = [question, answers[row["label"]], rationales[row["rationale_label"]]]
             without_rationale = seeds is not None and int(seeds[place]) % 2
             rows.append(segments[: 2 if without_rationale else 3])
         return self.pad_texts(rows, separators_lead=False)
 
 
-class VcrPreTraining(PreTraining):
+class VcrPreTraining(VcrTable, PreTraining):
     name = "vcr-pretrain"
-    columns = COLUMNS
     collator_class = VcrPreTrainingCollator
     settings = OBJECTIVE_SETTINGS
     matches = False
     input_targets = ("label", "rationale_label")
     purpose = "is a start for fine-tuning on VCR, after a second stage of pre-training"
-    added_tokens = PERSON_TOKENS
-
-    def prepare(self, examples: Examples) -> Examples:
-        return _prepare(examples)
 
     def configure(self, examples: Examples, settings: Settings, previous: UniterConfig | None) -> Options:
         types = {"type_vocab_size": UniterForMultipleChoice.num_types}

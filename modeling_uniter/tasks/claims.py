@@ -4,7 +4,6 @@ import json
 from typing import Literal, NotRequired
 
 import numpy as np
-import pyarrow as pa
 import torch
 from pydantic import NonNegativeInt
 from torch.nn import functional
@@ -12,15 +11,13 @@ from typing_extensions import TypedDict
 
 from ..data.examples import Examples
 from ..data.sampling import Batch, mix
-from ..data.tables import Column
 from ..model.grounding import Grounding, Truth
 from ..model.modeling_uniter import IGNORED, UniterForPreTraining, UniterPreTrainingOutput
 from ..model.packing import PhotoInputs, TextInputs
 from ..model.reading import ACROSS, COUNTS, RELATIONS, UPRIGHT
 from ..runtime.errors import UserError
-from ..runtime.options import typed
 from ..sentences.layout import plain_names
-from .objective import CorruptingCollator, Objective, Sums
+from .objective import CorruptingCollator, LossAndLogits, Objective, Sums
 from .running import Inputs
 
 FLAGS, CHOICES = ("starts", "goes_on", "exact", "says_more"), ("across", "upright", "relation", "other")
@@ -47,14 +44,6 @@ class Reads(TypedDict):
     says_more: bool | None
 
 
-def _parse_claims(cell: object) -> str:
-    return json.dumps(typed("claims", json.loads(cell) if isinstance(cell, str) else cell, Reads))
-
-
-CLAIMS = Column("claims", pa.string(), _parse_claims)
-IS_TRUE = Column("is_true", pa.bool_(), lambda cell: typed("is_true", cell, bool))
-
-
 class OfGrounding(Objective):
     figures, is_addition = ("accuracy", "loss"), True
 
@@ -67,8 +56,7 @@ class OfGrounding(Objective):
 
     def measure(self, inputs: Inputs, output: UniterPreTrainingOutput) -> Sums:
         """The logits are above 0 for each row that is right."""
-        right = output["logits"] > 0
-        return super().measure(inputs, output) | {f"{self.name}_accuracy": (100.0 * int(right.sum()), len(right))}
+        return self.loss_and_accuracy(output["loss"], output["logits"] > 0)
 
 
 class Reading(OfGrounding):
@@ -90,10 +78,7 @@ class Reading(OfGrounding):
         nothing = {"region_features": torch.zeros(len(rows), 0, 0), "region_mask": torch.zeros(len(rows), 0)}
         return {**words, **nothing, "labels": torch.from_numpy(labels)}
 
-    def loss(
-        self, model: UniterForPreTraining, inputs: Inputs, labels: torch.Tensor | None
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        assert labels is not None
+    def loss(self, model: UniterForPreTraining, inputs: Inputs, labels: torch.Tensor) -> LossAndLogits:
         grounding, text = Grounding.on(model.uniter), TextInputs.of(inputs)
         logits = grounding.reader(grounding.word_vectors(text, model.uniter), text.real(), grounding.classes)
         flags, choices, sets = labels.tensor_split([len(FLAGS), len(FLAGS) + len(CHOICES)], 2)
@@ -140,10 +125,7 @@ class Judging(OfGrounding):
         self.require(collator, examples, "is_true")
         return collator.labelled_inputs(examples, batch)
 
-    def loss(
-        self, model: UniterForPreTraining, inputs: Inputs, labels: torch.Tensor | None
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        assert labels is not None
+    def loss(self, model: UniterForPreTraining, inputs: Inputs, labels: torch.Tensor) -> LossAndLogits:
         grounding, text, photo = Grounding.on(model.uniter), TextInputs.of(inputs), PhotoInputs.of(inputs)
         claims = grounding.read(text, model.uniter)
         if model.training:  # only the detector's classes have boxes to learn from, so some play things without one
@@ -169,9 +151,7 @@ class Binding(Objective):
             raise UserError(f"{self.name} needs the starter or --grounding.")
         return collator.labelled_inputs(examples, batch)
 
-    def loss(
-        self, model: UniterForPreTraining, inputs: Inputs, labels: torch.Tensor | None
-    ) -> tuple[torch.Tensor, torch.Tensor]:
+    def loss(self, model: UniterForPreTraining, inputs: Inputs, labels: torch.Tensor) -> LossAndLogits:
         text, photo = TextInputs.of(inputs), PhotoInputs.of(inputs)
         encoded, pair = model.encode_pair(text, photo, wanted_states=True)
         words, regions = (

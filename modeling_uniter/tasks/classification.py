@@ -43,9 +43,7 @@ from .task import (
     Settings,
     by_agreement,
     label_fields,
-    label_names,
     sigmoid_divergence,
-    softmax_divergence,
 )
 
 logger = logging.getLogger(__name__)
@@ -157,7 +155,7 @@ class ClassificationCollator(Collator):
 
     def from_plain_rows(self, rows: Sequence[Row]) -> Inputs:
         """A dataset's rows give a `ClassLabel` as its index."""
-        names = label_names(self.config)
+        names = self.config.labels
         has_names = _problem_of(self.config) == SINGLE and not any(map(str.isdecimal, names))
         if has_names and "region_features" not in rows[0]:
             indices = range(len(names))
@@ -166,9 +164,6 @@ class ClassificationCollator(Collator):
 
     def labels(self, examples: Examples, indices: np.ndarray) -> torch.Tensor:
         return torch.from_numpy(encoded_labels(examples, self.config)[indices])
-
-    def check_targets(self, examples: Examples) -> None:
-        encoded_labels(examples, self.config)
 
 
 class Classification(LabellingTask):
@@ -204,14 +199,19 @@ class Classification(LabellingTask):
             names = declared + [name for name in names if plain_label(name) not in set(map(plain_label, declared))]
         is_same_kind = previous is not None and previous.problem_type == problem
         if previous and is_same_kind and set(map(plain_label, names)) <= set(label_indices(previous.id2label)):
-            names = label_names(previous)
+            names = list(previous.labels)
         if len(names) < (2 if problem == SINGLE else 1):
             raise UserError(f"{examples.where(0)} and on: classifying needs at least two different labels.")
-        if not previous or names != label_names(previous):
+        if not previous or tuple(names) != previous.labels:
             kind = problem.replace("_", " ").capitalize()
             logger.info("%s with %d labels: %.200s", kind, len(names), ", ".join(names))
         offsets = _offsets(found, names, len(examples), problem, settings.get("balance", BALANCE))
         return {"problem_type": problem} | label_fields(names) | {"label_offsets": offsets}
+
+    def check(self, collator: Collator, examples: Examples, targets: bool) -> None:
+        super().check(collator, examples, targets)
+        if targets:
+            encoded_labels(examples, collator.config)
 
     def metric_names(self, collator: Collator, examples: Examples) -> list[str]:
         if _problem_of(collator.config) == REGRESSION:
@@ -229,14 +229,13 @@ class Classification(LabellingTask):
             return (student - teacher).square().mean()
         if _problem_of(config) == MULTIPLE:
             return sigmoid_divergence(student, teacher, temperature) / student.shape[1]
-        return softmax_divergence(student, teacher, temperature)
+        return super().soft_loss(student, teacher, temperature, objective, config)
 
     def decode(self, logits: torch.Tensor, examples: Examples, index: int, config: UniterConfig) -> Record:
         problem = _problem_of(config)
         if problem == REGRESSION:
             return {"value": float(logits[0])}
-        shares = self.probabilities(logits, config)
-        probabilities = {config.id2label[place]: share for place, share in enumerate(shares.tolist())}
+        probabilities = dict(zip(config.labels, self.probabilities(logits, config).tolist(), strict=True))
         chosen = [name for name, share in probabilities.items() if share > 0.5]
         label = config.id2label[int(logits.argmax())] if problem == SINGLE else chosen
         return {"label": label, "probabilities": probabilities}
@@ -244,7 +243,7 @@ class Classification(LabellingTask):
     def judge(self, predictions: list[Record], examples: Examples, config: UniterConfig) -> Judgement:
         from .metrics import probability_figures, regression_figures
 
-        problem, truth, names = _problem_of(config), encoded_labels(examples, config), np.array(label_names(config))
+        problem, truth, names = _problem_of(config), encoded_labels(examples, config), np.array(config.labels)
         if problem == REGRESSION:
             values = np.array([prediction["value"] for prediction in predictions])
             errors = np.abs(values - truth)

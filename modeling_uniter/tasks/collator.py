@@ -1,12 +1,13 @@
 """The base of every task's collator."""
 
+import copy
 import json
 import logging
 import os
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, reduce
-from typing import Any, ClassVar, Protocol, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import pyarrow as pa
@@ -20,7 +21,7 @@ from ..data.examples import Example, Examples
 from ..data.sampling import Batch
 from ..data.shards import cached, cells_at, collect
 from ..data.store import DictionarySource
-from ..data.tables import Column, Table, parse_image
+from ..data.tables import Table, parse_image
 from ..model.configuration_uniter import UniterConfig
 from ..processing.extractor_base import require_same_extractor
 from ..processing.processing_uniter import Segments, UniterProcessor
@@ -170,42 +171,6 @@ def _with_errors(
     return boxes.clip(0, 1), columns, odds
 
 
-class TableTask(Protocol):
-    name: ClassVar[str]
-    columns: ClassVar[tuple[Column, ...]]
-
-    def prepare(self, examples: Examples) -> Examples: ...
-
-
-def examples_of(
-    rows: Sequence[Row], task: TableTask, processor: UniterProcessor, store: Mapping[str, Regions] | None
-) -> Examples:
-    """A row's photo is a key of `store`, or a picture or a path for the processor's extractor, or `Regions`."""
-    regions: dict[str, Regions] = {}
-
-    def key_of(photo: object) -> str:
-        key = digest(photo.features.float().numpy(force=True)) if isinstance(photo, Regions) else parse_image(photo)
-        if isinstance(photo, Regions):
-            regions[key] = photo
-        elif store is not None and isinstance(photo, str | os.PathLike):
-            if key not in store:
-                raise UserError(f"The collator's `regions` have no photo '{photo}'. Extract it, or correct the name.")
-            regions[key] = store[key]
-        elif key not in regions:
-            regions[key] = processor.get_extractor()(photo)
-        return key
-
-    def with_keys(row: Row) -> Row:
-        if "images" in row:
-            return {**row, "images": list(map(key_of, row["images"]))}
-        if "image" not in row:
-            raise UserError("These rows have no `image`. Under `Trainer`, set remove_unused_columns=False.")
-        return {**row, "image": key_of(row["image"])}
-
-    examples = Examples.read(task.name, [Table(list(map(with_keys, rows)))], task.columns)
-    return task.prepare(examples).with_regions(DictionarySource(regions))
-
-
 @dataclass
 class Collator:
     """Turns rows into a model's inputs. Call it on a list of rows, as `Trainer` does.
@@ -222,8 +187,10 @@ class Collator:
     processor: UniterProcessor
     config: UniterConfig
     regions: Mapping[str, Regions] | None = field(default=None, kw_only=True, repr=False)
+    # On the copy that makes one training batch, so that they reach the photos past a subclass's `inputs`.
+    _seeds: np.ndarray | None = field(default=None, init=False, repr=False)
 
-    task: ClassVar[type[TableTask]]  # set by the task that names this class
+    task: ClassVar[Any]  # the subclass of `Task` that names this class
     # The (text column, ids column) of each segment of the model's text.
     segments: ClassVar[tuple[tuple[str, str], ...]] = (("text", "input_ids"),)
     points_at_regions: ClassVar[bool] = False  # a label is a region's place, so none may be left out
@@ -240,10 +207,36 @@ class Collator:
     def from_plain_rows(self, rows: Sequence[Row]) -> Inputs:
         if "region_features" in rows[0]:
             return dict(self.processor.pad(rows))
-        examples = examples_of(rows, self.task(), self.processor, self.regions)
+        examples = self._examples_of(rows)
         self.check_features(examples)
         self.check_ids(examples)
         return self.drawn_batch(examples, np.arange(len(examples)))
+
+    def _examples_of(self, rows: Sequence[Row]) -> Examples:
+        """A row's photo is a key of `regions`, or a picture or a path for the processor's extractor, or `Regions`."""
+        task, found = self.task(), dict[str, Regions]()
+
+        def key_of(photo: object) -> str:
+            key = digest(photo.features.float().numpy(force=True)) if isinstance(photo, Regions) else parse_image(photo)
+            if isinstance(photo, Regions):
+                found[key] = photo
+            elif self.regions is not None and isinstance(photo, str | os.PathLike):
+                if key not in self.regions:
+                    raise UserError(f"The collator's `regions` have no photo '{photo}'. Extract it, or fix the name.")
+                found[key] = self.regions[key]
+            elif key not in found:
+                found[key] = self.processor.get_extractor()(photo)
+            return key
+
+        def with_keys(row: Row) -> Row:
+            if "images" in row:
+                return {**row, "images": list(map(key_of, row["images"]))}
+            if "image" not in row:
+                raise UserError("These rows have no `image`. Under `Trainer`, set remove_unused_columns=False.")
+            return {**row, "image": key_of(row["image"])}
+
+        examples = Examples.read(task.name, [Table(list(map(with_keys, rows)))], task.columns)
+        return task.prepare(examples).with_regions(DictionarySource(found))
 
     def drawn_batch(self, examples: Examples, indices: np.ndarray) -> Inputs:
         """A batch whose objective and seeds come from torch's generator."""
@@ -258,31 +251,25 @@ class Collator:
         """The objectives to train on, with their ratios. Only pre-training has more than one."""
         return {examples.task: sum(wanted.values()) if wanted else 1.0}
 
-    def trains_vectors(self, mix: Mapping[str, float]) -> bool:
-        """Whether these objectives teach the encoder to embed texts and photos on their own."""
-        return False
-
-    def thawed(self, mix: Mapping[str, float]) -> list[str]:
-        """The frozen modules that these objectives train."""
+    def objectives_of(self, names: Iterable[str]) -> list[Any]:
+        """The `Objective` of each name in a `mix`. Other tasks than pre-training have none."""
         return []
-
-    def needs_labels(self, objective: str) -> bool:
-        """Whether the labels say which tokens the logits are for, so that they depend on the vocabulary."""
-        return False
 
     def share_draws(self, examples: Examples, other: Self) -> None:
         """Make a collator with another tokenizer draw the same wrong pairs."""
 
     def collate(self, examples: Examples, batch: Batch, objective: str) -> Inputs:
         """A training batch. Whatever is random in it follows from `batch.seeds`."""
-        inputs = self.inputs(examples, batch.indices)
-        if inputs["region_mask"].ndim == 2 and self.lack_pixels(examples, batch.indices).any():
-            inputs |= self.photo_inputs(examples, examples.photos[batch.indices, 0], batch.seeds)
-        return inputs | {"labels": self.labels(examples, batch.indices)}
+        collator = self
+        if self.lack_pixels(examples, batch.indices).any():
+            collator = copy.copy(self)
+            collator._seeds = batch.seeds
+        return collator.inputs(examples, batch.indices) | {"labels": self.labels(examples, batch.indices)}
 
     def inputs(self, examples: Examples, indices: np.ndarray) -> Inputs:
         """A batch to predict on."""
-        return self.text_inputs(examples, indices) | self.photo_inputs(examples, examples.photos[indices, 0])
+        photos = self.photo_inputs(examples, examples.photos[indices, 0], self._seeds)
+        return self.text_inputs(examples, indices) | photos
 
     def labels(self, examples: Examples, indices: np.ndarray) -> torch.Tensor:
         """The `labels` of the model's `forward`, for these rows."""
@@ -307,6 +294,11 @@ class Collator:
             ("tokens", columns, self.tokenising), lambda: _tokenise(examples.table.select(columns), self.processor)
         )
 
+    def segment_tokens(self, examples: Examples, indices: np.ndarray) -> list[tuple[Any, ...]]:
+        """For each of these rows, the `tokens` of its segments."""
+        columns = (cells_at(self.tokens(examples, place), indices) for place in range(len(self.segments)))
+        return list(zip(*columns, strict=True))
+
     def word_counts(self, examples: Examples) -> np.ndarray:
         """The tokens of each example's longest text, before truncation and without special tokens."""
         return examples.memo(
@@ -326,21 +318,16 @@ class Collator:
 
     def text_inputs(self, examples: Examples, indices: np.ndarray, seeds: np.ndarray | None = None) -> Inputs:
         """`seeds` are given in training, for collators that vary the text."""
-        inputs = self.pad_texts([[ids] for ids in cells_at(self.tokens(examples), indices)])
+        inputs = self.pad_texts(self.segment_tokens(examples, indices))
         return inputs | {"text_features": self.text_features(examples, indices)} if self.processor.aligned else inputs
 
-    def text_features(self, examples: Examples, indices: np.ndarray) -> torch.Tensor:
-        cells = zip(
-            examples.values(self.segments[0][0], indices), cells_at(self.tokens(examples), indices), strict=True
-        )
-        texts = [text or self.processor.tokenizer.decode(ids) for text, ids in cells]
-        return self.vectors_of(texts, self.lack_pixels(examples, indices))
-
-    def vectors_of(self, texts: Sequence[str], are_needless: np.ndarray) -> torch.Tensor:
-        """With no looks to compare it with, a sentence's vector is zeros, and costs nothing."""
-        return self.processor.text_features(
-            [text * (not is_needless) for text, is_needless in zip(texts, are_needless, strict=True)]
-        )
+    def text_features(self, examples: Examples, indices: np.ndarray, texts: Sequence[str] = ()) -> torch.Tensor:
+        """Of these rows' own texts, or of others for their photos. With no looks to compare it with, one is zeros."""
+        if not texts:
+            given, tokens = examples.values(self.segments[0][0], indices), cells_at(self.tokens(examples), indices)
+            texts = [text or self.processor.tokenizer.decode(ids) for text, ids in zip(given, tokens, strict=True)]
+        lacking = self.lack_pixels(examples, indices)
+        return self.processor.text_features(["" if lacks else text for text, lacks in zip(texts, lacking, strict=True)])
 
     def lack_pixels(self, examples: Examples, indices: np.ndarray) -> np.ndarray:
         """For each row, whether its photo is known only by its boxes."""
@@ -401,9 +388,6 @@ class Collator:
         scanned = int(np.searchsorted(values, SCANNED_VALUES, side="right"))
         for start in range(0, scanned, 256):
             self.photos(examples, np.arange(start, min(start + 256, scanned)))
-
-    def check_targets(self, examples: Examples) -> None:
-        """The same for the targets, which prediction ignores."""
 
     def check_training(self, examples: Examples, mix: Mapping[str, float]) -> None:
         """The same for what only training needs."""

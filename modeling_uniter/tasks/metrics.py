@@ -1,6 +1,5 @@
 """The tasks' metrics as `evaluate.Metric`s. Each is in percent, except the errors of regression."""
 
-import math
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
@@ -16,7 +15,7 @@ from .reasoning import nlvr2_credits
 from .recall import recalls
 from .referring import RIGHT_IOU, box_iou
 from .task import Figures
-from .vqa import answer_accuracy
+from .vqa import official_figures, vqa_credits
 
 INTEGER, NUMBER, TEXT = Value("int64"), Value("float64"), Value("string")
 
@@ -53,11 +52,7 @@ class VqaAccuracy(_Metric):
     def _compute(
         self, predictions: list[str], references: list[list[str]], groups: Sequence[str] | None = None
     ) -> Figures:
-        earned = {"accuracy": list(map(answer_accuracy, predictions, references))}
-        for group, score in zip(groups or [], earned["accuracy"], strict=groups is not None):
-            earned.setdefault(f"accuracy_{group}", []).append(score)
-        # Two decimals with halves rounded up, as the official scorer prints them.
-        return {name: math.floor(100 * _percent(scores) + 0.5 + 1e-9) / 100 for name, scores in earned.items()}
+        return official_figures(vqa_credits(predictions, references, groups))
 
 
 class Nlvr2Metric(_Metric):

@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import pyarrow as pa
@@ -27,6 +27,7 @@ from .running import Inputs, Network
 from .task import softmax_divergence
 
 Sums = dict[str, tuple[float, int]]  # each figure's sum over a batch, and the count to divide by
+LossAndLogits = tuple[torch.Tensor, torch.Tensor]
 Rate = float | np.ndarray  # the chance of a mismatch, for all rows or for each
 
 MASK_SHARE, RANDOM_SHARE = 0.8, 0.1  # the rest of the chosen words stay as they are
@@ -46,11 +47,13 @@ class Twin(TypedDict):
     renamed: list[tuple[NonNegativeInt, NonNegativeInt]]
 
 
-def _parse_twin(cell: object) -> str:
-    return json.dumps(typed("twin", json.loads(cell) if isinstance(cell, str) else cell, Twin))
+def json_column(name: str, kind: object) -> Column:
+    """Its cells are checked against the type `kind`, and kept as JSON."""
 
+    def parse(cell: object) -> str:
+        return json.dumps(typed(name, json.loads(cell) if isinstance(cell, str) else cell, kind))
 
-TWIN = Column("twin", pa.string(), _parse_twin)
+    return Column(name, pa.string(), parse)
 
 
 def changed_regions(regions: Regions, is_mirrored: bool, classes: Mapping[int, int]) -> Regions:
@@ -244,7 +247,7 @@ class CorruptingCollator(MatchingCollator):
                     regions[place] = changed_regions(regions[place], True, dict(twin["renamed"]))
         inputs = self.pad_texts([[ids] for ids in self.processor.token_ids(texts)])
         if self.processor.aligned:
-            inputs["text_features"] = self.vectors_of(meanings, self.lack_pixels(examples, batch.indices))
+            inputs["text_features"] = self.text_features(examples, batch.indices, meanings)
         return inputs | self.processor.region_inputs(regions) | {"labels": torch.from_numpy(labels).long()}
 
     def labelled_inputs(self, examples: Examples, batch: Batch) -> Inputs:
@@ -287,7 +290,7 @@ class Objective:
     lesson: ClassVar[str | None] = None  # for model cards: what it teaches, after "to"
     needs_class_probs: ClassVar[bool] = False  # it drops out where the store has none
     needs_negatives: ClassVar[bool] = False
-    needs_labels: ClassVar[bool] = False  # they say which tokens the logits are for
+    needs_labels: ClassVar[bool] = True  # to give logits. A teacher then gets them, so it must share the vocabulary
     trains_vectors: ClassVar[bool] = False  # of texts and photos on their own
     validation_rows: ClassVar[int] = 1  # that an example becomes in `validation_batch`
     takes_false_rows: ClassVar[bool] = False
@@ -298,9 +301,7 @@ class Objective:
         """The encoder's inputs, and a tensor as `labels`. Whatever is random must follow from `batch.seeds`."""
         raise NotImplementedError
 
-    def loss(
-        self, model: UniterForPreTraining, inputs: Inputs, labels: torch.Tensor | None
-    ) -> tuple[torch.Tensor, torch.Tensor]:
+    def loss(self, model: UniterForPreTraining, inputs: Inputs, labels: torch.Tensor) -> LossAndLogits:
         """The mean loss and the logits. `model.uniter(**inputs)` encodes the batch."""
         raise NotImplementedError
 
@@ -308,6 +309,14 @@ class Objective:
         """Each validation figure's sum over a batch, and the count to divide by."""
         count = self.count_loss_terms(inputs)
         return {f"{self.name}_loss": (count * float(output["loss"]), count)}
+
+    def loss_and_accuracy(self, mean_loss: torch.Tensor, is_right: torch.Tensor) -> Sums:
+        """For `measure`, where each term of the loss is right or wrong."""
+        count = len(is_right)
+        return {
+            f"{self.name}_loss": (count * float(mean_loss), count),
+            f"{self.name}_accuracy": (100.0 * int(is_right.sum()), count),
+        }
 
     def count_loss_terms(self, inputs: Mapping[str, torch.Tensor]) -> int:
         """How many terms the loss averages over."""
@@ -324,12 +333,11 @@ class Objective:
         """The loss against a teacher's logits, on the scale of the objective's own."""
         return softmax_divergence(student, teacher, temperature)
 
-    @property
-    def selector(self) -> object:
-        """The head's argument `objective`."""
-        return self
+    def __str__(self) -> str:
+        """So a batch's `objective` names it, whether that is this or, for the head's own, the name."""
+        return self.name
 
-    def __call__(self, model: UniterForPreTraining, **inputs: torch.Tensor) -> UniterPreTrainingOutput:
+    def __call__(self, model: UniterForPreTraining, **inputs: Any) -> UniterPreTrainingOutput:
         """The head calls this inside its `forward`, where DDP and mixed precision apply."""
         labels = inputs.pop("labels", None)
         return UniterPreTrainingOutput(*self.loss(model, inputs, labels))

@@ -1,15 +1,16 @@
 """Pre-training on captions: the built-in objectives, their mix, and the task."""
 
 import re
-from collections import Counter, defaultdict
-from collections.abc import Collection, Mapping
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Annotated, ClassVar, cast
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 import torch
-from pydantic import AfterValidator, BeforeValidator, NonNegativeFloat
+from pydantic import AfterValidator, BeforeValidator, NonNegativeFloat, NonNegativeInt
 from torch.nn import functional
 from transformers.utils import logging
 
@@ -21,28 +22,20 @@ from ..model.modeling_uniter import IGNORED, UniterForPreTraining, UniterPreTrai
 from ..processing.extractor_base import Registry
 from ..runtime.errors import UserError
 from ..runtime.options import Options, Share, one_of, option_name, typed
-from .claims import CLAIMS, IS_TRUE, Binding, Judging, Reading
+from .claims import Binding, Judging, Reading, Reads
 from .collator import Collator
-from .objective import TEXT_SWAPS, TWIN, CorruptingCollator, Objective, Sums
+from .objective import TEXT_SWAPS, CorruptingCollator, Objective, Sums, Twin, json_column
 from .running import Inputs, Network, forward, run_batches
-from .task import (
-    ANCHORED_START,
-    GROUNDING,
-    HARD_NEGATIVE_RATE,
-    LINEAR_STEPS,
-    SHARED_COLUMNS,
-    Judgement,
-    Metrics,
-    Record,
-    Setting,
-    Settings,
-    Task,
-    means_of,
-)
+from .task import ANCHORED_START, SHARED_COLUMNS, Judgement, Metrics, Record, Setting, Settings, Task, means_of
 
 logger = logging.get_logger(__name__)
 
 CAPTION_COLUMNS: tuple[Column, ...] = (IMAGE, replace(TEXT, one_example_each=True), *SHARED_COLUMNS)
+IS_TRUE = Column("is_true", pa.bool_(), lambda cell: typed("is_true", cell, bool))
+
+GROUNDING = Setting(bool, "give a text model the starter's binding of words to `aligned` regions", is_addition=True)
+HARD_NEGATIVE_RATE = Setting(Share, "share of wrong photos that are look-alikes of the right one", is_addition=True)
+LINEAR_STEPS = Setting(NonNegativeInt, "updates that fit the shortlist's linear path; 0 for none", is_addition=True)
 
 VALIDATION_SEED = 0
 
@@ -51,17 +44,7 @@ class BuiltIn(Objective):
     """The head computes its loss, so that a checkpoint's code can do so without the package."""
 
     figures: ClassVar[tuple[str, ...]] = ("accuracy", "loss")
-
-    @property
-    def selector(self) -> str:
-        return self.name
-
-    def sums(self, mean_loss: torch.Tensor, is_right: torch.Tensor) -> Sums:
-        count = len(is_right)
-        return {
-            f"{self.name}_loss": (count * float(mean_loss), count),
-            f"{self.name}_accuracy": (100.0 * int(is_right.sum()), count),
-        }
+    needs_labels = False
 
 
 class Matching(BuiltIn):
@@ -85,7 +68,7 @@ class Matching(BuiltIn):
     def measure(self, inputs: Inputs, output: UniterPreTrainingOutput) -> Sums:
         """The loss is reported without the alignment term."""
         logits, truth = output["logits"], inputs["labels"]
-        sums = self.sums(functional.cross_entropy(logits, truth), logits.argmax(1) == truth)
+        sums = self.loss_and_accuracy(functional.cross_entropy(logits, truth), logits.argmax(1) == truth)
         if output.wra_distance is not None:
             for name, label in (("wra_matched_distance", 1), ("wra_mismatched_distance", 0)):
                 sums[name] = (float(output.wra_distance[truth == label].sum()), int((truth == label).sum()))
@@ -95,13 +78,15 @@ class Matching(BuiltIn):
 class MaskedWords(BuiltIn):
     name = "mlm"
     lesson = "fill in masked words"
-    needs_labels = True
+    needs_labels = True  # they say which tokens the logits are for
 
     def batch(self, collator: CorruptingCollator, examples: Examples, batch: Batch) -> Inputs:
         return collator.masked_inputs(examples, batch, words=True)
 
     def measure(self, inputs: Inputs, output: UniterPreTrainingOutput) -> Sums:
-        return self.sums(output["loss"], output["logits"].argmax(1) == inputs["labels"][inputs["labels"] != IGNORED])
+        return self.loss_and_accuracy(
+            output["loss"], output["logits"].argmax(1) == inputs["labels"][inputs["labels"] != IGNORED]
+        )
 
 
 class MaskedRegions(BuiltIn):
@@ -128,7 +113,7 @@ class RegionClass(MaskedRegions):
 
     def measure(self, inputs: Inputs, output: UniterPreTrainingOutput) -> Sums:
         best_object = inputs["region_labels"][inputs["masked_regions"]][:, 1:].argmax(1) + 1
-        return self.sums(output["loss"], output["logits"].argmax(1) == best_object)
+        return self.loss_and_accuracy(output["loss"], output["logits"].argmax(1) == best_object)
 
 
 class RegionDistribution(MaskedRegions):
@@ -139,7 +124,7 @@ class RegionDistribution(MaskedRegions):
 
     def measure(self, inputs: Inputs, output: UniterPreTrainingOutput) -> Sums:
         logits, probs = output["logits"], inputs["region_labels"][inputs["masked_regions"]]
-        return self.sums(output["loss"] * logits.shape[1], logits.argmax(1) == probs.argmax(1))
+        return self.loss_and_accuracy(output["loss"] * logits.shape[1], logits.argmax(1) == probs.argmax(1))
 
     def soft_loss(self, student: torch.Tensor, teacher: torch.Tensor, temperature: float) -> torch.Tensor:
         return super().soft_loss(student, teacher, temperature) / student.shape[1]
@@ -155,12 +140,18 @@ class Contrast(BuiltIn):
         return collator.inputs(examples, batch.indices) | {"labels": torch.from_numpy(matches)}
 
     def measure(self, inputs: Inputs, output: UniterPreTrainingOutput) -> Sums:
-        return self.sums(output["loss"], inputs["labels"].gather(1, output["logits"].argmax(1, keepdim=True)))
+        return self.loss_and_accuracy(
+            output["loss"], inputs["labels"].gather(1, output["logits"].argmax(1, keepdim=True))
+        )
 
 
 _OF_THE_PAPER = (Matching, MaskedWords, FeatureRegression, RegionClass, RegionDistribution)
 _BUILT_IN = (*_OF_THE_PAPER, Contrast, Reading, Judging, Binding)
 OBJECTIVES: Registry[Objective] = Registry("objective", {entry.name: entry() for entry in _BUILT_IN})
+
+
+def _head_argument(objective: Objective) -> Inputs:
+    return {"objective": objective.name if isinstance(objective, BuiltIn) else objective}
 
 
 def register_objective(objective: type[Objective]) -> type[Objective]:
@@ -238,9 +229,8 @@ class PreTrainingCollator(CorruptingCollator):
 
     def mix(self, examples: Examples, wanted: Mapping[str, float] | None = None) -> dict[str, float]:
         ratios, store = parse_mix(wanted) if wanted else dict(self.objectives), examples.regions.name
-        if not (by_class := [name for name in ratios if OBJECTIVES[name].needs_class_probs]):
-            return ratios
-        if examples.regions.without_photos:  # its boxes' names serve
+        by_class = [name for name in ratios if OBJECTIVES[name].needs_class_probs]
+        if not by_class or examples.regions.without_photos:  # there, the boxes' names serve
             return ratios
         if not examples.catalog["has_class_probs"].any():
             if len(by_class) == len(ratios):
@@ -254,14 +244,11 @@ class PreTrainingCollator(CorruptingCollator):
             )
         return ratios
 
-    def trains_vectors(self, mix: Mapping[str, float]) -> bool:
-        return any(OBJECTIVES[name].trains_vectors for name in mix)
-
-    def needs_labels(self, objective: str) -> bool:
-        return OBJECTIVES[objective].needs_labels
+    def objectives_of(self, names: Iterable[str]) -> list[Objective]:
+        return [OBJECTIVES[name] for name in names]
 
     def collate(self, examples: Examples, batch: Batch, objective: str) -> Inputs:
-        return OBJECTIVES[objective].batch(self, examples, batch) | {"objective": OBJECTIVES[objective].selector}
+        return OBJECTIVES[objective].batch(self, examples, batch) | _head_argument(OBJECTIVES[objective])
 
     def training_lengths(self, examples: Examples, batch: Batch, objective: str) -> np.ndarray:
         """The task's name in place of an objective's asks for the pairs as they are."""
@@ -281,13 +268,10 @@ class PreTrainingCollator(CorruptingCollator):
                 f"Give this table --objectives itm."
             )
 
-    def thawed(self, mix: Mapping[str, float]) -> list[str]:
-        return [module for name in mix for module in OBJECTIVES[name].thaws]
-
 
 class PreTraining(Task):
     name = "pretrain"
-    columns = (*CAPTION_COLUMNS, FOIL, TWIN, IS_TRUE, CLAIMS)
+    columns = (*CAPTION_COLUMNS, FOIL, json_column("twin", Twin), IS_TRUE, json_column("claims", Reads))
     model_class = UniterForPreTraining
     collator_class = PreTrainingCollator
     settings: ClassVar[Mapping[str, Setting]] = OBJECTIVE_SETTINGS | {
@@ -345,7 +329,7 @@ class PreTraining(Task):
         def work(job: tuple[str, np.ndarray]) -> Sums:
             objective, rows = OBJECTIVES[job[0]], job[1]
             inputs = objective.validation_batch(plain, examples, Batch(rows, mix(VALIDATION_SEED, rows)))
-            output = forward(model, inputs | {"objective": objective.selector})
+            output = forward(model, inputs | _head_argument(objective))
             tensors: Inputs = {name: value.float().cpu() for name, value in output.items() if torch.is_tensor(value)}
             return objective.measure(inputs, UniterPreTrainingOutput(**tensors))
 
@@ -354,10 +338,8 @@ class PreTraining(Task):
             for name in runnable or wanted
             for rows in cut_by_tokens(lengths, tokens // OBJECTIVES[name].validation_rows)
         ]
-        totals: dict[str, float] = defaultdict(float)
-        counts: Counter[str] = Counter()
+        totals: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(2))
         for sums in run_batches(model, jobs, work):
-            for name, (total, count) in sums.items():
-                totals[name] += total
-                counts[name] += count
-        return {name: total / counts[name] for name, total in totals.items() if counts[name]}
+            for name, sum_and_count in sums.items():
+                totals[name] += sum_and_count
+        return {name: float(total / count) for name, (total, count) in totals.items() if count}

@@ -1,7 +1,7 @@
 """Whether a sentence follows from photos: visual entailment with one, and NLVR2 with two."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -32,13 +32,18 @@ from .task import (
     means_of,
 )
 
-_INDICES = {spelling: index for index, name in enumerate(ENTAILMENT_LABELS) for spelling in (name, str(index))}
+
+def _label_column(indices: Mapping[str, int], choices: str) -> Column:
+    def parse(cell: object) -> int:
+        if (label := plain_label(parse_text(cell))) not in indices:
+            raise UserError(f"the labels are {choices}")
+        return indices[label]
+
+    return Column("label", pa.int64(), parse, target=True)
 
 
-def _parse_entailment(cell: object) -> int:
-    if (label := plain_label(parse_text(cell))) not in _INDICES:
-        raise UserError("the labels are contradiction (0), entailment (1) and neutral (2)")
-    return _INDICES[label]
+_ENTAILMENTS = {spelling: index for index, name in enumerate(ENTAILMENT_LABELS) for spelling in (name, str(index))}
+_TRUTHS = {"false": 0, "0": 0, "no": 0, "true": 1, "1": 1, "yes": 1}
 
 
 @dataclass
@@ -48,7 +53,7 @@ class EntailmentCollator(Collator):
 
 class Entailment(LabellingTask):
     name = "entailment"
-    columns = (*Task.columns, Column("label", pa.int64(), _parse_entailment, target=True))
+    columns = (*Task.columns, _label_column(_ENTAILMENTS, "contradiction (0), entailment (1) and neutral (2)"))
     model_class = UniterForVisualEntailment
     collator_class = EntailmentCollator
     has_sigmoids = True
@@ -76,19 +81,10 @@ class Entailment(LabellingTask):
         write_document(labels, path)
 
 
-_TRUTH = {"false": 0, "0": 0, "no": 0, "true": 1, "1": 1, "yes": 1}
-
-
 def _parse_pair(cell: object) -> list[str]:
     if len(keys := list_of(parse_image)(cell)) != 2:
         raise UserError("expected exactly two photos")
     return keys
-
-
-def _parse_label(cell: object) -> int:
-    if (label := plain_label(parse_text(cell))) not in _TRUTH:
-        raise UserError("the labels are True (1) and False (0)")
-    return _TRUTH[label]
 
 
 def nlvr2_credits(right: np.ndarray, identifiers: Sequence[object], sentences: Sequence[object]) -> Credits:
@@ -124,7 +120,7 @@ class Nlvr2(LabellingTask):
         Column("images", pa.list_(pa.string()), _parse_pair, required=True, separable=True),
         TEXT,
         *SHARED_COLUMNS,
-        Column("label", pa.int64(), _parse_label, target=True),
+        _label_column(_TRUTHS, "True (1) and False (0)"),
     )
     model_class = UniterForVisualReasoning
     collator_class = ReasoningCollator

@@ -4,8 +4,10 @@ Only each query's best candidates are kept, so memory grows with the texts plus 
 Ties go to the lower index, so equal scores give chance and not a perfect result.
 """
 
-from collections.abc import Callable, Iterable, Sequence
-from functools import reduce
+import logging
+from collections.abc import Callable, Sequence
+from functools import cache, lru_cache, partial
+from itertools import islice
 from typing import NamedTuple, Self, cast
 
 import numpy as np
@@ -22,14 +24,18 @@ from ..model.shared_space import COSINE_SCALE, whole_photo
 from ..processing.regions import Regions, pad_regions
 from ..runtime.errors import UserError
 from .collator import Collator
-from .running import EVALUATION_TOKENS, Inputs, Network, forward, on_device, run_batches
+from .ranking import STEADY_HITS, Query, Ranked, Ranking, Things, highest
+from .ranking_steps import has_steps, kept_things, photo_arrays, steps_of
+from .running import EVALUATION_TOKENS, Inputs, Network, forward, on_device, progress, run_batches
+
+logger = logging.getLogger(__name__)
 
 Embed = Callable[[Inputs], torch.Tensor]
 
 DEPTH = 16  # candidates of a query that are kept, and that the joint model re-ranks
 RANKS = (1, 5, 10)
-RECALL_NAMES = [*(f"{side}_r{rank}" for side in ("image", "text") for rank in RANKS), "mean_recall"]
 BLOCK_SCORES = 1 << 22
+CACHED_PHOTOS, CACHED_BLOCKS = 5000, 32
 UNWEIGHED = ScoreWeightsEntry(encoder=0.0, rerank=0.0)
 
 
@@ -109,12 +115,6 @@ def shortlist_of(model: nn.Module) -> Shortlist | AlignedShortlist:
     return Shortlist(head, LinearPath.on(head) if LinearPath.is_on(head) else None, score_weights(head.config))
 
 
-def similarities(texts: torch.Tensor, photos: torch.Tensor) -> torch.Tensor:
-    """Texts × photos, in float32 even under autocast: half precision would create ties."""
-    with torch.autocast(texts.device.type, enabled=False):
-        return texts.float() @ photos.float().T
-
-
 class Candidates(NamedTuple):
     """Queries × at most DEPTH. Those with equal scores are in the order of their indices."""
 
@@ -132,60 +132,43 @@ class Candidates(NamedTuple):
         chosen = above | (tied & (tied.cumsum(1, dtype=torch.int32) <= count - above.sum(1, keepdim=True)))
         return cls(places.expand_as(scores)[chosen].view(-1, count), scores[chosen].view(-1, count))
 
-    def merged(self, other: Self) -> Self:
-        places, order = torch.cat([self.places, other.places], 1).sort(1)
-        return self.best_of(torch.cat([self.scores, other.scores], 1).gather(1, order), places)
+    def merged(self, later: Self) -> Self:
+        return self.best_of(torch.cat([self.scores, later.scores], 1), torch.cat([self.places, later.places], 1))
 
     def best_first(self) -> np.ndarray:
         return self.places.gather(1, self.scores.argsort(dim=1, descending=True, stable=True)).numpy()
 
 
 class Shortlists(NamedTuple):
-    """Each text's best photos, and the best texts of each of `photos`."""
+    """Each text's best photos, and each photo's best texts."""
 
     for_texts: Candidates
     for_photos: Candidates
-    photos: torch.Tensor
 
     @classmethod
-    def of_scores(cls, scores: torch.Tensor, photos: torch.Tensor | None = None) -> Self:
-        """From texts × photos. `photos` gives the columns' indices, if these are only some of them."""
-        photos = torch.arange(scores.shape[1]) if photos is None else photos
-        for_photos = Candidates.best_of(scores.T.contiguous(), torch.arange(len(scores)))
-        return cls(Candidates.best_of(scores, photos), for_photos, photos)
+    def of(cls, scores_of: Callable[[torch.Tensor], torch.Tensor], texts: int, photos: int) -> Self:
+        """`scores_of` gives texts × photos for a block of the photos."""
+        for_texts, by_block = Candidates(torch.empty(texts, 0, dtype=torch.long), torch.empty(texts, 0)), []
+        for block in progress(torch.arange(photos).split(max(BLOCK_SCORES // texts, DEPTH)), "Ranking"):
+            scores = scores_of(block)
+            for_texts = for_texts.merged(Candidates.best_of(scores, block))
+            by_block.append(Candidates.best_of(scores.T.contiguous(), torch.arange(texts)))
+        return cls(for_texts, Candidates(*map(torch.cat, zip(*by_block, strict=True))))
 
     @classmethod
     def of_vectors(cls, texts: torch.Tensor, photos: torch.Tensor) -> Self:
-        blocks = torch.arange(len(photos)).split(max(BLOCK_SCORES // len(texts), DEPTH))
-        return cls.joined(cls.of_scores(similarities(texts, photos[block]), block) for block in blocks)
+        with torch.autocast(texts.device.type, enabled=False):  # half precision would create ties
+            return cls.of(lambda block: texts.float() @ photos[block].float().T, len(texts), len(photos))
 
-    @classmethod
-    def joined(cls, parts: Iterable[Self]) -> Self:
-        """From the shortlists of the same texts over different photos."""
-
-        def join(first: Self, second: Self) -> Self:
-            for_photos = Candidates(*map(torch.cat, zip(first.for_photos, second.for_photos, strict=True)))
-            return cls(first.for_texts.merged(second.for_texts), for_photos, torch.cat([first.photos, second.photos]))
-
-        return reduce(join, parts)
-
-    def pairs(self) -> torch.Tensor:
-        """N,2: the text and the photo of every candidate, first those for texts and then those for photos."""
-        texts = torch.arange(len(self.for_texts.places))
-        sides = ((texts[:, None], self.for_texts.places), (self.for_photos.places, self.photos[:, None]))
-        return torch.cat([torch.stack(torch.broadcast_tensors(*side), 2).view(-1, 2) for side in sides])
-
-    def with_scores(self, scores: torch.Tensor) -> Self:
-        """The same candidates, with another score for each of `pairs()`."""
-        sides = (self.for_texts.places, self.for_photos.places)
-        parts = scores.split([places.numel() for places in sides])
-        for_texts, for_photos = (Candidates(p, part.view_as(p)) for p, part in zip(sides, parts, strict=True))
-        return type(self)(for_texts, for_photos, self.photos)
-
-    def reranked(self, joint: Self, reranking: Reranking) -> Self:
-        """`joint` has the joint model's scores of the same candidates."""
-        sides = ((self.for_texts, joint.for_texts), (self.for_photos, joint.for_photos))
-        return self.with_scores(torch.cat([reranking(own.scores, its.scores).flatten() for own, its in sides]))
+    def reranked(self, score: Callable[[np.ndarray, np.ndarray], torch.Tensor], reranking: Reranking) -> Self:
+        """The same candidates, once `score` has given the joint model's scores of these texts with these photos."""
+        texts, photos = (torch.arange(len(side.places))[:, None] for side in self)
+        sides = (texts, self.for_texts.places), (self.for_photos.places, photos)
+        pairs = torch.cat([torch.stack(torch.broadcast_tensors(*side), 2).view(-1, 2) for side in sides])
+        distinct, repeats = pairs.unique(dim=0, return_inverse=True)  # the two directions share many
+        joint = score(*distinct.numpy().T)[repeats].split([side.places.numel() for side in self])
+        parts = zip(self, joint, strict=True)
+        return type(self)(*(Candidates(places, reranking(own, its.view_as(own))) for (places, own), its in parts))
 
     def finds(self, photo_of_text: np.ndarray) -> dict[str, np.ndarray]:
         """For each text, whether its photo is in its top k (`image_r*`), and its photo has one of its texts in its own.
@@ -194,9 +177,7 @@ class Shortlists(NamedTuple):
         """
         photos, first_texts = np.unique(photo_of_text, return_index=True)
         finds_photo = self.for_texts.best_first() == photo_of_text[:, None]
-        order = self.photos.numpy().argsort()
-        rows = order[self.photos.numpy().searchsorted(photos, sorter=order)]
-        finds_text = photo_of_text[self.for_photos.best_first()[rows]] == photos[:, None]
+        finds_text = photo_of_text[self.for_photos.best_first()[photos]] == photos[:, None]
         finds = {f"image_r{rank}": finds_photo[:, :rank].any(1).astype(float) for rank in RANKS}
         for rank in RANKS:
             finds[f"text_r{rank}"] = np.full(len(photo_of_text), np.nan)
@@ -213,7 +194,8 @@ def with_mean(figures: dict[str, float]) -> dict[str, float]:
 
 def recalls(scores: np.ndarray | torch.Tensor, photo_of_text: np.ndarray) -> dict[str, float]:
     """Those of a whole texts × photos matrix."""
-    return Shortlists.of_scores(torch.as_tensor(scores)).recalls(photo_of_text)
+    matrix = torch.as_tensor(scores)
+    return Shortlists.of(lambda block: matrix[:, block], *matrix.shape).recalls(photo_of_text)
 
 
 def in_order(
@@ -267,25 +249,98 @@ def score_pairs(
     )
 
 
-def score_jointly(
-    model: Network, collator: Collator, examples: Examples, lists: Shortlists, tokens: int = EVALUATION_TOKENS
-) -> Shortlists:
-    """The same candidates with the joint model's scores."""
-    pairs, places = lists.pairs().unique(dim=0, return_inverse=True)  # the two directions share many
-    rows, photos = pairs.numpy().T
-    return lists.with_scores(score_pairs(model, collator, examples, rows, photos, tokens)[places])
-
-
-def match_logits(
-    model: Network, collator: Collator, examples: Examples, tokens: int = EVALUATION_TOKENS
-) -> torch.Tensor:
+def match_logits(model: Network, collator: Collator, examples: Examples, tokens: int) -> torch.Tensor:
     """Each text against its own photo, scored as search would, and scaled for a softmax among one photo's texts."""
-    rows, photos, reranking = np.arange(len(examples)), examples.photos[:, 0], Reranking.of(model.config)
-
-    def joint() -> torch.Tensor:
-        return score_pairs(model, collator, examples, rows, photos, tokens)
-
+    photos, reranking = examples.photos[:, 0], Reranking.of(model.config)
+    joint = partial(score_pairs, model, collator, examples, np.arange(len(examples)), photos, tokens)
     if reranking.replaces or not shortlist_of(model).is_fitted:
         return joint()
     scores = (embed_texts(model, collator, examples) * embed_photos(model, collator, examples)[photos]).sum(1)
     return (reranking(scores, joint()) if reranking.weight else scores) / CONTRASTIVE_TEMPERATURE
+
+
+def ranked_jointly(model: Network, collator: Collator, examples: Examples, tokens: int) -> Shortlists:
+    """Every text is scored against every photo, as in the paper."""
+    logger.info("Scoring %d texts against %d photos.", len(examples), len(examples.keys))
+    groups = cut_by_tokens(collator.text_lengths(examples) + int(examples.catalog["num_regions"].mean()), tokens)
+
+    @cache  # filled inside `run_batches`, where dropout is off
+    def texts(group: int) -> object:
+        return model.embed_alone(on_device(model, collator.text_inputs(examples, groups[group])))
+
+    def column(photo: int) -> torch.Tensor:
+        regions = model.embed_alone(on_device(model, collator.photo_inputs(examples, np.array([photo]))))
+        scores = torch.empty(len(examples))
+        for group, rows in enumerate(groups):
+            scores[rows] = model.score_texts(texts(group), regions).float().cpu()
+        return scores
+
+    shape = len(examples), len(examples.keys)
+    return Shortlists.of(lambda block: torch.stack(run_batches(model, block.tolist(), column), 1), *shape)
+
+
+def ranked_by_shortlist(
+    model: Network, collator: Collator, examples: Examples, tokens: int
+) -> tuple[Shortlists, dict[str, object]]:
+    """As a search would rank, with a word on how, and the figures of the shortlist alone where that is not all."""
+    vectors = embed_texts(model, collator, examples), embed_photos(model, collator, examples)
+    lists, reranking = Shortlists.of_vectors(*vectors), Reranking.of(model.config)
+    if not reranking.weight:
+        return lists, {"scoring": "shortlist"}
+    alone = lists.recalls(examples.photos[:, 0])
+    first_stage = {f"shortlist_{name}": alone[name] for name in ("image_r1", "text_r1", "mean_recall")}
+    if has_steps(model):
+        lists, scoring = _as_searched(model, collator, examples, *(one.numpy() for one in vectors)), "as in a search"
+    else:
+        lists = lists.reranked(partial(score_pairs, model, collator, examples, tokens=tokens), reranking)
+        scoring = f"shortlist, with its best {DEPTH} re-ranked"
+    return lists, {**first_stage, "scoring": scoring}
+
+
+def _as_searched(
+    model: Network, collator: Collator, examples: Examples, texts: np.ndarray, photos: np.ndarray
+) -> Shortlists:
+    """The first ten hits of each text and of each photo, given the vectors of both."""
+    steps, sizes = steps_of(model)[0], examples.catalog["num_regions"]
+    regions = lru_cache(CACHED_PHOTOS)(lambda place: collator.photos(examples, np.array([place]), class_probs=True)[0])
+    block = lru_cache(CACHED_BLOCKS)(lambda places: photo_arrays(list(map(regions, places))))
+    kept = embed_photos(model, collator, examples, lambda inputs: kept_things(model, PhotoInputs.of(inputs)))
+    things = Things([kept.half().numpy()])
+    # A photo's candidates are the nearest texts. Their bounds are found with each text's own, while it is read.
+    text_pools = np.stack([highest(texts @ vector, STEADY_HITS) for vector in photos])
+    pairs = np.argsort(text_pools, axis=None, kind="stable")
+    askers = np.split(pairs // text_pools.shape[1], text_pools.ravel()[pairs].searchsorted(np.arange(1, len(texts))))
+
+    def for_text(row: int) -> tuple[list[Ranked], np.ndarray]:
+        query = Query(steps, collator.text_inputs(examples, np.array([row]))["input_ids"][0].numpy(), texts[row])
+        known = np.full(len(photos), np.nan, np.float32)
+
+        def bounds(places: np.ndarray) -> np.ndarray:
+            if len(new := places[np.isnan(known[places])]):
+                known[new] = query.bounds(lambda own: block(tuple(own)), new, sizes)  # often the last text's too
+            return known[places]
+
+        estimate = partial(query.estimates, lambda vectors: vectors @ photos.T, things)
+        hits = query.hits(lambda places: photo_arrays(list(map(regions, places))), sizes, estimate, bounds=bounds)
+        return list(islice(hits, max(RANKS))), bounds(askers[row])
+
+    of_texts, its_bounds = zip(*run_batches(model, range(len(texts)), for_text), strict=True)
+    text_bounds = np.concatenate(its_bounds)[pairs.argsort()].reshape(text_pools.shape)
+    scored = {(row, hit.place): hit.score for row, hits in enumerate(of_texts) for hit in hits}
+
+    def for_photo(photo: int) -> list[Ranked]:
+        def score(rows: np.ndarray) -> np.ndarray:
+            inputs = collator.text_inputs(examples, rows) | pad_regions([regions(photo)] * len(rows), True)
+            return joint_scores(model, inputs).cpu().numpy()
+
+        ranking, pool = Ranking(score), text_pools[photo]
+        known = np.array([scored.get((row, photo), np.nan) for row in pool.tolist()], np.float32)
+        is_new = np.isnan(known)
+        ranking.add(pool[~is_new], known[~is_new], are_scores=True)
+        ranking.add(pool[is_new], text_bounds[photo, is_new])
+        return list(islice(ranking, max(RANKS)))
+
+    of_photos = run_batches(model, range(len(photos)), for_photo)
+    sides = (torch.tensor(side, dtype=torch.double) for side in (of_texts, of_photos))
+    for_texts, for_photos = (Candidates(side[..., 0].long(), side[..., 1].float()) for side in sides)
+    return Shortlists(for_texts, for_photos)

@@ -61,18 +61,6 @@ def candidate_overlaps(examples: Examples, indices: np.ndarray) -> list[np.ndarr
     return [box_iou(candidate_boxes(examples, index), box) for index, box in zip(indices, targets, strict=True)]
 
 
-def _fitting(logits: torch.Tensor, boxes: np.ndarray, config: UniterConfig) -> Record:
-    """The probability that the thing is there, which the paper's head takes for granted, and the boxes that fit."""
-    best = logits[: len(boxes)].max()
-    match = float(best.sigmoid()) if config.is_grounded else 1.0
-    fits = match * (logits[: len(boxes)] - best).exp()
-    places = nms(torch.from_numpy(boxes).float(), fits, SAME_THING_IOU)[: None if config.is_grounded else 1].tolist()
-    chosen = [
-        {"box": boxes[place].round(3).tolist(), "match": float(fits[place])} for place in places if fits[place] >= 0.5
-    ]
-    return {"match": match, "boxes": chosen}
-
-
 @dataclass
 class ReferringCollator(Collator):
     """The label is the region that overlaps the target most, or -100 if none has an IoU above 0.5."""
@@ -85,16 +73,15 @@ class ReferringCollator(Collator):
 
     def check(self, examples: Examples) -> None:
         super().check(examples)
-        for index, (box, size) in enumerate(
-            zip(examples.each("box"), map(np.ndarray.tolist, photo_sizes(examples)), strict=True)
-        ):
-            if tuple(size) == UNKNOWN_SIZE:
+        sizes = (tuple(size.tolist()) for size in photo_sizes(examples))
+        for index, (box, size) in enumerate(zip(examples.each("box"), sizes, strict=True)):
+            if size == UNKNOWN_SIZE:
                 raise UserError(
                     f"{examples.where(index)}: {examples.regions.name} does not know this photo's size. "
                     f"Add the columns `width` and `height`."
                 )
             if box is not None:
-                require_pixel_boxes([box], tuple(size), examples.where(index))
+                require_pixel_boxes([box], size, examples.where(index))
 
     def check_training(self, examples: Examples, mix: Mapping[str, float]) -> None:
         super().check_training(examples, mix)
@@ -136,24 +123,28 @@ class Referring(Task):
         return softmax_divergence(student, teacher, temperature) * len(student)  # its own loss is a sum
 
     def decode(self, logits: torch.Tensor, examples: Examples, index: int, config: UniterConfig) -> Record:
-        best = int(logits.argmax())
-        box = candidate_boxes(examples, index)[best].round(3).tolist()
-        found = {"box": box, "region": best, "score": float(logits.softmax(0)[best])}
-        return found | _fitting(logits, candidate_boxes(examples, index), config)
+        (best,) = self.ranked(logits, examples, index, config, 1)
+        return {name: best[name] for name in ("box", "region", "score", "match", "boxes")}
 
     def ranked(
         self, logits: torch.Tensor, examples: Examples, index: int, config: UniterConfig, top_k: int | None
     ) -> list[Record]:
-        boxes = candidate_boxes(examples, index).round(3).tolist()
-        best = best_first(logits[: len(boxes)].softmax(0), top_k)
-        fitting = _fitting(logits, np.array(boxes), config)
-        return [{"box": boxes[place], "score": score, "region": place} | fitting for place, score in best]
+        """`match` is the probability that the thing is there, which the paper's head takes for granted."""
+        boxes = candidate_boxes(examples, index)
+        logits, shown = logits[: len(boxes)], boxes.round(3).tolist()
+        match = float(logits.max().sigmoid()) if config.is_grounded else 1.0
+        fits = match * (logits - logits.max()).exp()
+        distinct = nms(torch.from_numpy(boxes).float(), fits, SAME_THING_IOU)[: None if config.is_grounded else 1]
+        fitting = [{"box": shown[place], "match": float(fits[place])} for place in distinct if fits[place] >= 0.5]
+        return [
+            {"box": shown[place], "score": score, "region": place, "match": match, "boxes": fitting}
+            for place, score in best_first(logits.softmax(0), top_k)
+        ]
 
     def score(self, predictions: list[Record], examples: Examples, config: UniterConfig) -> Metrics:
-        boxes = [prediction["box"] for prediction in predictions]
         right = [iou > RIGHT_IOU for iou in candidate_overlaps(examples, np.arange(len(examples)))]
         annotated = examples.catalog["annotated"]
-        return self.metric().compute(predictions=boxes, references=examples.values("box")) | {
+        return super().score(predictions, examples, config) | {
             "boxes": "annotated" if annotated.all() else "annotated and detected" if annotated.any() else "detected",
             "best_possible": 100 * float(np.mean([candidates.any() for candidates in right])),
             "random_box": 100 * float(np.mean([candidates.mean() for candidates in right])),

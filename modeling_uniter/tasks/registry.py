@@ -1,6 +1,7 @@
 """Every task by name. Training, evaluation and prediction know tasks only through these entries."""
 
 from dataclasses import fields
+from importlib import import_module
 from typing import TYPE_CHECKING
 
 from ..model.configuration_uniter import UniterConfig
@@ -58,4 +59,5 @@ def get_metric(task: str) -> "Metric":
     Args:
         task: The task's name.
     """
-    return get_task(task).metric()
+    metrics = import_module(".metrics", __package__)  # `evaluate` takes seconds to import
+    return getattr(metrics, get_task(task).metric_class)(keep_in_memory=True)

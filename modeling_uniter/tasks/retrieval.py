@@ -1,10 +1,7 @@
 """Image-text retrieval, and foils: whether a photo fits its true text better than each false one."""
 
-import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import cache, lru_cache, partial
-from itertools import islice
 
 import numpy as np
 import pyarrow as pa
@@ -13,51 +10,21 @@ import torch
 from pydantic import NonNegativeInt, PositiveInt
 
 from ..data.examples import Examples
-from ..data.sampling import NONE, Batch, cut_by_tokens, mix
+from ..data.sampling import NONE, Batch, mix
 from ..data.tables import FOIL, IMAGE, TEXT
 from ..model.configuration_uniter import UniterConfig
 from ..model.modeling_uniter import UniterForImageTextRetrieval
-from ..model.packing import PhotoInputs
-from ..processing.regions import pad_regions
 from ..runtime.errors import UserError
 from .collator import Collator
 from .objective import MatchingCollator
-from .pretrain import CAPTION_COLUMNS
-from .ranking import STEADY_HITS, Query, Ranked, Ranking, Things, highest
-from .ranking_steps import has_steps, kept_things, photo_arrays, steps_of
-from .recall import (
-    DEPTH,
-    RANKS,
-    RECALL_NAMES,
-    Candidates,
-    Reranking,
-    Shortlists,
-    embed_photos,
-    embed_texts,
-    has_shortlist,
-    joint_scores,
-    match_logits,
-    score_jointly,
-    with_mean,
-)
-from .running import Inputs, Network, on_device, reduce_batches, run_batches
-from .task import (
-    HARD_NEGATIVE_RATE,
-    LINEAR_STEPS,
-    MARGIN,
-    SHARED_COLUMNS,
-    Judgement,
-    Metrics,
-    Record,
-    Setting,
-    Task,
-    means_of,
-)
-
-logger = logging.getLogger(__name__)
+from .pretrain import CAPTION_COLUMNS, HARD_NEGATIVE_RATE, LINEAR_STEPS
+from .recall import RANKS, has_shortlist, match_logits, ranked_by_shortlist, ranked_jointly, with_mean
+from .running import Inputs, Network
+from .task import MARGIN, SHARED_COLUMNS, Judgement, Metrics, Record, Setting, Task, means_of
 
 JOINT = "joint_"  # before the figures of scoring every pair, where the checkpoint itself ranks by a shortlist
-CACHED_PHOTOS, CACHED_BLOCKS = 5000, 32
+RECALL_NAMES = [*(f"{side}_r{rank}" for side in ("image", "text") for rank in RANKS), "mean_recall"]
+TIE = 1e-4  # equal inputs in different batches may differ in the last bits
 
 
 @dataclass
@@ -146,24 +113,24 @@ class Retrieval(Task):
         return [{"label": "match", "score": float(logits[0].sigmoid())}]
 
     def evaluate(self, model: Network, collator: Collator, examples: Examples, tokens: int) -> Metrics:
-        return _ranked(model, collator, examples, tokens)[0]
+        return self.review(model, collator, examples, tokens)[0]
 
     def review(self, model: Network, collator: Collator, examples: Examples, tokens: int) -> tuple[Metrics, Judgement]:
         """A text is a mistake where another photo comes first: the worse, the further that leads the runner-up."""
-        metrics, lists = _ranked(model, collator, examples, tokens)
-        finds, leaders = lists.finds(examples.photos[:, 0]), lists.for_texts.scores.sort(descending=True).values[:, :2]
-        given, truth = (
-            examples.keys.take(places).to_pylist()
-            for places in (lists.for_texts.best_first()[:, 0], examples.photos[:, 0])
-        )
-        lead, means = (leaders[:, 0] - leaders[:, -1]).tolist(), means_of(finds)
-        return metrics, Judgement(
-            finds["image_r1"], lead, given, truth, lambda rows: with_mean(means(rows)), has_photos=True
-        )
+        if _uses_shortlist(collator):
+            lists, notes = ranked_by_shortlist(model, collator, examples, tokens)
+        else:
+            lists, notes = ranked_jointly(model, collator, examples, tokens), {}
+        own, leaders = examples.photos[:, 0], lists.for_texts.scores.sort(descending=True).values[:, :2]
+        given, truth = (examples.keys.take(places).to_pylist() for places in (lists.for_texts.best_first()[:, 0], own))
+        finds, lead = lists.finds(own), (leaders[:, 0] - leaders[:, -1]).tolist()
+        means = means_of(finds)
+        judged = Judgement(finds["image_r1"], lead, given, truth, lambda rows: with_mean(means(rows)), has_photos=True)
+        return lists.recalls(own) | notes, judged
 
     def validate(self, model: Network, collator: Collator, examples: Examples, tokens: int) -> Metrics:
         own = examples.photos[:, 0]
-        joint = _all_pairs(model, collator, examples, tokens).recalls(own) if _stands_still(collator) else {}
+        joint = ranked_jointly(model, collator, examples, tokens).recalls(own) if _stands_still(collator) else {}
         return self.evaluate(model, collator, examples, tokens) | {JOINT + name: joint[name] for name in joint}
 
 
@@ -173,92 +140,6 @@ def _uses_shortlist(collator: Collator) -> bool:
 
 def _stands_still(collator: Collator) -> bool:
     return _uses_shortlist(collator) and not collator.config.is_grounded
-
-
-def _ranked(model: Network, collator: Collator, examples: Examples, tokens: int) -> tuple[Metrics, Shortlists]:
-    own = examples.photos[:, 0]
-    if not _uses_shortlist(collator):
-        return (lists := _all_pairs(model, collator, examples, tokens)).recalls(own), lists
-    vectors = embed_texts(model, collator, examples), embed_photos(model, collator, examples)
-    alone = (lists := Shortlists.of_vectors(*vectors)).recalls(own)
-    if not (reranking := Reranking.of(model.config)).weight:
-        return alone | {"scoring": "shortlist"}, lists
-    if has_steps(model):
-        lists, scoring = _as_searched(model, collator, examples, *(one.numpy() for one in vectors)), "as in a search"
-    else:
-        lists = lists.reranked(score_jointly(model, collator, examples, lists, tokens), reranking)
-        scoring = f"shortlist, with its best {DEPTH} re-ranked"
-    first_stage = {f"shortlist_{name}": alone[name] for name in ("image_r1", "text_r1", "mean_recall")}
-    return lists.recalls(own) | first_stage | {"scoring": scoring}, lists
-
-
-def _as_searched(
-    model: Network, collator: Collator, examples: Examples, texts: np.ndarray, photos: np.ndarray
-) -> Shortlists:
-    """The first ten hits of each text and of each photo, given the vectors of both."""
-    steps, sizes = steps_of(model)[0], examples.catalog["num_regions"]
-    regions = lru_cache(CACHED_PHOTOS)(lambda place: collator.photos(examples, np.array([place]), class_probs=True)[0])
-    block = lru_cache(CACHED_BLOCKS)(lambda places: photo_arrays(list(map(regions, places))))
-    kept = embed_photos(model, collator, examples, lambda inputs: kept_things(model, PhotoInputs.of(inputs)))
-    things = Things([kept.half().numpy()])
-    # A photo's candidates are the nearest texts. Their bounds are found with each text's own, while it is read.
-    text_pools = np.stack([highest(texts @ vector, STEADY_HITS) for vector in photos])
-    pairs = np.argsort(text_pools, axis=None, kind="stable")
-    askers = np.split(pairs // text_pools.shape[1], text_pools.ravel()[pairs].searchsorted(np.arange(1, len(texts))))
-
-    def for_text(row: int) -> tuple[list[Ranked], np.ndarray]:
-        query = Query(steps, collator.text_inputs(examples, np.array([row]))["input_ids"][0].numpy(), texts[row])
-        known = np.full(len(photos), np.nan, np.float32)
-
-        def bounds(places: np.ndarray) -> np.ndarray:
-            if len(new := places[np.isnan(known[places])]):
-                known[new] = query.bounds(lambda own: block(tuple(own)), new, sizes)  # often the last text's too
-            return known[places]
-
-        estimate = partial(query.estimates, lambda vectors: vectors @ photos.T, things)
-        hits = query.hits(lambda places: photo_arrays(list(map(regions, places))), sizes, estimate, bounds=bounds)
-        return list(islice(hits, max(RANKS))), bounds(askers[row])
-
-    of_texts, its_bounds = zip(*run_batches(model, range(len(texts)), for_text), strict=True)
-    text_bounds = np.concatenate(its_bounds)[pairs.argsort()].reshape(text_pools.shape)
-
-    def for_photo(photo: int) -> list[Ranked]:
-        def score(rows: np.ndarray) -> np.ndarray:
-            inputs = collator.text_inputs(examples, rows) | pad_regions([regions(photo)] * len(rows), True)
-            return joint_scores(model, inputs).cpu().numpy()
-
-        (ranking := Ranking(score)).add(text_pools[photo], text_bounds[photo])
-        return list(islice(ranking, max(RANKS)))
-
-    of_photos = run_batches(model, range(len(photos)), for_photo)
-    sides = (torch.tensor(side, dtype=torch.double) for side in (of_texts, of_photos))
-    for_texts, for_photos = (Candidates(side[..., 0].long(), side[..., 1].float()) for side in sides)
-    return Shortlists(for_texts, for_photos, torch.arange(len(photos)))
-
-
-def _all_pairs(model: Network, collator: Collator, examples: Examples, tokens: int) -> Shortlists:
-    """Every text is scored against every photo, as in the paper."""
-    logger.info("Scoring %d texts against %d photos.", len(examples), len(examples.keys))
-    lengths = collator.text_lengths(examples) + int(examples.catalog["num_regions"].mean())
-    groups = cut_by_tokens(lengths, tokens)
-
-    @cache  # filled inside `reduce_batches`, where dropout is off
-    def texts(group: int) -> object:
-        return model.embed_alone(on_device(model, collator.text_inputs(examples, groups[group])))
-
-    def work(photos: torch.Tensor) -> Shortlists:
-        scores = torch.empty(len(examples), len(photos))
-        for column, photo in enumerate(photos.numpy()[:, None]):
-            regions = model.embed_alone(on_device(model, collator.photo_inputs(examples, photo)))
-            for group, rows in enumerate(groups):
-                scores[rows, column] = model.score_texts(texts(group), regions).float().cpu()
-        return Shortlists.of_scores(scores, photos)
-
-    blocks = torch.arange(len(examples.keys)).split(DEPTH)
-    return reduce_batches(model, blocks, work, Shortlists.joined)
-
-
-TIE = 1e-4
 
 
 def spread_out(examples: Examples) -> tuple[Examples, np.ndarray]:
@@ -311,28 +192,17 @@ class Foils(Task):
         self, model: Network, collator: Collator, examples: Examples, tokens: int, with_logits: bool = False
     ) -> list[Record]:
         texts, bounds = spread_out(examples)
-        groups = np.split(match_logits(model, collator, texts, tokens).numpy(), bounds[1:-1])
-        cells = zip(examples.rows(np.arange(len(examples))), groups, strict=True)
-        return [
-            {
-                "id": row["id"],
-                "is_right": _is_right(scores),
-                "score": float(scores[0]),
-                "foil_scores": scores[1:].tolist(),
-            }
-            | ({"logits": scores.tolist()} if with_logits else {})
-            for row, scores in cells
-        ]
+        groups, records = np.split(match_logits(model, collator, texts, tokens).numpy(), bounds[1:-1]), []
+        for row, scores in zip(examples.rows(np.arange(len(examples))), groups, strict=True):
+            true, foils = scores[0], scores[1:]
+            is_right = bool((true > foils + TIE).all()) if len(foils) else None
+            record = {"id": row["id"], "is_right": is_right, "score": float(true), "foil_scores": foils.tolist()}
+            records.append(record | {"logits": scores.tolist()} if with_logits else record)
+        return records
 
     def judge(self, predictions: list[Record], examples: Examples, config: UniterConfig) -> Judgement:
-        credit = np.array([prediction["is_right"] for prediction in predictions], np.float64)
-        given = [
-            foils[np.argmax(p["foil_scores"])] for p, foils in zip(predictions, examples.each("foil"), strict=True)
-        ]
-        lead = [max(prediction["foil_scores"]) - prediction["score"] for prediction in predictions]
+        credit = np.array([record["is_right"] for record in predictions], np.float64)
+        best = [np.argmax(record["foil_scores"]) for record in predictions]
+        given = [foils[place] for foils, place in zip(examples.each("foil"), best, strict=True)]
+        lead = [max(record["foil_scores"]) - record["score"] for record in predictions]
         return Judgement(credit, lead, given, examples.values("text"), means_of({"accuracy": credit}))
-
-
-def _is_right(scores: np.ndarray) -> bool | None:
-    """A tie is wrong. Equal inputs in different batches may differ in the last bits."""
-    return bool((scores[0] > scores[1:] + TIE).all()) if len(scores) > 1 else None

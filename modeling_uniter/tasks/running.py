@@ -3,14 +3,13 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from itertools import chain
 from typing import Any, TypeVar
 
 import torch
 from tqdm.auto import tqdm
 from transformers.utils import ModelOutput
 
-from ..runtime.processes import gather, rank_and_count
+from ..runtime.processes import gather, is_main, rank_and_count
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -32,26 +31,22 @@ def alone() -> Iterator[None]:
         _is_alone.reset(before)
 
 
+def progress(items: Sequence[T], title: str) -> Iterable[T]:
+    return tqdm(items, title, leave=False, delay=3, disable=not is_main())
+
+
 def run_batches(model: Network, batches: Sequence[T], work: Callable[[T], R]) -> list[R]:
-    """`work` of every batch, in order."""
-    placed = reduce_batches(
-        model, range(len(batches)), lambda place: [(place, work(batches[place]))], lambda parts: list(chain(*parts))
-    )
-    return [result for _, result in sorted(placed, key=lambda pair: pair[0])]
-
-
-def reduce_batches(model: Network, batches: Sequence[T], work: Callable[[T], R], join: Callable[[Iterable[R]], R]) -> R:
-    """`work` of every batch, joined as it comes. Processes share the batches, and each gets the whole result."""
+    """`work` of every batch, in order. Processes share the batches, and each gets all the results."""
     rank, processes = (0, 1) if _is_alone.get() else rank_and_count()
-    own, was_training = batches[rank::processes], model.training
+    was_training = model.training
     model.eval()
     try:
         with torch.no_grad():
-            progress = tqdm(own, "Scoring", leave=False, delay=3, disable=rank > 0)
-            joined = [join(map(work, progress))] if own else []
+            own = [work(batch) for batch in progress(batches[rank::processes], "Scoring")]
     finally:
         model.train(was_training)
-    return join(chain.from_iterable(gather(joined)) if processes > 1 else joined)
+    shares = gather(own) if processes > 1 else [own]
+    return [shares[place % processes][place // processes] for place in range(len(batches))]
 
 
 def forward(model: Network, inputs: Mapping[str, object]) -> ModelOutput:

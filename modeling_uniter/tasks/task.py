@@ -1,17 +1,15 @@
 """The base of every task, with its settings and the judgement of its examples."""
 
-import importlib
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import chain
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
-from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
+from pydantic import NonNegativeFloat, PositiveInt
 from torch.nn import functional
 
 from ..data.examples import Examples
@@ -24,9 +22,6 @@ from ..runtime.errors import UserError
 from ..runtime.options import Options, Share, read_options
 from .collator import Collator
 from .running import Network, forward, run_batches
-
-if TYPE_CHECKING:
-    from evaluate import Metric
 
 Settings = Mapping[str, Any]
 Figures = dict[str, float]
@@ -62,9 +57,6 @@ COMMON_SETTINGS = {
     "max_train_tokens": Setting(PositiveInt, "leave texts with more tokens out of training"),
 }
 ANCHORED_START = Setting(bool, "fit newly initialised weights to the data before training", is_addition=True)
-GROUNDING = Setting(bool, "give a text model the starter's binding of words to `aligned` regions", is_addition=True)
-HARD_NEGATIVE_RATE = Setting(Share, "share of wrong photos that are look-alikes of the right one", is_addition=True)
-LINEAR_STEPS = Setting(NonNegativeInt, "updates that fit the shortlist's linear path; 0 for none", is_addition=True)
 MARGIN = Setting(NonNegativeFloat, "margin of the ranking loss")
 
 
@@ -116,6 +108,11 @@ def by_agreement(
     return Judgement(credit, confidence, given, truth, means_of({"accuracy": credit}), has_classes=has_classes)
 
 
+def _by_label(predictions: list[Record], examples: Examples) -> Judgement:
+    labels, scores = [record["label"] for record in predictions], [record.get("score", 0.0) for record in predictions]
+    return by_agreement(labels, examples.values("label"), scores, has_classes=True)
+
+
 def softmax_divergence(student: torch.Tensor, teacher: torch.Tensor, temperature: float) -> torch.Tensor:
     """The mean over rows of the KL divergence, where one column is right."""
     ours, theirs = ((logits / temperature).log_softmax(1) for logits in (student, teacher))
@@ -146,7 +143,7 @@ class Task:
     columns: ClassVar[tuple[Column, ...]] = (IMAGE, TEXT, *SHARED_COLUMNS)
     collator_class: ClassVar[type[Collator]] = Collator
     settings: ClassVar[Mapping[str, Setting]] = {}
-    metric_class: ClassVar[str] = "Accuracy"  # its name in `metrics`, which is imported only when needed
+    metric_class: ClassVar[str] = "Accuracy"  # what `get_metric` gives, by its name in `metrics`
     also_runs: ClassVar[tuple[str, ...]] = ()  # tasks whose checkpoints can do this one without training
     labels_are_closed: ClassVar[bool] = False  # every label must be known, so rows set aside lend it their names
     names_its_logits: ClassVar[bool] = False  # by `config.id2label`, which comes from the data
@@ -207,7 +204,7 @@ class Task:
         """One example's result in a pipeline, best first."""
         return [self.decode(logits, examples, index, config)]
 
-    def named_logits(self, logits: torch.Tensor, examples: Examples, index: int, config: UniterConfig) -> object:
+    def named_logits(self, logits: torch.Tensor, config: UniterConfig) -> object:
         """One example's, without the batch's padding."""
         return logits[logits > PADDING_SCORE / 2].tolist() if logits.ndim == 1 else logits.tolist()
 
@@ -216,28 +213,22 @@ class Task:
     ) -> list[Record]:
         """Every example's prediction, computed in batches of this many padded tokens."""
 
-        def record(scores: torch.Tensor, index: int) -> Record:
-            shown = {"logits": self.named_logits(scores, examples, index, model.config)} if with_logits else {}
-            return self.decode(scores, examples, index, model.config) | shown
-
-        def work(indices: np.ndarray) -> list[tuple[int, Record]]:
-            logits = forward(model, collator.inputs(examples, indices)).logits.float().cpu()
-            rows = zip(indices.tolist(), examples.rows(indices), logits, strict=True)
-            return [(i, {"id": row["id"]} | record(scores, i)) for i, row, scores in rows]
+        def work(indices: np.ndarray) -> dict[int, Record]:
+            logits, records = forward(model, collator.inputs(examples, indices)).logits.float().cpu(), {}
+            for index, row, own in zip(indices.tolist(), examples.rows(indices), logits, strict=True):
+                shown = {"logits": self.named_logits(own, model.config)} if with_logits else {}
+                records[index] = {"id": row["id"]} | self.decode(own, examples, index, model.config) | shown
+            return records
 
         batches = cut_by_tokens(collator.lengths(examples, np.arange(len(examples))), tokens)
-        records = dict(pair for result in run_batches(model, batches, work) for pair in result)
+        records = {index: record for part in run_batches(model, batches, work) for index, record in part.items()}
         return [records[index] for index in range(len(examples))]
 
     def score(self, predictions: list[Record], examples: Examples, config: UniterConfig) -> Metrics:
         """The figures of these predictions, in percent."""
-        if type(self).judge is not Task.judge:
-            return self.judge(predictions, examples, config).figures(np.arange(len(examples)))
-        labels = [prediction["label"] for prediction in predictions]
-        return self.metric().compute(predictions=labels, references=examples.values("label"))
-
-    def metric(self) -> "Metric":
-        return getattr(importlib.import_module(".metrics", __package__), self.metric_class)(keep_in_memory=True)
+        judges = type(self).judge is not Task.judge
+        judged = self.judge(predictions, examples, config) if judges else _by_label(predictions, examples)
+        return judged.figures(np.arange(len(examples)))
 
     def evaluate(self, model: Network, collator: Collator, examples: Examples, tokens: int) -> Metrics:
         return self.score(self.predict(model, collator, examples, tokens), examples, model.config)
@@ -245,8 +236,7 @@ class Task:
     def judge(self, predictions: list[Record], examples: Examples, config: UniterConfig) -> Judgement:
         """How each of them fared. This suits any `score`, and is slow where a task has its own."""
         if type(self).score is Task.score:
-            labels = [prediction["label"] for prediction in predictions]
-            return by_agreement(labels, examples.values("label"), [p.get("score", 0.0) for p in predictions], True)
+            return _by_label(predictions, examples)
 
         def figures(indices: np.ndarray) -> Figures:
             scored = self.score([predictions[index] for index in indices], examples.select(indices), config)
@@ -278,23 +268,21 @@ class Task:
 
     def headline(self, metrics: Metrics) -> dict[str, float]:
         """The figures that the paper tabulates for this task."""
-        own = (metrics[name] for name in ("accuracy", "spearman") if name in metrics)
-        others = (
-            value for name, value in metrics.items() if isinstance(value, float) and not re.search(_NOT_SCORES, name)
-        )
-        return {self.name: next(chain(own, others))}
+        names: list[str] = [name for name in ("accuracy", "spearman") if name in metrics]
+        names += [name for name in metrics if isinstance(metrics[name], float) and not re.search(_NOT_SCORES, name)]
+        return {self.name: metrics[names[0]]}
 
     def write(self, predictions: list[Record], examples: Examples, path: Path) -> None:
         """The task's submission format, where it has one. A row without a prediction has `id` and `error`."""
         write_records(predictions, path)
 
     def check(self, collator: Collator, examples: Examples, targets: bool) -> None:
+        """Prediction ignores the `targets`."""
         if examples.task != self.name:
             raise UserError(f"These examples were loaded for {examples.task}, not for {self.name}.")
         collator.check_once(examples)
         if targets:
             self.require_targets(examples)
-            collator.check_targets(examples)
 
     def require_targets(self, examples: Examples) -> None:
         if (index := examples.targets_missing_at) is not None:
@@ -312,10 +300,10 @@ class LabellingTask(Task):
     reading = "model.config.id2label[logits.argmax().item()]"
 
     def probabilities(self, logits: torch.Tensor, config: UniterConfig) -> torch.Tensor:
-        return logits.softmax(0)
+        return logits.sigmoid() if self.has_sigmoids else logits.softmax(0)
 
-    def named_logits(self, logits: torch.Tensor, examples: Examples, index: int, config: UniterConfig) -> object:
-        return dict(zip(label_names(config), logits.tolist(), strict=True))
+    def named_logits(self, logits: torch.Tensor, config: UniterConfig) -> object:
+        return dict(zip(config.labels, logits.tolist(), strict=True))
 
     def ranked(
         self, logits: torch.Tensor, examples: Examples, index: int, config: UniterConfig, top_k: int | None

@@ -2,10 +2,11 @@
 
 import json
 import logging
+import math
 import os
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property, lru_cache
 from pathlib import Path
@@ -18,15 +19,7 @@ from pydantic import PositiveInt
 
 from ..data.examples import Examples
 from ..data.table_files import as_number, in_index_order, read_list, write_document
-from ..data.tables import (
-    Column,
-    as_list,
-    label_indices,
-    merge_spellings,
-    parse_number,
-    parse_text,
-    plain_label,
-)
+from ..data.tables import Column, as_list, label_indices, merge_spellings, parse_number, parse_text, plain_label
 from ..model.configuration_uniter import UniterConfig
 from ..model.modeling_uniter import UniterForVisualQuestionAnswering
 from ..runtime.errors import UserError
@@ -34,6 +27,8 @@ from ..runtime.options import Options
 from .collator import Collator
 from .task import (
     ANCHORED_START,
+    Credits,
+    Figures,
     Judgement,
     LabellingTask,
     Metrics,
@@ -42,7 +37,6 @@ from .task import (
     Settings,
     Task,
     label_fields,
-    label_names,
     means_of,
 )
 
@@ -90,6 +84,18 @@ def answer_accuracy(prediction: str, answers: Sequence[str]) -> float:
     if len(set(given)) > 1 or len(given) <= FULL_AGREEMENT:  # a unanimous panel is matched to the letter
         prediction, *given = map(normalise_answer, (prediction, *given))
     return agreement_score(given.count(prediction), len(given))
+
+
+def vqa_credits(predictions: Iterable[str], references: Iterable[list[str]], groups: Sequence[str] | None) -> Credits:
+    """`groups`, such as answer types, add a figure each."""
+    credit, kinds = np.array(list(map(answer_accuracy, predictions, references))), np.array(groups or [])
+    by_group = {f"accuracy_{kind}": np.where(kinds == kind, credit, np.nan) for kind in dict.fromkeys(groups or [])}
+    return {"accuracy": credit} | by_group
+
+
+def official_figures(credits: Credits) -> Figures:
+    """Two decimals with halves rounded up, as the official scorer prints them."""
+    return {name: math.floor(10_000 * np.nanmean(earned) + 0.5 + 1e-9) / 100 for name, earned in credits.items()}
 
 
 def read_answer_list(source: object, encoding: str | None = None) -> list[str]:
@@ -153,6 +159,16 @@ def _answers_given(examples: Examples) -> Iterator[str]:
             yield from dict.fromkeys(row["answers"] or dict(row["answer_scores"]))
 
 
+def _credits(predictions: list[Record], examples: Examples) -> Credits:
+    """The official accuracy needs the annotators' answers. Without them, the original validates on the target score."""
+    answers = [prediction["answer"] for prediction in predictions]
+    if examples.table["answers"].null_count:
+        rows = zip(examples.rows(np.arange(len(examples))), answers, strict=True)
+        return {"accuracy": np.array([soft_scores(row).get(plain_label(answer), 0) for row, answer in rows])}
+    types = None if examples.table["answer_type"].null_count else examples.values("answer_type")
+    return vqa_credits(answers, examples.each("answers"), types)
+
+
 @dataclass
 class VqaCollator(Collator):
     """Labels are soft scores over `config.id2label`. Answers outside that list earn nothing."""
@@ -209,15 +225,13 @@ class Vqa(LabellingTask):
         if "answers" in settings:
             return label_fields(respelled(read_answer_list(settings["answers"]), Counter(_answers_given(examples))))
         if previous is not None and not previous.is_aligned:
-            return label_fields(label_names(previous))
+            return label_fields(previous.labels)
         counts = merge_spellings(_answers_given(examples))
         frequent = counts.most_common(settings.get("max_answers", OFFICIAL_ANSWER_COUNT))
         answers = [answer for answer, count in frequent if count >= settings.get("min_answer_count", 1)]
         if previous is not None:  # the starter's answers are not the user's
             known = label_indices(previous.id2label)
-            answers = respelled(label_names(previous), counts) + [
-                one for one in answers if plain_label(one) not in known
-            ]
+            answers = respelled(previous.labels, counts) + [one for one in answers if plain_label(one) not in known]
         if not answers:
             raise UserError("No answer is frequent enough for the answer list. Lower --min-answer-count.")
         return label_fields(answers)
@@ -225,32 +239,19 @@ class Vqa(LabellingTask):
     def decode(self, logits: torch.Tensor, examples: Examples, index: int, config: UniterConfig) -> Record:
         return {"answer": config.id2label[int(logits.argmax())], "score": float(logits.max().sigmoid())}
 
-    def probabilities(self, logits: torch.Tensor, config: UniterConfig) -> torch.Tensor:
-        return logits.sigmoid()
-
     def score(self, predictions: list[Record], examples: Examples, config: UniterConfig) -> Metrics:
-        answers = [prediction["answer"] for prediction in predictions]
-        if not examples.table["answers"].null_count:
-            types = None if examples.table["answer_type"].null_count else examples.values("answer_type")
-            return self.metric().compute(predictions=answers, references=examples.values("answers"), groups=types)
-        # The official accuracy needs the annotators' answers. The original validates on mean target score.
-        rows = examples.rows(np.arange(len(examples)))
-        earned = [soft_scores(row).get(plain_label(answer), 0) for answer, row in zip(answers, rows, strict=True)]
-        return {"accuracy": 100 * float(np.mean(earned)), "scoring": "mean target score"}
+        credits = _credits(predictions, examples)
+        if examples.table["answers"].null_count:
+            return {"accuracy": 100 * float(credits["accuracy"].mean()), "scoring": "mean target score"}
+        return official_figures(credits)
 
     def judge(self, predictions: list[Record], examples: Examples, config: UniterConfig) -> Judgement:
-        rows, given = examples.rows(np.arange(len(examples))), [plain_label(p["answer"]) for p in predictions]
-        worth, credits = list(map(soft_scores, rows)), {}
-        if examples.table["answers"].null_count:
-            credit = np.array([scores.get(answer, 0) for answer, scores in zip(given, worth, strict=True)])
-        else:
-            credit = np.array(list(map(answer_accuracy, (p["answer"] for p in predictions), examples.each("answers"))))
-            types = np.array([] if examples.table["answer_type"].null_count else examples.values("answer_type"))
-            credits = {f"accuracy_{kind}": np.where(types == kind, credit, np.nan) for kind in dict.fromkeys(types)}
+        credits, given = _credits(predictions, examples), [plain_label(record["answer"]) for record in predictions]
+        worth = map(soft_scores, examples.rows(np.arange(len(examples))))
         best = [max(scores, key=scores.__getitem__, default="") for scores in worth]
-        truth = [answer if earned == 1 else other for answer, earned, other in zip(given, credit, best, strict=True)]
-        confidence, figures = [p["score"] for p in predictions], means_of({"accuracy": credit} | credits)
-        return Judgement(credit, confidence, given, truth, figures, has_classes=True)
+        truth = np.where(credits["accuracy"] == 1, given, best).tolist()
+        confidence = [record["score"] for record in predictions]
+        return Judgement(credits["accuracy"], confidence, given, truth, means_of(credits), has_classes=True)
 
     def write(self, predictions: list[Record], examples: Examples, path: Path) -> None:
         rows = [

@@ -200,13 +200,13 @@ class UniterTrainer(Trainer):
         mixes = [collator.mix(corpus.examples, corpus.mix) for corpus in self.corpora]
         for corpus, mix in zip(self.corpora, mixes, strict=True):
             collator.check_training(corpus.examples, mix)
-            for name in collator.thawed(mix):
+            for name in (name for objective in collator.objectives_of(mix) for name in objective.thaws):
                 for weight in _weights_called(model, name):
                     weight.requires_grad_(True)
         for name in own_options(args).freeze or ():
             for weight in _weights_called(model, name):
                 weight.requires_grad_(False)
-        if any(collator.trains_vectors(mix) for mix in mixes):
+        if any(objective.trains_vectors for mix in mixes for objective in collator.objectives_of(mix)):
             search_by_encoder(model.config)
         for corpus, mix in zip(self.corpora, mixes, strict=True):
             collator.begin_training(model, corpus.examples)
@@ -771,7 +771,7 @@ class Teacher:
             return
         if any(examples.table[ids].null_count < len(examples) for _, ids in self.collator.segments):
             raise UserError(f"{self.name} has another vocabulary, so the table must give text, not token ids.")
-        if any(map(self.student.needs_labels, mix)):
+        if any(objective.needs_labels for objective in self.student.objectives_of(mix)):
             logger.warning("%s has another vocabulary, so masked words are learnt from the labels alone.", self.name)
         self.student.share_draws(examples, self.collator)
 
@@ -780,7 +780,7 @@ class Teacher:
     ) -> torch.Tensor | None:
         """The student's distance from the teacher on the batch `inputs`, or None if it cannot teach this objective."""
         objective = drawn[2] if drawn else str(inputs.get("objective", self.task.name))
-        needs_labels = self.student.needs_labels(objective)
+        needs_labels = any(one.needs_labels for one in self.student.objectives_of([objective]))
         if not self.reads_alike:
             if drawn is None:
                 raise UserError(f"{self.name} has another vocabulary, so it needs the result of `load_examples`.")

@@ -7,11 +7,12 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from support import read_lines
+from support import ROOT, read_lines, tiny_config
 from torch.testing import assert_close
 
 import modeling_uniter as mu
 from modeling_uniter.data.sampling import Batch, mix
+from modeling_uniter.tasks import collator as collating
 from modeling_uniter.tasks.registry import TASKS
 
 
@@ -82,3 +83,20 @@ def test_training_text_that_the_vocabulary_cannot_spell(task, scenes):
         collator.check_training(examples, collator.mix(examples))
     examples = mu.load_examples(task, [row | {"text": row["text"] + " круг"} for row in rows], scenes.store)
     collator.check_training(examples, collator.mix(examples))
+
+
+def test_boxes_alone_are_built_once_with_their_errors_whatever_a_subclass_adds(processor, monkeypatch):
+    class WithCounts(mu.Collator):
+        def inputs(self, examples, indices):
+            inputs = super().inputs(examples, indices)
+            return inputs | {"counts": inputs["region_mask"].sum(1)}
+
+    seeds, as_detected = [], collating.as_detected
+    monkeypatch.setattr(collating, "as_detected", lambda *given: seeds.append(given[3]) or as_detected(*given))
+    store = ROOT / "tests/formats/v3/without-photos"
+    examples = mu.load_examples("entailment", [{"image": "1", "text": "red", "label": 1}] * 8, store)
+    additions = {"aligned": {"classes": ["N/A", "cat", "dog"]}, "grounding": {"words": 5, "tokens": 10}}
+    collator, batch = WithCounts(processor, tiny_config(additions=additions)), Batch(np.arange(8), np.arange(8))
+    inputs = collator.collate(examples, batch, "entailment")
+    assert seeds == list(range(8)) and torch.equal(inputs["counts"], inputs["region_mask"].sum(1))
+    assert inputs["counts"].max() > 1 and collator.inputs(examples, batch.indices)["counts"].tolist() == [1] * 8

@@ -118,6 +118,11 @@ def test_a_users_objective_trains_and_is_validated(install, uniter, scenes, tmp_
     model, processor = mu.load_model(tmp_path / "out")
     batch = mu.PreTrainingCollator(processor, model.config, "warm")(examples[:4])
     assert torch.isfinite(model(**batch).loss)
+    arguments = mu.UniterTrainingArguments(tmp_path / "taught", max_steps=1, save_strategy="no", use_cpu=True)
+    collator = mu.PreTrainingCollator(processor, model.config, "warm", regions=mu.RegionStore(scenes.store))
+    arguments.remove_unused_columns, rows = False, read_lines(scenes.table("pretrain"))[:8]
+    taught = mu.UniterTrainer(model, arguments, collator, rows, processing_class=processor, teacher=tmp_path / "out")
+    assert taught.train().training_loss > 0
 
 
 def test_a_broken_plugin_is_named_and_stops_nothing_else(install, caplog):

@@ -7,8 +7,9 @@ from support import read_lines
 
 import modeling_uniter as mu
 from modeling_uniter.tasks import recall
-from modeling_uniter.tasks.recall import DEPTH, RECALL_NAMES, Reranking, Shortlists, recalls, score_pairs
+from modeling_uniter.tasks.recall import DEPTH, Reranking, Shortlists, recalls, score_pairs
 from modeling_uniter.tasks.registry import get_task
+from modeling_uniter.tasks.retrieval import RECALL_NAMES
 
 
 def by_sorting(scores, own):
@@ -29,22 +30,23 @@ def test_blocks_rank_as_a_whole_sort_does_even_with_ties(texts, photos, seed):
 
 
 def test_no_block_grows_with_the_product(monkeypatch):
-    sizes, whole = [], recall.similarities
+    sizes, best_of = [], recall.Candidates.best_of
     monkeypatch.setattr(recall, "BLOCK_SCORES", 20_000)
-    monkeypatch.setattr(recall, "similarities", lambda *sides: sizes.append(whole(*sides).numel()) or whole(*sides))
+    monkeypatch.setattr(
+        recall.Candidates, "best_of", lambda *given: sizes.append(given[-2].numel()) or best_of(*given[-2:])
+    )
     photos = torch.nn.functional.normalize(torch.randn(200, 32))
     own = np.arange(1000) % 200
     with torch.autocast("cpu", torch.bfloat16):
         lists = Shortlists.of_vectors(photos[own], photos)
-    assert max(sizes) == 20_000 and lists.recalls(own)["mean_recall"] == 100
+    assert max(sizes) == 2 * DEPTH * 1000 and 20_000 in sizes and lists.recalls(own)["mean_recall"] == 100
     assert lists.for_texts.scores.dtype == torch.float32 and lists.for_texts.scores.shape == (1000, DEPTH)
 
 
 def test_reranking_reorders_the_candidates_and_lowers_none():
     scores, own = torch.rand(40, 40), np.arange(40)
-    lists = Shortlists.of_scores(scores)
-    texts, photos = lists.pairs().T
-    reranked = lists.reranked(lists.with_scores((texts == photos).float() - 5), Reranking(100))
+    lists = Shortlists.of(lambda block: scores[:, block], 40, 40)
+    reranked = lists.reranked(lambda texts, photos: torch.tensor(texts == photos).float() - 5, Reranking(100))
     assert (reranked.for_texts.scores >= lists.for_texts.scores).all()
     assert reranked.recalls(own)["image_r1"] == 100 * (lists.for_texts.places.numpy() == own[:, None]).any(1).mean()
 
