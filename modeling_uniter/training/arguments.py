@@ -11,9 +11,11 @@ from typing import Annotated, Self
 import torch
 from pydantic import BeforeValidator, PositiveFloat, PositiveInt
 from transformers import TrainingArguments
+from transformers.hf_argparser import HfArg
 from transformers.integrations import get_available_reporting_integrations
 from transformers.trainer_utils import IntervalStrategy
 
+from ..model.configuration_uniter import UniterConfig
 from ..original.configs import is_original_config, translate_config
 from ..runtime.errors import UserError, refusals_as_mistakes
 from ..runtime.files import PathLike
@@ -44,29 +46,19 @@ _NEEDED_DEFAULTS = {
 class OwnOptions:
     """What we add to `TrainingArguments`."""
 
-    batch_size: int | None = field(default=None, metadata={"help": "Examples in an update, over all devices."})
-    batch_tokens: int | None = field(
-        default=None, metadata={"help": "Padded tokens (words and regions) in an update, over all devices."}
+    batch_size: int | None = HfArg(default=None, help="Examples in an update, over all devices.")
+    batch_tokens: int | None = HfArg(default=None, help="Padded words and regions in an update, over all devices.")
+    micro_batches: int = HfArg(
+        default=1, help="Parts that an update is computed in, to save memory. Devices share them; the rest accumulate."
     )
-    micro_batches: int = field(
-        default=1,
-        metadata={
-            "help": "Parts that an update is computed in, to save memory. Devices share them; the rest accumulate."
-        },
+    eval_batch_tokens: int = HfArg(default=4096, help="Padded tokens in an evaluation batch.")
+    head_lr_multiplier: float = HfArg(default=1.0, help="Scales the learning rate outside the encoder.")
+    freeze: list[str] | None = HfArg(default=None, help="Parts of the names of weights not to train.")  # noqa: RUF009
+    early_stopping_patience: int | None = HfArg(
+        default=None, help="Stop after this many evaluations without a gain.", aliases="--early-stopping"
     )
-    eval_batch_tokens: int = field(default=4096, metadata={"help": "Padded tokens in an evaluation batch."})
-    head_lr_multiplier: float = field(default=1.0, metadata={"help": "Scales the learning rate outside the encoder."})
-    freeze: list[str] | None = field(
-        default=None, metadata={"help": "Leave the weights whose names hold any of these as they are."}
-    )
-    early_stopping_patience: int | None = field(
-        default=None,
-        metadata={"help": "Stop after this many evaluations without a gain.", "aliases": "--early-stopping"},
-    )
-    teacher_weight: float = field(
-        default=0.5, metadata={"help": "A teacher's share of the loss; labels have the rest."}
-    )
-    teacher_temperature: float = field(default=2.0, metadata={"help": "Softens the teacher's and student's logits."})
+    teacher_weight: float = HfArg(default=0.5, help="A teacher's share of the loss; labels have the rest.")
+    teacher_temperature: float = HfArg(default=2.0, help="Softens the teacher's and student's logits.")
 
 
 @dataclass
@@ -85,13 +77,10 @@ class UniterTrainingArguments(OwnOptions, TrainingArguments):
         teacher_temperature: Softens the teacher's and the student's logits.
     """
 
-    adam_beta2: float = field(default=0.98, metadata={"help": "AdamW's second beta."})
-    adam_epsilon: float = field(default=1e-6, metadata={"help": "AdamW's epsilon."})
-    weight_decay: float = field(default=0.01, metadata={"help": "Decay of weights, except biases and LayerNorms."})
-
-    ddp_find_unused_parameters: bool | None = field(
-        default=True, metadata={"help": "Needed: each update leaves the other objectives' heads unused."}
-    )
+    adam_beta2: float = HfArg(default=0.98, help="AdamW's second beta.")
+    adam_epsilon: float = HfArg(default=1e-6, help="AdamW's epsilon.")
+    weight_decay: float = HfArg(default=0.01, help="Decay of weights, except biases and LayerNorms.")
+    ddp_find_unused_parameters: bool | None = HfArg(default=True, help="An update leaves other objectives' heads idle.")
 
     def __post_init__(self) -> None:
         self._check_ranges()
@@ -171,6 +160,7 @@ def fit_to_dataset(args: TrainingArguments) -> None:
     args.per_device_train_batch_size = examples_per_update(args) // parts_per_update(args)
 
 
+Recipe = PathLike | Mapping[str, object] | None
 DEFAULT_RECIPE = "laptop"
 ARGUMENT_TYPES: dict[str, object] = {field.name: field.type for field in fields(UniterTrainingArguments) if field.init}
 ARGUMENT_TYPES |= {"resume_from_checkpoint": bool | str, "fsdp": bool | str | list[str]}
@@ -191,7 +181,7 @@ _BATCH, _LENGTH = ("batch_size", "batch_tokens", "per_device_train_batch_size"),
 _CANCELLED = {_BATCH: (*_BATCH, "micro_batches"), _LENGTH: (*_LENGTH, "max_epochs")}
 _PATH_OPTIONS = ("table", "regions", "extra_regions", "model", "tokenizer", "teacher", "answers")
 LORA_LEARNING_RATE = 1e-3
-EVALUATIONS_FOR_CHOSEN_METRIC, EVALUATIONS_FOR_STOPPING = 10, 20
+EVALUATIONS_FOR_METRIC, EVALUATIONS_FOR_STOPPING = 10, 20
 FEWEST_UPDATES, FEWEST_LOGS = 100, 10
 PATIENCE = "early_stopping_patience"
 # These are known by content, not by path.
@@ -205,26 +195,20 @@ _NEEDS = {"teacher_weight": "teacher", "teacher_temperature": "teacher", "lora_r
 _NEEDS |= dict.fromkeys(("hub_model_id", "hub_revision", "hub_private_repo"), "push_to_hub")
 
 
-def without_additions(task: str, options: Mapping[str, object]) -> Options:
-    return get_task(task).without_additions(options)
-
-
 def read_recipe(
-    task: str,
-    recipe: PathLike | Mapping[str, object] | None,
-    remap: Mapping[str, str] | None = None,
-    gpus: int | None = None,
-    starter_version: int = 0,
+    task: str, recipe: Recipe, remap: Mapping[str, str] | None = None, gpus: int | None = None, starter_version: int = 0
 ) -> Options:
     """A recipe's options. A file or mapping builds on `laptop`, unless its `extends` names another recipe or is null.
 
-    `remap` and `gpus` serve the original's JSON configs, which build on nothing.
+    `remap` and `gpus` serve the original's JSON configs, which build on nothing. `starter_version` is that of the
+    starter which the run's start descends from, or 0.
     """
     known = get_task(task).recipes()
     if starter_version:
         own = read_options(RECIPES / "starter.yaml")
         own |= own["first"] if starter_version == 1 else {}
-        known[DEFAULT_RECIPE] = override(without_additions(task, known[DEFAULT_RECIPE]), own["all"] | own.get(task, {}))
+        plain = get_task(task).without_additions(known[DEFAULT_RECIPE])
+        known[DEFAULT_RECIPE] = override(plain, own["all"] | own.get(task, {}))
     if isinstance(recipe, Mapping):
         options, origin = dict(recipe), "the recipe"
     elif (name := str(recipe or DEFAULT_RECIPE)).casefold() in known:
@@ -278,39 +262,40 @@ def override(earlier: Mapping[str, object], later: Mapping[str, object]) -> Opti
 
 @dataclass
 class RunPlan:
-    """`starter_version` in `of` is that of the starter which the run's start descends from, or 0."""
+    """A run's options: those that were `given`, over its recipe's, over the `defaults` that a stored run keeps."""
 
     task: str
-    recipe: Options
     given: Options
-    names_no_recipe: bool
+    recipe: Recipe
+    remap: Mapping[str, str] | None
+    original_gpus: int | None
+    defaults: Options = field(default_factory=dict)
+    starter_version: int = 0
+    has_additions: bool = True
 
-    @classmethod
-    def of(
-        cls,
-        task: str,
-        recipe: PathLike | Mapping[str, object] | None,
-        remap: Mapping[str, str] | None,
-        original_gpus: int | None,
-        options: Mapping[str, object],
-        starter_version: int = 0,
-    ) -> Self:
-        given = {name: value for name, value in checked_options(options, "train", task).items() if value is not None}
-        if "lora_rank" in given:
-            given.setdefault("lora", True)
-        plan = cls(task, read_recipe(task, recipe, remap, original_gpus, starter_version), given, recipe is None)
-        if given.get("lora") and not isinstance(recipe, Mapping) and not Path(recipe or "").is_file():
-            plan.recipe |= {"learning_rate": LORA_LEARNING_RATE, "head_lr_multiplier": 1.0}
+    def __post_init__(self) -> None:
+        self.given = {name: value for name, value in self.given.items() if value is not None}
+        if "lora_rank" in self.given:
+            self.given.setdefault("lora", True)
+        recipe = read_recipe(self.task, self.recipe, self.remap, self.original_gpus, self.starter_version)
+        if not self.has_additions:
+            recipe = get_task(self.task).without_additions(recipe)
+        if self.given.get("lora") and not isinstance(self.recipe, Mapping) and not Path(self.recipe or "").is_file():
+            recipe |= {"learning_rate": LORA_LEARNING_RATE, "head_lr_multiplier": 1.0}
+        self.options = override(self.defaults | recipe, self.given)
         for name, needed in _NEEDS.items():
-            if name in given and needed not in plan.options:
-                raise UserError(f"{_flag(name)} does nothing without {_flag(needed)}. Add that, or leave it out.")
-        if plan.options.get("do_predict") or plan.options.get("prediction_loss_only"):
+            if name in self.given and needed not in self.options:
+                raise UserError(f"{flag(name)} does nothing without {flag(needed)}. Add that, or leave it out.")
+        if self.options.get("do_predict") or self.options.get("prediction_loss_only"):
             raise UserError("Leave out --do-predict and --prediction-loss-only. `uniter predict` makes predictions.")
-        return plan
+        if "tokenizer" in self.options and self.options.get("lora"):
+            raise UserError("An adapter keeps its base's words, so --tokenizer does not go with --lora.")
 
-    @property
-    def options(self) -> Options:
-        return override(self.recipe, self.given)
+    def for_start(self, start: UniterConfig) -> Self:
+        """The paper's model gets only the additions that were asked for, by name or with a recipe."""
+        if start.is_aligned:
+            return replace(self, starter_version=2 if start.is_grounded else 1)
+        return replace(self, has_additions=False) if start.converted and self.recipe is None else self
 
     @property
     def settings(self) -> Options:
@@ -321,10 +306,6 @@ class RunPlan:
     def resume(self) -> bool | str | None:
         value = self.options.get("resume_from_checkpoint")
         return {"true": True, "false": None, "none": None, "": None}.get(str(value).lower(), str(value))
-
-    def for_the_papers_model(self) -> Self:
-        """It gets only the additions that were asked for, by name or with a recipe."""
-        return replace(self, recipe=without_additions(self.task, self.recipe)) if self.names_no_recipe else self
 
     def data_sets(self, name: str) -> list[Options]:
         """The checked entries of `corpora` or `validation_sets`."""
@@ -341,19 +322,13 @@ class RunPlan:
         values |= {"output_dir": str(output_dir), "load_best_model_at_end": False}  # `keep_best` needs no saved state
         if not values.get("fp16") and not values.get("use_cpu") and torch.cuda.is_available():
             values.setdefault("bf16", torch.cuda.is_bf16_supported(including_emulation=False))
-        if values.get(PATIENCE):
-            if not self.keeps_best:
-                raise UserError(
-                    "Early stopping needs evaluations, and ends with the best weights. Do not turn them off."
-                )
-            if values.get("eval_strategy", "steps") == "steps":
-                values.setdefault("eval_steps", 1 / EVALUATIONS_FOR_STOPPING)
-        if metric := values.get("metric_for_best_model"):
+        metric, patience = values.get("metric_for_best_model"), values.get(PATIENCE)
+        if patience and not self.keeps_best:
+            raise UserError("Early stopping needs evaluations, and ends with the best weights. Do not turn them off.")
+        if (metric or "eval_steps" in values or patience) and values.setdefault("eval_strategy", "steps") == "steps":
+            values.setdefault("eval_steps", 1 / (EVALUATIONS_FOR_STOPPING if patience else EVALUATIONS_FOR_METRIC))
+        if metric:
             values.setdefault("greater_is_better", rises_with_merit(metric))
-            if values.setdefault("eval_strategy", "steps") == "steps":
-                values.setdefault("eval_steps", 1 / EVALUATIONS_FOR_CHOSEN_METRIC)
-        if "eval_steps" in values:
-            values.setdefault("eval_strategy", "steps")
         return UniterTrainingArguments(**values)
 
     def fit_length(self, args: UniterTrainingArguments, updates_per_epoch: int) -> None:
@@ -376,5 +351,5 @@ class RunPlan:
         return self.options.get("load_best_model_at_end", True) and not never_evaluates
 
 
-def _flag(name: str) -> str:
+def flag(name: str) -> str:
     return f"--{name.replace('_', '-')}"

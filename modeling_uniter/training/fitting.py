@@ -3,9 +3,8 @@
 import copy
 import logging
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from itertools import product
-from typing import Any, Self, cast
+from typing import Any, cast
 
 import numpy as np
 import pyarrow.compute as pc
@@ -45,7 +44,7 @@ from ..runtime.files import PathLike
 from ..sentences.layout import PERSON, plain_names
 from ..tasks.collator import Collator
 from ..tasks.recall import UNWEIGHED, Shortlist, Shortlists, embed_photos, embed_texts, in_order
-from ..tasks.running import on_device
+from ..tasks.running import Inputs, on_device
 from ..tasks.task import Settings
 
 logger = logging.getLogger(__name__)
@@ -165,8 +164,7 @@ def fit_linear_path(model: UniterPreTrainedModel, collator: Collator, corpora: S
     path, is_new = LinearPath.on(model), f"{LinearPath.name}.text_bank" in model.new_weights
 
     def fitted(*parts: Examples) -> LinearPath:
-        pairs = PairFeatures.join([PairFeatures.read(model, collator, part) for part in parts])
-        return _fitted_path(path, pairs, steps, is_new)
+        return _fitted_path(path, *_pair_features(model, collator, parts), steps, is_new)
 
     def recall(path: LinearPath, pairs: Examples) -> float:
         shortlist = Shortlist(model, path, UNWEIGHED)
@@ -184,43 +182,35 @@ def fit_linear_path(model: UniterPreTrainedModel, collator: Collator, corpora: S
         logger.info("Keeping the checkpoint's linear path: these pairs are not shown to improve it.")
 
 
-@dataclass
-class PairFeatures:
-    sentences: torch.Tensor
-    pooled: torch.Tensor
-    photo_of_text: torch.Tensor
+def _pair_features(
+    model: UniterPreTrainedModel, collator: Collator, corpora: Sequence[Examples]
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """The texts and the photos as the path takes them, and the place of each text's photo."""
+    encoder, path = SentenceEncoder.on(model), LinearPath.on(model)
 
-    @classmethod
-    def read(cls, model: UniterPreTrainedModel, collator: Collator, examples: Examples) -> Self:
+    def pool(batch: Inputs) -> torch.Tensor:
+        return path.pool(PhotoInputs.of(batch), batch.get("region_classes"))
+
+    sentences, pooled, photo_of_text = [], list[torch.Tensor](), []
+    for examples in corpora:
         rng = np.random.default_rng(0)
         rows = np.flatnonzero(np.isin(examples.photos[:, 0], rng.permutation(len(examples.keys))[:MOST_PHOTOS]))
         if len(rows := np.sort(rng.permutation(rows)[:MOST_TEXTS])) < len(examples):
             examples = examples.select(rows)
-        sentences, path = SentenceEncoder.on(model), LinearPath.on(model)
-        return cls(
-            embed_texts(model, collator, examples, lambda batch: sentences.vectors(TextInputs.of(batch))),
-            embed_photos(
-                model, collator, examples, lambda batch: path.pool(PhotoInputs.of(batch), batch.get("region_classes"))
-            ),
-            torch.tensor(examples.photos[:, 0], dtype=torch.long),
-        )
-
-    @classmethod
-    def join(cls, parts: Sequence[Self]) -> Self:
-        starts = np.cumsum([0, *(len(part.pooled) for part in parts[:-1])]).tolist()
-        return cls(
-            torch.cat([part.sentences for part in parts]),
-            torch.cat([part.pooled for part in parts]),
-            torch.cat([part.photo_of_text + start for part, start in zip(parts, starts, strict=True)]),
-        )
+        photo_of_text.append(torch.tensor(examples.photos[:, 0], dtype=torch.long) + sum(map(len, pooled)))
+        sentences.append(embed_texts(model, collator, examples, lambda batch: encoder.vectors(TextInputs.of(batch))))
+        pooled.append(embed_photos(model, collator, examples, pool))
+    return torch.cat(sentences), torch.cat(pooled), torch.cat(photo_of_text)
 
 
 @torch.no_grad()
-def _fitted_path(start: LinearPath, pairs: PairFeatures, steps: int, afresh: bool) -> LinearPath:
+def _fitted_path(
+    start: LinearPath, texts: torch.Tensor, photos: torch.Tensor, photo_of_text: torch.Tensor, steps: int, afresh: bool
+) -> LinearPath:
     """A copy of `start`, fitted by InfoNCE under heavy dropout."""
     path, generator = copy.deepcopy(start), torch.Generator().manual_seed(0)
-    text_centre, photo_centre = pairs.sentences.mean(0), pairs.pooled.nanmean(0).nan_to_num()
-    texts, photos = pairs.sentences - text_centre, (pairs.pooled - photo_centre).nan_to_num()
+    text_centre, photo_centre = texts.mean(0), photos.nanmean(0).nan_to_num()
+    texts, photos = texts - text_centre, (photos - photo_centre).nan_to_num()
     text_scale, photo_scale = _block_scale(texts, 1.0), _photo_scale(photos, path)
     texts, photos = texts * text_scale, photos * photo_scale
 
@@ -232,7 +222,7 @@ def _fitted_path(start: LinearPath, pairs: PairFeatures, steps: int, afresh: boo
         text_map = _for_scaled(path.text_map, text_centre, text_scale)
         photo_map = _for_scaled(path.photo_map, photo_centre, photo_scale)
 
-    order, counts = pairs.photo_of_text.argsort(stable=True), pairs.photo_of_text.bincount()
+    order, counts = photo_of_text.argsort(stable=True), photo_of_text.bincount()
     firsts = counts.cumsum(0) - counts
 
     def dropped(values: torch.Tensor, rate: float) -> torch.Tensor:  # alike on every process
@@ -320,9 +310,9 @@ def fit_aligned(
     processor, classes = collator.processor, model.config.entries["aligned"]["classes"]
     if "uniter.grounding.vocabulary.rows" in model.new_weights:
         _start_grounding(model, collator, corpora)
-    elif classes != (earlier := start.config.entries["aligned"]["classes"]):
+    elif classes != start.config.entries["aligned"]["classes"]:
         if model.config.is_grounded:
-            _name_classes(model, processor, earlier, start.state)
+            _name_classes(model, processor, start)
         else:
             Binding.on(model.uniter).classes.copy_(_name_vectors(model.uniter, processor, plain_names(classes)[1:]))
             model.new_weights = sorted({*model.new_weights, "uniter.binding.classes"})
@@ -385,9 +375,8 @@ def _start_grounding(model: UniterPreTrainedModel, collator: Collator, corpora: 
     tokens = processor.tokenizer.convert_ids_to_tokens(range(min(len(vocabulary.rows), len(processor.tokenizer))))
     used = np.concatenate([pc.list_flatten(collator.tokens(examples)).to_numpy() for examples in corpora])
     frequent = np.argsort(-(counts := np.bincount(used, minlength=len(tokens))), kind="stable")
-    chosen = [int(i) for i in frequent if counts[i] and tokens[i].isalpha() and len(tokens[i]) > 1][
-        : len(vocabulary.vectors) - 1
-    ]
+    whole_words = [int(i) for i in frequent if counts[i] and tokens[i].isalpha() and len(tokens[i]) > 1]
+    chosen = whole_words[: len(vocabulary.vectors) - 1]
     logger.info("Encoding %d words.", len(chosen))
     pieces = [PLURAL if token in ("##s", "##es") else PIECE * token.startswith("##") for token in tokens]
     vocabulary.rows[: len(tokens)] = torch.tensor(pieces)
@@ -419,20 +408,14 @@ def _start_grounding(model: UniterPreTrainedModel, collator: Collator, corpora: 
     grounding.member_input.weight.copy_(0.4 * torch.eye(model.config.hidden_size))
     if "cls.predictions.transform.dense.weight" in model.new_weights:  # a word's state is then its own best guess
         model.get_parameter("cls.predictions.transform.dense.weight").copy_(torch.eye(model.config.hidden_size))
-        model.get_parameter("cls.predictions.bias")[: len(counts)] = torch.from_numpy(
-            np.log(counts + 0.1) - np.log(counts.mean())
-        )
+        priors = np.log(counts + 0.1) - np.log(counts.mean())
+        model.get_parameter("cls.predictions.bias")[: len(counts)] = torch.from_numpy(priors)
 
 
-def _name_classes(
-    model: UniterPreTrainedModel,
-    processor: UniterProcessor,
-    earlier: Sequence[str] | None = None,
-    state: Mapping[str, torch.Tensor] | None = None,
-) -> None:
-    """Fill in the detector's classes. Those that the start's `earlier` detector had keep what its `state` learnt."""
+def _name_classes(model: UniterPreTrainedModel, processor: UniterProcessor, start: Checkpoint | None = None) -> None:
+    """Fill in the detector's classes. Those that the detector of `start` had too keep what it learnt."""
     classes, table = Grounding.on(model.uniter).classes, model.uniter.get_input_embeddings().weight
-    names, known = plain_names(model.config.entries["aligned"]["classes"])[1:], plain_names(earlier or [""])[1:]
+    names = plain_names(model.config.entries["aligned"]["classes"])[1:]
     classes.vectors.copy_(processor.text_features([name or "" for name in names]))
     classes.middles.copy_(classes.vectors)
     if PERSON in names:
@@ -441,13 +424,11 @@ def _name_classes(
         ids = processor.tokenizer(name or "", add_special_tokens=False)["input_ids"]
         spelling = functional.normalize(functional.layer_norm(table[ids], table.shape[1:]).sum(0), dim=0)
         classes.spellings[place] = spelling * table.shape[1] ** 0.5
-        for part in ("is_new", "readings", "traits") if state else ():
-            learnt = (
-                state[f"uniter.grounding.classes.{part}"][known.index(name)]
-                if state and name and name in known
-                else None
-            )
-            getattr(classes, part)[place] = float(part == "is_new") if learnt is None else learnt
+    if start is not None:
+        known = plain_names(start.config.entries["aligned"]["classes"])[1:]
+        for part, (place, name) in product(("is_new", "readings", "traits"), enumerate(names)):
+            learnt, fresh = start.state[f"uniter.grounding.classes.{part}"], float(part == "is_new")
+            getattr(classes, part)[place] = learnt[known.index(name)] if name and name in known else fresh
     model.new_weights = sorted({*model.new_weights, "uniter.grounding.classes.vectors"})
 
 
@@ -511,9 +492,8 @@ def fit_probe(
             weight = None
             for share, pull in losses:
                 weight = fitted(tried[kept], pull, share, None if pull == PULLS[-1] else weight)
-                losses[share, pull] += float(
-                    classification_loss(inputs[tried[aside]] @ weight.T, labels[tried[aside]], config)
-                )
+                logits = inputs[tried[aside]] @ weight.T
+                losses[share, pull] += float(classification_loss(logits, labels[tried[aside]], config))
     share, pull = min(losses, key=losses.__getitem__)
     weight = fitted(np.arange(len(inputs)), pull, share) * spread
     return {"weight": weight[:, :-1], "bias": BIAS_SCALE * weight[:, -1] - weight[:, :-1] @ centre + level}

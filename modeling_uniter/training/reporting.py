@@ -24,7 +24,7 @@ from ..data.examples import Examples
 from ..data.table_files import write_csv
 from ..runtime.errors import UserError
 from ..runtime.files import OwnedFolder, json_text
-from ..runtime.options import typed
+from ..runtime.options import Options, typed
 from ..runtime.processes import command, hardware, on_main, versions
 from .arguments import examples_per_update, own_options
 from .run_folder import step_of
@@ -76,19 +76,13 @@ def describe_run(trainer: Trainer) -> Origin:
         settings["objectives"] = objectives
     trained = [corpus.examples for corpus in trainer.corpora]
     facts = {"Training data": "; ".join(map(_describe, trained))} if trained and state.global_step else {}
-    if results and (held_out := _held_out(trainer)):
-        facts["Validation data"] = "; ".join(_describe(examples, trained) for examples in held_out)
+    if results and trainer.held_out:
+        facts["Validation data"] = "; ".join(_describe(examples, trained) for examples in trainer.held_out.values())
     record = provenance(trainer)
-    machine = (", ".join(value) if isinstance(value, list) else value for value in record["hardware"].values())
-    facts |= {
-        "Command": code(shlex.join(map(_public_word, record["command"]))),
-        "Versions": ", ".join(code(f"{name} {version}") for name, version in record["versions"].items()),
-        "Hardware": "; ".join(
-            f"{name.replace('_', ' ')} {code(its)}"
-            for name, its in zip(record["hardware"], machine, strict=True)
-            if its
-        ),
-    }
+    machine = {name: ", ".join(its) if isinstance(its, list) else its for name, its in record["hardware"].items()}
+    facts["Command"] = code(shlex.join(map(_public_word, record["command"])))
+    facts["Versions"] = ", ".join(code(f"{name} {version}") for name, version in record["versions"].items())
+    facts["Hardware"] = "; ".join(f"{name.replace('_', ' ')} {code(its)}" for name, its in machine.items() if its)
     if record["data"]:
         facts["Data digests"] = "; ".join(f"{code(name)}: {code(its[:16])}" for name, its in record["data"].items())
     return Origin(story, facts, model.name_or_path or None, settings, results, purpose=purpose)
@@ -96,7 +90,7 @@ def describe_run(trainer: Trainer) -> Origin:
 
 def provenance(trainer: Trainer) -> dict[str, Any]:
     """A data digest changes with the rows and with their regions, but not when files move."""
-    parts = {"training": [corpus.examples for corpus in trainer.corpora], "validation": _held_out(trainer)}
+    parts = {"training": [corpus.examples for corpus in trainer.corpora], "validation": trainer.held_out.values()}
     data = {
         f"{role} {number}, {data_name(examples)}": examples.digest()
         for role, sets in parts.items()
@@ -107,17 +101,14 @@ def provenance(trainer: Trainer) -> dict[str, Any]:
 
 def _public_word(word: str) -> str:
     """A card is published, so of a path or an address it has only the end."""
-    return "=".join(
-        public_name(part) if re.search(r"[/\\]", part) else part for part in word.partition("?")[0].split("=")
-    )
+    parts = word.partition("?")[0].split("=")
+    return "=".join(public_name(part) if re.search(r"[/\\]", part) else part for part in parts)
 
 
 def _settings(trainer: Trainer) -> dict[str, object]:
     args, model, collator, own = trainer.args, trainer.model, trainer.data_collator, own_options(trainer.args)
-    settings: dict[str, object] = (
-        {"batch_tokens": own.batch_tokens} if own.batch_tokens else {"batch_size": examples_per_update(args)}
-    )
-    settings |= {"max_steps": trainer.state.max_steps, "head_lr_multiplier": own.head_lr_multiplier}
+    batch = {"batch_tokens": own.batch_tokens} if own.batch_tokens else {"batch_size": examples_per_update(args)}
+    settings: Options = batch | {"max_steps": trainer.state.max_steps, "head_lr_multiplier": own.head_lr_multiplier}
     settings |= {name: getattr(value := getattr(args, name), "value", value) for name in ARGUMENTS}
     settings["precision"] = "bf16" if args.bf16 else "fp16" if args.fp16 else "fp32"
     if adapter := getattr(model, "active_peft_config", None):
@@ -138,12 +129,6 @@ def data_name(examples: Examples) -> str:
     chunks = examples.table["source"].chunks
     sources = dict.fromkeys(name for chunk in chunks for name in chunk.unique().to_pylist())
     return " + ".join(" ".join(public_name(source).split()) for source in sources)
-
-
-def _held_out(trainer: Trainer) -> list[Examples]:
-    """During a run it may be a sample."""
-    data = trainer.eval_dataset if trainer.is_in_train else trainer.final_dataset or trainer.eval_dataset
-    return [part for part in (data.values() if isinstance(data, Mapping) else [data]) if isinstance(part, Examples)]
 
 
 def _describe(examples: Examples, trained: Sequence[Examples] = ()) -> str:
@@ -282,19 +267,17 @@ class ResultTable(NamedTuple):
 
     def shown(self) -> list[list[str]]:
         """The header, and then the rows."""
-        rows = (
-            [name, *(self._text(cells.get(column)) for column in self.columns)] for name, cells in self.rows.items()
-        )
-        return [[self.title, *self.columns], *rows]
+        columns = self.columns
+        rows = ([name, *(self._text(cells.get(column)) for column in columns)] for name, cells in self.rows.items())
+        return [[self.title, *columns], *rows]
 
     def markdown(self) -> str:
         header, *rows = ([re.sub(r"[|<\[`\\]", r"\\\g<0>", cell) for cell in row] for row in self.shown())
         return "".join(f"| {' | '.join(cells)} |\n" for cells in (header, ["---"] * len(header), *rows))
 
     def latex(self) -> str:
-        header, *rows = (
-            " & ".join(cell.translate(str.maketrans(_LATEX)) for cell in row) + r" \\" for row in self.shown()
-        )
+        escapes = str.maketrans(_LATEX)
+        header, *rows = (" & ".join(cell.translate(escapes) for cell in row) + r" \\" for row in self.shown())
         opening = rf"\begin{{tabular}}{{l{'r' * len(self.columns)}}}"
         return "\n".join([opening, r"\hline", header, r"\hline", *rows, r"\hline", r"\end{tabular}", ""])
 
@@ -308,16 +291,12 @@ class ResultTable(NamedTuple):
 def write_tables(tables: Sequence[ResultTable], stem: Path) -> None:
     """`stem`.tex has a `tabular` for each, and `stem`.csv a line for each cell, unrounded."""
     stem.with_suffix(".tex").write_text("\n".join(table.latex() for table in tables), "utf-8")
-    lines = (
-        [
-            table.title,
-            name,
-            column,
-            *((cell["mean"], cell["std"], len(cell["seeds"])) if isinstance(cell, dict) else (cell, None, None)),
-        ]
-        for table in tables
-        for name, cells in table.rows.items()
-        for column, cell in cells.items()
-        if cell is not None
-    )
-    write_csv([["table", "row", "column", "value", "std", "seeds"], *lines], stem.with_suffix(".csv"))
+    lines: list[list[object]] = [["table", "row", "column", "value", "std", "seeds"]]
+    for table in tables:
+        for name, cells in table.rows.items():
+            for column, cell in cells.items():
+                if isinstance(cell, dict):
+                    lines.append([table.title, name, column, cell["mean"], cell["std"], len(cell["seeds"])])
+                elif cell is not None:
+                    lines.append([table.title, name, column, cell, None, None])
+    write_csv(lines, stem.with_suffix(".csv"))

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,18 +17,18 @@ from ..checkpoints.checkpoint import ENCODER, Checkpoint
 from ..checkpoints.hub_files import CONFIG
 from ..checkpoints.loading import load_model, read_checkpoint, read_config
 from ..checkpoints.publishing import push_to_hub
-from ..checkpoints.starter import SHARED_SPACE, TEXT_MODEL, located, shared_space, suits_starter, versioned
+from ..checkpoints.starter import TEXT_MODEL, located, shared_space, suits_starter, versioned
 from ..data.examples import Examples, TrainingInputs, for_training
 from ..data.extraction import extract_regions, extractor_for
 from ..data.splits import SplitPlan
-from ..data.store import RegionSource, require_same_features
+from ..data.store import require_same_features
 from ..data.table_photos import Photos, extract_named, without_photos
 from ..data.tables import TableSource
 from ..inference.opening import Answers, RegionsLike, is_selected, open_regions, read_examples, with_databases
 from ..model.configuration_uniter import UniterConfig
 from ..model.modeling_uniter import UniterPreTrainedModel
 from ..original.databases import Selection
-from ..processing.extractor_base import Extractor, Settings, require_same_extractor
+from ..processing.extractor_base import Extractor, require_same_extractor
 from ..runtime.errors import UserError
 from ..runtime.files import PathLike, digest, identity_of, sole_writer
 from ..runtime.processes import on_every_process, on_main
@@ -38,17 +38,26 @@ from ..tasks.pretrain import PreTraining
 from ..tasks.registry import get_collator, get_task
 from ..tasks.task import label_names
 from ..tasks.vqa import read_answer_list
-from .arguments import INPUT_OPTIONS, RunPlan, UniterTrainingArguments, examples_per_update, parts_per_update
+from .arguments import (
+    INPUT_OPTIONS,
+    Recipe,
+    RunPlan,
+    UniterTrainingArguments,
+    checked_options,
+    examples_per_update,
+    parts_per_update,
+)
 from .reporting import checked_seeds, provenance, repository_of, train_each_seed
-from .run_folder import ANSWERS, TASK, Defaults, RunFolder, defaults_of, options_identity, require_whole
+from .run_folder import ANSWERS, TASK, RunFolder, defaults_of, options_identity, require_whole
 from .starting import prepare_model, wants_text_model
 from .stream import Corpus
 from .trainer import INPUT_FIELDS, UniterTrainer
-from .validation import watch_for_best
+from .validation import Sets, watch_for_best
 
 logger = logging.getLogger(__name__)
 
 Result = dict[str, object]
+REGIONS = "regions"  # in a run's folder, the store of the photos that it extracted
 
 
 def train_model(
@@ -68,7 +77,7 @@ def train_model(
     columns: Mapping[str, str] | None = None,
     encoding: str | None = None,
     list_separator: str | None = None,
-    recipe: PathLike | Mapping[str, object] | None = None,
+    recipe: Recipe = None,
     remap: Mapping[str, str] | None = None,
     original_gpus: int | None = None,
     overwrite: bool = False,
@@ -115,11 +124,12 @@ def train_model(
         return train_each_seed(partial(train_model, **given), checked_seeds(seeds, options), Path(output_dir))
     if regions is not None and (images or extractor):
         raise UserError("Give --regions, or --images with an extractor, not both.")
-    path, resume = Path(output_dir), RunPlan.of(task, recipe, remap, original_gpus, options).resume
-    defaults, store = defaults_of(path, overwrite, resume), path / "regions"
-    plans = partial(RunPlan.of, task, defaults.recipe if recipe is None else recipe, remap, original_gpus, options)
-    plan, start = _choose_start(plans, regions, extractor, store, defaults.starter_version)
-    plan.recipe = defaults.options | plan.recipe
+    plan = RunPlan(task, checked_options(options, "train", task), recipe, remap, original_gpus)
+    path, store = Path(output_dir), Path(output_dir, REGIONS)
+    defaults = defaults_of(path, overwrite, plan.resume)
+    start = _choose_start(plan, defaults.starter_version, regions, extractor, store)
+    plan = replace(plan, recipe=defaults.recipe if recipe is None else recipe, defaults=defaults.options)
+    plan = plan.for_start(start.config)
     args = plan.arguments(output_dir)
     if train is None and task == PreTraining.name and (regions or images) and not plan.data_sets("corpora"):
         if images:
@@ -127,7 +137,7 @@ def train_model(
             regions, images = extract_regions(images, store, extractor, shared=True), None
         describe_regions(open_regions(regions), described := path / "described", seed=args.seed)
         train = described / "pretrain.jsonl"
-    splits = partial(
+    split = partial(
         SplitPlan.of,
         train,
         validation,
@@ -142,8 +152,8 @@ def train_model(
         list_separator=list_separator,
         regions=regions,
         extra_regions=extra_regions,
-    )(**defaults.splits)
-    run = _Run(plan, start, args, splits, overwrite, defaults)
+    )(**defaults.splits)  # a stored run's own beat these
+    run = _Run(plan, start, args, split, RunFolder(path, overwrite, plan.resume, defaults))
     del start  # its weights would stay in memory for the whole run
     if result := run.recognise(images, extractor, encoding):
         logger.info("%s already holds this run, finished. To train it again, add --overwrite.", output_dir)
@@ -151,28 +161,23 @@ def train_model(
             hub = {"private": args.hub_private_repo, "revision": args.hub_revision, "token": args.hub_token}
             on_main(lambda: push_to_hub(output_dir, repository_of(args).name, **hub))
         return result
-    return run.train()
+    return _train_to_the_end(run.make_trainer(), plan, run.folder)
 
 
 def _choose_start(
-    plans: Callable[[int], RunPlan], regions: RegionsLike, extractor: str | Extractor | None, store: Path, version: int
-) -> tuple[RunPlan, Checkpoint]:
-    """`plans` gives the run's plan for a start that descends from a version of the starter or, for 0, from none."""
-    plain, aligned = plans(0), plans(version)
-    model = plain.options.get("model")
-    if model is None:
+    plan: RunPlan, version: int, regions: RegionsLike, extractor: str | Extractor | None, store: Path
+) -> Checkpoint:
+    """`version` is the one that `starter` means for this run."""
+    if (model := plan.options.get("model")) is None:
+        model, options = TEXT_MODEL, replace(plan, starter_version=version).options
         # The paper's recipes, and the additions for other features, start from the text model.
-        is_wanted = "model" in aligned.options and not wants_text_model(aligned.options)
-        regions = regions or next((entry.get("regions") for entry in plain.data_sets("corpora")), None)
-        is_suited = is_wanted and suits_starter(_extractor_settings(regions, extractor, store))
-        model = aligned.options["model"] if is_suited else TEXT_MODEL
-    if "tokenizer" in plain.options and plain.options.get("lora"):
-        raise UserError("An adapter keeps its base's words, so --tokenizer does not go with --lora.")
-    name = located(versioned(model, version), plain.task)
-    start = read_checkpoint(name, plain.options.get("model_config"), plain.options.get("tokenizer"))
-    if start.config.is_aligned:
-        return plans(2 if start.config.is_grounded else 1), start
-    return plain.for_the_papers_model() if start.config.converted else plain, start
+        if "model" in options and not wants_text_model(options):
+            source = open_regions(regions or next((entry.get("regions") for entry in plan.data_sets("corpora")), None))
+            settings = extractor_for(store, extractor).settings if source is None else source.extractor
+            if suits_starter(settings) or (source is not None and source.without_photos):
+                model = options["model"]
+    name = located(versioned(model, version), plan.task)
+    return read_checkpoint(name, plan.options.get("model_config"), plan.options.get("tokenizer"))
 
 
 def _extractor_of(start: Checkpoint, given: str | Extractor | None, store: Path, use_cpu: bool) -> Extractor:
@@ -186,72 +191,43 @@ def _extractor_of(start: Checkpoint, given: str | Extractor | None, store: Path,
     return replace(chosen, device=device) if device and chosen.device != device else chosen
 
 
-def _extractor_settings(regions: RegionsLike, extractor: str | Extractor | None, store: Path) -> Settings | None:
-    source = open_regions(regions)
-    if source is None:
-        return extractor_for(store, extractor).settings
-    return SHARED_SPACE if source.without_photos else source.extractor
-
-
-@dataclass
-class TrainingData:
-    corpora: list[Examples]
-    validation: dict[str, Examples]
-    read: list[Examples]  # of each corpus and then each validation set, before any are split
-    training_inputs: dict[str, object]
-
-
-def read_training_data(
+def read_data_sets(
     task: str,
     plan: SplitPlan,
-    *,
     images: Photos | None,
     store: Path,
     make_extractor: Callable[[], Extractor],
-    selection: Selection | None,
-    answers: Answers,
-) -> TrainingData:
-    """The photos of data sets that have no regions are extracted into `store`."""
+    selection: Selection | None = None,
+    answers: Answers = lambda: None,
+) -> list[Examples]:
+    """Each corpus, and then each validation set. The photos of those without regions are extracted into `store`."""
     entry, data_sets = get_task(task), [*plan.corpora, *plan.validation]
     if images and all(data.regions is not None for data in data_sets):
         raise UserError("Give --regions or --images, not both.")
     tables = [with_databases(task, data.tables, answers) for data in data_sets]
-    count, parts = len(plan.corpora), list[Examples]()
-    for own in tables[:count]:
-        own[:] = [for_training(table, entry.columns) for table in own]
-        parts.append(read_examples(task, own))
+    corpora = [[for_training(table, entry.columns) for table in own] for own in tables[: len(plan.corpora)]]
+    parts = [read_examples(task, own) for own in corpora]
     fed = TrainingInputs.used_by(parts)
-    for own in tables[count:]:
-        own[:] = [fed.reading(table, entry.columns) for table in own]
-        parts.append(read_examples(task, own))
+    validation = [[fed.reading(table, entry.columns) for table in own] for own in tables[len(plan.corpora) :]]
+    parts += [read_examples(task, own) for own in validation]
     for examples in parts:
         entry.require_targets(examples)
         fed.require_text(examples)
 
     if bare := [place for place, data in enumerate(data_sets) if data.regions is None]:
-        theirs = [table for place in bare for table in tables[place]]
+        theirs = [table for place in bare for table in (corpora + validation)[place]]
         found, report = extract_named(
             [parts[place] for place in bare], theirs, entry.columns, images, store, make_extractor, shared=True
         )
         for place, examples in zip(bare, found, strict=True):
             parts[place] = without_photos(examples, report.skipped)
-    opened: dict[int, RegionSource | None] = {}
-
-    def source(named: RegionsLike) -> RegionSource | None:
-        if id(named) not in opened:
-            opened[id(named)] = open_regions(named, selection)
-        return opened[id(named)]
-
-    for place, data in enumerate(data_sets):
-        regions = source(store if data.regions is None else data.regions)
-        parts[place] = parts[place].with_regions(regions, source(data.extra_regions), as_written=place not in bare)
+    named = [(store if data.regions is None else data.regions, data.extra_regions) for data in data_sets]
+    different = {id(regions): regions for pair in named for regions in pair}  # so that each is opened once
+    opened = {key: open_regions(regions, selection) for key, regions in different.items()}
+    for place, (regions, extra) in enumerate(named):
+        parts[place] = parts[place].with_regions(opened[id(regions)], opened[id(extra)], as_written=place not in bare)
         require_same_features(parts[0].regions, parts[place].regions)
-
-    corpora, validation = plan.divide(parts)
-    names = [data.name or f"set{place}" for place, data in enumerate(plan.validation or plan.corpora, 1)]
-    boxes = asdict(selection) if selection and is_selected(parts[0].regions) else None
-    fed = TrainingInputs.used_by(parts[:count], boxes)
-    return TrainingData(corpora, dict(zip(names, validation, strict=False)), parts, fed.to_dict())
+    return parts
 
 
 def _whole_digest(examples: Examples) -> str:
@@ -263,24 +239,18 @@ class _Run:
     """What one run reads, how its folder recognises it, and its training."""
 
     def __init__(
-        self,
-        plan: RunPlan,
-        start: Checkpoint,
-        args: UniterTrainingArguments,
-        split: SplitPlan,
-        overwrite: bool,
-        defaults: Defaults,
+        self, plan: RunPlan, start: Checkpoint, args: UniterTrainingArguments, split: SplitPlan, folder: RunFolder
     ) -> None:
-        self.plan, self.start, self.args, self.split, self.settings = plan, start, args, split, plan.settings
+        self.plan, self.start, self.args, self.split, self.folder = plan, start, args, split, folder
+        self.task, self.settings = get_task(plan.task), plan.settings
         self.teacher = load_model(plan.options["teacher"], plan.task) if "teacher" in plan.options else None
-        models = [*start.sources, *(self.teacher[0].start_sources if self.teacher else ())]
-        self.folder = RunFolder(Path(args.output_dir), overwrite, plan.resume, models, defaults)
+        folder.models = [*start.sources, *(self.teacher[0].start_sources if self.teacher else ())]
 
     def recognise(
         self, images: Photos | None, extractor: str | Extractor | None, encoding: str | None
     ) -> Result | None:
         """Read the data. Returns the figures of a folder that holds this run, finished, and refuses another run's."""
-        plan, folder, settings = self.plan, self.folder, self.settings
+        plan, start, folder, settings = self.plan, self.start, self.folder, self.settings
         if not self.split.has_validation:
             plan.require_no_evaluation()
         options = {name: value for name, value in (plan.options | settings).items() if name not in INPUT_OPTIONS}
@@ -288,28 +258,34 @@ class _Run:
         folder.options = options_identity(options | {"validation_fraction": self.split.fraction, "the batch": batch})
         on_main(folder.stored_result)  # other options and a user's files are refused before any photo is read
 
-        teacher, store, named = self.teacher and self.teacher[0], folder.path / "regions", settings.get("answers")
+        teacher, named = self.teacher and self.teacher[0], settings.get("answers")
+        own_answers = label_names(start.config) if start.config.task == plan.task else None
         if named is not None:
             settings["answers"] = read_answer_list(named, encoding)
-        elif teacher and "answers" in get_task(plan.task).settings and self.start.config.task != plan.task:
+        elif teacher and "answers" in self.task.settings and own_answers is None:
             settings["answers"] = label_names(teacher.config)
-        self.data = read_training_data(
-            plan.task,
-            self.split,
-            images=images,
-            store=store,
-            make_extractor=partial(_extractor_of, self.start, extractor, store, self.args.use_cpu),
-            selection=Selection.from_options(plan.options),
-            answers=self._answers,
+        parts = self._read(images, extractor, settings.get("answers", own_answers))
+
+        now = self._inputs(map(_whole_digest, parts), start.digest(), teacher and teacher.start_digest)
+        former = self._inputs(
+            map(Examples.digest, parts), start.sampled_digest(), teacher and teacher.start_sampled_digest
         )
-        now = self._inputs(_whole_digest, self.start.digest(), teacher and teacher.start_digest)
-        former = self._inputs(Examples.digest, self.start.sampled_digest(), teacher and teacher.start_sampled_digest)
         folder.inputs = identity_of(now | {TASK: plan.task, ANSWERS: settings.get("answers")})
         folder.former_inputs = identity_of(former | {ANSWERS: named})
         return on_main(folder.stored_result)
 
-    def _inputs(self, content: Callable[[Examples], str], start: str, teacher: object) -> dict[str, object]:
-        contents = map(content, self.data.read)
+    def _read(self, images: Photos | None, extractor: str | Extractor | None, answers: list | None) -> list[Examples]:
+        """Sets the examples to train and to validate on, and returns those of each data set before any are split."""
+        split, store, selection = self.split, self.folder.path / REGIONS, Selection.from_options(self.plan.options)
+        make_extractor = partial(_extractor_of, self.start, extractor, store, self.args.use_cpu)
+        parts = read_data_sets(self.plan.task, split, images, store, make_extractor, selection, lambda: answers)
+        self.corpora, sets = split.divide(parts)
+        self.validation = _by_name(sets, [data.name for data in split.validation or split.corpora])
+        boxes = asdict(selection) if selection and is_selected(parts[0].regions) else None
+        self.fed = TrainingInputs.used_by(parts[: len(split.corpora)], boxes)
+        return parts
+
+    def _inputs(self, contents: Iterator[str], start: str, teacher: object) -> dict[str, object]:
         return {
             "the training data": [(next(contents), data.mix, data.ratio) for data in self.split.corpora],
             "the validation data": [(next(contents), data.name) for data in self.split.validation],
@@ -317,51 +293,40 @@ class _Run:
             "the teacher": teacher,
         }
 
-    def _answers(self) -> list[str] | None:
-        own = label_names(self.start.config) if self.start.config.task == self.plan.task else None
-        return self.settings.get("answers", own)
-
-    def train(self) -> Result:
-        args, data, settings = self.args, self.data, self.settings
+    def make_trainer(self) -> UniterTrainer:
+        args, settings, sets = self.args, self.settings, self.validation
         set_seed(args.seed)
-        aside = list(data.validation.values()) if self.split.fraction else []
         if state := on_main(self.folder.state_to_resume):
             _take_matcher(self.start.config, state)
-        model, processor = prepare_model(data.corpora, self.start, settings, args.device, aside)
+        aside = list(sets.values()) if self.split.fraction else []
+        model, processor = prepare_model(self.corpora, self.start, settings, args.device, aside)
         given = self.start.name if self._is_rival(model) else None
         del self.start  # its weights would stay in memory for the whole run
         collator = get_collator(self.plan.task, processor, model.config, **settings)
         corpora = [
             Corpus(_short_enough(examples, collator, settings.get("max_train_tokens")), entry.mix, entry.ratio)
-            for examples, entry in zip(data.corpora, self.split.corpora, strict=True)
+            for examples, entry in zip(self.corpora, self.split.corpora, strict=True)
         ]
-        keep_best = bool(data.validation) and self.plan.keeps_best
+        keep_best = bool(sets) and self.plan.keeps_best
         if keep_best and self.folder.defaults.saves_best:
             keep_best, args.load_best_model_at_end = False, True
             args.save_strategy, args.save_steps = SaveStrategy(args.eval_strategy.value), args.eval_steps
-        watched = watch_for_best(args, collator, data.validation) if keep_best else data.validation
-        if not watched:
+        watched = watch_for_best(args, collator, sets) if keep_best else None
+        if not sets:
             args.eval_strategy, args.metric_for_best_model = IntervalStrategy.NO, None
         trainer = UniterTrainer(
-            *(self._as_trained(model), args, collator, corpora, _one_or_all(watched), processor),
+            *(self._as_trained(model), args, collator, corpora, sets or None, processor),
             teacher=self.teacher,
             keep_best=keep_best,
             allow_overlap=True,  # the split plan has seen to it
         )
-        trainer.settings, trainer.final_dataset = settings, _one_or_all(data.validation)
+        trainer.settings, trainer.watched, trainer.inputs = settings, watched, self.folder.models
         if given:
             trainer.given_start = lambda: self._as_trained(load_model(given, self.plan.task)[0].to(args.device))
-        assert trainer.stream is not None
-        self.plan.fit_length(args, trainer.stream.updates_per_epoch)
-        updates, parts = trainer.stream.num_updates, parts_per_update(args)
-        batch = f"{args.batch_tokens} tokens" if args.batch_tokens else f"{examples_per_update(args)} examples"
-        logger.info(
-            "Training for %d updates. Effective batch: %s%s.", updates, batch, f", in {parts} parts" * (parts > 1)
-        )
-        return _run_to_the_end(trainer, self.folder, updates)
+        return trainer
 
     def _as_trained(self, model: UniterPreTrainedModel) -> UniterPreTrainedModel:
-        options, model.config.training_inputs = self.plan.options, self.data.training_inputs
+        options, model.config.training_inputs = self.plan.options, self.fed.to_dict()
         if not options.get("lora"):
             return model
         from ..checkpoints.adapters import add_lora
@@ -370,8 +335,9 @@ class _Run:
 
     def _is_rival(self, model: UniterPreTrainedModel) -> bool:
         """Whether the checkpoint as it was given does this run's job too, and differs from the fitted `model`."""
-        start, task, state = self.start, get_task(self.plan.task), model.state_dict()
-        shared = [*INPUT_FIELDS, *["id2label", "problem_type"] * (task.labels_are_closed or "answers" in self.settings)]
+        start, task, state = self.start, self.task, model.state_dict()
+        has_labels = task.labels_are_closed or "answers" in self.settings
+        shared = (*INPUT_FIELDS, "id2label", "problem_type") if has_labels else INPUT_FIELDS
         does_the_job = (
             start.config.task in (task.name, *task.also_runs)
             and self.plan.options.keys().isdisjoint(("tokenizer", "model_config"))
@@ -390,8 +356,12 @@ def _take_matcher(start: UniterConfig, state: Path) -> None:
         start.additions = {**start.entries, "matcher": matcher}
 
 
-def _one_or_all(sets: dict[str, Examples]) -> Examples | dict[str, Examples] | None:
-    return sets if len(sets) > 1 else next(iter(sets.values()), None)
+def _by_name(sets: Sequence[Examples], names: Sequence[str | None]) -> Sets:
+    """Several sets' figures begin with their names. A set whose name is missing or taken is called after its place."""
+    named: Sets = {}
+    for place, (examples, name) in enumerate(zip(sets, names, strict=False), 1):
+        named[name if name and name not in named else f"{name or 'set'}{place}"] = examples
+    return {None: sets[0]} if len(sets) == 1 else named
 
 
 def _short_enough(examples: Examples, collator: Collator, limit: int | None) -> Examples:
@@ -403,8 +373,13 @@ def _short_enough(examples: Examples, collator: Collator, limit: int | None) -> 
     return examples.select(np.flatnonzero(~too_long))
 
 
-def _run_to_the_end(trainer: UniterTrainer, folder: RunFolder, updates: int) -> Result:
+def _train_to_the_end(trainer: UniterTrainer, plan: RunPlan, folder: RunFolder) -> Result:
+    assert trainer.stream is not None
     args = trainer.args
+    plan.fit_length(args, trainer.stream.updates_per_epoch)
+    updates, parts = trainer.stream.num_updates, parts_per_update(args)
+    batch = f"{args.batch_tokens} tokens" if args.batch_tokens else f"{examples_per_update(args)} examples"
+    logger.info("Training for %d updates. Effective batch: %s%s.", updates, batch, f", in {parts} parts" * (parts > 1))
 
     def on_savers(work: Callable[[], None]) -> None:
         on_every_process(work if args.should_save else lambda: None)
@@ -418,7 +393,7 @@ def _run_to_the_end(trainer: UniterTrainer, folder: RunFolder, updates: int) -> 
         if result := on_main(folder.stored_result):  # another process may have finished it meanwhile
             return result
         state = on_main(folder.state_to_resume)
-        trainer.run_id, trainer.inputs, trainer.when_trained = on_main(folder.run_id), folder.models, save
+        trainer.run_id, trainer.when_trained = on_main(folder.run_id), save
         trainer.require_resumable(state)
         on_savers(lambda: folder.begin(state, updates, provenance(trainer)))
         figures = trainer.train(resume_from_checkpoint=state).metrics
@@ -426,7 +401,7 @@ def _run_to_the_end(trainer: UniterTrainer, folder: RunFolder, updates: int) -> 
         if trainer.keep_best:
             result["best_step"] = trainer.state.best_global_step
         result |= {name: figures[name] for name in ("train_loss", "train_runtime")}
-        if trainer.final_dataset is not None:
+        if trainer.held_out:
             scores = trainer.score_at_the_end()
             result |= {name.removeprefix("eval_"): value for name, value in scores.metrics.items()}
             for measured in scores.results.values():

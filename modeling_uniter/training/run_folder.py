@@ -4,14 +4,14 @@ import logging
 import re
 import zipfile
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
+from statistics import fmean
 from typing import Any, Self
 
 import torch
-from accelerate import Accelerator
 from pydantic import TypeAdapter
 from safetensors import SafetensorError, safe_open
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
@@ -36,9 +36,9 @@ from ..runtime.files import (
     require_known_version,
     writing,
 )
-from ..runtime.processes import on_every_process, rank_and_count, stops_deferred
+from ..runtime.processes import gather, on_every_process, rank_and_count, stops_deferred
 from ..tasks.task import Metrics
-from .arguments import DEFAULT_RECIPE
+from .arguments import DEFAULT_RECIPE, flag
 
 logger = logging.getLogger(__name__)
 
@@ -80,21 +80,16 @@ class Progress:
         results = {int(step): figures for step, figures in record.get("results", {}).items()}
         return cls(cursors, results, *record.get("loss", ()))
 
-    def record(self, accelerator: Accelerator) -> dict[str, object]:
-        return {"cursors": self.cursors, "results": self.results, "loss": (self._total(accelerator), self.updates)}
+    def record(self) -> dict[str, object]:
+        return {"cursors": self.cursors, "results": self.results, "loss": (fmean(gather(self.loss_sum)), self.updates)}
 
-    def mean_loss(self, accelerator: Accelerator) -> float:
-        return self._total(accelerator) / max(self.updates, 1)
+    def mean_loss(self) -> float:
+        return fmean(gather(self.loss_sum)) / max(self.updates, 1)
 
-    def take_losses(self, objectives: list[str], accelerator: Accelerator) -> dict[str, float]:
-        """Each objective's mean since the last call, over all processes."""
-        losses = [self.unlogged.pop(name, []) for name in objectives]
-        table = torch.tensor([[sum(values), len(values)] for values in losses], device=accelerator.device)
-        rows = zip(objectives, accelerator.reduce(table.float(), "sum").tolist(), strict=True)
-        return {f"{name}_loss": total / count for name, (total, count) in rows if count}
-
-    def _total(self, accelerator: Accelerator) -> float:
-        return float(accelerator.reduce(torch.tensor(self.loss_sum, device=accelerator.device), "mean"))
+    def take_losses(self) -> dict[str, float]:
+        """Each objective's mean since the last call, over all processes, which take the same objectives."""
+        every, self.unlogged = gather(self.unlogged), defaultdict(list)
+        return {f"{name}_loss": fmean(fmean(own[name]) for own in every) for name in sorted(every[0])}
 
 
 def step_of(state: Path) -> int:
@@ -319,7 +314,7 @@ class OtherRun(UserError):
     """The output folder holds a run that differs from this one in the parts named by `changed`."""
 
     def __init__(self, folder: Path, finished: bool, changed: list[str], remedy: str = "") -> None:
-        self.changed = [name if " " in name else f"--{name.replace('_', '-')}" for name in changed]
+        self.changed = [name if " " in name else flag(name) for name in changed]
         super().__init__(
             f"{folder} holds {'a finished' if finished else 'an unfinished'} run that differs from this one in "
             f"{', '.join(self.changed)}. Choose another --output-dir{remedy}, or replace it with --overwrite."
@@ -382,22 +377,18 @@ def defaults_of(folder: Path, overwrite: bool, resume: bool | str | None) -> Def
     return record.defaults if goes_on and (record := _read_record(folder)) else Defaults()
 
 
+@dataclass
 class RunFolder:
-    """Compares this run with the one in `run.json`.
+    """Compares this run with the one in `run.json`."""
 
-    Args:
-        resume: A state's folder, True for the latest, or None.
-        models: Those that the run reads.
-    """
-
-    def __init__(
-        self, path: Path, overwrite: bool, resume: bool | str | None, models: Iterable[PathLike], defaults: Defaults
-    ) -> None:
-        self.path, self.overwrite, self.resume, self.models = path, overwrite, resume, list(models)
-        self.defaults = defaults
-        self.options: Identity = {}
-        self.inputs: Identity = {}  # once the data is read
-        self.former_inputs: Identity = {}  # some of the same, as the oldest records digested them
+    path: Path
+    overwrite: bool
+    resume: bool | str | None  # a state's folder, or True for the latest
+    defaults: Defaults
+    models: Sequence[PathLike] = ()  # those that the run reads
+    options: Identity = field(default_factory=dict)
+    inputs: Identity = field(default_factory=dict)  # once the data is read
+    former_inputs: Identity = field(default_factory=dict)  # some of the same, as the oldest records digested them
 
     def run_id(self) -> str:
         return record.id if (record := self.same_run()) else digest(self.options, self.inputs)

@@ -50,7 +50,7 @@ class BatchKey:
     source: int
     batch: Batch
     filler: bool  # the update has fewer examples than parts; this part only keeps the processes in step
-    cursor: Cursor  # of the source, after this update
+    cursors: dict[int, Cursor]  # of every source that has been drawn, after this update
 
 
 class TrainingStream(Dataset):
@@ -58,14 +58,14 @@ class TrainingStream(Dataset):
 
     def __init__(self, corpora: Sequence[Corpus], collator: Collator, args: TrainingArguments) -> None:
         self.corpora, self.collator, self.args, self.own = corpora, collator, args, own_options(args)
-        self.sources = [source for corpus in corpora for source in self._sources_of(corpus)]
+        self.sources = [
+            Source(corpus.examples, objective, ratio * corpus.ratio)
+            for corpus in corpora
+            for objective, ratio in collator.mix(corpus.examples, corpus.mix).items()
+        ]
         if min(source.ratio for source in self.sources) < 0 or not any(source.ratio for source in self.sources):
             raise UserError("A corpus's ratio cannot be negative, and at least one must be above 0.")
-        self.start: tuple[int, Mapping[int, Cursor]] = (0, {})  # updates to pass over, and each source's cursor then
-
-    def _sources_of(self, corpus: Corpus) -> list[Source]:
-        ratios = self.collator.mix(corpus.examples, corpus.mix)
-        return [Source(corpus.examples, objective, ratio * corpus.ratio) for objective, ratio in ratios.items()]
+        self.start: tuple[int, dict[int, Cursor]] = (0, {})  # updates to pass over, and each source's cursor then
 
     @cached_property
     def updates_per_epoch(self) -> int:
@@ -101,11 +101,6 @@ class TrainingStream(Dataset):
             worker_init_fn=ignore_stops,
         )
 
-    def cursors_after(self, updates: int) -> dict[int, Cursor]:
-        """By replaying them, for a state that does not record its cursors."""
-        self.start = (0, {})
-        return {key.source: key.cursor for (key,) in islice(self, updates * self.args.gradient_accumulation_steps)}
-
     def _updates_in(self, examples: Examples) -> float:
         if self.own.batch_tokens is None:
             return len(examples) / self.examples_per_update
@@ -135,15 +130,16 @@ class TrainingStream(Dataset):
 
     def __iter__(self) -> Iterator[list[BatchKey]]:
         updates = [self._updates(place) for place in range(len(self.sources))]
-        yield from repeat([], self.start[0] * self.args.gradient_accumulation_steps)  # Trainer skips these unread
+        done, cursors = self.start
+        yield from repeat([], done * self.args.gradient_accumulation_steps)  # Trainer skips these unread
         ratios = np.array([source.ratio for source in self.sources])
         places = np.random.default_rng(self._seed).choice(len(ratios), self.num_updates, p=ratios / ratios.sum())
-        for place in places[self.start[0] :]:
+        for place in places[done:].tolist():
             batches, cursor = next(updates[place])
-            parts = regroup(batches, parts_per_update(self.args))
+            cursors, parts = cursors | {place: cursor}, regroup(batches, parts_per_update(self.args))
             for part in parts[self.args.process_index :: self.args.world_size]:
                 filler = not len(part.indices)
-                yield [BatchKey(int(place), parts[0] if filler else part, filler, cursor)]
+                yield [BatchKey(place, parts[0] if filler else part, filler, cursors)]
 
     def drawn(self, key: BatchKey) -> Drawn:
         examples, objective, _ = self.sources[key.source]

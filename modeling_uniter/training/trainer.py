@@ -6,7 +6,6 @@ import math
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
-from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -16,7 +15,7 @@ from accelerate import FullyShardedDataParallelPlugin
 from accelerate.utils import TorchDynamoPlugin
 from huggingface_hub import CommitInfo
 from safetensors.torch import load_file, save_file
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader
 from transformers import PreTrainedModel, Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 from transformers.trainer_utils import PredictionOutput, TrainOutput, denumpify_detensorize
 from transformers.utils import ModelOutput
@@ -57,12 +56,14 @@ from .run_folder import (
 from .starting import require_not_fitted, search_by_encoder
 from .stream import Corpus, Drawn, TrainingStream
 from .validation import (
-    BestWeights,
-    EarlyStopping,
+    Data,
+    Sets,
     Validation,
     Weights,
     default_metric,
+    examples_by_name,
     figure_of,
+    has_stalled,
     metric_to_follow,
     trained_weights,
     whole_tensor,
@@ -71,7 +72,6 @@ from .validation import (
 logger = logging.getLogger(__name__)
 
 BEST = "best.safetensors"  # in a state whose own weights are not the best so far
-Data = Examples | Dataset
 INPUT_FIELDS = ("vocab_size", "max_position_embeddings", "region_feature_size", "num_region_classes")
 TeacherSource = PathLike | tuple[PreTrainedModel, UniterProcessor]
 
@@ -102,7 +102,14 @@ class UniterTrainer(Trainer):
     is_fsdp_enabled: bool
     stream: TrainingStream | None = None
     repository: Repository | None = None
-    _is_ready = False
+    is_in_train = False
+    # `uniter train` sets these.
+    settings: Mapping[str, object] = {}  # the task's, for the card, where no config or collator keeps them
+    run_id: str | None = None  # marks the states that the same command may go on from
+    inputs: Sequence[PathLike] = ()  # models whose files are never replaced
+    watched: Sets | None = None  # samples of `eval_dataset`, which stand for it during training
+    given_start: Callable[[], PreTrainedModel] | None = None  # the checkpoint, where fitting changed it
+    when_trained: Callable[[], None] | None = None  # no signal comes between training and this
 
     def __init__(
         self,
@@ -110,7 +117,7 @@ class UniterTrainer(Trainer):
         args: TrainingArguments | None = None,
         data_collator: Callable | None = None,
         train_dataset: Data | Sequence[Examples | Corpus] | None = None,
-        eval_dataset: Data | Mapping[str, Data] | None = None,
+        eval_dataset: Data | Mapping[str, Data] | Sets | None = None,
         processing_class: UniterProcessor | None = None,
         *others: object,
         teacher: TeacherSource | None = None,
@@ -122,7 +129,7 @@ class UniterTrainer(Trainer):
         parts = train_dataset if isinstance(train_dataset, list | tuple) else [train_dataset]
         ours = (part for part in parts if isinstance(part, Examples | Corpus))
         self.corpora = [part if isinstance(part, Corpus) else Corpus(part) for part in ours]
-        validated = _examples_by_name(eval_dataset)
+        validated = examples_by_name(eval_dataset)
         tables = [*(corpus.examples for corpus in self.corpora), *validated.values()]
         if self.corpora and validated and not allow_overlap:
             require_apart([corpus.examples for corpus in self.corpora], list(validated.values()))
@@ -152,27 +159,19 @@ class UniterTrainer(Trainer):
             args.metric_for_best_model = metric_to_follow(args.metric_for_best_model, self.data_collator, validated)
 
         self.keep_best, self.allow_overlap = keep_best, allow_overlap
-        self.teacher = (
-            None if teacher is None else Teacher(teacher, get_task(name), self._collator_for(name), args.device)
-        )
+        self.teacher = Teacher(teacher, get_task(name), self._collator_for(name), args.device) if teacher else None
         self.progress, self.uploads = Progress(), Uploads()
-        self.settings: dict[str, object] = {}  # the task's, for the card, where no config or collator keeps them
-        self.run_id: str | None = None  # marks the states that the same command may go on from
-        self.continues_another_run = False
-        self.inputs: list[PathLike] = []  # models whose files are never replaced
-        self.when_trained: Callable[[], None] = lambda: None  # no signal comes between training and this
-        self.final_dataset: Data | Mapping[str, Data] | None = None  # all of what `eval_dataset` is a sample of
         self.final_scores: Scores | None = None  # of the weights that training ended with, if it compared them
-        self.given_start: Callable[[], PreTrainedModel] | None = None  # the checkpoint, where fitting changed it
-        self._starts: dict[int, Weights] = {}  # by their updates
-        self._best: BestWeights | None = None
-        self._resumed: Path | None = None
-        self._trial_to_run: object = None
         self._batches: Iterator[Inputs] | None = None
         self._state_draft: Path | None = None
+        self.callback_handler.callbacks.insert(0, _Events(self))  # before the user's
         self._mount(self.model)
         self._start_workers_safely()
-        self._is_ready = True
+
+    @property
+    def held_out(self) -> Sets:
+        """The results of `load_examples` that it validates on."""
+        return self.watched if self.watched and self.is_in_train else examples_by_name(self.eval_dataset)
 
     def _collator_for(self, task: str) -> Collator:
         """The one that was given, for the trainer's own task."""
@@ -187,7 +186,7 @@ class UniterTrainer(Trainer):
         """Derive from a starting model what its training needs, before any saved state replaces its weights."""
         args, collator = self.args, self.data_collator
         if self.train_dataset is not None and not self.allow_overlap:
-            require_not_fitted(model, _examples_by_name(self.eval_dataset).values())
+            require_not_fitted(model, self.held_out.values())
         if self.task is not None:
             model.config.task = self.task.name
         model.config.idle_gradients = not args.ddp_find_unused_parameters
@@ -219,9 +218,9 @@ class UniterTrainer(Trainer):
 
     def call_model_init(self, trial: object = None) -> PreTrainedModel:
         model = super().call_model_init(trial)
-        if self._is_ready:
+        if self.is_in_train:
             self._mount(model.to(self.args.device))
-            self.remember_start(model)
+            self._remember_start(model)
         return model
 
     def create_accelerator_and_postprocess(self) -> None:
@@ -252,30 +251,23 @@ class UniterTrainer(Trainer):
         state = resume_from_checkpoint or None
         if state is True and (state := latest_state(Path(self.args.output_dir))) is None:
             raise UserError(f"{self.args.output_dir} has no checkpoint to resume from.")
-        self._resumed, self._trial_to_run = None if state is None else Path(state), trial
+        self._resumed, self._trial = None if state is None else Path(state), trial
         self.require_resumable(self._resumed)
-        if self._resumed:
-            logger.info("Resuming from %s.", state)
-        self.continues_another_run = bool(self._resumed and read_record(self._resumed).get("run") != self.run_id)
-        self.progress = Progress.read(self._resumed) if self._resumed else Progress()
-        self._starts = {}
+        self.progress, self.final_scores = Progress(), None
+        self._best: Weights = {}
+        self._starts: dict[int, Weights] = {}  # by their updates
         if self.model_init is None:
-            self.remember_start(self.model)
-        best = self._resumed / BEST if self._resumed else None
-        self._best = BestWeights(load_file(best) if best and best.exists() else {}) if self.keep_best else None
-        stopping = EarlyStopping(patience) if (patience := own_options(self.args).early_stopping_patience) else None
-        with _callbacks_first(self, _Schedule(self), self._best, stopping), saving_before_a_stop(self):
+            self._remember_start(self.model)
+        with saving_before_a_stop(self):
             try:
                 output = super().train(state and str(state), trial, ignore_keys_for_eval)
             finally:  # loader workers ignore the signals, so nothing else would end them
                 getattr(self._batches, "_shutdown_workers", lambda: None)()
-            self.final_scores = None
             self._take_best_weights()
-            if self._starts:
-                self._end_no_worse_than_the_start()
-            self.when_trained()
+            if self.when_trained:
+                self.when_trained()
         self.uploads.wait()
-        loss = self.progress.mean_loss(self.accelerator)
+        loss = self.progress.mean_loss()
         return TrainOutput(output.global_step, loss, output.metrics | {"train_loss": loss})
 
     def require_resumable(self, state: Path | None) -> None:
@@ -294,66 +286,36 @@ class UniterTrainer(Trainer):
     def _data_digest(self) -> str:
         return digest([corpus.examples.digest() for corpus in self.corpora])
 
-    def _take_best_weights(self) -> None:
-        state, keeps_best = self.state, self.keep_best or self.args.load_best_model_at_end
-        step = (keeps_best and state.best_global_step) or state.global_step
-        if self.args.load_best_model_at_end and self.args.save_total_limit == 1 and self.args.should_save:
-            rotate_states(self.run_folder(), 1, step, step)
-        if self._best is not None or self._starts:
-            self.stop_sharding()
-        if self._best is not None:
-            self.model.load_state_dict(self._best.weights, strict=False)
-        self.progress.results[state.global_step] = self.progress.results.get(step, {})
+    def begin_updates(self) -> None:
+        """Trainer has now loaded any state, and knows the run's length."""
+        args, state, folder = self.args, self.state, self._states_folder()
+        steps = range(state.global_step + 1, state.max_steps + 1)
+        on_every_process(lambda: require_free_states(folder, steps) if args.should_save else None)
+        if self._resumed:
+            self._take_up(self._resumed)
+        if args.label_smoothing_factor:
+            self.model.config.label_smoothing = args.label_smoothing_factor
+        if self.stream is not None:  # without cursors, Trainer passes over the earlier batches one by one
+            can_leap = self.progress.cursors and not args.ignore_data_skip
+            self.stream.start = (state.global_step, self.progress.cursors) if can_leap else (0, {})
 
-    def remember_start(self, model: PreTrainedModel, step: int = 0) -> None:
-        """Keep its weights, which the run must not end below. Those of step 0 are taken before a state is loaded."""
-        wants_best = self.eval_dataset is not None and (self.keep_best or self.args.load_best_model_at_end)
-        if self.keep_best is not False and (wants_best or _examples_by_name(self.eval_dataset)):
-            self._starts[step] = trained_weights(model)
-
-    def _end_no_worse_than_the_start(self) -> None:
-        """Each is scored as it would be saved, on all the rows: the best state may have been chosen on a sample."""
-        args, state, model, data = self.args, self.state, self.model, self.final_dataset or self.eval_dataset
-        metric, rises = args.metric_for_best_model, args.greater_is_better
-        if metric is None or (args.prediction_loss_only and self.final_dataset):  # the loss only stood in for it
-            sets = _examples_by_name(data)
-            metric = default_metric(self._collator_for(next(iter(sets.values())).task), sets)
-            rises = rises_with_merit(metric)
-        metric = metric.replace(JOINT, "") if self.task and self.task.matches else metric
-
-        def beats(scores: Scores, other: Scores) -> bool:
-            ours, theirs = (figure_of(one.metrics, metric) * (1 if rises else -1) for one in (scores, other))
-            # Where no metric was named, the loss must agree: a few updates often cost a row and lower the loss.
-            losses = [name for name in scores.metrics if name.endswith("loss") and not args.metric_for_best_model]
-            is_clear = not losses or scores.metrics[losses[0]] < other.metrics[losses[0]]
-            return is_clear and (ours > theirs or (math.isnan(theirs) and not math.isnan(ours)))
-
-        trained = best = self._final_scores(model, data)
-        kept = trained_weights(model)
-        while self._starts:
-            step, weights = self._starts.popitem()
-            model.load_state_dict(weights, strict=False)
-            if beats(scores := self._final_scores(model, data), best):
-                best, kept, state.best_global_step = scores, weights, step
-        model.load_state_dict(kept, strict=False)
-        if self.given_start and beats(scores := self._final_scores(given := self.given_start(), data), best):
-            best, state.best_global_step = scores, 0
-            self.model = self.model_wrapped = given
-        self.final_scores, self.progress.results[state.global_step] = best, best.results
-        if best is not trained:
-            state.best_metric, state.best_model_checkpoint = figure_of(best.metrics, metric), None
-            logger.warning(
-                "Training made the validation %s worse: %.4g, from %.4g at the start. So the run ends with the weights "
-                "that it began with. Check the labels, lower the learning rate, or give more rows.",
-                *(metric.removeprefix("eval_"), figure_of(trained.metrics, metric), state.best_metric),
-            )
-
-    def _final_scores(self, model: PreTrainedModel, data: Data | Mapping[str, Data]) -> Scores:
-        if not (parts := _examples_by_name(data)):
-            sets = {f"eval_{n}": part for n, part in data.items()} if isinstance(data, Mapping) else {"eval": data}
-            found = (Trainer.predict(self, part, None, prefix).metrics for prefix, part in sets.items())
-            return _dataset_scores({name: value for metrics in found for name, value in metrics.items()})
-        return self._scores(model, parts, "eval", is_final=True)
+    def _take_up(self, resumed: Path) -> None:
+        """What Trainer does not restore."""
+        args, state = self.args, self.state
+        logger.info("Resuming from %s.", resumed)
+        self.progress = Progress.read(resumed)
+        state.compute_steps(args, state.max_steps)  # it has the intervals of its own time
+        best = self._states_folder().path / f"checkpoint-{state.best_global_step}"
+        if args.load_best_model_at_end and not state.best_model_checkpoint and best.is_dir():  # the folder has moved
+            state.best_model_checkpoint = str(best)
+        if read_record(resumed).get("run") != self.run_id:  # another run's state is a start too
+            self._remember_start(self.model, state.global_step)
+        if self.keep_best and state.best_global_step == state.global_step:
+            self._best = trained_weights(self.model)
+        elif self.keep_best and (resumed / BEST).exists():
+            self._best = load_file(resumed / BEST)
+        elif self.keep_best:
+            state.best_metric = state.best_global_step = None
 
     def _start_workers_safely(self) -> None:
         """A forked worker cannot use a GPU that this process has started, and some collators run an extractor."""
@@ -366,15 +328,7 @@ class UniterTrainer(Trainer):
 
     def get_train_dataloader(self) -> DataLoader:
         self._start_workers_safely()
-        if self.stream is None:
-            return super().get_train_dataloader()
-        if self._resumed and not self.args.ignore_data_skip:
-            done = TrainerState.load_from_json(self._resumed / TRAINER_STATE).global_step
-            self.progress.cursors = self.progress.cursors or self.stream.cursors_after(done)
-            self.stream.start = (done, dict(self.progress.cursors))
-        else:
-            self.stream.start, self.progress.cursors = (0, {}), {}
-        return self.stream.loader()
+        return super().get_train_dataloader() if self.stream is None else self.stream.loader()
 
     def set_initial_training_values(self, args: TrainingArguments, *others: object) -> tuple[int, ...]:
         """Trainer sees the stream as one long epoch."""
@@ -396,13 +350,13 @@ class UniterTrainer(Trainer):
         if self.stream is None:
             return batches, items
         keys = [batch["batch_key"] for batch in batches]
-        self.progress.cursors |= {key.source: key.cursor for key in keys}
         terms = [0 if batch["batch_key"].filler else self.model.count_loss_terms(batch) for batch in batches]
         total = float(self.accelerator.reduce(torch.tensor(sum(filter(None, terms)), device=device), "sum"))
         for batch, key, count in zip(batches, keys, terms, strict=True):
             # Trainer and DDP average over the parts, which the last factor undoes. A user's loss scales itself.
             share = (1 if count is None else count / max(total, 1)) * parts_per_update(self.args)
             batch["loss_weight"] = float(not key.filler) if self.compute_loss_func else share
+            self.progress.cursors = key.cursors
         return batches, items
 
     def training_step(self, *args: object, **kwargs: object) -> torch.Tensor:
@@ -432,14 +386,13 @@ class UniterTrainer(Trainer):
                     f"The {objective} loss is {value} at update {self.state.global_step + 1}, in the batch of "
                     f"{examples.describe_rows(batch.indices)}. Lower the learning rate, or train without fp16."
                 )
-            self.progress.unlogged[objective].append(value)
+            if objective != examples.task:  # one of several, which has a curve of its own
+                self.progress.unlogged[objective].append(value)
         return (loss, outputs) if return_outputs else loss
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         if self.stream is not None and "loss" in logs:
-            objectives = sorted({source.objective for source in self.stream.sources})
-            losses = self.progress.take_losses(objectives, self.accelerator)
-            logs |= {} if objectives == [self.model.config.task] else losses
+            logs |= self.progress.take_losses()
         super().log(logs, start_time)
 
     # Evaluating
@@ -461,14 +414,16 @@ class UniterTrainer(Trainer):
     ) -> dict[str, float]:
         """On the results of `load_examples`, it gives the task's metrics beside the loss and `compute_metrics`' own."""
         given = self.eval_dataset[eval_dataset] if isinstance(eval_dataset, str) else eval_dataset
-        if not (parts := _examples_by_name(self.eval_dataset if given is None else given)):
-            metrics, results = _dataset_scores(super().evaluate(eval_dataset, ignore_keys, metric_key_prefix))
-        else:
-            metrics, results = self._scores(self.whole_model(), parts, metric_key_prefix)
+        if sets := self.held_out if given is None else examples_by_name(given):
+            metrics, results = self._scores(self.whole_model(), sets, metric_key_prefix)
             self.log(dict(metrics))
             self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
+        else:
+            metrics, results = _dataset_scores(super().evaluate(eval_dataset, ignore_keys, metric_key_prefix))
         if eval_dataset is None:
             self.progress.results[self.state.global_step] = results
+            if self.is_in_train and metric_key_prefix == "eval":
+                self._watch(metrics)
         return metrics
 
     def predict(
@@ -486,16 +441,22 @@ class UniterTrainer(Trainer):
 
     def score_at_the_end(self) -> Scores:
         """The figures that a finished run reports, of all its validation rows."""
-        scores = self.final_scores or self._final_scores(self.whole_model(), self.final_dataset or self.eval_dataset)
+        scores = self.final_scores or self._final_scores(self.whole_model())
         self.progress.results[self.state.global_step] = scores.results
         self.log(dict(scores.metrics))
         return scores
 
-    def _scores(
-        self, model: PreTrainedModel, parts: Mapping[str | None, Examples], prefix: str, is_final: bool = False
-    ) -> Scores:
+    def _final_scores(self, model: PreTrainedModel) -> Scores:
+        if self.held_out:
+            return self._scores(model, self.held_out, "eval", is_final=True)
+        data, metrics = self.eval_dataset, dict[str, float]()
+        for name, part in data.items() if isinstance(data, Mapping) else [(None, data)]:
+            metrics |= super().predict(part, metric_key_prefix=f"eval_{name}" if name else "eval").metrics
+        return _dataset_scores(metrics)
+
+    def _scores(self, model: PreTrainedModel, sets: Sets, prefix: str, is_final: bool = False) -> Scores:
         scores = Scores({}, {})
-        for name, examples in parts.items():
+        for name, examples in sets.items():
             collator = self._collator_for(examples.task)
             collator = collator if collator.config is model.config else replace(collator, config=model.config)
             figures = self._figures(Validation(model, collator, examples, self.args), is_final)
@@ -513,11 +474,77 @@ class UniterTrainer(Trainer):
                 figures |= {name.removeprefix("eval_"): value for name, value in denumpify_detensorize(own).items()}
         return figures
 
+    # The best weights. They are held in memory, since Trainer's own need a saved state at every gain.
+
+    def _remember_start(self, model: PreTrainedModel, step: int = 0) -> None:
+        """The run must not end below these weights. Those of step 0 are taken before a state is loaded."""
+        wants_best = self.eval_dataset is not None and (self.keep_best or self.args.load_best_model_at_end)
+        if self.keep_best is not False and (wants_best or self.held_out):
+            self._starts[step] = trained_weights(model)
+
+    def _watch(self, metrics: Mapping[str, float]) -> None:
+        """Keep the best weights, of equals the latest, and stop a run that no longer gains."""
+        args, state, patience = self.args, self.state, own_options(self.args).early_stopping_patience
+        if self.keep_best:
+            value, sign = figure_of(metrics, args.metric_for_best_model), 1 if args.greater_is_better else -1
+            if sign * value >= (-math.inf if state.best_metric is None else sign * state.best_metric):
+                self._best, state.best_global_step = trained_weights(self.model), state.global_step
+        if patience and has_stalled(args, state, patience):
+            self.control.should_training_stop = True
+
+    def _take_best_weights(self) -> None:
+        args, state = self.args, self.state
+        step = ((self.keep_best or args.load_best_model_at_end) and state.best_global_step) or state.global_step
+        self.progress.results[state.global_step] = self.progress.results.get(step, {})
+        if args.load_best_model_at_end and args.save_total_limit == 1 and args.should_save:
+            rotate_states(self._states_folder(), 1, step, step)
+        if self._best or self._starts:
+            self.stop_sharding()
+            self.model.load_state_dict(self._best, strict=False)
+        if self._starts:
+            self._end_no_worse_than_the_start()
+
+    def _end_no_worse_than_the_start(self) -> None:
+        """Each is scored as it would be saved, on all the rows: the best state may have been chosen on a sample."""
+        args, state, model = self.args, self.state, self.model
+        metric, rises = args.metric_for_best_model, args.greater_is_better
+        if metric is None or (args.prediction_loss_only and self.watched):  # the loss only stood in for it
+            metric = default_metric(self.data_collator, self.held_out)
+            rises = rises_with_merit(metric)
+        metric = metric.replace(JOINT, "") if self.task and self.task.matches else metric
+
+        def beats(scores: Scores, other: Scores) -> bool:
+            ours, theirs = (figure_of(one.metrics, metric) * (1 if rises else -1) for one in (scores, other))
+            # Where no metric was named, the loss must agree: a few updates often cost a row and lower the loss.
+            losses = [name for name in scores.metrics if name.endswith("loss") and not args.metric_for_best_model]
+            is_clear = not losses or scores.metrics[losses[0]] < other.metrics[losses[0]]
+            return is_clear and (ours > theirs or (math.isnan(theirs) and not math.isnan(ours)))
+
+        trained = best = self._final_scores(model)
+        kept = trained_weights(model)
+        while self._starts:
+            step, weights = self._starts.popitem()
+            model.load_state_dict(weights, strict=False)
+            if beats(scores := self._final_scores(model), best):
+                best, kept, state.best_global_step = scores, weights, step
+        model.load_state_dict(kept, strict=False)
+        if self.given_start and beats(scores := self._final_scores(given := self.given_start()), best):
+            best, state.best_global_step = scores, 0
+            self.model = self.model_wrapped = given
+        self.final_scores, self.progress.results[state.global_step] = best, best.results
+        if best is not trained:
+            state.best_metric, state.best_model_checkpoint = figure_of(best.metrics, metric), None
+            logger.warning(
+                "Training made the validation %s worse: %.4g, from %.4g at the start. So the run ends with the weights "
+                "that it began with. Check the labels, lower the learning rate, or give more rows.",
+                *(metric.removeprefix("eval_"), figure_of(trained.metrics, metric), state.best_metric),
+            )
+
     # Saving
 
-    def run_folder(self) -> OwnedFolder:
-        """Where the states go: the output folder or, in a search, the trial's."""
-        return self._owned(super()._get_output_dir(self._trial_to_run))
+    def _states_folder(self) -> OwnedFolder:
+        """The output folder or, in a search, the trial's."""
+        return self._owned(super()._get_output_dir(self._trial))
 
     def _owned(self, path: PathLike) -> OwnedFolder:
         is_adapter = hasattr(self.model, "active_peft_config")
@@ -529,13 +556,13 @@ class UniterTrainer(Trainer):
         return str(self._state_draft or Path(super()._get_output_dir(trial), DRAFT))
 
     def _save_checkpoint(self, model: torch.nn.Module, trial: object) -> None:
-        args, state, folder = self.args, self.state, self.run_folder()
-        name, record = f"checkpoint-{state.global_step}", self.progress.record(self.accelerator)
+        args, state, folder = self.args, self.state, self._states_folder()
+        name, record = f"checkpoint-{state.global_step}", self.progress.record()
 
         def install() -> None:
             state.save_to_json(draft / name / TRAINER_STATE)
-            if self._best is not None and self._best.weights and state.best_global_step != state.global_step:
-                save_file(self._best.weights, draft / name / BEST)
+            if self._best and state.best_global_step != state.global_step:
+                save_file(self._best, draft / name / BEST)
             install_state(folder, draft / name, {"run": self.run_id, "data": self._data_digest()} | record)
             best_step = None if self.keep_best else state.best_global_step
             rotate_states(folder, args.save_total_limit, state.global_step, best_step)
@@ -642,11 +669,6 @@ def _weights_called(model: PreTrainedModel, part: str) -> list[torch.nn.Paramete
     return weights
 
 
-def _examples_by_name(data: Data | Mapping[str, Data] | None) -> dict[str | None, Examples]:
-    named = data.items() if isinstance(data, Mapping) else [(None, data)]
-    return {name: part for name, part in named if isinstance(part, Examples)}
-
-
 def _dataset_scores(metrics: dict[str, float]) -> Scores:
     return Scores(metrics, {"validation": {name.removeprefix("eval_"): value for name, value in metrics.items()}})
 
@@ -655,23 +677,14 @@ def _numbers(figures: Metrics, prefix: str) -> dict[str, float]:
     return {f"{prefix}_{name}": value for name, value in figures.items() if not isinstance(value, str)}
 
 
-class _Schedule(TrainerCallback):
-    """What must hold as a run begins, and the ends of the epochs of a stream."""
+class _Events(TrainerCallback):
+    """Two moments for which Trainer has no method to override."""
 
-    def __init__(self, trainer: Trainer) -> None:
+    def __init__(self, trainer: UniterTrainer) -> None:
         self.trainer = trainer
 
-    def on_train_begin(self, args: TrainingArguments, state: TrainerState, *_: object, **__: object) -> None:
-        state.compute_steps(args, state.max_steps)  # a resumed state has the intervals of its own time
-        folder, steps = self.trainer.run_folder(), range(state.global_step + 1, state.max_steps + 1)
-        on_every_process(lambda: require_free_states(folder, steps) if args.should_save else None)
-        best = folder.path / f"checkpoint-{state.best_global_step}"
-        if args.load_best_model_at_end and not state.best_model_checkpoint and best.is_dir():  # the folder has moved
-            state.best_model_checkpoint = str(best)
-        if self.trainer.continues_another_run:  # so that state is a start too
-            self.trainer.remember_start(self.trainer.model, state.global_step)
-        if args.label_smoothing_factor:
-            self.trainer.model.config.label_smoothing = args.label_smoothing_factor
+    def on_train_begin(self, *_: object, **__: object) -> None:
+        self.trainer.begin_updates()
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
         if (stream := self.trainer.stream) is None:
@@ -681,18 +694,6 @@ class _Schedule(TrainerCallback):
             control.should_log |= args.logging_strategy == "epoch"
             control.should_evaluate |= args.eval_strategy == "epoch" and state.epoch >= args.eval_delay
             control.should_save |= args.save_strategy == "epoch"
-
-
-@contextmanager
-def _callbacks_first(trainer: Trainer, *callbacks: TrainerCallback | None) -> Iterator[None]:
-    """For the length of the block, they are called before the user's."""
-    ours = list(filter(None, callbacks))
-    trainer.callback_handler.callbacks[:0] = ours
-    try:
-        yield
-    finally:
-        for callback in ours:
-            trainer.remove_callback(callback)
 
 
 def _skeleton_of(model: PreTrainedModel, plugin: FullyShardedDataParallelPlugin) -> PreTrainedModel:

@@ -5,14 +5,8 @@ from collections.abc import Callable, Mapping
 import numpy as np
 import torch
 from torch.nn.utils.rnn import pad_sequence
-from transformers import (
-    EvalPrediction,
-    PreTrainedModel,
-    TrainerCallback,
-    TrainerControl,
-    TrainerState,
-    TrainingArguments,
-)
+from torch.utils.data import Dataset
+from transformers import EvalPrediction, PreTrainedModel, TrainerState, TrainingArguments
 from transformers.trainer_utils import IntervalStrategy
 
 from ..data.examples import Examples
@@ -27,6 +21,8 @@ from .arguments import own_options, rises_with_merit
 PADDING = -100  # as Trainer pads rows of unequal length
 Preprocess = Callable[[torch.Tensor, torch.Tensor | None], torch.Tensor]
 Weights = dict[str, torch.Tensor]
+Data = Examples | Dataset
+Sets = dict[str | None, Examples]  # by name; one alone has none
 # What a run spends on finding its best weights, unless it is told when to evaluate.
 EVALUATIONS, MOST_ROWS, MOST_PAIRS = 4, 2000, 20_000
 
@@ -101,33 +97,9 @@ def _joined(batches: tuple[torch.Tensor, ...]) -> np.ndarray:
     return pad_sequence([row for batch in batches for row in batch], batch_first=True, padding_value=PADDING).numpy()
 
 
-class BestWeights(TrainerCallback):
-    """Holds a copy of the weights of Trainer's `best_metric`, which may have no saved state. Of equals, the latest."""
-
-    def __init__(self, weights: Weights) -> None:
-        self.weights = weights
-
-    def on_train_begin(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, model: torch.nn.Module, **_: object
-    ) -> None:
-        if state.best_global_step == state.global_step:
-            self.weights = trained_weights(model)
-        elif not self.weights:
-            state.best_metric = state.best_global_step = None
-
-    def on_evaluate(
-        self,
-        args: TrainingArguments,
-        state: TrainerState,
-        control: TrainerControl,
-        model: torch.nn.Module,
-        metrics: Mapping[str, float],
-        **_: object,
-    ) -> None:
-        value, sign = figure_of(metrics, args.metric_for_best_model), 1 if args.greater_is_better else -1
-        if sign * value >= (-np.inf if state.best_metric is None else sign * state.best_metric):
-            state.best_global_step = state.global_step  # Trainer records the figure
-            self.weights = trained_weights(model)
+def examples_by_name(data: Data | Mapping[str, Data] | Sets | None) -> Sets:
+    named = data.items() if isinstance(data, Mapping) else [(None, data)]
+    return {name: part for name, part in named if isinstance(part, Examples)}
 
 
 def whole_tensor(weight: torch.Tensor) -> torch.Tensor:
@@ -146,43 +118,38 @@ def figure_of(metrics: Mapping[str, float], name: str) -> float:
     return value
 
 
-def default_metric(collator: Collator, sets: Mapping[str | None, Examples]) -> str:
+def has_stalled(args: TrainingArguments, state: TrainerState, patience: int) -> bool:
+    """It counts from the run's log, which a resumed run has too. `EarlyStoppingCallback` would count afresh."""
+    name = f"eval_{args.metric_for_best_model.removeprefix('eval_')}"
+    values = np.array(list({entry["step"]: entry[name] for entry in state.log_history if name in entry}.values()))
+    merits = values if args.greater_is_better else -values
+    return bool(len(merits) and len(merits) - 1 - merits.argmax() >= patience)
+
+
+def default_metric(collator: Collator, sets: Sets, by_loss: bool = False) -> str:
     """Of the first set: the task's first figure or, with several objectives, their weighted loss."""
     name, first = next(iter(sets.items()))
-    metric = "loss" if len(collator.mix(first)) > 1 else get_task(first.task).metric_names(collator, first)[0]
+    by_loss = by_loss or len(collator.mix(first)) > 1
+    metric = "loss" if by_loss else get_task(first.task).metric_names(collator, first)[0]
     return f"{name}_{metric}" if name else metric
 
 
-class EarlyStopping(TrainerCallback):
-    """It counts from the run's log, which a resumed run has too. Transformers' own would start its count again."""
-
-    def __init__(self, patience: int) -> None:
-        self.patience = patience
-
-    def on_evaluate(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
-        name = f"eval_{args.metric_for_best_model.removeprefix('eval_')}"
-        values = np.array(list({entry["step"]: entry[name] for entry in state.log_history if name in entry}.values()))
-        if len(values) and len(values) - 1 - (values if args.greater_is_better else -values).argmax() >= self.patience:
-            control.should_training_stop = True
-
-
-def watch_for_best(args: TrainingArguments, collator: Collator, sets: Mapping[str, Examples]) -> dict[str, Examples]:
+def watch_for_best(args: TrainingArguments, collator: Collator, sets: Sets) -> Sets:
     """Give `args` the metric and the schedule that they lack. Returns the examples to evaluate during training."""
-    (name, first), *others = sets.items()
-    metric = default_metric(collator, {name if others else None: first})
+    watched, first = sets, next(iter(sets.values()))
     if args.eval_strategy == IntervalStrategy.NO:
         args.eval_strategy, args.eval_steps = IntervalStrategy.STEPS, 1 / EVALUATIONS
-        sets = {name: _sample(examples) for name, examples in sets.items()}
+        watched = {name: _sample(examples) for name, examples in sets.items()}
         ranks_pairs = "all_pairs" in get_task(first.task).settings  # its figures score every text with every photo
-        if ranks_pairs and len(first) * len(first.keys) > MOST_PAIRS and len(first.keys) > 1:
-            metric, args.prediction_loss_only = f"{name}_loss" if others else "loss", True
-    args.metric_for_best_model = args.metric_for_best_model or metric
+        args.prediction_loss_only = ranks_pairs and len(first) * len(first.keys) > MOST_PAIRS and len(first.keys) > 1
+    if not args.metric_for_best_model:
+        args.metric_for_best_model = default_metric(collator, sets, by_loss=args.prediction_loss_only)
     if args.greater_is_better is None:
         args.greater_is_better = rises_with_merit(args.metric_for_best_model)
-    return dict(sets)
+    return watched
 
 
-def metric_to_follow(wanted: str, collator: Collator, sets: Mapping[str | None, Examples]) -> str:
+def metric_to_follow(wanted: str, collator: Collator, sets: Sets) -> str:
     """The figure that the task means by `wanted`, which begins with its set's name where there are several."""
     name = wanted.removeprefix("eval_")
     for key in sorted(sets, key=str, reverse=True):  # `coco_val` before `coco`

@@ -16,7 +16,7 @@ from modeling_uniter.data.digests import as_thumbnails, copy_groups, have_near_d
 from modeling_uniter.data.splits import SplitPlan, require_apart
 from modeling_uniter.data.tables import ID, IMAGE, Table
 from modeling_uniter.sentences.scenes import Scene, Shape, paint
-from modeling_uniter.training.run import read_training_data
+from modeling_uniter.training.run import read_data_sets
 
 REGIONS = {f"{number}{copy}": random_regions(seed=number) for number in range(100) for copy in ("", " copy")}
 MARKED = ["Train", "training", "train. ", "val", "Dev", "test", "testA"]
@@ -29,9 +29,8 @@ def rows_of(keys, splits=None):
 
 def parts(train, folder=None, **options):
     plan = SplitPlan.of(train, regions=None if folder else REGIONS, **options)
-    unused = {"images": None, "selection": None, "answers": None}
-    data = read_training_data("pretrain", plan, store=folder, make_extractor=pixels, **unused)
-    return [[key for part in side for key in part.values("image")] for side in (data.corpora, data.validation.values())]
+    sides = plan.divide(read_data_sets("pretrain", plan, None, folder, pixels))
+    return [[key for part in side for key in part.values("image")] for side in sides]
 
 
 def pixels():

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 from modeling_uniter import UserError
-from modeling_uniter.training.arguments import checked_options, read_recipe, without_additions
+from modeling_uniter.tasks.registry import get_task
+from modeling_uniter.training.arguments import checked_options, read_recipe
 
 
 def recipe(tmp_path, content, name="recipe.yaml", task="pretrain"):
@@ -98,10 +99,6 @@ def test_the_laptop_recipes_without_what_the_paper_lacks():
     additions = {"anchored_start", "linear_steps", "hard_negative_rate", "vqa_shortcut"}
     for task in ("pretrain", "retrieval", "vqa"):
         laptop = read_recipe(task, None)
-        assert without_additions(task, laptop).keys() == laptop.keys() - additions != laptop.keys()
-    assert list(without_additions("pretrain", read_recipe("pretrain", None))["objectives"]) == [
-        "itm",
-        "mlm",
-        "mrfr",
-        "mrc_kl",
-    ]
+        assert get_task(task).without_additions(laptop).keys() == laptop.keys() - additions != laptop.keys()
+    plain = get_task("pretrain").without_additions(read_recipe("pretrain", None))
+    assert list(plain["objectives"]) == ["itm", "mlm", "mrfr", "mrc_kl"]

@@ -131,6 +131,15 @@ def test_a_damaged_state_is_passed_over_and_written_again(train, tmp_path):
     assert (tmp_path / "checkpoint-4" / "optimizer.pt").stat().st_size > 100
 
 
+def test_a_state_without_its_record_resumes_exactly_and_so_do_its_successors(train, tmp_path):
+    options = {"max_steps": 12, "save_strategy": "steps", "save_steps": 1, "save_total_limit": 12}
+    train("pretrain", tmp_path / "whole", **options)
+    (tmp_path / "whole/checkpoint-8/resume.json").unlink()
+    for name, state in (("bare", "whole/checkpoint-8"), ("later", "bare/checkpoint-9")):
+        train("pretrain", tmp_path / name, **options, resume_from_checkpoint=str(tmp_path / state))
+    assert len({(tmp_path / name / "model.safetensors").read_bytes() for name in ("whole", "bare", "later")}) == 1
+
+
 def test_resuming_keeps_the_best_weights_and_adapters(train, tmp_path):
     options = {"validation_fraction": 0.05, "eval_steps": 2, "max_steps": 8, "lora": True}
     options |= {"metric_for_best_model": "loss", "greater_is_better": True}  # so the best is an early one

@@ -115,6 +115,15 @@ def test_early_stopping_ends_with_the_best_state_and_deletes_no_other_folder(sho
     assert sorted(path.name for path in tmp_path.glob("checkpoint-*")) == ["checkpoint-3", "checkpoint-900"]
 
 
+def test_the_best_weights_go_by_one_of_several_datasets(shop, tmp_path):
+    best = {"eval_strategy": "steps", "eval_steps": 2, "metric_for_best_model": "second_loss"}
+    args, sets = TrainingArguments(tmp_path, **QUICK, **best), {"first": shop.dataset, "second": shop.dataset}
+    trainer = mu.UniterTrainer(shop.model_init(), args, None, shop.dataset, sets, shop.processor, keep_best=True)
+    trainer.train()
+    assert trainer.state.best_global_step == 4
+    assert trainer.evaluate()["eval_second_loss"] == pytest.approx(trainer.state.best_metric)
+
+
 def test_a_search_trains_a_new_model_for_each_trial(shop, data, tmp_path):
     optuna = pytest.importorskip("optuna")
     grid = {"learning_rate": [1e-9, 1e-3], "num_train_epochs": [2]}

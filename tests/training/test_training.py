@@ -109,6 +109,12 @@ def test_validating_on_training_photos_must_be_meant(train, scenes, tmp_path):
     assert "accuracy" in train("vqa", tmp_path, **data, allow_overlap=True)
 
 
+def test_validation_sets_of_one_name_are_all_scored(train, scenes, tmp_path):
+    sets = [{"table": scenes.table("vqa"), "name": name} for name in ("val", "val", None)]
+    result = train("vqa", tmp_path, recipe={"validation_sets": sets}, load_best_model_at_end=False, max_steps=1)
+    assert result["val_accuracy"] == result["val2_accuracy"] == result["set3_accuracy"]
+
+
 def test_a_run_ends_with_its_best_weights_though_it_saves_no_state(train, scenes, tmp_path):
     """The validation labels are far lower, so learning makes the figure better and then worse."""
     rows = read_lines(scenes.table("classification"))[::8]
