@@ -31,7 +31,7 @@ from ..processing.processing_uniter import UniterDataCollator, UniterProcessor
 from ..processing.regions import Regions
 from ..runtime.errors import UserError
 from ..runtime.files import PathLike
-from ..runtime.kernels import fastest_kernels, inference_kernels
+from ..runtime.kernels import fastest_kernels, device_kernels
 
 __all__ = [
     "Extractor",
@@ -128,7 +128,7 @@ def start_labels(model: UniterPreTrainedModel, name: PathLike | None, options: d
 
 
 # What the package lends to the model's files, which also travel without it.
-UniterLayer.kernels, Products.kernels = fastest_kernels, inference_kernels
+UniterLayer.kernels, Products.kernels = fastest_kernels, device_kernels
 UniterPreTrainedModel.resolve_source = staticmethod(merge_own_adapter)  # type: ignore[method-assign]
 UniterPreTrainedModel.start_labels = staticmethod(start_labels)  # type: ignore[method-assign]
 

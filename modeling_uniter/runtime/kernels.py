@@ -22,6 +22,28 @@ def prefers_onednn() -> bool:
     return "AMD" in name and torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 
 
+class _Product(torch.autograd.Function):
+    """`linear`. The operator has no gradient of its own."""
+
+    @staticmethod
+    def forward(rows: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+        return torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")
+
+    @staticmethod
+    def setup_context(context: Any, inputs: tuple, output: torch.Tensor) -> None:
+        context.save_for_backward(inputs[0] if context.needs_input_grad[1] else None, inputs[1])
+
+    @staticmethod
+    def backward(context: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        (rows, weight), (to_rows, to_weight, to_bias) = context.saved_tensors, context.needs_input_grad
+        flat = gradients[0].flatten(0, -2)
+        return (
+            _Product.apply(gradients[0], weight.T, None) if to_rows else None,
+            _Product.apply(flat.T, rows.flatten(0, -2).T, None) if to_weight else None,
+            flat.sum(0) if to_bias else None,
+        )
+
+
 class _OneDnn(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., object], types: object, args: Sequence[Any] = (), kwargs: dict | None = None
@@ -29,17 +51,19 @@ class _OneDnn(TorchFunctionMode):
         is_layer = func is nn.functional.linear and len(args) == 3 and type(args[1]) is nn.Parameter
         is_layer = is_layer and args[0].dtype == args[1].dtype == torch.float32
         if is_layer and args[0].numel() * len(args[1]) >= FEWEST_PRODUCTS:
-            return torch.ops.mkldnn._linear_pointwise(*args, "none", [], "")
+            return _Product.apply(*args)
         return func(*args, **kwargs or {})
 
 
 def fastest_kernels(states: torch.Tensor) -> AbstractContextManager[object]:
-    """For the encoder's pass over `states`."""
+    """For a layer's products of `states`."""
     is_traced = torch.compiler.is_compiling() or torch.jit.is_tracing()
     is_large = not is_traced and states.numel() * states.shape[-1] >= FEWEST_PRODUCTS
-    return inference_kernels(states.device.type) if is_large else nullcontext()
+    return device_kernels(states.device.type) if is_large else nullcontext()
 
 
-def inference_kernels(device: str) -> AbstractContextManager[object]:
-    is_plain = torch.device(device).type == "cpu" and not (torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"))
-    return _OneDnn() if is_plain and prefers_onednn() else nullcontext()
+def device_kernels(device: str) -> AbstractContextManager[object]:
+    """With AVX2 alone, oneDNN gains nothing in the backward pass."""
+    is_plain = torch.device(device).type == "cpu" and not torch.is_autocast_enabled("cpu")
+    gains = not torch.is_grad_enabled() or torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return _OneDnn() if is_plain and gains and prefers_onednn() else nullcontext()

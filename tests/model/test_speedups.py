@@ -68,6 +68,24 @@ def test_the_packages_kernels_keep_results_and_hooks(monkeypatch):
     assert len(seen) == 1 and sum(event.name == "mkldnn::_linear_pointwise" for event in profile.events()) == 12
 
 
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this build of torch has no oneDNN")
+@pytest.mark.parametrize("recomputes", ["nothing", "activations", "layers"])
+def test_the_packages_kernels_keep_the_gradients(recomputes, monkeypatch):
+    model, inputs = UniterForPreTraining(tiny_config()).train(), random_inputs() | {"labels": LABELS}
+    model.uniter.encoder.layer[0].output.dense.requires_grad_(False)
+    expected = gradients(model, **inputs)
+    monkeypatch.setattr(kernels, "FEWEST_PRODUCTS", 0)
+    monkeypatch.setattr(kernels, "prefers_onednn", lambda: True)
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX512")
+    if recomputes != "nothing":
+        monkeypatch.setattr(modeling_uniter, "LARGE_ACTIVATION", 0)
+    if recomputes == "layers":
+        model.gradient_checkpointing_enable()
+    with torch.profiler.profile() as profile:
+        assert_close(gradients(model, **inputs), expected, **CLOSE)
+    assert sum(event.name == "_ProductBackward" for event in profile.events()) == 12
+
+
 def test_travelling_files_call_nothing_private_of_torch():
     for path in Path(modeling_uniter.__file__).parent.glob("*.py"):
         assert not re.search(r"torch\.ops|torch[\w.]*\._|_hooks\b", path.read_text("utf-8")), path.name
