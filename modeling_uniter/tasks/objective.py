@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, ClassVar, Self
 
@@ -11,7 +11,6 @@ import numpy as np
 import pyarrow as pa
 import torch
 from pydantic import NonNegativeInt
-from transformers import PreTrainedTokenizerBase
 from typing_extensions import TypedDict
 
 from ..data.examples import Examples
@@ -56,64 +55,16 @@ def json_column(name: str, kind: object) -> Column:
     return Column(name, pa.string(), parse)
 
 
-def changed_regions(regions: Regions, is_mirrored: bool, classes: Mapping[int, int]) -> Regions:
+def mirrored(regions: Regions, classes: Mapping[int, int]) -> Regions:
     """`classes` pairs the columns of `class_probs` that change places. The features stay as they are."""
-    boxes, probs = regions.boxes, regions.class_probs
-    if is_mirrored:
-        boxes = boxes[:, [2, 1, 0, 3]] * torch.tensor([-1, 1, -1, 1]) + regions.size[0] * torch.tensor([1, 0, 1, 0])
+    probs, width = regions.class_probs, regions.size[0]
+    boxes = regions.boxes[:, [2, 1, 0, 3]] * torch.tensor([-1, 1, -1, 1]) + torch.tensor([width, 0, width, 0])
     if classes and probs is not None:
         probs = probs[:, [classes.get(column, column) for column in range(probs.shape[1])]]
     return replace(regions, boxes=boxes, class_probs=probs, stored_positions=None)
 
 
-def ordinary_word_ids(tokenizer: PreTrainedTokenizerBase, vocab_size: int) -> torch.Tensor:
-    """The ids that may replace a word: no special, added or placeholder token."""
-    excluded = {*tokenizer.all_special_ids, *tokenizer.get_added_vocab().values()}
-    ids = [
-        index
-        for token, index in tokenizer.get_vocab().items()
-        if index < vocab_size and index not in excluded and not re.fullmatch(r"\[unused\d+]", token)
-    ]
-    return torch.tensor(sorted(ids) or [tokenizer.unk_token_id])
-
-
-def mask_words(
-    text: dict[str, torch.Tensor],
-    seeds: np.ndarray,
-    rate: float,
-    tokenizer: PreTrainedTokenizerBase,
-    replacements: torch.Tensor,
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """Corrupted ids and their labels. In a segment where no word is chosen, the first becomes `[MASK]`."""
-    ids, types = text["input_ids"], text["token_type_ids"]
-    choice, corruption, replacement = (
-        torch.from_numpy(uniform(seeds, purpose, ids.shape[1]))
-        for purpose in (_CHOOSE_WORD, _CORRUPT_WORD, _REPLACE_WORD)
-    )
-    words = text["attention_mask"].bool() & (ids != tokenizer.cls_token_id) & (ids != tokenizer.sep_token_id)
-    chosen = words & (choice < rate)
-    forced = torch.zeros_like(chosen)
-    for segment_type in types.unique():
-        segment = words & (types == segment_type)
-        forced |= segment & (segment.cumsum(1) == 1) & ~(segment & chosen).any(1, keepdim=True)
-    corrupted = torch.where(
-        chosen & (corruption < MASK_SHARE + RANDOM_SHARE), replacements[(replacement * len(replacements)).long()], ids
-    )
-    corrupted[forced | (chosen & (corruption < MASK_SHARE))] = tokenizer.mask_token_id
-    return corrupted, ids.masked_fill(~(chosen | forced), IGNORED)
-
-
-def mask_regions(eligible: torch.Tensor, seeds: np.ndarray, rate: float) -> torch.Tensor:
-    """B,K: the regions to hide. Where none is chosen, one is drawn uniformly."""
-    choice, preference = (
-        torch.from_numpy(uniform(seeds, purpose, eligible.shape[1])) for purpose in (_CHOOSE_REGION, _FORCE_REGION)
-    )
-    chosen = eligible & (choice < rate)
-    preference = preference.masked_fill(~eligible, -1)
-    return chosen | (eligible & (preference == preference.amax(1, keepdim=True)) & ~chosen.any(1, keepdim=True))
-
-
-@dataclass
+@dataclass(kw_only=True)
 class MatchingCollator(Collator):
     """The base of collators that draw wrong pairs. From a dataset's own rows, they draw within the batch.
 
@@ -121,7 +72,7 @@ class MatchingCollator(Collator):
         hard_negative_rate: Under `UniterTrainer`, the chance that a wrong photo is a look-alike of the right one.
     """
 
-    hard_negative_rate: float = field(default=0.0, kw_only=True)
+    hard_negative_rate: float = 0.0
 
     def from_plain_rows(self, rows: Sequence[Row]) -> Inputs:
         """What the processor made still has to be paired or masked, unless it has its labels."""
@@ -183,7 +134,7 @@ def nearest_photos(model: Network, collator: Collator, examples: Examples) -> Lo
     return photos, photos[nearest]
 
 
-@dataclass
+@dataclass(kw_only=True)
 class CorruptingCollator(MatchingCollator):
     """Masks words and regions, and mismatches pairs.
 
@@ -194,37 +145,72 @@ class CorruptingCollator(MatchingCollator):
         swap: What a mismatch replaces: "image", "text" or "either".
     """
 
-    word_mask_rate: float = field(default=0.15, kw_only=True)
-    region_mask_rate: float = field(default=0.15, kw_only=True)
-    joint_masking: bool = field(default=False, kw_only=True)
-    negative_rate: float = field(default=0.5, kw_only=True)
-    swap: str = field(default="image", kw_only=True)
+    word_mask_rate: float = 0.15
+    region_mask_rate: float = 0.15
+    joint_masking: bool = False
+    negative_rate: float = 0.5
+    swap: str = "image"
 
     def masked_inputs(self, examples: Examples, batch: Batch, words: bool, class_probs: bool = False) -> Inputs:
         """With masked words and their `labels` or, if not `words`, with `masked_regions`."""
         photos = self.photos(examples, examples.photos[batch.indices, 0], class_probs, batch.seeds)
         inputs = self.text_inputs(examples, *batch) | pad_regions(photos, class_probs or self.processor.aligned)
-        eligible = inputs["region_mask"].bool()
-        if not class_probs:
-            eligible &= (
-                inputs["region_features"].any(2) | ~torch.from_numpy(self.lack_pixels(examples, batch.indices))[:, None]
-            )
+        if class_probs:
+            probs = inputs["region_classes"] if self.processor.aligned else inputs.pop("region_classes")
+            has_target = probs.any(2)  # boxes that no detector saw have none, and a batch may be all of those
+            shape = *has_target.shape, self.config.num_region_classes
+            inputs["region_labels"] = probs if probs.shape[2] else torch.zeros(shape)
         else:
-            probs = inputs["region_classes"] if self.processor.aligned else inputs.pop("region_classes", None)
-            inputs["region_labels"] = (
-                torch.zeros(*eligible.shape, self.config.num_region_classes) if probs is None else probs
-            )
-            eligible &= inputs["region_labels"].any(2)  # boxes that no detector saw have no target
+            has_pixels = ~torch.from_numpy(self.lack_pixels(examples, batch.indices))
+            has_target = inputs["region_features"].any(2) | has_pixels[:, None]
         if words or self.joint_masking:
-            tokenizer = self.processor.tokenizer
-            inputs["input_ids"], labels = mask_words(inputs, batch.seeds, self.word_mask_rate, tokenizer, self._words)
+            inputs["input_ids"], labels = self._mask_words(inputs, batch.seeds)
             if "text_features" in inputs:
                 inputs["text_features"].zero_()  # they would give the words away
             if words:
                 inputs["labels"] = labels
         if not words or self.joint_masking:
-            inputs["masked_regions"] = mask_regions(eligible, batch.seeds, self.region_mask_rate)
+            inputs["masked_regions"] = self._mask_regions(inputs["region_mask"].bool() & has_target, batch.seeds)
         return inputs
+
+    def _mask_words(self, text: Inputs, seeds: np.ndarray) -> tuple[torch.Tensor, torch.Tensor]:
+        """Corrupted ids and their labels. In a segment where no word is chosen, the first becomes `[MASK]`."""
+        ids, types, tokenizer = text["input_ids"], text["token_type_ids"], self.processor.tokenizer
+        choice, corruption, replacement = (
+            torch.from_numpy(uniform(seeds, purpose, ids.shape[1]))
+            for purpose in (_CHOOSE_WORD, _CORRUPT_WORD, _REPLACE_WORD)
+        )
+        words = text["attention_mask"].bool() & (ids != tokenizer.cls_token_id) & (ids != tokenizer.sep_token_id)
+        chosen = words & (choice < self.word_mask_rate)
+        forced = torch.zeros_like(chosen)
+        for segment_type in types.unique():
+            segment = words & (types == segment_type)
+            forced |= segment & (segment.cumsum(1) == 1) & ~(segment & chosen).any(1, keepdim=True)
+        others = self._ordinary_words[(replacement * len(self._ordinary_words)).long()]
+        corrupted = torch.where(chosen & (corruption < MASK_SHARE + RANDOM_SHARE), others, ids)
+        corrupted[forced | (chosen & (corruption < MASK_SHARE))] = tokenizer.mask_token_id
+        return corrupted, ids.masked_fill(~(chosen | forced), IGNORED)
+
+    @cached_property
+    def _ordinary_words(self) -> torch.Tensor:
+        """The ids that may replace a word: no special, added or placeholder token."""
+        tokenizer = self.processor.tokenizer
+        excluded = {*tokenizer.all_special_ids, *tokenizer.get_added_vocab().values()}
+        ids = [
+            index
+            for token, index in tokenizer.get_vocab().items()
+            if index < self.config.vocab_size and index not in excluded and not re.fullmatch(r"\[unused\d+]", token)
+        ]
+        return torch.tensor(sorted(ids) or [tokenizer.unk_token_id])
+
+    def _mask_regions(self, eligible: torch.Tensor, seeds: np.ndarray) -> torch.Tensor:
+        """B,K: the regions to hide. Where none is chosen, one is drawn uniformly."""
+        choice, preference = (
+            torch.from_numpy(uniform(seeds, purpose, eligible.shape[1])) for purpose in (_CHOOSE_REGION, _FORCE_REGION)
+        )
+        chosen = eligible & (choice < self.region_mask_rate)
+        preference = preference.masked_fill(~eligible, -1)
+        return chosen | (eligible & (preference == preference.amax(1, keepdim=True)) & ~chosen.any(1, keepdim=True))
 
     def matching_inputs(self, examples: Examples, batch: Batch, rate: Rate) -> Inputs:
         """True and mismatched pairs. A row that has a foil is mismatched by that, and is its twin half the time."""
@@ -244,7 +230,7 @@ class CorruptingCollator(MatchingCollator):
                 if row["twin"] and side < 0.5:  # the features are not mirrored, so the sentence keeps its vector
                     twin = json.loads(row["twin"])
                     texts[place] = twin["text" if labels[place] else "foil"]
-                    regions[place] = changed_regions(regions[place], True, dict(twin["renamed"]))
+                    regions[place] = mirrored(regions[place], dict(twin["renamed"]))
         inputs = self.pad_texts([[ids] for ids in self.processor.token_ids(texts)])
         if self.processor.aligned:
             inputs["text_features"] = self.text_features(examples, batch.indices, meanings)
@@ -269,10 +255,6 @@ class CorruptingCollator(MatchingCollator):
             drawn = draw(batch.indices[places], batch.seeds[places])
             values[places[drawn != NONE]] = drawn[drawn != NONE]
         return rows, photos
-
-    @cached_property
-    def _words(self) -> torch.Tensor:
-        return ordinary_word_ids(self.processor.tokenizer, self.config.vocab_size)
 
 
 class Objective:

@@ -18,7 +18,7 @@ from modeling_uniter.sentences.layout import Layout, Thing, layout_of, plain_nam
 from modeling_uniter.sentences.readings import Lexicon, Readings
 from modeling_uniter.sentences.statements import KINDS, Claim, Phrases, Questions, Statements, holds
 from modeling_uniter.sentences.wording import NUMBERS, Noun, Wording
-from modeling_uniter.tasks.objective import changed_regions
+from modeling_uniter.tasks.objective import mirrored
 
 NAMES = plain_names(CLASS_NAMES)
 ZEBRAS = [Thing("zebra", (left, 0.4, left + 0.12, 0.9), place) for place, left in enumerate((0.02, 0.16, 0.3))]
@@ -124,7 +124,7 @@ def test_a_changed_layout_is_that_of_the_changed_regions(seed):
     regions = detected_regions(seed)
     layout = layout_of(regions, NAMES)
     names = layout.other_names(random.Random(seed))
-    changed = changed_regions(regions, True, {NAMES.index(old): NAMES.index(new) for old, new in names.items()})
+    changed = mirrored(regions, {NAMES.index(old): NAMES.index(new) for old, new in names.items()})
     for found, wanted in zip(layout_of(changed, NAMES).things, layout.mirrored().renamed(names).things, strict=True):
         assert found.name == wanted.name and found.box == pytest.approx(wanted.box, abs=1e-5)
 

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from support import random_regions, tiny_config
 from transformers import BertTokenizer
 
-from modeling_uniter import PreTrainingCollator, UniterProcessor, load_examples
+from modeling_uniter import PreTrainingCollator, UniterForPreTraining, UniterProcessor, load_examples
 from modeling_uniter.data.sampling import Batch, mix
 
 WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *(f"w{index}" for index in range(995))]
@@ -72,3 +72,12 @@ def test_matching_negatives(swap, text_share):
     assert torch.equal(batch["labels"] == 0, new_text ^ new_photo) and not (new_text & new_photo).any()
     assert batch["labels"].float().mean() == pytest.approx(0.5, abs=0.03)
     assert new_text.sum() / (batch["labels"] == 0).sum() == pytest.approx(text_share, abs=0.04)
+
+
+@pytest.mark.parametrize("objective", ["mrc", "mrc_kl"])
+def test_a_batch_in_which_no_photo_has_class_probabilities_teaches_nothing(objective):
+    regions = {"detected": random_regions(3, 0), "annotated": random_regions(3, 1, class_probs=None)}
+    examples = load_examples("pretrain", [{"image": key, "input_ids": [5, 6]} for key in regions], regions)
+    collator = PreTrainingCollator(PROCESSOR, tiny_config(vocab_size=len(WORDS)))
+    inputs = collator.collate(examples, Batch(np.array([1]), np.array([0])), objective)
+    assert not inputs["masked_regions"].any() and UniterForPreTraining(collator.config)(**inputs).loss == 0
