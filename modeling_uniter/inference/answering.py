@@ -34,7 +34,7 @@ from ..runtime.processes import gather, rank_and_count
 from ..tasks.classification import TEMPLATE, ZeroShot
 from ..tasks.registry import get_collator, get_task
 from ..tasks.running import EVALUATION_TOKENS
-from ..tasks.task import Record, label_names
+from ..tasks.task import Record
 from .export import OnnxModel
 from .opening import Model, RegionsLike, on_device, open_as_trained, with_databases
 
@@ -185,7 +185,7 @@ class TableJob(Answering):
 
     def read(self, tables: Sequence[Table]) -> Examples:
         columns = self.task.columns
-        tables = with_databases(self.task.name, tables, lambda: label_names(self.network.config))
+        tables = with_databases(self.task.name, tables, lambda: self.network.config.labels)
         self.tables = [
             table.mapped({"id": found[0]} if (found := table.aliases_of(self.columns["id"])) else {})
             for table in (self.fed.reading(table, columns) for table in tables)

@@ -317,9 +317,5 @@ def best_first(scores: torch.Tensor, count: int | None) -> list[tuple[int, float
     return list(zip(places[:count].tolist(), ordered[:count].tolist(), strict=True))
 
 
-def label_names(config: UniterConfig) -> list[str]:
-    return [config.id2label[index] for index in range(config.num_labels)]
-
-
 def label_fields(names: Sequence[str]) -> Options:
     return {"id2label": dict(enumerate(names)), "label2id": {name: index for index, name in enumerate(names)}}

@@ -36,7 +36,6 @@ from ..sentences.describing import describe_regions
 from ..tasks.collator import Collator
 from ..tasks.pretrain import PreTraining
 from ..tasks.registry import get_collator, get_task
-from ..tasks.task import label_names
 from ..tasks.vqa import read_answer_list
 from .arguments import (
     INPUT_OPTIONS,
@@ -259,11 +258,11 @@ class _Run:
         on_main(folder.stored_result)  # other options and a user's files are refused before any photo is read
 
         teacher, named = self.teacher and self.teacher[0], settings.get("answers")
-        own_answers = label_names(start.config) if start.config.task == plan.task else None
+        own_answers = list(start.config.labels) if start.config.task == plan.task else None
         if named is not None:
             settings["answers"] = read_answer_list(named, encoding)
         elif teacher and "answers" in self.task.settings and own_answers is None:
-            settings["answers"] = label_names(teacher.config)
+            settings["answers"] = list(teacher.config.labels)
         parts = self._read(images, extractor, settings.get("answers", own_answers))
 
         now = self._inputs(map(_whole_digest, parts), start.digest(), teacher and teacher.start_digest)

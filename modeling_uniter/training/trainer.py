@@ -35,7 +35,7 @@ from ..tasks.collator import Collator
 from ..tasks.registry import get_collator, get_task
 from ..tasks.retrieval import JOINT
 from ..tasks.running import Inputs, forward
-from ..tasks.task import Metrics, Task, label_names
+from ..tasks.task import Metrics, Task
 from .arguments import fit_to_dataset, fit_to_examples, own_options, parts_per_update, rises_with_merit, use_one_gpu
 from .reporting import Uploads, data_name, describe_run, repository_of
 from .run_folder import (
@@ -755,8 +755,8 @@ class Teacher:
         self.columns = self._label_columns() if task.names_its_logits else None
 
     def _label_columns(self) -> list[int]:
-        known, names = label_indices(self.model.config.id2label), label_names(self.student.config)
-        if names == label_names(self.model.config):
+        known, names = label_indices(self.model.config.id2label), self.student.config.labels
+        if names == self.model.config.labels:
             return list(range(len(names)))
         if unknown := [name for name in names if plain_label(name) not in known]:
             raise UserError(

@@ -9,7 +9,7 @@ from transformers import AutoTokenizer
 import modeling_uniter as mu
 from modeling_uniter.data.sampling import Batch
 from modeling_uniter.tasks.registry import TASKS
-from modeling_uniter.tasks.task import label_fields, label_names, sigmoid_divergence, softmax_divergence
+from modeling_uniter.tasks.task import label_fields, sigmoid_divergence, softmax_divergence
 from modeling_uniter.training.trainer import Teacher
 
 BATCH = Batch(np.arange(6), np.arange(6))
@@ -61,7 +61,7 @@ def test_a_teacher_may_number_its_words_and_answers_otherwise(scenes):
         table[[red, blue]] = table[[blue, red]]
         tokenizer = type(AutoTokenizer.from_pretrained(scenes.bert))(vocabulary | {"red": blue, "blue": red})
         if task == "vqa":
-            teacher.config.update(label_fields(label_names(student.config)[::-1]))
+            teacher.config.update(label_fields(student.config.labels[::-1]))
             for parameter in teacher.vqa_output[3].parameters():
                 parameter.copy_(parameter.flip(0))
         for objective, loss in soft_losses(examples, student, collator, (teacher, mu.UniterProcessor(tokenizer))):
