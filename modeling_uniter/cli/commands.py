@@ -416,7 +416,7 @@ def search_command(parser: Parser) -> Run:
         if texts is None:
             result = hits = opened.search(**options)
             warning = verdict(hits, by_likeness="like" in options and "text" not in options)
-            if warning and not opened.why_nothing_passes(options.get("where")):
+            if warning and not opened.why_nothing_passes(options.get("where"), of_texts="image" in options):
                 logger.warning(warning)
         else:
             found = opened.search_many(texts, **options)

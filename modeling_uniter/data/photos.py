@@ -33,6 +33,8 @@ from ..runtime.files import PathLike, file_stamp, places_to_try, read_json, rela
 logger = logging.getLogger(__name__)
 
 PhotoReaders = Mapping[str, Callable[[], bytes]]
+# A file's photo is the one under its key, or one that the store has under another, or new to the store.
+Claim = Literal["same", "renamed", "unknown"]
 
 MOST_MEMBERS = 5_000_000
 LARGEST_FILE = 2 << 30
@@ -43,6 +45,11 @@ _HOUSEKEEPING = re.compile(
     re.IGNORECASE,
 )
 _ARCHIVE_ERRORS = (tarfile.TarError, zipfile.BadZipFile, EOFError, zlib.error, lzma.LZMAError, gzip.BadGzipFile)
+
+SOURCES, SOURCES_OF_FORMAT_1 = "photo_sources.parquet", "photo_sources.json"
+_SCHEMA = pa.schema(
+    {"key": pa.string(), "source": pa.int32(), "name": pa.binary(), "stamp": pa.string(), "photo": pa.string()}
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -219,15 +226,6 @@ def _read_member(open_member: Callable[[], IO[bytes] | None], size: int) -> byte
         raise OSError("its archive has a password, or a compression that Python lacks. Unpack it first") from error
     except KeyError as error:
         raise OSError("it is a link to a file that the archive lacks") from error
-
-
-# A file's photo is the one under its key, or one that the store has under another, or new to the store.
-Claim = Literal["same", "renamed", "unknown"]
-
-SOURCES, SOURCES_OF_FORMAT_1 = "photo_sources.parquet", "photo_sources.json"
-_SCHEMA = pa.schema(
-    {"key": pa.string(), "source": pa.int32(), "name": pa.binary(), "stamp": pa.string(), "photo": pa.string()}
-)
 
 
 class Sighting(NamedTuple):

@@ -85,10 +85,10 @@ class IndexModel:
             Reader.save(note, identity, tokenizer, limit, self.extractor().settings)
         return Reader(steps, tokenizer, limit, self.text_vector)
 
-    def regions_of(self, photo: object, width: int) -> Regions:
+    def regions_of(self, photo: object) -> Regions:
         regions = photo if isinstance(photo, Regions) else self.extractor()(photo)
         self.processor(regions=regions)  # refuses another extractor's
-        if regions.features.shape[1] != width:
+        if regions.features.shape[1] != (width := self.config.region_feature_size):
             raise UserError(f"The index takes features of width {width}, and these have another.")
         return regions
 
@@ -108,10 +108,10 @@ class IndexModel:
             things = [kept_things(self.network, PhotoInputs.of(inputs))] if self.has_steps else []
             return torch.cat([self.shortlist.photo_vectors(inputs).float(), *things], 1)
 
-        lengths = store.catalog["num_regions"].to_numpy()[list(map(store.row_of, keys))]
-        kept = in_order(
-            self.network, lengths, lambda part: embed_regions(self.network, [store[keys[n]] for n in part], embed)
-        )
+        def work(part: np.ndarray) -> torch.Tensor:
+            return embed_regions(self.network, [store[keys[place]] for place in part], embed)
+
+        kept = in_order(self.network, store.catalog["num_regions"].to_numpy()[list(map(store.row_of, keys))], work)
         width = self.config.region_feature_size if self.has_steps else kept.shape[1]
         vectors, things = np.split(self._finite(kept).numpy(), [width], 1)
         return {"vector": vectors} | ({"things": things} if self.has_steps else {})
@@ -213,12 +213,11 @@ class IndexModel:
     @torch.no_grad()
     def _probe(self) -> Answers:
         """What it answers to one fixed pair."""
-        config = self.config
-        features = torch.arange(3.0 * config.region_feature_size).sin().view(3, -1)
-        photo = Regions(features, torch.tensor([[0, 0, 9, 9], [1, 2, 5, 6], [4, 3, 8, 9]]), (9, 9))
-        text = {"input_ids": torch.arange(1, 9, device=self.network.device)[None] * (config.vocab_size - 1) // 8}
-        if config.is_aligned:  # the vectors are the dual encoder's, so any descendant of any starter serves
+        if self.config.is_aligned:  # the vectors are the dual encoder's, so any descendant of any starter serves
             return {"aligned": [1.0]}
+        features = torch.arange(3.0 * self.config.region_feature_size).sin().view(3, -1)
+        photo = Regions(features, torch.tensor([[0, 0, 9, 9], [1, 2, 5, 6], [4, 3, 8, 9]]), (9, 9))
+        text = {"input_ids": torch.arange(1, 9, device=self.network.device)[None] * (self.config.vocab_size - 1) // 8}
         answers = {"joint": joint_scores(self.network, text | pad_regions([photo]))}
         if self.shortlist.is_fitted:
             answers |= {"text": self.shortlist.text_vectors(text)[0], "photo": embed_regions(self.network, [photo])[0]}

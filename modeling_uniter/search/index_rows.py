@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import NamedTuple, Self, TypedDict
+from typing import Self, TypedDict
 
 import numpy as np
 import pyarrow as pa
@@ -35,55 +35,42 @@ class Note(TypedDict):
     rows: list[Row]
 
 
-class Given(NamedTuple):
+class Given:
     """The tables of one update: their photos as `examples`, and for each of those its table's digest and its row."""
 
-    tables: Sequence[Table]
-    examples: Examples
-    rows: list[tuple[str, Row]]
-
-    @classmethod
-    def read(cls, tables: Sequence[Table]) -> Self:
-        parts, rows = [Examples.read("index", [table], COLUMNS) for table in tables], []
+    def __init__(self, tables: Sequence[Table]) -> None:
+        parts = [Examples.read("index", [table], COLUMNS) for table in tables]
+        self.tables, self.examples, self.rows = tables, Examples.united(parts), list[tuple[str, Row]]()
+        self.names: list[str] = self.examples.keys.to_pylist()  # of the photos, as written
         for table, part in zip(tables, parts, strict=True):
             cells = (other_cells(table, COLUMNS, row) for row in input_rows(table, COLUMNS, part.each("row")))
             pairs = zip(part.each("text"), cells, strict=True)
             own = [Row(fields=fields) if text is None else Row(text=text, fields=fields) for text, fields in pairs]
             content = digest(part.values("image"), own)[:16]
-            rows += [(content, row) for row in own]
-        return cls(tables, Examples.united(parts), rows)
-
-    @property
-    def has_texts(self) -> bool:
-        return not self.examples.is_empty("text")
-
-    @property
-    def folders(self) -> set[Path]:
-        """Where the tables' paths may start."""
-        return {Path(), *(Path(table.name).parent for table in self.tables)}
-
-    def require_own(self, keys: Mapping[str, str], source: RegionSource, holder: str) -> None:
-        """Refuse any of these names that is shown to mean another photo than that of its key."""
-        written = self.examples.keys.to_pylist()
-        places = [place for place, name in enumerate(written) if keys.get(name) in source]
-        names, found = (
-            pa.array(its, pa.string()) for its in ([written[n] for n in places], [keys[written[n]] for n in places])
-        )
-        require_own_photos(names, found, source, self.folders, lambda n: self.examples.where_photo(places[n]), holder)
+            self.rows += [(content, row) for row in own]
 
     def keys_among(
         self, present: Collection[str], others: Collection[str], renamed: Mapping[str, str], holder: str
     ) -> dict[str, str]:
-        """The key of each photo that the tables name. One that is neither `present` nor among `others` is refused."""
-        written, absent = self.examples.keys.to_pylist(), sorted(set(others).difference(present))
-        names = np.array([renamed.get(name, name) for name in written], object)
+        """The key for each name. One that is neither `present` nor among `others` is refused."""
+        names = np.array([renamed.get(name, name) for name in self.names], object)
+        absent = sorted(set(others).difference(present))
         places = match_places(names, absent).fill_null(AMBIGUOUS).to_numpy()
         is_exact = np.array([place != AMBIGUOUS and absent[place] == names[n] for n, place in enumerate(places)])
         is_absent = is_exact | (np.asarray(match_places(names, present).is_null()) & (places != AMBIGUOUS))
         rest = np.flatnonzero(~is_absent)
-        names[rest] = find_keys(names[rest], present, lambda n: self.examples.where_photo(rest[n]), holder).to_pylist()
+        names[rest] = find_keys(names[rest], present, self._where(rest), holder).to_pylist()
         names[is_absent] = [absent[place] for place in places[is_absent]]
-        return dict(zip(written, names, strict=True))
+        return dict(zip(self.names, names, strict=True))
+
+    def require_own(self, keys: Mapping[str, str], source: RegionSource, holder: str) -> None:
+        """Refuse any of these names that is shown to mean another photo than that of its key."""
+        places = np.flatnonzero([keys.get(name) in source for name in self.names])
+        names, found = self.examples.keys.take(places), pa.array([keys[self.names[n]] for n in places], pa.string())
+        require_own_photos(names, found, source, self.examples.folders, self._where(places), holder)
+
+    def _where(self, places: np.ndarray) -> Callable[[int], str]:
+        return lambda n: self.examples.where_photo(places[n])
 
 
 @dataclass
@@ -161,7 +148,8 @@ class Records(dict[str, Record]):
         records = [json.dumps(vars(record)) for record in self.values()]
         table = pa.table([list(self), records], pa.schema({"key": pa.string(), "record": pa.string()}))
         if not (self.shard and self.shard.table.equals(table)):
-            folder.owned.claim(*[self.shard.path.name] if self.shard else [])  # a copied index may lack the record
+            if self.shard:  # so that it is deleted, even in a copy of the index that lacks the hidden files
+                folder.owned.claim(self.shard.path.name)
             self.shard = folder.write("rows", table.schema, table.to_batches(SHARD_ROWS))
         return self.shard.path.name
 

@@ -14,7 +14,7 @@ from ..checkpoints.starter import STARTER, is_starter_name, versioned
 from ..data.digests import Traits, copy_digest, is_edit, joined_digest, photo_digest, stored_digest
 from ..data.extraction import ExtractionReport, StoreWriter, extract_photos
 from ..data.keys import match_places
-from ..data.photos import PhotoSources, Sighting, open_photos, photo_file
+from ..data.photos import SOURCES, SOURCES_OF_FORMAT_1, PhotoSources, Sighting, open_photos, photo_file
 from ..data.shards import FORMAT_VERSION, ShardedFolder
 from ..data.store import MANIFEST as STORE_MANIFEST
 from ..data.store import RegionSource, RegionStore
@@ -83,8 +83,8 @@ def build_index(
     if shard and (data is not None or not images):
         raise UserError("--shard divides --images. Give --data when you unite the parts with --regions.")
     folder = ShardedFolder(output_dir, "index", MANIFEST, shared=True)
-    given = None if data is None else Given.read(as_tables(data, split, columns, None, encoding))
-    source, has_texts = open_regions(_stores_of(regions)), given is not None and given.has_texts
+    given = None if data is None else Given(as_tables(data, split, columns, None, encoding))
+    source, has_texts = open_regions(_stores_of(regions)), given is not None and not given.examples.is_empty("text")
     if model is None and (folder.path / MANIFEST).exists():
         start = find_model(folder.path, read_manifest(folder.path), None, device)
     else:
@@ -198,8 +198,8 @@ class IndexPhotos:
 
     def extract_named(self, given: Given, images: Photos | None, afresh: bool, former: Collection[str]) -> None:
         """Extract the photos that the tables hold or name by their paths and, `afresh`, those named in `images`."""
-        names, renamed = given.examples.keys.to_pylist(), self._renamed
-        files = {name: [up / name for up in given.folders if os.path.isfile(up / name)] for name in names}
+        names, renamed, folders = given.names, self._renamed, given.examples.folders
+        files = {name: [up / name for up in folders if os.path.isfile(up / name)] for name in names}
         known = [*self._keys(), *former, *self.report.skipped]
         is_new = np.array(match_places([renamed.get(name, name) for name in names], known).is_null())
         is_new |= [is_embedded(name) or bool(files[name]) for name in names]
@@ -266,22 +266,25 @@ class IndexPhotos:
 
     def set_aside(self, present: Container[str], gone: set[str]) -> None:
         """Leave only the `present` keys in the store, and only the `gone` photos in the other."""
-        store = RegionStore(self.path)
         if gone or self._gone:
-            with StoreWriter(self._gone_path, store.extractor, store.class_names) as writer:
-                writer.remove(writer.fingerprints.keys() - gone)
-                for photo in (gone - writer.fingerprints.keys()) & self._holders.keys():
-                    store, key = self._holders[photo]
-                    writer.add(photo, store[key], None, store.is_annotated(key), photo, store.traits(key))
+            self._keep_gone(gone)
         self._holders, self._earlier, self._gone = {}, None, None  # Windows deletes no mapped shard
-        del store
         if absent := [key for key in RegionStore(self.path) if key not in present]:
             with StoreWriter(self.path, None, None) as writer:
                 writer.remove(absent)
 
+    def _keep_gone(self, gone: set[str]) -> None:
+        manifest = read_store_manifest(self.path)
+        with StoreWriter(self._gone_path, manifest["extractor"], manifest["class_names"]) as writer:
+            writer.remove(writer.fingerprints.keys() - gone)
+            for photo in (gone - writer.fingerprints.keys()) & self._holders.keys():
+                store, key = self._holders[photo]
+                writer.add(photo, store[key], None, store.is_annotated(key), photo, store.traits(key))
+
     def _trace(self, places: Collection[str]) -> None:
         """Find each photo of an index that lists only the places of them all, the latest first."""
-        if not (places and (store := self._earlier)) or any(self.path.glob("photo_sources.*")):
+        is_traced = (self.path / SOURCES).exists() or (self.path / SOURCES_OF_FORMAT_1).exists()
+        if is_traced or not (places and (store := self._earlier)):
             return
         files, reached = dict[str, Sighting](), []
         for place in places:

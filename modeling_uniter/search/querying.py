@@ -39,7 +39,7 @@ from ..processing.graphs import READ_CHARACTERS, runs_graphs, use_runtime
 from ..processing.photo import Photo, decoded_text, read_photo
 from ..runtime.errors import MISTAKES, UserError
 from ..runtime.files import PathLike
-from ..tasks.ranking import POOL, Arrays, Query, Ranked, Ranking, descending, sigmoid
+from ..tasks.ranking import POOL, Arrays, Query, Ranked, Ranking, descending, highest, sigmoid
 from .filters import Filters, Selection, Where
 from .index_files import REGIONS, Entry, Found, Reader, Shelf, found_box, joined, read_manifest
 
@@ -47,11 +47,15 @@ if TYPE_CHECKING:
     from ..data.table_photos import Photos
     from ..inference.opening import Model
     from ..processing.extractor_base import Device
+    from ..processing.regions import Regions
     from .index_model import IndexModel
 
 logger = logging.getLogger(__name__)
 
+Hit = dict[str, Any]
+
 MOST_HITS, POINTED_AT_ONCE = 1000, 32
+EVEN_MATCH = 0.5
 LIKENESS_ODDS = (13.06, -10.89)  # of a cosine and 1: that a caption of one photo fits the other
 KEPT_READ = 2048  # photos, after which their pages are given back, or a large store would fill the process
 NO_FILE = "have no file of their own that is as it was indexed"
@@ -89,8 +93,9 @@ class SearchIndex:
         if not len(self._photos) or self._manifest.get("refitting"):
             raise UserError(f"{path} is unfinished: its photos are not embedded yet. Run `uniter index` again.")
         self.store, self._given, self._device = RegionStore(self.path / REGIONS), model, device
-        is_loaded = isinstance(model, tuple | list)
-        self._note = None if is_loaded else Reader.note_of(self.path, self._manifest, model, self.store.extractor)  # type: ignore[arg-type]
+        self._note = None  # a model that is given loaded may be a passing one, so no graphs are made for it
+        if model is None or isinstance(model, str | os.PathLike):
+            self._note = Reader.note_of(self.path, self._manifest, model, self.store.extractor)
         self._is_noted = bool(self._note and self._note.exists() and runs_graphs(str(device or "cpu")))
         if not self._is_noted:
             _ = self.model  # refuses another
@@ -108,7 +113,6 @@ class SearchIndex:
 
     @cached_property
     def _reader(self) -> Reader | None:
-        """A model that is given loaded may be a passing one, so no graphs are made for it."""
         own = cache(lambda: self.model.reader(self._note))
         if self._note and self._is_noted and (saved := Reader.saved(self._note, lambda *step: own().steps(*step))):
             return saved
@@ -155,12 +159,8 @@ class SearchIndex:
             copy_to: A folder to copy the hits' files to. Nothing in it is replaced.
             paths: Return only the paths of the hits that have one.
         """
-        if image is not None and (text is not None or like is not None):
-            raise UserError("A photo finds texts by itself. To find photos by a photo and words, give it as `like`.")
-        if text is None and image is None and like is None and not where:
-            raise UserError("Give either one sentence as the text, or one photo, or only filters.")
         least = (EVEN_MATCH if top_k is None else 0.0) if min_match is None else min_match
-        _check(text, top_k, least)
+        _check(text, image, like, where, top_k, least)
         if image is not None and not self.num_texts:
             raise UserError(
                 f"{self.path} has no texts for a photo to find. Add a table with `uniter index --data`, or find "
@@ -168,18 +168,12 @@ class SearchIndex:
             )
         file = None if html is None else page_file(html, "search")
         shelf = self._photos if image is None else self._texts
-        allowed, (own_key, photo) = self._filters[shelf].select(where), self._photo_of(like if image is None else image)
-        passes = np.ones(len(shelf), bool) if allowed is None else allowed.entries.copy()
-        if image is None:
-            passes &= (self._store_rows >= 0) & (self._store_rows != (self.store.row_of(own_key) if own_key else -1))
-        rows = np.flatnonzero(passes)
-        if text is None and photo is None:
-            rows = rows[pc.sort_indices(shelf.column("key").take(rows)).to_numpy()]
-        if image is None:
-            rows = rows[np.sort(np.unique(self._copies[rows], return_index=True)[1])]
-        asked = Asked(shelf, allowed, passes, rows, top_k, least, rerank)
+        allowed = self._filters[shelf].select(where)
         if allowed and allowed.complaint:
             logger.warning(allowed.complaint)
+        own_key, photo = self._photo_of(like if image is None else image)
+        passes, rows = self._candidates(shelf, allowed, own_key, by_keys=text is None and photo is None)
+        asked = Asked(shelf, allowed, passes, rows, top_k, least, rerank)
         if not len(rows):
             hits = []
         elif text is not None:
@@ -236,61 +230,75 @@ class SearchIndex:
     def photo_finder(self, images: Photos | None = None) -> PhotoFinder:
         return PhotoFinder([self.store.photo_sources], images, self._manifest["sources"])
 
+    def _candidates(
+        self, shelf: Shelf, allowed: Selection | None, own_key: str | None, by_keys: bool
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The `passes` and `rows` of `Asked`. A photo is not among its own hits."""
+        passes = np.ones(len(shelf), bool) if allowed is None else allowed.entries
+        if shelf is self._texts:
+            return passes, np.flatnonzero(passes)
+        passes = (
+            passes & (self._store_rows >= 0) & (self._store_rows != (self.store.row_of(own_key) if own_key else -1))
+        )
+        rows = np.flatnonzero(passes)
+        if by_keys:
+            rows = rows[pc.sort_indices(shelf.column("key").take(rows)).to_numpy()]
+        return passes, rows[np.sort(np.unique(self._copies[rows], return_index=True)[1])]
+
     def _photos_for(self, text: str, like: object, asked: Asked) -> list[Hit]:
         """Beside a photo, those that the text is likely true of come first, the most alike leading."""
-        rows, stored = asked.rows, self._store_rows[asked.rows]
         query, words = self._reader(text) if self._reader else (None, [])
-        likeness = None if like is None else self._likeness(like)[rows]
-
-        def estimate() -> np.ndarray:
-            assert query
-            odds = query.estimates(self._photos.compare, self._photos.things)[rows]
-            return odds if likeness is None else likeness + np.minimum(odds, 0) / 20
-
+        likeness = None if like is None else self._likeness(like)[asked.rows]
         if query and asked.rerank:
-            sizes = self.store.table["num_regions"].to_numpy()[stored]
-            ranked = query.hits(
-                lambda places: self._inputs(stored[places]),
-                sizes,
-                estimate if asked.top_k else None,
-                asked.least,
-                likeness,
-            )
+            hits = self._hits(self._by_claims(query, likeness, asked), asked)
         else:
-            ranked = self._by_shortlist(text, likeness, asked)
-        hits = self._hits(ranked, asked)
+            hits = self._hits(self._by_shortlist(text, likeness, asked), asked)
         for start in range(0, len(hits), POINTED_AT_ONCE):
-            own = np.array([self.store.row_of(hit["image"]) for hit in hits[start : start + POINTED_AT_ONCE]])
+            part = hits[start : start + POINTED_AT_ONCE]
             if query:
-                found = _members(query, words, self._inputs(own))
+                found = _members(
+                    query, words, self._inputs(np.array([self.store.row_of(hit["image"]) for hit in part]))
+                )
             else:
-                found = self.model.point(text, list(map(self.store.read_row, own.tolist())))
-            for hit, boxes in zip(hits[start : start + len(own)], found, strict=True):
+                found = self.model.point(text, [self.store[hit["image"]] for hit in part])
+            for hit, boxes in zip(part, found, strict=True):
                 hit["boxes"] = boxes
         return hits
 
-    def _by_shortlist(self, text: str, likeness: np.ndarray | None, asked: Asked) -> Iterator[Ranked]:
-        vector = self.model.text_vector(text)
-        similarities, stored = self._photos.compare(vector[None])[0][asked.rows], self._store_rows[asked.rows]
-        depth = asked.top_k or len(stored)
-        pool = (
-            np.arange(len(stored)) if likeness is None else next(descending(likeness + similarities, max(depth, POOL)))
-        )
+    def _by_claims(self, query: Query, likeness: np.ndarray | None, asked: Asked) -> Iterator[Ranked]:
+        stored = self._store_rows[asked.rows]
 
-        def pairs(places: np.ndarray) -> tuple[list[str], np.ndarray, list[Any]]:
-            photos = list(map(self.store.read_row, stored[pool[places]].tolist()))
-            return [text] * len(places), np.tile(vector, (len(places), 1)), photos
+        def photos(places: np.ndarray) -> Arrays:
+            return self._inputs(stored[places])
+
+        def estimate() -> np.ndarray:
+            odds = query.estimates(self._photos.compare, self._photos.things)[asked.rows]
+            return odds if likeness is None else likeness + np.minimum(odds, 0) / 20
+
+        sizes = self.store.table["num_regions"].to_numpy()[stored]
+        return query.hits(photos, sizes, estimate if asked.top_k else None, asked.least, likeness)
+
+    def _by_shortlist(self, text: str, likeness: np.ndarray | None, asked: Asked) -> Iterator[Ranked]:
+        vector, depth = self.model.text_vector(text), asked.top_k or len(asked.rows)
+        similarities, stored = self._photos.compare(vector[None])[0][asked.rows], self._store_rows[asked.rows]
+
+        def judged(pool: np.ndarray, count: int) -> Iterator[Ranked]:
+            def pairs(places: np.ndarray) -> tuple[list[str], np.ndarray, list[Any]]:
+                photos = list(map(self.store.read_row, stored[pool[places]].tolist()))
+                return [text] * len(places), np.tile(vector, (len(places), 1)), photos
+
+            return self.model.judged(similarities[pool], pairs, count, asked.least, asked.rerank)
 
         if likeness is None:
-            return self.model.judged(similarities, pairs, depth, asked.least, asked.rerank)
-        judged = self.model.judged(similarities[pool], pairs, len(pool), asked.least, asked.rerank)
-        places, _, matches = np.array(list(judged)).reshape(-1, 3).T
+            return judged(np.arange(len(stored)), depth)
+        pool, ranking = highest(likeness + similarities, max(depth, POOL)), Ranking(None, 0, likeness)
+        places, _, matches = np.array(list(judged(pool, len(pool)))).reshape(-1, 3).T
         with np.errstate(divide="ignore"):
-            (ranking := Ranking(None, 0, likeness)).add(pool[places.astype(int)], np.log(matches / (1 - matches)))
+            ranking.add(pool[places.astype(int)], np.log(matches / (1 - matches)))
         return ranking
 
     def _texts_for(self, photo: object, asked: Asked) -> Iterator[Ranked]:
-        regions = self.store[photo] if isinstance(photo, str) else self.model.regions_of(photo, self.store.feature_size)
+        regions = self._regions_of(photo)
         similarities = self._texts.compare(self.model.photo_vector(regions)[None])[0][asked.rows]
 
         def pairs(places: np.ndarray) -> tuple[list[str], np.ndarray, list[Any]]:
@@ -311,9 +319,11 @@ class SearchIndex:
         if isinstance(photo, str) and len(rows := np.flatnonzero(self._store_rows == self.store.row_of(photo))):
             vector = self._photos.vectors_at(rows)[0]
         else:
-            regions = self.store[photo] if isinstance(photo, str) else photo
-            vector = self.model.photo_vector(self.model.regions_of(regions, self.store.feature_size))
+            vector = self.model.photo_vector(self._regions_of(photo))
         return 1 - self._photos.compare(vector[None], "sqeuclidean")[0] / 2
+
+    def _regions_of(self, photo: object) -> Regions:
+        return self.store[photo] if isinstance(photo, str) else self.model.regions_of(photo)
 
     def _inputs(self, rows: np.ndarray) -> Arrays:
         self._photos_read += len(rows)
@@ -326,9 +336,8 @@ class SearchIndex:
     @cached_property
     def _store_rows(self) -> np.ndarray:
         """For each of the shelf's photos, or −1 where a stopped update has taken its regions."""
-        return (
-            pc.index_in(self._photos.column("key"), self.store.table["key"].combine_chunks()).fill_null(-1).to_numpy()
-        )
+        rows = pc.index_in(self._photos.column("key"), self.store.table["key"].combine_chunks())
+        return rows.fill_null(-1).to_numpy()
 
     @cached_property
     def _copies(self) -> np.ndarray:
@@ -402,7 +411,11 @@ def _hit(ranked: Ranked, files: list[tuple[int, Entry]], allowed: Selection | No
     return carrying(own | {"copies": [copy["image"] for _, copy in copies]}, row["fields"])
 
 
-def _check(text: object, top_k: int | None, min_match: float) -> None:
+def _check(text: object, image: object, like: object, where: object, top_k: int | None, min_match: float) -> None:
+    if image is not None and (text is not None or like is not None):
+        raise UserError("A photo finds texts by itself. To find photos by a photo and words, give it as `like`.")
+    if text is None and image is None and like is None and not where:
+        raise UserError("Give either one sentence as the text, or one photo, or only filters.")
     if text is not None and not (isinstance(text, str) and text.strip()):
         raise UserError("Give either one sentence as the text, or one photo.")
     if top_k is not None and not 1 <= top_k <= MOST_HITS:
@@ -451,18 +464,12 @@ def read_queries(path: PathLike, encoding: str | None = None) -> list[str]:
     return queries
 
 
-Hit = dict[str, Any]
-
-NOTHING_FITS = "Nothing fits this query."
-POOR_FIT = "Nothing seems to fit this query. These are the nearest."
-EVEN_MATCH = 0.5
-
-
 def verdict(hits: Sequence[Hit], by_likeness: bool = False) -> str | None:
     """What to tell the user if no hit is likely to fit. Some photo is always the most like another."""
     if not hits:
-        return NOTHING_FITS
-    return POOR_FIT if not by_likeness and max(hit["match"] for hit in hits) < EVEN_MATCH else None
+        return "Nothing fits this query."
+    is_poor = not by_likeness and max(hit["match"] for hit in hits) < EVEN_MATCH
+    return "Nothing seems to fit this query. These are the nearest." if is_poor else None
 
 
 def marks_of(hits: Sequence[Hit]) -> list[list[Mark]]:

@@ -71,6 +71,7 @@ def test_a_photo_that_left_its_archive_leaves_the_index(build):
         with tarfile.open("photos.tar", "w") as archive:
             for number in range(count):
                 archive.add(f"photos/{number}.png", f"{number}.png")
+        assert count == 3 or found() == ["0.png", "1.png"]
         assert build(images="photos.tar").num_photos == count
     assert len(found(text="a circle", html="hits.html")) == Path("hits.html").read_text().count("<img") == 2
 
