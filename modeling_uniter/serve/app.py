@@ -97,7 +97,7 @@ def create_app(
     routes.get("/", decoders, lambda _: _response(page.html, "text/html", page.headers))
     routes.get("/api/health", routes.worker, lambda _: _json(service.health()))
     routes.get("/api/photo", decoders, partial(_photo, service))
-    routes.post("/api/search", lambda body, _: Search.read(body), service.search)
+    routes.post("/api/search", lambda body, _: Search.read(body), partial(_hits, service))
     routes.post("/api/predict", lambda body, _: Predict.read(body), service.predict)
     routes.post(f"{OF_THE_PAGE}search", lambda body, _: Search.read(body), page.search)
     for view in (page.preview, page.predict, page.explain):
@@ -121,14 +121,17 @@ class Routes:
 
         self.app.add_route(path, respond, ["GET"])
 
-    def post(self, path: str, read: Callable[[bytes, "Request"], Any], answer: Callable[[Any], object]) -> None:
+    def post(self, path: str, read: Callable[[bytes, "Request"], Any], answer: Callable[[Any], Any]) -> None:
+        """`answer` gives a response, or a value to send as JSON."""
+
         async def respond(request: "Request") -> "Response":
             if self._waiting >= MOST_WAITING:
                 raise Refusal(429, f"{MOST_WAITING} requests are waiting. Try again in a moment.")
             self._waiting += 1
             try:
                 asked = await asyncio.to_thread(read, await _body_of(request), request)
-                return _json(await asyncio.wrap_future(self.worker.submit(answer, asked)))
+                result = await asyncio.wrap_future(self.worker.submit(answer, asked))
+                return result if hasattr(result, "headers") else _json(result)
             finally:
                 self._waiting -= 1
 
@@ -164,6 +167,14 @@ def _response(content: str | bytes, kind: str, headers: Mapping[str, str], statu
 def _json(value: object, status: int = 200) -> "Response":
     """In ASCII, whose escapes also hold a path that is not UTF-8."""
     return _response(json.dumps(value), "application/json", HEADERS_BY_STATUS.get(status, {}), status)
+
+
+def _hits(service: Service, request: Search) -> "Response":
+    """The body is what the command prints, so a header names the filter that leaves nothing."""
+    response, index = _json(hits := service.search(request)), service.live_index(request.index).index
+    if not hits and (cause := index.why_nothing_passes(request.where, of_texts=bool(request.image))):
+        response.headers["uniter-notice"] = quote(cause, safe=" !,/:<=>")
+    return response
 
 
 def _photo(service: Service, query: Mapping[str, str]) -> "Response":

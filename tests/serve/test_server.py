@@ -14,7 +14,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from types import SimpleNamespace
-from urllib.parse import quote
+from urllib.parse import quote, unquote
 
 import pytest
 import uvicorn
@@ -157,6 +157,19 @@ def test_a_bad_request_gets_its_cause(served, photo, monkeypatch):
     assert served.ask("/api/predict", b"", Content_Length=str(10**9))[0] == 413
     monkeypatch.setattr(app, "LARGEST_BODY", 10)
     assert served.ask("/api/predict", iter([b" " * 11]))[0] == 413
+
+
+def test_a_header_names_the_filter_that_leaves_nothing(served):
+    for where, notice in [
+        (["odd=1", "note=圆\r\n%"], "Nothing passes the filter note=圆\r\n%."),
+        (["odd=1", "odd<1"], "Nothing passes the filters odd=1 and odd<1 together."),
+        (["odd=1"], ""),
+    ]:
+        connection = http.client.HTTPConnection("127.0.0.1", served.port, timeout=60)
+        connection.request("POST", "/api/search", json.dumps({"where": where}))
+        with connection.getresponse() as response:
+            assert unquote(response.getheader("uniter-notice", "")) == notice
+            assert (json.load(response) == []) == bool(notice)
 
 
 def test_other_hosts_and_sites_are_refused(served):
