@@ -34,7 +34,7 @@ from ..runtime.processes import gather, rank_and_count
 from ..tasks.classification import TEMPLATE, ZeroShot
 from ..tasks.registry import get_collator, get_task
 from ..tasks.running import EVALUATION_TOKENS
-from ..tasks.task import Record
+from ..tasks.task import Record, Settings
 from .export import OnnxModel
 from .opening import Model, RegionsLike, on_device, open_as_trained, with_databases
 
@@ -168,7 +168,7 @@ class TableJob(Answering):
         bf16: bool,
         device: Device,
         runtime: str | None,
-        **settings: object,
+        settings: Settings,
     ) -> None:
         if template is not None and labels is None:
             raise UserError("--template goes with --labels.")

@@ -31,7 +31,7 @@ from ..processing.processing_uniter import UniterDataCollator, UniterProcessor
 from ..processing.regions import Regions
 from ..runtime.errors import UserError
 from ..runtime.files import PathLike
-from ..runtime.kernels import fastest_kernels, device_kernels
+from ..runtime.kernels import device_kernels, fastest_kernels
 
 __all__ = [
     "Extractor",

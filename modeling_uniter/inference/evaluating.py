@@ -231,9 +231,9 @@ def evaluate_model(
     if against_regions and against is None:
         raise UserError("--against-regions goes with --against.")
     page = None if html is None else page_file(html, "evaluate", [data])
-    how = labels, template, encoding, batch_tokens, max_regions, bf16, device, runtime
-    job = TableJob(model, task, *how, **settings)
-    rival = against and TableJob(against, job.task.name, *how, **settings)
+    how = labels, template, encoding, batch_tokens, max_regions, bf16, device, runtime, settings
+    job = TableJob(model, task, *how)
+    rival = against and TableJob(against, job.task.name, *how)
     tables = as_tables(data, split, columns, "evaluation", encoding, list_separator)
     rows = job.read(tables)
     groups = None if group_by is None else _groups_of_rows(job.tables, group_by)

@@ -1,16 +1,21 @@
-"""`uniter explain` as a function: which regions go with which words, and what those words name."""
+"""`uniter explain` as a function: which regions go with which words, as figures, a page or a picture."""
 
 import base64
 import html
 import io
 import json
+import logging
+import math
 import os
+import textwrap
 import unicodedata
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from importlib import resources
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
 import torch
 from PIL import Image
 from torch.nn import functional
@@ -23,7 +28,7 @@ from ..model.reading import THINGS
 from ..model.shared_space import COSINE_SCALE
 from ..model.transport import word_region_alignment
 from ..processing.extractor_base import Device
-from ..processing.photo import Photo, Size, read_photo
+from ..processing.photo import Size, read_photo
 from ..processing.processing_uniter import UniterProcessor, cut_text
 from ..processing.regions import Regions
 from ..runtime.errors import UserError
@@ -31,7 +36,13 @@ from ..runtime.files import OwnedFile, PathLike
 from ..tasks.running import Inputs, forward, on_device
 from .answering import Answering
 from .opening import Model, RegionsLike, open_as_trained
-from .pages import data_url
+from .pages import COLOURS, data_url
+
+if TYPE_CHECKING:  # Matplotlib takes a second to import, and only the picture needs it
+    from matplotlib.axes import Axes
+    from matplotlib.figure import SubFigure
+
+logger = logging.getLogger(__name__)
 
 LARGEST_PHOTO = (1024, 1024)
 MOST_TOKENS, MOST_REGIONS = 128, 256
@@ -115,23 +126,7 @@ class Explanation:
         return f'<iframe {frame} srcdoc="{html.escape(self.page())}"></iframe>'
 
     def _repr_png_(self) -> bytes:
-        from .explanation_picture import draw_explanation  # Matplotlib takes a second to import
-
-        layer, head = self.layer, self.head
-        chosen = tuple(slice(None) if number is None else slice(number - 1, number) for number in (layer, head))
-        scope = f"{f'layer {layer}' if layer else 'all layers'}, {f'head {head}' if head else 'all heads'}"
-        matrices = {
-            "Transport plan": self.plan,
-            f"Attention from words to regions\n{scope}": self.words_to_regions[chosen].mean((0, 1)),
-            f"Attention from regions to words\n{scope}": self.regions_to_words[chosen].mean((0, 1)).T,
-        }
-        title, links = list(matrices.items())[bool(layer or head)]
-        if self._named().any() and not (layer or head):
-            title, links = "What the words name", self._named()
-        photo = Photo(self.photo, self.size)
-        figure = draw_explanation(photo, self.boxes, self.words, self.region_names, matrices, title, _leading(links))
-        figure.savefig(buffer := io.BytesIO(), format="png", dpi=100)
-        return buffer.getvalue()
+        return _Picture(self).png()
 
 
 @torch.no_grad()
@@ -159,7 +154,7 @@ def explain(
         boxes: Pixel boxes to describe instead of detected ones.
         layer: The layer whose attention to show first, counted from 1; by default the mean over all.
         head: The same for a head.
-        device, runtime: As for `build_index`.
+        device, runtime: As for `evaluate_model`.
     """
     if output is not None:
         _output(output, [image])
@@ -232,6 +227,9 @@ def _leading(links: torch.Tensor) -> torch.Tensor:
     return links * (links >= NEARLY_BEST * links.amax(1, keepdim=True))
 
 
+# Words as they were typed, and what they name
+
+
 class Words(NamedTuple):
     typed: list[str]
     pieces: torch.Tensor  # W,T with ones at each word's tokens
@@ -291,3 +289,134 @@ def word_classes(encoder: Any, ids: torch.Tensor, pieces: torch.Tensor) -> torch
     ids = ids.to(encoder.device)
     names = Binding.on(encoder).names(encoder.get_input_embeddings()(ids), torch.ones_like(ids, dtype=torch.bool))
     return (pieces[..., None] * names.float().cpu()).amax(1)
+
+
+# The picture
+
+WIDTH, MAIN_WIDTH, COLUMNS, PIXELS = 13.0, 8.5, 3, (900, 900)
+MOST_PANELS, MOST_LISTED, LONGEST_LABEL = 6, 24, 18
+DIMMEST, TAG = 0.25, 0.045  # a tag's side, as a share of the photo's longer side
+POINTER = "Words that the picture's font cannot draw are numbered. The page (--output FILE.html) shows them all."
+
+
+class _Picture:
+    """The numbered regions with their words, some words' regions lit, and the matrices."""
+
+    def __init__(self, found: Explanation) -> None:
+        self.found, layer, head, image = found, found.layer, found.head, found.photo.copy()
+        self.words, self.names = _labels(found.words, "word "), _labels(found.region_names, "")
+        image.thumbnail(PIXELS)
+        self.pixels, self.size = np.asarray(image) / 255, image.size
+        self.boxes = (found.boxes * torch.tensor(image.size * 2) / torch.tensor(found.size * 2)).tolist()
+
+        chosen = tuple(slice(None) if number is None else slice(number - 1, number) for number in (layer, head))
+        scope = f"{f'layer {layer}' if layer else 'all layers'}, {f'head {head}' if head else 'all heads'}"
+        self.matrices = {  # each is W,K
+            "Transport plan": found.plan,
+            f"Attention from words to regions\n{scope}": found.words_to_regions[chosen].mean((0, 1)),
+            f"Attention from regions to words\n{scope}": found.regions_to_words[chosen].mean((0, 1)).T,
+        }
+        self.title, links = list(self.matrices.items())[bool(layer or head)]
+        if found._named().any() and not (layer or head):
+            self.title, links = "What the words name", found._named()
+        self.links = _leading(links)  # 0 where a word does not go with a region
+
+    def png(self) -> bytes:
+        from matplotlib.figure import Figure
+
+        links = self.links
+        lit = sorted(_strongest(links.amax(1), min(MOST_PANELS, int(links.any(1).sum()))))
+        listed = sorted(_strongest(links.amax(0), MOST_LISTED))
+        tallness, rows = min(self.found.size[1] / self.found.size[0], 1.0), max(math.ceil(len(lit) / COLUMNS), 1)
+        main = max(MAIN_WIDTH * tallness, 0.3 * len(listed)) + 0.5
+        heights = [main, rows * (WIDTH / COLUMNS * tallness + 0.4), 0.24 * len(self.words) + 2.4]
+        figure = Figure((WIDTH, sum(heights)), layout="constrained")
+        top, middle, bottom = figure.subfigures(3, height_ratios=heights, squeeze=False).flat
+        if not all(map(_can_draw, self.found.words)):
+            bottom.suptitle(POINTER)
+            logger.warning(POINTER)
+        whole, legend = top.subplots(1, 2, width_ratios=[MAIN_WIDTH, WIDTH - MAIN_WIDTH])
+        top.suptitle(self.title.replace("\n", ": "), fontsize=16)
+        self._draw_photo(whole, self.pixels, listed, TAG)
+        self._list_regions(legend, listed)
+        panels = middle.subplots(rows, COLUMNS, squeeze=False).ravel()
+        for panel in panels:
+            panel.set_axis_off()
+        for panel, word in zip(panels, lit, strict=False):
+            regions = _strongest(links[word], min(int(links[word].count_nonzero()), MOST_LISTED))
+            self._draw_photo(panel, self._lit(links[word]), regions, 2 * TAG)
+            panel.set_title(self.words[word], fontsize=15, parse_math=False)
+        self._draw_matrices(bottom)
+        figure.savefig(buffer := io.BytesIO(), format="png", dpi=100)
+        return buffer.getvalue()
+
+    def _draw_photo(self, panel: "Axes", pixels: np.ndarray, regions: list[int], tag_side: float) -> None:
+        """A region that no word goes with is dashed."""
+        from matplotlib import patches, patheffects
+
+        panel.imshow(pixels, extent=(0, self.size[0], self.size[1], 0))
+        panel.set_axis_off()
+        edging, tags = [patheffects.withStroke(linewidth=4.5, foreground="black")], list[tuple[float, float]]()
+        for region in regions:
+            (x1, y1, x2, y2), colour = self.boxes[region], COLOURS[region % len(COLOURS)]
+            is_linked = self.links[:, region].any()
+            style = {"linewidth": 2.5, "path_effects": edging} if is_linked else {"linestyle": (0, (4, 3))}
+            panel.add_patch(patches.Rectangle((x1, y1), x2 - x1, y2 - y1, fill=False, edgecolor=colour, **style))
+            tags.append(self._tag_place(region, tags, tag_side * max(self.size)))
+            _tag(panel, *tags[-1], region)
+
+    def _tag_place(self, region: int, taken: list[tuple[float, float]], side: float) -> tuple[float, float]:
+        """The first corner, or middle of an edge, that is clear of the other tags."""
+        x1, y1, x2, y2 = self.boxes[region]
+        spots = np.array([(x, y) for y in (y1, y2, (y1 + y2) / 2) for x in (x1, x2, (x1 + x2) / 2)])
+        spots = spots.clip(side / 2, np.array(self.size) - side / 2)
+        room = np.abs(spots[:, None] - np.array([(-side, -side), *taken])).max(2).min(1)
+        return tuple(spots[room.clip(max=side).argmax()])
+
+    def _lit(self, weights: torch.Tensor) -> np.ndarray:
+        light = np.zeros(self.pixels.shape[:2])
+        for (x1, y1, x2, y2), weight in zip(self.boxes, (weights / weights.max()).tolist(), strict=True):
+            inside = light[max(int(y1), 0) : math.ceil(y2), max(int(x1), 0) : math.ceil(x2)]
+            np.maximum(inside, weight, out=inside)
+        return self.pixels * (DIMMEST + (1 - DIMMEST) * light[..., None])
+
+    def _list_regions(self, panel: "Axes", regions: list[int]) -> None:
+        panel.set(xlim=(0, 1), ylim=(max(len(regions), 12) - 0.4, -0.6))
+        panel.set_axis_off()
+        text: dict[str, Any] = {"fontsize": 13, "va": "center", "parse_math": False}
+        for line, region in enumerate(regions):
+            its_words = " ".join(word for word, link in zip(self.words, self.links[:, region], strict=True) if link)
+            _tag(panel, 0.05, line, region)
+            panel.text(0.12, line, self.names[region].partition(" ")[2], **text)
+            panel.text(0.5, line, textwrap.shorten(its_words, 20, placeholder="…"), weight="bold", **text)
+
+    def _draw_matrices(self, part: "SubFigure") -> None:
+        names, step = self.names, math.ceil(len(self.names) / 20)
+        turn = 90 if any(" " in name for name in names) or len(names) > 12 else 0
+        for panel, (title, matrix) in zip(part.subplots(1, 3), self.matrices.items(), strict=True):
+            part.colorbar(panel.imshow(matrix.numpy(), aspect="auto", cmap="Oranges", vmin=0), pad=0.02)
+            panel.set_title(title, fontsize=12)
+            panel.set_yticks(range(len(self.words)), self.words, parse_math=False)
+            panel.set_xticks(range(0, len(names), step), names[::step], parse_math=False, rotation=turn)
+
+
+def _strongest(values: torch.Tensor, count: int) -> list[int]:
+    return values.argsort(descending=True, stable=True)[:count].tolist()
+
+
+def _tag(panel: "Axes", x: float, y: float, region: int) -> None:
+    backing = {"facecolor": COLOURS[region % len(COLOURS)], "edgecolor": "black", "boxstyle": "round,pad=0.2"}
+    panel.text(x, y, str(region + 1), fontsize=12, weight="bold", ha="center", va="center", bbox=backing, zorder=5)
+
+
+def _labels(texts: Sequence[str], numbered: str) -> list[str]:
+    drawn = (text if _can_draw(text) else f"{numbered}{number}" for number, text in enumerate(texts, 1))
+    return [label if len(label) <= LONGEST_LABEL else label[: LONGEST_LABEL - 1] + "…" for label in drawn]
+
+
+def _can_draw(text: str) -> bool:
+    """Matplotlib draws a box for a letter that its font lacks, and may reverse scripts that run right to left."""
+    from matplotlib import font_manager
+
+    font = font_manager.get_font(font_manager.findfont(font_manager.FontProperties()))
+    return all(font.get_char_index(ord(c)) and unicodedata.bidirectional(c) not in ("R", "AL") for c in text)

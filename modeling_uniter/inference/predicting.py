@@ -31,6 +31,7 @@ from .opening import Model, RegionsLike
 logger = logging.getLogger(__name__)
 
 Records = Generator[Record, None, None]
+Part = tuple[dict[str, str | None], RegionSource | None]  # of an album: each photo's path by its key, and their regions
 
 ROWS_AT_ONCE, PHOTOS_AT_ONCE = 8192, 1024
 SHARES_AT_ONCE = 1 << 21  # a record has one for each of `labels`
@@ -92,7 +93,7 @@ def predict(
     if labels is not None and asked:
         raise UserError(f"Give --labels or --{min(asked)}, not both. --template is the sentence for each label.")
     file = None if output is None else OwnedFile(output, "predict", [data])
-    job = TableJob(model, task, labels, template, encoding, batch_tokens, max_regions, bf16, device, runtime)
+    job = TableJob(model, task, labels, template, encoding, batch_tokens, max_regions, bf16, device, runtime, {})
     if data is None and image is None:
         row = job.read([_by_hand(job, asked, ["photo"])])
         return _written(_album_records(job, row, images, regions, extra_regions, logits), file, keep)
@@ -129,7 +130,7 @@ def _answers(job: TableJob, examples: Examples, logits: bool) -> Iterator[Record
 
 def _written(records: Records, file: OwnedFile | None, keep: bool) -> list[Record]:
     """Each is written as it comes."""
-    kept = []
+    kept: list[Record] = []
 
     def noted(record: Record) -> Record:
         kept.append(record if keep else {name: record[name] for name in ("id", "error") if name in record})
@@ -171,33 +172,33 @@ def _name_of(number: int, photo: object) -> str:
 def _album_records(
     job: TableJob, asked: Examples, images: Photos | None, regions: RegionsLike, more: RegionsLike, logits: bool
 ) -> Records:
-    """`asked` is one row, which is repeated for each photo. One part of the album is held at a time."""
-    places, done, extra = places_of(images) if images else [], 0, job.opened(more)
+    """`asked` is one row, which is repeated for each photo."""
+    done, extra = 0, job.opened(more)
     job.fed.require_extra_regions(extra is not None)
+    with closing(_album_parts(job, places_of(images or ()), regions)) as parts:
+        for paths, source in parts:
+            rows = _numbered(asked.select(np.zeros(len(paths))).with_column("image", pa.array(list(paths))), done)
+            readable = rows.select(np.flatnonzero(~rows_showing(rows, job.skipped)))
+            answers = _answers(job, readable.with_regions(source, extra), logits)
+            for (key, path), found in zip(paths.items(), _or_errors(answers, rows, job.skipped), strict=True):
+                yield {"id": found["id"], "image": key, "path": path} | found
+            if (done := done + len(paths)) >= PHOTOS_AT_ONCE:
+                logger.info("Answered %s photos.", f"{done:,}")
+    if not done:
+        raise UserError("None of the photos is where it was. Bring the index up to date with `uniter index --images`.")
 
-    def records(paths: Mapping[str, str | None], source: RegionSource | None) -> Iterator[Record]:
-        nonlocal done
-        rows = _numbered(asked.select(np.zeros(len(paths))).with_column("image", pa.array(list(paths))), done)
-        readable = rows.select(np.flatnonzero(~rows_showing(rows, job.skipped)))
-        answers = _answers(job, readable.with_regions(source, extra), logits)
-        for (key, path), found in zip(paths.items(), _or_errors(answers, rows, job.skipped), strict=True):
-            yield {"id": found["id"], "image": key, "path": path} | found
-        if (done := done + len(paths)) >= PHOTOS_AT_ONCE:
-            logger.info("Answered %s photos.", f"{done:,}")
 
+def _album_parts(job: TableJob, places: list[PathLike], regions: RegionsLike) -> Generator[Part, None, None]:
+    """One is held at a time."""
     for stored in [regions] if regions else filter(is_index, places):
-        source = job.opened(stored)
-        for paths in stored_photos(source, PHOTOS_AT_ONCE) if source else ():
-            yield from records(paths, source)
+        if source := job.opened(stored):
+            yield from ((paths, source) for paths in stored_photos(source, PHOTOS_AT_ONCE))
     if folders := [place for place in places if not is_index(place)]:
         with open_photos(folders) as listed:
             pending = iter(listed.items())
             while part := list(islice(pending, PHOTOS_AT_ONCE)):
                 with job.extracted(part, len(part)) as source:
-                    paths = {key: file.origin if os.path.isfile(file.origin) else None for key, file in part}
-                    yield from records(paths, source)
-    if not done:
-        raise UserError("None of the photos is where it was. Bring the index up to date with `uniter index --images`.")
+                    yield {key: file.origin if os.path.isfile(file.origin) else None for key, file in part}, source
 
 
 def _table_records(job: TableJob, rows: Examples, answers: Iterator[Record]) -> Records:

@@ -1,5 +1,6 @@
 """Which device runs what, on machines that are emulated. A tensor that is sent to their GPUs raises an error."""
 
+import os
 from types import SimpleNamespace
 
 import onnxruntime
@@ -107,10 +108,12 @@ def test_an_export_runs_on_the_device_that_is_named(monkeypatch, tmp_path):
 def test_the_runtime_reaches_the_extractor(pretrained, scenes, monkeypatch):
     seen, find = [], PixelsExtractor.find
     monkeypatch.setattr(PixelsExtractor, "find", lambda self, image: seen.append(self.runtime) or find(self, image))
-    photos = [{"image": scenes.photos.joinpath(f"0039{n}.png").as_posix(), "text": "a", "foil": "b"} for n in range(3)]
+    photos = [{"image": scenes.photos.joinpath(f"0039{n}.png").as_posix(), "text": "a", "foil": "b"} for n in range(4)]
     mu.predict(pretrained, photos[:1], runtime="torch")
     mu.evaluate_model(pretrained, photos[1:2], task="foils", runtime="torch")
     pipeline("uniter-pretrain", model=str(pretrained), runtime="torch")(photos[2])
-    assert seen == ["torch"] * 3
+    monkeypatch.setenv("UNITER_RUNTIME", "auto")
+    mu.explain(pretrained, photos[3]["image"], "a", runtime="torch")
+    assert seen == ["torch"] * 4 and os.environ["UNITER_RUNTIME"] == "auto"
     with pytest.raises(mu.UserError, match="runtime must be"):
         pipeline("uniter-pretrain", model=str(pretrained), runtime="onnx")

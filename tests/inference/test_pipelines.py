@@ -171,6 +171,21 @@ def test_zero_shot_classification_finds_a_scenes_own_caption(name, checkpoint, s
     )
 
 
+def test_rows_with_their_own_labels_or_a_text_keep_their_order(searchable, scenes):
+    match = pipeline("uniter-retrieval", model=searchable)
+    asked = [{"candidate_labels": "red, blue"}] * 2 + [{"text": "a circle"}, {"candidate_labels": ["green"]}]
+    rows = [{"image": scenes.photos / f"{number:05}.png"} | its for number, its in enumerate(asked * 2)]
+    together, alone = match(rows), list(map(match, rows))
+    assert scores(together) == pytest.approx(scores(alone), abs=1e-5)
+    assert [sorted(entry["label"] for entry in result) for result in together[1:4]] == [
+        ["blue", "red"],
+        ["match"],
+        ["green"],
+    ]
+    with pytest.raises(ValueError, match="Example 2: give `image` with either"):
+        match([rows[0], rows[1] | rows[2]])
+
+
 def test_fill_mask_reads_the_photo(pretrained, scenes):
     fill, rows = pipeline("uniter-fill-mask", model=pretrained), read_lines(scenes.table("pretrain"))[:30]
     right = 0
