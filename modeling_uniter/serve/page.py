@@ -26,7 +26,9 @@ Parts = dict[str, Any]
 SMALL, LARGE = 480, 1600
 MOST_LABELS = 10
 MOST_BROWSED, EVERY_PHOTO = 50_000, "image!="  # a larger index takes seconds to list
-SCRIPT, OWN_STYLE = ((resources.files(__package__) / name).read_text("utf-8") for name in ("page.js", "page.css"))
+HTML, SCRIPT, OWN_STYLE = (
+    (resources.files(__package__) / name).read_text("utf-8") for name in ("page.html", "page.js", "page.css")
+)
 # For each task: its tab's title, its text's label, and an example of that.
 TABS = {
     "vqa": ("Ask", "Question", "How many dogs are there?"),
@@ -53,91 +55,6 @@ SIGNS = {
     ">": ("is more than", "after"),
     "<": ("is less than", "before"),
 }
-HTML = """<!doctype html>
-<html lang="en" data-largest-photo="{{ largest_photo }}" data-most-hits="{{ most_hits }}">
-<meta charset="utf-8">
-<meta name="viewport" content="width=device-width, initial-scale=1">
-<title>UNITER</title>
-<link rel="icon" href="data:,">
-<style>{{ style | safe }}</style>
-{% macro chooser(name, label) -%}
-<label class="button">{{ label }}<input type="file" accept="image/*,.heic,.heif" data-photo="{{ name }}"></label>
-{%- endmacro %}
-<body class="results">
-<header>
-  <h1>UNITER</h1>
-  <nav role="tablist">
-    {% for tab in ([search] if indexes else []) + tabs -%}
-    <button role="tab" data-tab="{{ tab.id }}" aria-controls="{{ tab.id }}">{{ tab.title }}</button>
-    {% endfor %}
-  </nav>
-</header>
-<main>
-  <noscript><p class="note">This page needs JavaScript.</p></noscript>
-  {% if not (indexes or tabs) %}<p class="note">These models cannot read photos.</p>{% endif %}
-  <section id="search" role="tabpanel" hidden>
-    <form class="row" role="search">
-      <select name="index" aria-label="Photos to search" {{ "hidden" if indexes | length < 2 }}>
-        {% for name in indexes %}<option>{{ name }}</option>{% endfor %}
-      </select>
-      <input type="search" name="search" aria-label="Words" maxlength="{{ longest_text }}" data-field="text"
-             placeholder="such as: two dogs and no people">
-      <button class="primary">Search</button>
-    </form>
-    <div class="row">
-      <button id="add-filter" aria-expanded="false" aria-controls="filter">Filter…</button>
-      {% if tabs %}{{ chooser("like", "Like a photo…") }}{% endif %}
-      <button id="like-chosen" hidden>Like the chosen photo</button>
-      <span id="chips"></span>
-    </div>
-    <form id="filter" class="row" hidden>
-      <select aria-label="Filter by"></select>
-      <select aria-label="Comparison">
-        {% for sign, (words, dated) in signs.items() -%}
-        <option value="{{ sign }}" data-words="{{ words }}" data-dated="{{ dated }}">{{ words }}</option>
-        {% endfor %}
-      </select>
-      <input aria-label="Value" maxlength="500">
-      <button>Add filter</button>
-    </form>
-    <div id="verdict" class="answer" aria-live="polite"></div>
-    <ol id="hits" class="answer"></ol>
-    <button id="more" class="answer" hidden>Show more</button>
-  </section>
-  <div id="bench" hidden>
-    <div>
-      <p class="row">{{ chooser("photo", "Choose a photo…") }}{{ chooser("second", "Choose the second…") }}</p>
-      {% for tab in tabs -%}
-      <section id="{{ tab.id }}" role="tabpanel" hidden data-route="{{ tab.route }}" data-model="{{ tab.model }}"
-               {{ "data-paired" if tab.is_paired }}>
-        <form>
-          {% for field in tab.fields -%}
-          <label>{{ field.label }}
-            <input name="{{ tab.id if loop.first else tab.id ~ '-' ~ field.name }}" data-field="{{ field.name }}"
-                   maxlength="{{ longest_text }}" data-between="{{ field.between }}" {{ "data-needed" if field.needed }}
-                   placeholder="{{ 'such as: ' ~ field.example if field.example }}">
-          </label>
-          {% endfor %}
-          <button class="primary">{{ tab.title.partition(":")[0] }}</button>
-        </form>
-      </section>
-      {% endfor %}
-      <div id="answer" class="answer" aria-live="polite"></div>
-    </div>
-    <div id="stage"><div id="marked" class="answer"></div><div id="preview"></div></div>
-  </div>
-</main>
-<dialog aria-label="The photo">
-  <nav class="row">
-    <button data-step="-1" aria-label="Previous photo">←</button>
-    <button data-step="1" aria-label="Next photo">→</button>
-    <button id="close" autofocus>Close</button>
-  </nav>
-  <div id="opened"></div>
-</dialog>
-<script type="module">{{ script | safe }}</script>
-</html>
-"""
 
 
 class Field(NamedTuple):
