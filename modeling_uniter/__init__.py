@@ -21,7 +21,7 @@ _LAZY_MODULES = {
     "tasks.pretrain": ["PreTrainingCollator", "register_objective"],
     "tasks.collator": ["Collator"],
     "tasks.objective": ["Objective"],
-    "tasks.task": ["Setting", "Task"],
+    "tasks.task": ["Judgement", "Setting", "Task"],
     "data.examples": ["Examples"],
     "data.tables": ["Column", "list_of"],
     "plugins": ["register_task"],

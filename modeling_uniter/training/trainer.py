@@ -772,8 +772,8 @@ class Teacher:
             return
         if any(examples.table[ids].null_count < len(examples) for _, ids in self.collator.segments):
             raise UserError(f"{self.name} has another vocabulary, so the table must give text, not token ids.")
-        if any(objective.needs_labels for objective in self.student.objectives_of(mix)):
-            logger.warning("%s has another vocabulary, so masked words are learnt from the labels alone.", self.name)
+        if untaught := ", ".join(one.name for one in self.student.objectives_of(mix) if one.needs_labels):
+            logger.warning("%s has another vocabulary, so %s is learnt from the labels alone.", self.name, untaught)
         self.student.share_draws(examples, self.collator)
 
     def loss(
