@@ -62,11 +62,12 @@ class Scene(NamedTuple):
     def of(cls, photo: PhotoInputs, num_classes: int) -> "Scene":
         assert photo.region_features is not None and photo.region_positions is not None
         seen, classes = seen_classes(photo, num_classes)
-        looks = functional.normalize(photo.region_features.float(), dim=2) * seen[..., None]
-        boxes = photo.region_positions.float()
-        starts, ends = boxes[..., :2], boxes[..., 2:4]
-        sides = torch.minimum(ends[:, :, None], ends[:, None]) - torch.maximum(starts[:, :, None], starts[:, None])
-        shared = sides[..., 0].clamp(min=0) * sides[..., 1].clamp(min=0)
+        features, boxes = photo.region_features.float(), photo.region_positions.float()
+        # A search runs this on every candidate. As a graph, `normalize` is slow, and so is a last axis of two.
+        looks = features * (seen * (features * features).sum(2).clamp(min=1e-24).rsqrt())[..., None]
+        starts, ends = boxes[..., :2].mT[..., None], boxes[..., 2:4].mT[..., None]
+        sides = (torch.minimum(ends, ends.mT) - torch.maximum(starts, starts.mT)).clamp(min=0)
+        shared = sides[:, 0] * sides[:, 1]
         overlaps = shared / (boxes[:, :, None, 6] + boxes[:, None, :, 6] - shared).clamp(min=TINY**2)
         overlaps = overlaps * (1 - torch.eye(seen.shape[1], device=seen.device)) * seen[:, None]
         whole = whole_photo(photo._replace(region_features=looks))
@@ -187,9 +188,9 @@ class Perception(Part):
 
     def placed(self, claims: Claims, scene: Scene, members: torch.Tensor) -> torch.Tensor:
         others, is_related = claims.other @ members, claims.relation[..., 1:5].sum(2, keepdim=True)
-        gaps = scene.places[:, None, :, :2] - scene.places[:, :, None, :2]  # from each region to each other one
-        leads = torch.stack([gaps[..., 0], -gaps[..., 0], gaps[..., 1], -gaps[..., 1]], 1)
-        sides = (1.5 * EDGE * (leads - 0.05)).sigmoid()
+        x, y = scene.places[..., 0], scene.places[..., 1]
+        reaches = torch.stack([x, -x, y, -y], 1)[..., None]
+        sides = (1.5 * EDGE * (reaches.mT - reaches - 0.05)).sigmoid()  # from each region to each other one
         apart = 1 - torch.eye(members.shape[2], device=members.device)
         measures = []
         for power in (1, 3):
