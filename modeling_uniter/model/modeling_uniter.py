@@ -61,7 +61,7 @@ PADDING_SCORE = -10000.0
 CONTRASTIVE_TEMPERATURE = 0.05
 
 LEVELS = 2**16  # one 64-bit draw decides four values, so dropout's rate is rounded to this many levels
-LARGE_ACTIVATION = 1 << 20  # values; for fewer, recomputing costs more than the memory is worth
+LARGE_ACTIVATION = 1 << 21  # values; for fewer, recomputing costs more than the memory is worth
 MINING_ROWS = 400  # pairs scored at once in the search for hard negatives
 
 Batch = Mapping[str, torch.Tensor]
