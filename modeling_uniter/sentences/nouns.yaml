@@ -60,9 +60,11 @@ narrower:
   truck: [pickup, pickup truck, van, firetruck, fire truck, semi, trailer]
   boat: [ship, sailboat, canoe, kayak, yacht, ferry, vessel, raft]
   traffic light: [stop light, street signal]
-  bird: [duck, pigeon, seagull, gull, parrot, goose/geese, swan, owl, hen, eagle, ostrich, penguin]
-  cat: [kitten, feline]
-  dog: [puppy, pup, canine, hound, poodle, terrier, pug, doggie]
+  bird: [duck, pigeon, seagull, gull, parrot, goose/geese, swan, owl, hen, eagle, ostrich, penguin, flamingo, peacock, sparrow,
+    crow, robin, hawk, heron, pelican, stork, rooster, dove, hummingbird, woodpecker, puffin, toucan, vulture, finch, duckling]
+  cat: [kitten, feline, tabby, tomcat, calico]
+  dog: [puppy, pup, canine, hound, poodle, terrier, pug, doggie, golden retriever, retriever, labrador, beagle, bulldog, husky,
+    german shepherd, dachshund, chihuahua, corgi, collie, dalmatian, spaniel, greyhound, rottweiler, pit bull, shiba]
   horse: [pony, foal, stallion, mare]
   sheep: [lamb, ram, goat, ewe]
   cow: [bull, calf/calves, cattle/cattle, ox/oxen]
@@ -77,8 +79,8 @@ narrower:
   surfboard: [board, surf board]
   sports ball: [tennis ball, soccer ball, football]
   bottle: [jar, water bottle, wine bottle, jug]
-  wine glass: [glass, goblet, drink]
-  cup: [glass, drink, coffee cup, teacup, coffee, beer]
+  wine glass: [glass/drinking glasses, goblet, drink]
+  cup: [glass/drinking glasses, drink, coffee cup, teacup, coffee, beer]
   bowl: [dish, container]
   sandwich: [burger, hamburger, sub, panini]
   orange: [tangerine]
@@ -112,6 +114,52 @@ broader:
   food: [banana, apple, sandwich, orange, broccoli, carrot, hot dog, pizza, donut, cake]
   utensil: [fork, knife, spoon]
   appliance: [microwave, oven, toaster, refrigerator]
+# Things with no class, model-written: COCO's captions seldom name them, and the reader would take them for no noun.
+others: [
+  alligator, alpaca, ant, antelope, ape, baboon, badger, beaver, bee, beetle, bison/bison, boar, buffalo/buffalo, butterfly,
+  camel, caterpillar, chameleon, cheetah, chimpanzee, chipmunk, clam, cobra, coyote, crab, crocodile, deer/deer, dinosaur,
+  dolphin, donkey, dragon, dragonfly, eel, elk/elk, ferret, fish/fish, fox, frog, gazelle, gecko, goldfish/goldfish, gorilla,
+  grasshopper, guinea pig, hamster, hedgehog, hippo, hyena, iguana, insect, jaguar, jellyfish/jellyfish, kangaroo, koala, ladybug,
+  lemur, leopard, lion, lizard, llama, lobster, lynx, meerkat, mole, monkey, moose/moose, moth, mule, octopus, orangutan, otter,
+  oyster, panda, panther, pig, piglet, porcupine, python, rabbit, bunny, raccoon, rat, reindeer/reindeer, rhino, salmon/salmon,
+  scorpion, sea lion, seal, seahorse, shark, shrimp/shrimp, skunk, sloth, snail, snake, spider, squid/squid, squirrel,
+  starfish/starfish, tiger, toad, tortoise, trout/trout, turtle, walrus, wasp, weasel, whale, wolf/wolves, worm, yak,
+  almond, apricot, artichoke, asparagus/asparagus, avocado, bacon/bacon, baguette, bean, beet, berry, biscuit, blueberry, brownie,
+  burrito, cabbage, candy, cauliflower, cherry, chili, chocolate, coconut, cocktail, cookie, corn/corn, croissant, cucumber,
+  curry, dumpling, egg, eggplant, fig, french fry, garlic/garlic, grape, grapefruit, ice cream, kebab, kiwi, lasagna, lemon,
+  lettuce/lettuce, lime, lollipop, macaron, mango/mangoes, meatball, melon, milkshake, mushroom, noodle, olive, omelette, onion,
+  pancake, papaya, pea, peach, peanut, pear, pepper, pickle, pineapple, plum, pomegranate, popcorn/popcorn, potato/potatoes,
+  pretzel, pudding, pumpkin, radish, ramen/ramen, raspberry, smoothie, spaghetti/spaghetti, steak, strawberry, sushi/sushi, taco,
+  tomato/tomatoes, waffle, walnut, watermelon, zucchini/zucchini,
+  accordion, bagpipe, banjo, cello, clarinet, drum, flute, guitar, harmonica, harp, piano, saxophone, trombone, trumpet, tuba,
+  ukulele, violin, xylophone,
+  anchor, anvil, axe, barrel, battery, bolt, broom, bucket, cable, chain, chainsaw, chisel, compass, crowbar, drill, flashlight,
+  funnel, hammer, hose, key, ladder, lawn mower, magnet, mop, nail, padlock, paintbrush, pliers/pliers, rake, rope, screw,
+  screwdriver, shovel, spanner, tape measure, toolbox, wheelbarrow, wrench,
+  ambulance, balloon, bulldozer, cable car, crane, excavator, forklift, glider, golf cart, gondola, helicopter, hot air balloon,
+  jet ski, parachute, rickshaw, rocket, satellite, sled, sleigh, snowmobile, spaceship, stroller, submarine, tank, tractor,
+  tricycle, unicycle, wheelchair, drone,
+  ashtray, bathtub, blender, bookshelf/bookshelves, cabinet, candle, carpet, chandelier, coffee maker, cradle, crib, curtain,
+  cushion, dishwasher, doorbell, dresser, fan, fireplace, fire extinguisher, frying pan, hammock, hanger, iron, kettle, ladle,
+  lamp, lantern, light bulb, mirror, napkin, painting, pillow, plate, radiator, rug, saucepan, sculpture, sewing machine,
+  shelf/shelves, spatula, teapot, thermostat, trash can, vacuum cleaner, wardrobe, washing machine, whisk, basket, box,
+  barcode, binoculars/binoculars, calculator, calendar, card, certificate, chart, charger, coin, diagram, document, envelope,
+  eraser, headphones/headphones, headset, invoice, joystick, letter, logo, map, menu, microphone, microscope, newspaper, notebook,
+  passport, pen, pencil, postcard, poster, printer, projector, receipt, robot, router, ruler, screenshot, signature, speaker,
+  stamp, stapler, stethoscope, syringe, tablet, telescope, thermometer, ticket, tripod, typewriter, whiteboard,
+  apron, badge, belt, bikini, boot, bracelet, cape, crown, earring, eyeglasses/eyeglasses, glasses/glasses, goggles/goggles,
+  hard hat, helmet, hoodie, jeans/jeans, kimono, mask, medal, mitten, mustache, necklace, raincoat, ring, sandal, scarf/scarves,
+  shoe, slipper, sneaker, sock, sunglasses/sunglasses, sweater, swimsuit, tattoo, tuxedo, turban, veil, vest, wallet, watch, wig,
+  wristwatch,
+  arrow, chessboard, dart, dice/dice, domino/dominoes, dumbbell, firework, gift, golf club, hockey stick, lego, paddle, puppet,
+  puzzle, seesaw, shield, snowman/snowmen, sword, trampoline, treadmill, trophy, tent, campfire,
+  acorn, bamboo/bamboo, cactus/cacti, cave, cliff, cloud, comet, coral, daffodil, daisy, fern, feather, geyser, glacier, iceberg,
+  icicle, island, leaf/leaves, lily, lotus, maple, meadow, moon, moss, nest, oak, orchid, palm tree, pebble, pine cone, planet,
+  puddle, rainbow, rose, seashell, snowflake, star, sunflower, tornado/tornadoes, tulip, valley, volcano/volcanoes, waterfall,
+  balcony, barn, bridge, cabin, castle, cathedral, chapel, chimney, cottage, dam, elevator, escalator, ferris wheel, fountain,
+  garage, gazebo, grave, greenhouse, hut, igloo, lighthouse, mailbox, manhole, monument, mosque, pagoda, palace, pier, pothole,
+  pyramid, roller coaster, skyscraper, solar panel, staircase, statue, street lamp, temple, traffic cone, tunnel, turbine,
+  windmill, skeleton, skull, ghost]
 # What the dual encoder chooses among.
 people: [man, woman, child]
 colours: [red, orange, yellow, green, blue, purple, pink, brown, black, white, gray]
@@ -119,6 +167,8 @@ scenes: [street, kitchen, living room, bedroom, bathroom, office, restaurant, sh
   ski slope, stadium, tennis court, skate park, airport, station, harbor, farm, zoo, garden, parking lot, room]
 # These too can be empty, of people.
 places: [bench, chair, couch, bed, road, sidewalk, classroom, hallway, platform, playground, square, pool, court, train, bus, boat]
+# And these of other things.
+vessels: [plate, bowl, cup, bottle, wine glass, vase, suitcase, refrigerator, sink, box, basket, bucket, shelf, jar, glass, bag, nest]
 # Words that are nouns by their place in a sentence, and name no thing.
 abstract: [see, top, bottom, side, front, back, middle, center, centre, edge, corner, end, left, right, group, couple, pair, bunch, herd,
   flock, crowd, lot, lots, set, row, line, pile, piece, pieces, number, variety, assortment, collection, kind, kinds, type, types, picture,

@@ -30,6 +30,7 @@ ASKING = re.compile(
     r"(is|are|do|can|does|how many)( (is|are|there|an?|any|you|see|be|seen|in|the|this|that|photo|picture|image|scene|"
     r"show|shown|have|contain|visible|present|pictured|here|_))+ \?"
 )
+ANYONE = ("anyone", "anybody", "someone", "somebody")
 READ_KINDS = {"place": 10, "number": 10, "presence": 4, "absence": 8, "size": 0.3, "colour": 0.5}
 
 
@@ -62,6 +63,10 @@ class Lexicon:
             for word in [name, *lists["synonyms"].get(name, ())]:
                 self._add(word, name, [name if name in classes else PERSON])
         self.loose = sorted({name for name in self.names.values() if name not in classes})
+        others = [noun for noun in map(Noun.parse, lists["others"]) if noun.one not in self.names]
+        self.others = [noun.one for noun in others]
+        self.names |= {form: noun.one for noun in others for form in noun}
+        self.nouns |= {noun.one: noun for noun in others}
 
         self.counts, self.qualities = self._mine(captions)
         for word in self.counts.keys() - self.names.keys() - set(lists["abstract"]):
@@ -135,6 +140,8 @@ class Readings:
             if rng.random() < 0.09 and self.lexicon.qualities:
                 quality = rng.choice(rng.choice([self.lexicon.qualities, word_lists("nouns")["colours"]]))
                 sayer.nouns[place] = Noun(*(f"{MORE}{quality} {form}" for form in noun))
+            elif claims[place].name in word_lists("nouns")["vessels"] and rng.random() < 0.1:
+                sayer.nouns[place] = Noun(*(f"{MORE}empty {form}" for form in noun))
         sentence = marked(sayer.sentence(self.ending(things) if rng.random() < 0.2 else ""))
         for place, thing in enumerate(things):
             thing["start"], thing["end"] = sentence.spans.get(place, (0, 0))
@@ -146,6 +153,9 @@ class Readings:
         if self.rng.random() < 0.04:
             name, sign = "sign", f"{MORE}no {self.wording.say('forbidden')} {Noun.parse('sign').marked(0).one}"
             worded = self.wording.say("framed", claim=self.rng.choice([sign, f"a {sign}"]))
+        elif PERSON in self.classes and self.rng.random() < 0.03:
+            name, anyone = PERSON, Noun(self.rng.choice(ANYONE), "").marked(0).one
+            worded = self.wording.say("ask_anyone", a=anyone) + self.rng.choice(["?", "?", ""])
         else:
             worded = self.wording.say("ask_plainly", a=noun.one, plural=noun.many) + self.rng.choice(["?", "?", ""])
         sentence = marked(worded)
@@ -155,10 +165,10 @@ class Readings:
     def name(self) -> str:
         lexicon, rng = self.lexicon, self.rng
         people = [PERSON, PERSON, *word_lists("nouns")["people"]] * (PERSON in self.classes)
-        pools = {0: self.classes, 1: people, 2: lexicon.loose, 3: self.common, 4: lexicon.open, 5: self.wording.places}
-        (pool,) = rng.choices(list(pools), [50, 17, 10, 7, 12, 4])
-        name = rng.choice(pools[pool] or self.classes)
-        if pool == 4 and rng.random() < 0.25:  # a noun is known by its place, however rare it is
+        pools = [self.classes, people, lexicon.loose, self.common, lexicon.open, lexicon.others, self.wording.places]
+        (pool,) = rng.choices(pools, [50, 17, 12, 7, 12, 10, 4])
+        name = rng.choice(pool or self.classes)
+        if pool is lexicon.open and rng.random() < 0.25:  # a noun is known by its place, however rare it is
             return self.scrambled(name) if rng.random() < 0.6 else f"{self.name().split()[-1]} {name}"
         return name
 

@@ -525,7 +525,10 @@ class Sayer:
         if (least, most) == (1, ANY) or vague:
             rule, numbers = next(iter(vague), "any_of"), (least, least)
         elif least == most:
-            rule, numbers = f"exactly_{least if least < 4 else 'n'}", (least, least)
+            rule, numbers = (
+                f"exactly_{least}" if f"exactly_{least}" in self.wording.rules else "exactly_n",
+                (least, least),
+            )
         elif most == ANY:
             rule, numbers = "at_least", (least, least - 1)
         elif least < 2 and (least == 0 or rng.random() < 0.9):

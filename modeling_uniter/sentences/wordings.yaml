@@ -105,6 +105,8 @@ exactly:
 exactly_1: ["[a single|a lone|one single|a solitary|just one|only one|exactly one|a sole|one lone|single|one and only one|only a single|the only] {a}", "[a|one] {a} [alone|on its own|by itself|all alone|by themselves|and no other|solo]", "{exactly}", "{exactly}", "{exactly}"]
 exactly_2: ["[a pair of|a couple of|a duo of|both|a pair of|pair of|twin] {plural}", "{exactly}", "{exactly}", "{exactly}", "{exactly}"]
 exactly_3: ["[a trio of|a group of three|a set of three|a threesome of] {plural}", "{exactly_n}", "{exactly}", "{exactly}", "{exactly}"]
+exactly_6: ["half a dozen {plural}", "{exactly_n}", "{exactly_n}", "{exactly_n}", "{exactly_n}", "{exactly_n}"]
+exactly_12: ["a dozen {plural}", "{exactly_n}"]
 exactly_n: ["[a|] [group|set|row|line|collection|bunch|team|party] of {n} {plural}", "{exactly}", "{exactly}", "{exactly}", "{exactly}", "{exactly}"]
 # Here `m` is the number just outside the bound.
 at_least:
@@ -424,6 +426,7 @@ ask_presence:
   - "[is there|is there|do you see] any {a} [|{in_photo}]"
   - "[any|are|are any] {plural} [visible|here|{in_photo}]"
 ask_plainly: ["{ask_presence}", "{ask_presence}", "{ask_count}", "[is there|do you see|can you find|can you spot|is that|is this|could there be] a {a} [|{in_photo}]"]
+ask_anyone: ["is {a} [there|here|around|visible|present|{in_photo}]", "[is there|do you see|can you see|can you spot] {a} [|{in_photo}]"]
 # Such a sign is there, though its name begins with "no".
 forbidden: [parking, entry, smoking, turn, u turn, swimming, trespassing, stopping, left turn, right turn, exit, fishing, dogs]
 ask_side: ["[which|what] side [|of {frame}] is the {a} [on|]", "on [which|what] side is the {a}", "is the {a} on the [left or right|left or the right|right or left]"]
