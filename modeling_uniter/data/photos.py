@@ -16,7 +16,7 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
-from functools import cache, cached_property, partial
+from functools import cache, cached_property, lru_cache, partial
 from itertools import islice
 from pathlib import Path, PurePosixPath
 from typing import IO, Literal, NamedTuple, Self
@@ -373,13 +373,14 @@ class PhotoSources:
 
     def missing(self, keys: Collection[str]) -> tuple[set[str], set[str]]:
         """Those whose files are all gone, and those whose files may only be on an unplugged drive."""
-        is_reachable, members = cache(self._is_reachable), cache(_keys_in)
+        is_reachable = cache(self._is_reachable)
 
         def is_there(file: Sighting) -> bool:
             if not file.is_there() or is_housekeeping(file.name):
                 return False
-            is_packed = os.path.isfile(file.source) and file.stamp != file_stamp(file.source)
-            return not is_packed or (listed := members(file.source)) is None or photo_key(file.name) in listed
+            if not os.path.isfile(file.source) or (stamp := file_stamp(file.source)) == file.stamp:
+                return True
+            return (listed := _keys_in(file.source, stamp)) is None or photo_key(file.name) in listed
 
         own = {key: [file for file in its if not file.is_in_store] for key, its in self.files_of(keys).items()}
         lost = {key: its for key, its in own.items() if its and not any(map(is_there, its))}
@@ -411,7 +412,9 @@ def _holds_any(source: str, names: Iterable[str]) -> bool:
     return any(os.path.lexists(os.path.join(source, name)) for name in names)
 
 
-def _keys_in(archive: str) -> set[str] | None:
+@lru_cache(64)
+def _keys_in(archive: str, stamp: object) -> set[str] | None:
+    """Every search asks this of an archive that has changed, until the index is updated."""
     with suppress(*MISTAKES), open_photos(archive) as listed:
         return set(listed)
     return None
