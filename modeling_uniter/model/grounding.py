@@ -5,7 +5,7 @@ first layer each noun is told how many such things there are and where, and each
 The order and the scales of all that is computed here are part of the checkpoint format.
 """
 
-from collections.abc import Sequence
+import math
 from typing import NamedTuple, cast
 
 import torch
@@ -46,6 +46,7 @@ SHORT = 10  # tokens. The dual encoder's cosines are lower for a shorter text, h
 LEAST_TRUTH = 1e-3  # of one claim, so that photos which all fail it still have an order
 POINTING_WEIGHT = 0.7
 ASKED_ODDS = 1.5  # who points at a thing, or asks about it, expects it more than who searches
+NAMED_REGIONS, EVEN_LEAD, LEAD_SLOPE = 3, 1.8, 1.1  # fitted on training photos, with names that are easily confused
 
 
 class Scene(NamedTuple):
@@ -95,11 +96,6 @@ class Found(NamedTuple):
     @property
     def presence(self) -> torch.Tensor:
         return 1 - self.counts[..., 0]
-
-    @property
-    def asked_odds(self) -> torch.Tensor:
-        """B,1: the log-odds that the first thing is there, for one who points at it or asks about it."""
-        return odds_of(self.presence[:, :1]) + ASKED_ODDS
 
     @property
     def shares(self) -> torch.Tensor:
@@ -468,6 +464,25 @@ def _looks(found: Found, model: nn.Module) -> torch.Tensor:
     return (functional.normalize(looks, dim=2) - grounding.perception.centres[0].float()) * scene.has_looks[..., None]
 
 
+def _asked_odds(found: Found, model: nn.Module) -> torch.Tensor:
+    """B,1: the log-odds that the first thing is there, for one who points at it or asks about it.
+
+    "Wolf" has a high cosine with any dog. So a noun with no class must lead the other words in a region.
+    """
+    claims, scene = found.claims, found.scene
+    odds = odds_of(found.presence[:, :1]) + ASKED_ODDS
+    is_nameless = claims.is_thing[:, :1] * (1 - claims.names[:, :1].amax(2)) * scene.has_looks
+    if not torch.compiler.is_compiling() and not is_nameless.any():
+        return odds
+    words = Grounding.on(model.get_submodule("uniter")).vocabulary.vectors[1:].float()
+    fits = (scene.looks * claims.vectors[:, :1]).sum(2).masked_fill(~scene.seen, -1)
+    best = functional.pad(fits, (0, NAMED_REGIONS), value=-1).topk(NAMED_REGIONS)
+    looks = (best.indices[..., None] == torch.arange(fits.shape[1], device=fits.device)).float() @ scene.looks
+    usual = (COSINE_SCALE * looks @ words.T).logsumexp(2) - math.log(len(words))
+    lead = (COSINE_SCALE * best.values - usual).amax(1, keepdim=True)
+    return odds.lerp((LEAD_SLOPE * (lead - EVEN_LEAD)).clamp(-LOWEST_ODDS, LOWEST_ODDS), is_nameless)
+
+
 class Pointing(GroundedScore):
     """The largest logit is the log-odds that the phrase's thing is there at all. Others that fit come close."""
 
@@ -486,7 +501,7 @@ class Pointing(GroundedScore):
             each = (found.members[:, :1] + TINY).log()
             is_best = (both := chosen + 3 * each) == both.amax(2, keepdim=True)
             scores = chosen.lerp(torch.where(is_best, each.amax(2, keepdim=True) + 0.1, each), is_plain)
-            there = found.asked_odds.lerp(cosines.new_tensor(3.0), 1 - claims.is_thing[:, :1])
+            there = _asked_odds(found, model).lerp(cosines.new_tensor(3.0), 1 - claims.is_thing[:, :1])
             return (scores - scores.amax(2, keepdim=True) + there[..., None]).to(logits.dtype)
 
 
@@ -530,17 +545,20 @@ class Answering(GroundedScore):
             gates = self.gates(pair.pooled.to(next(self.parameters()).dtype))
             answers = AnswerVectors.on(model).vectors.float()
             scores = logits.float() + _wanted_look(gates, _looks(found, model)) @ (answers - answers.mean(0)).T
-            return self._by_presence(scores, found, cast(UniterConfig, model.config).labels).to(logits.dtype)
+            return self._by_presence(scores, found, model).to(logits.dtype)
 
     @staticmethod
-    def _by_presence(logits: torch.Tensor, found: Found, answers: Sequence[str]) -> torch.Tensor:
+    def _by_presence(logits: torch.Tensor, found: Found, model: nn.Module) -> torch.Tensor:
         """Where a question asks only whether a thing is there, or how many there are, what is seen decides.
 
         People mostly ask about what is there, so from their questions the head learns to say yes to "a window".
         """
-        claims = found.claims
+        claims, answers = found.claims, cast(UniterConfig, model.config).labels
         is_plain = (1 - claims.says_more) * claims.names_one_thing * claims.counts[:, 0, 1:].amin(1, keepdim=True)
-        there, decided = found.asked_odds, logits
+        decides = is_plain * found.scene.has_looks > 0.5
+        if not torch.compiler.is_compiling() and not decides.any():
+            return logits
+        there, decided = _asked_odds(found, model), logits
         for denial, others in (("no", ("yes",)), ("0", tuple(map(str, range(1, COUNTS))))):
             if denial in answers and not set(others).isdisjoint(answers):
                 denies = torch.tensor([one == denial for one in answers], device=logits.device)
@@ -548,7 +566,7 @@ class Answering(GroundedScore):
                 best, best_other = (logits.masked_fill(~own, -1e4).amax(1, True) for own in (denies | affirms, affirms))
                 decided = torch.where(affirms, logits + best - best_other + there.clamp(max=0), decided)
                 decided = torch.where(denies, best - there.clamp(min=0), decided)
-        return logits.lerp(decided, (is_plain * found.scene.has_looks > 0.5).float())
+        return torch.where(decides, decided, logits)
 
     @staticmethod
     def _facts(found: Found) -> torch.Tensor:

@@ -2,7 +2,7 @@ import re
 
 import pytest
 import torch
-from support import read_lines, tiny_config
+from support import ROOT, read_lines, tiny_config
 from torch.testing import assert_close
 from transformers import pipeline
 
@@ -51,6 +51,15 @@ def test_an_export_replaces_an_earlier_one_and_nothing_else(processor, tmp_path,
 def test_every_head_takes_the_attention_that_is_traced(task):
     (model := TASKS[task].model_class(tiny_config())).set_attn_implementation("eager")
     assert model.uniter.config._attn_implementation == "eager"
+
+
+@pytest.mark.parametrize("task", ["vqa", "referring"])
+def test_the_starters_heads_match_pytorch_though_a_graph_can_skip_nothing(task, processor, tmp_path):
+    model = TASKS[task].model_class.from_pretrained(ROOT / f"tests/formats/v3/grounded-{task}")
+    model.resize_token_embeddings(len(processor.tokenizer))
+    for part in (model, mu.UniterProcessor(processor.tokenizer, aligned=True)):
+        part.save_pretrained(tmp_path / "model")
+    assert mu.export_model(tmp_path / "model", tmp_path / "onnx")["largest_difference"] < 1e-3
 
 
 @pytest.mark.parametrize(("task", "variant"), HEADS)

@@ -69,6 +69,12 @@ def test_a_reading_marks_whole_nouns_of_its_text(seed):
             assert thing["names"] == ("zebra",) or noun.lower() not in ("zebra", "zebras")
 
 
+def test_nouns_are_known_without_a_caption_and_glasses_are_no_cups():
+    text, lexicon = "a corgi with glasses, wine glasses and two guinea pigs", Lexicon(("dog", "cup", "wine glass"))
+    found = [(one.name, one.classes) for one in lexicon.mentions(text)]
+    assert found == [("corgi", ("dog",)), ("glasses", ()), ("wine glass", ("wine glass",)), ("guinea pig", ())]
+
+
 def test_phrases_and_answers_follow_the_layout_and_its_mirror_image():
     for layout, leftmost in ((HERD, 0), (HERD.mirrored(), 2)):
         phrases = said(Phrases, "place", layout)
