@@ -53,6 +53,7 @@ def pack(run: Path, path: Path, parent: tuple[Path, Path] | None = None) -> None
         if name not in (model._tied_weights_keys or {}) and not (name in start and torch.equal(weight, start[name])):
             arrays |= _rounded(name, weight.float() - base.get(name, 0), CHANGE_LEVELS if name in base else NEW_LEVELS)
     config = model.stored_config()
+    config.name_or_path = ""  # it would tell of the machine
     config.update({"hidden_dropout_prob": 0.1, "attention_probs_dropout_prob": 0.1, "training_inputs": None})
     description = {
         "config": config.to_dict(),

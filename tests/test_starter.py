@@ -10,6 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import huggingface_hub
+import numpy as np
 import pytest
 import torch
 from loopback_hub import card_errors, serving_this_process
@@ -67,6 +68,11 @@ def store(index):
 
 def test_it_is_small():
     assert sum(path.stat().st_size for path in PACKED.glob("*-2.npz")) <= 25_000_000
+
+
+def test_its_files_name_no_folder():
+    for path in PACKED.glob("*-2.npz"):
+        assert not json.loads(np.load(path)["description"].tobytes())["config"].get("_name_or_path")
 
 
 def test_the_first_region_and_the_text_are_siglips_own(photos, store):
@@ -188,6 +194,15 @@ def test_it_says_none_and_several(store):
         for text in ("Is there a lamp?", "How many dogs are there?", "Is there a zebra?")
     ]
     assert [record["answer"] for record in mu.predict("starter", rows, regions=store, task="vqa")] == ["no", "0", "yes"]
+
+
+def test_it_reads_rare_nouns_and_says_that_they_are_absent(store):
+    texts = ("the donkey", "the llama", "koala", "the narwhal", "far left", "the stripes")
+    rows = [{"image": ZEBRAS, "text": text} for text in texts]
+    records = mu.predict("starter", rows, regions=store, task="referring")
+    assert [bool(record["boxes"]) for record in records] == [False] * 4 + [True] * 2
+    rows = [{"image": ZEBRAS, "text": text} for text in ("Is there a fox?", "How many otters?")]
+    assert [record["answer"] for record in mu.predict("starter", rows, regions=store, task="vqa")] == ["no", "0"]
 
 
 def test_an_index_and_an_adapter_outlive_the_cache(index, store, tmp_path, monkeypatch):

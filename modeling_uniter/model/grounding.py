@@ -15,7 +15,7 @@ from torch.nn import functional
 from .additions import ENCODER, Addition, Pair, Part, without_autocast
 from .configuration_uniter import MATCHING_TASKS, UniterConfig
 from .packing import PhotoInputs, TextInputs
-from .reading import COUNTS, Claims, Classes, Reader, Vocabulary, claims_of
+from .reading import COUNTS, PIECE, Claims, Classes, Reader, Vocabulary, claims_of
 from .shared_space import (
     COSINE_SCALE,
     EVEN_COSINE,
@@ -46,7 +46,7 @@ SHORT = 10  # tokens. The dual encoder's cosines are lower for a shorter text, h
 LEAST_TRUTH = 1e-3  # of one claim, so that photos which all fail it still have an order
 POINTING_WEIGHT = 0.7
 ASKED_ODDS = 1.5  # who points at a thing, or asks about it, expects it more than who searches
-NAMED_REGIONS, EVEN_LEAD, LEAD_SLOPE = 3, 1.8, 1.1  # fitted on training photos, with names that are easily confused
+NAMED_REGIONS, EVEN_LEAD = 3, 1.5  # chosen on training photos, asked for things that are easily confused with theirs
 
 
 class Scene(NamedTuple):
@@ -328,6 +328,10 @@ class GroundedScore(Addition):
     is_frozen = False
 
 
+def _grounding(head: nn.Module) -> Grounding:
+    return Grounding.on(head.get_submodule("uniter"))
+
+
 def sentence_cosines(found: Found) -> tuple[torch.Tensor, torch.Tensor]:
     """The dual encoder's, with each region (B,K) and with the whole photo (B,1)."""
     scene, sentence = found.scene, found.claims.sentence
@@ -441,7 +445,7 @@ class Naming(GroundedScore):
     ) -> torch.Tensor:
         if pair.found is None or not pair.found.scene.has_looks.any():
             return logits
-        words, claims = Grounding.on(model.get_submodule("uniter")).vocabulary, pair.found.claims
+        words, claims = _grounding(model).vocabulary, pair.found.claims
         blind = pair.found._replace(claims=claims._replace(sentence=0 * claims.sentence))  # as in training
         wanted = _wanted_look(self.gates(states), _looks(blind, model)[rows])
         fits = functional.pad(wanted @ words.vectors[1:].float().T, (1, 0))
@@ -455,7 +459,7 @@ def _wanted_look(gates: torch.Tensor, looks: torch.Tensor) -> torch.Tensor:
 
 def _looks(found: Found, model: nn.Module) -> torch.Tensor:
     """B,3,D, less the mean photo: the whole photo, the first thing that the text names, and what fits the text best."""
-    scene, grounding = found.scene, Grounding.on(model.get_submodule("uniter"))
+    scene, grounding = found.scene, _grounding(model)
     fitting = (2 * COSINE_SCALE * sentence_cosines(found)[0]).masked_fill(~scene.seen, -1e4).softmax(1)
     is_known = found.claims.names.amax(2)
     first = ((is_known.cumsum(1) == 1) * is_known)[:, None] @ found.shares
@@ -469,18 +473,18 @@ def _asked_odds(found: Found, model: nn.Module) -> torch.Tensor:
 
     "Wolf" has a high cosine with any dog. So a noun with no class must lead the other words in a region.
     """
-    claims, scene = found.claims, found.scene
-    odds = odds_of(found.presence[:, :1]) + ASKED_ODDS
-    is_nameless = claims.is_thing[:, :1] * (1 - claims.names[:, :1].amax(2)) * scene.has_looks
+    claims, scene, odds = found.claims, found.scene, odds_of(found.presence[:, :1]) + ASKED_ODDS
+    is_nameless = (1 - claims.names[:, :1].amax(2)) * scene.has_looks
     if not torch.compiler.is_compiling() and not is_nameless.any():
         return odds
-    words = Grounding.on(model.get_submodule("uniter")).vocabulary.vectors[1:].float()
-    fits = (scene.looks * claims.vectors[:, :1]).sum(2).masked_fill(~scene.seen, -1)
+    words = _grounding(model).vocabulary.vectors[1:].float()
+    noun = claims.sentence.lerp(claims.vectors[:, 0], claims.is_thing[:, :1])
+    fits = (scene.looks * noun[:, None]).sum(2).masked_fill(~scene.seen, -1)
     best = functional.pad(fits, (0, NAMED_REGIONS), value=-1).topk(NAMED_REGIONS)
     looks = (best.indices[..., None] == torch.arange(fits.shape[1], device=fits.device)).float() @ scene.looks
     usual = (COSINE_SCALE * looks @ words.T).logsumexp(2) - math.log(len(words))
     lead = (COSINE_SCALE * best.values - usual).amax(1, keepdim=True)
-    return odds.lerp((LEAD_SLOPE * (lead - EVEN_LEAD)).clamp(-LOWEST_ODDS, LOWEST_ODDS), is_nameless)
+    return odds.lerp((lead - EVEN_LEAD).clamp(-LOWEST_ODDS, LOWEST_ODDS), is_nameless)
 
 
 class Pointing(GroundedScore):
@@ -501,7 +505,12 @@ class Pointing(GroundedScore):
             each = (found.members[:, :1] + TINY).log()
             is_best = (both := chosen + 3 * each) == both.amax(2, keepdim=True)
             scores = chosen.lerp(torch.where(is_best, each.amax(2, keepdim=True) + 0.1, each), is_plain)
-            there = _asked_odds(found, model).lerp(cosines.new_tensor(3.0), 1 - claims.is_thing[:, :1])
+            # With no noun, as in "far left", a thing is taken for granted. But a rare word may be a missed noun.
+            is_granted = 1 - claims.is_thing[:, :1]
+            if (ids := pair.text.input_ids) is not None:
+                is_piece = (_grounding(model).vocabulary.rows_of(ids) == PIECE) & pair.text.real()
+                is_granted = is_granted * (1 - is_piece.float().amax(1, keepdim=True) * scene.has_looks)
+            there = _asked_odds(found, model).lerp(cosines.new_tensor(3.0), is_granted)
             return (scores - scores.amax(2, keepdim=True) + there[..., None]).to(logits.dtype)
 
 
