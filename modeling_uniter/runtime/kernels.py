@@ -13,6 +13,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 FEWEST_PRODUCTS = 25_000_000  # for less, choosing a kernel costs more than it saves
+ROWS_STEP = 32
 
 
 @cache
@@ -22,12 +23,21 @@ def prefers_onednn() -> bool:
     return "AMD" in name and torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 
 
+def _linear(rows: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+    return torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")
+
+
+def _stepped(rows: torch.Tensor) -> torch.Tensor:
+    """oneDNN keeps a megabyte for each size that it has met, and in training nearly every batch has another."""
+    return nn.functional.pad(rows, (0, 0, 0, -len(rows) % ROWS_STEP))
+
+
 class _Product(torch.autograd.Function):
-    """`linear`. The operator has no gradient of its own."""
+    """`linear` of N,H rows. The operator has no gradient of its own."""
 
     @staticmethod
     def forward(rows: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-        return torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")
+        return _linear(_stepped(rows), weight, bias)[: len(rows)].detach()  # a view could not be changed in place
 
     @staticmethod
     def setup_context(context: Any, inputs: tuple, output: torch.Tensor) -> None:
@@ -36,11 +46,12 @@ class _Product(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         (rows, weight), (to_rows, to_weight, to_bias) = context.saved_tensors, context.needs_input_grad
-        flat = gradients[0].flatten(0, -2)
+        product = nn.functional.linear if torch.is_grad_enabled() else _linear  # as for a gradient's own gradient
+        stepped = _stepped(gradients[0])
         return (
-            _Product.apply(gradients[0], weight.T, None) if to_rows else None,
-            _Product.apply(flat.T, rows.flatten(0, -2).T, None) if to_weight else None,
-            flat.sum(0) if to_bias else None,
+            product(stepped, weight.T)[: len(gradients[0])] if to_rows else None,
+            product(stepped.T, _stepped(rows).T) if to_weight else None,
+            stepped.sum(0) if to_bias else None,
         )
 
 
@@ -51,7 +62,9 @@ class _OneDnn(TorchFunctionMode):
         is_layer = func is nn.functional.linear and len(args) == 3 and type(args[1]) is nn.Parameter
         is_layer = is_layer and args[0].dtype == args[1].dtype == torch.float32
         if is_layer and args[0].numel() * len(args[1]) >= FEWEST_PRODUCTS:
-            return _Product.apply(*args)
+            if not torch.is_grad_enabled():
+                return _linear(*args)
+            return _Product.apply(args[0].flatten(0, -2), *args[1:]).unflatten(0, args[0].shape[:-1])
         return func(*args, **kwargs or {})
 
 
