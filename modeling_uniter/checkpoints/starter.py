@@ -55,7 +55,7 @@ def starter(task: str = "retrieval", version: int = VERSION) -> str:
     if task not in FILES[version]:
         raise UserError(f"There is a starter for {', '.join(FILES[version])}, and none for {task}.")
     packed, parent = (PACKED / f"{FILES[version][one]}.npz" for one in (task, "retrieval"))
-    made_from = digest(file_digest(packed), file_digest(parent), _code_digest())[:12]
+    made_from = digest(sorted(map(file_digest, {packed, parent})), _code_digest())[:12]
     name = f"uniter-starter-{task}" if version == 1 else f"uniter-starter-{version}-{task}"
     folder = cached_assets_path("modeling_uniter", STARTER, made_from) / name
     if not folder.exists():

@@ -20,7 +20,7 @@ from .examples import Examples
 from .extraction import ExtractionReport, fill_store
 from .keys import AMBIGUOUS, match_places, missing_photo, path_of, require_own_photos, stores_in
 from .photos import PhotoFile, PhotoFinder, PhotoListing, PhotoSources, image_key, open_photos, photo_file
-from .store import MANIFEST, RegionSource
+from .store import MANIFEST, RegionSource, RegionStore
 from .tables import Column, Table, is_embedded
 
 logger = logging.getLogger(__name__)
@@ -155,6 +155,13 @@ def is_index(place: PathLike) -> bool:
     return Path(place, INDEX_MANIFEST).is_file() and Path(place, INDEX_REGIONS, MANIFEST).is_file()
 
 
+def index_of(source: RegionSource) -> Path | None:
+    """The index whose store it is."""
+    if isinstance(source, RegionStore) and source.path.name == INDEX_REGIONS and is_index(source.path.parent):
+        return source.path.parent
+    return None
+
+
 def stored_photos(source: RegionSource, size: int) -> Iterator[dict[str, str | None]]:
     """Every key with its photo's path, in parts. A store outlives its photos, but an index does not."""
     if sum(map(len, stores := stores_in(source))) < len(source):
@@ -162,14 +169,11 @@ def stored_photos(source: RegionSource, size: int) -> Iterator[dict[str, str | N
         yield from iter(lambda: dict.fromkeys(islice(keys, size)), {})
         return
     for store in stores:
-        index, sources, lost = store.path.parent, PhotoSources(store.path), 0
-        is_indexed = store.path.name == INDEX_REGIONS and is_index(index)
-        finder = PhotoFinder(
-            [sources], None, read_json(index / INDEX_MANIFEST).get("sources", ()) if is_indexed else ()
-        )
+        index, sources, lost = index_of(store), PhotoSources(store.path), 0
+        finder = PhotoFinder([sources], None, read_json(index / INDEX_MANIFEST).get("sources", ()) if index else ())
         pending = iter(store)
         while part := list(islice(pending, size)):
-            gone, files = sources.missing(part)[0] if is_indexed else (), finder.sightings(part)
+            gone, files = sources.missing(part)[0] if index else (), finder.sightings(part)
             lost += len(gone)
             if paths := {key: path_of(store, key, files[key]) for key in part if key not in gone}:
                 yield paths

@@ -5,7 +5,7 @@ import logging
 import os
 from collections.abc import Callable, Collection, Container, Iterable, Mapping
 from contextlib import suppress
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from pathlib import Path
 
 import numpy as np
@@ -19,7 +19,7 @@ from ..data.shards import FORMAT_VERSION, ShardedFolder
 from ..data.store import MANIFEST as STORE_MANIFEST
 from ..data.store import RegionSource, RegionStore
 from ..data.store import read_manifest as read_store_manifest
-from ..data.table_photos import Photos, extract_named
+from ..data.table_photos import Photos, extract_named, index_of
 from ..data.tables import TableSource, as_tables, is_embedded
 from ..inference.opening import RegionsLike, open_regions
 from ..processing.extractor_base import Device, require_same_extractor
@@ -106,7 +106,7 @@ def build_index(
             photos.extract_named(given, images, bool(split), records.former_photos())
         present = photos.present(prune)
         counts = records.follow(present, photos.is_edit)
-        for other in filter(None, map(_index_of, source.parts() if source else ())):
+        for other in filter(None, map(index_of, source.parts() if source else ())):
             records.adopt(Records.read(other, read_manifest(other)))
         if given:
             records.add(given, photos.keys_named(given, present, records.former_photos()))
@@ -128,12 +128,6 @@ def _stores_of(regions: RegionsLike) -> RegionsLike:
         indexes = [*Path(regions).glob(MANIFEST)] or sorted(Path(regions).glob(f"*/{MANIFEST}"))
         return [manifest.parent / REGIONS for manifest in indexes] or regions
     return list(map(_stores_of, regions)) if isinstance(regions, list | tuple) else regions
-
-
-def _index_of(source: RegionSource) -> Path | None:
-    """The index whose store it is."""
-    path = source.path if isinstance(source, RegionStore) else Path()
-    return path.parent if path.name == REGIONS and path.with_name(MANIFEST).exists() else None
 
 
 def _opened(path: Path) -> RegionStore | None:
@@ -175,7 +169,7 @@ class IndexPhotos:
         place, files = str(Path(source.name).resolve() / STORE_MANIFEST), {}
         if isinstance(source, RegionStore) or os.path.exists(source.name):
             files = {key: Sighting(place, key, photo=photos[key]) for key in keys}
-        if index := _index_of(source):  # a store's photos may be deleted, but not an index's
+        if index := index_of(source):  # a store's photos may be deleted, but not an index's
             seen = PhotoSources(index / REGIONS).files_of(keys)
             files |= {key: its[0]._replace(photo=photos[key]) for key, its in seen.items()}
         with StoreWriter(self.path, source.extractor, source.class_names) as writer:
@@ -367,9 +361,10 @@ class IndexWriter:
 
     def _embed_texts(self, entries: Mapping[str, Entry]) -> None:
         """A text whose photo was renamed, or got other columns, keeps its vector, unless that is of an earlier fit."""
-        kept = {} if self.manifest.get("refitting") else self.texts.vectors_by_text()
+        earlier = cache(self.texts.vectors_by_text)  # read only if a text has changed, and before the shelf does
 
         def embed(keys: list[str]) -> Arrays:
+            kept = {} if self.manifest.get("refitting") else earlier()
             texts = [entries[key]["text"] for key in keys]
             new = list(dict.fromkeys(text for text in texts if text not in kept))
             made = dict(zip(new, self.model.text_vectors(new) if new else (), strict=True))

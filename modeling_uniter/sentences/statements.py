@@ -525,10 +525,8 @@ class Sayer:
         if (least, most) == (1, ANY) or vague:
             rule, numbers = next(iter(vague), "any_of"), (least, least)
         elif least == most:
-            rule, numbers = (
-                f"exactly_{least}" if f"exactly_{least}" in self.wording.rules else "exactly_n",
-                (least, least),
-            )
+            own = f"exactly_{least}"
+            rule, numbers = own if own in self.wording.rules else "exactly_n", (least, least)
         elif most == ANY:
             rule, numbers = "at_least", (least, least - 1)
         elif least < 2 and (least == 0 or rng.random() < 0.9):
